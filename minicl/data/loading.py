@@ -1,0 +1,84 @@
+"""From a file or a folder to a `Task`: its splits, its metric and its seeded samples."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from ..messages import MiniclError, warn
+from ..seeds import derive_seed, sample
+from .benchmarks import METRIC_OF_LAYOUT
+from .finding import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, task_name
+from .options import DataOptions
+from .reading import read_examples
+from .task import Example, Task, count_shared
+
+__all__ = ["DataOptions", "TaskNotFound", "find_task", "list_tasks", "load_task", "task_name", "warn_about_overlap"]
+
+DEFAULTS = DataOptions()
+HELD_OUT_SHARE = 0.1
+MOST_HELD_OUT = 1000
+
+
+def load_task(path: Path, options: DataOptions = DEFAULTS, *, need_train: bool = True) -> Task:
+    """Without `need_train`, a folder's train file is not read, and a single file is all test."""
+    path = Path(path)
+    needed = "train" if need_train else "test"
+    files = split_files(path) if os.path.isdir(path) else {needed: path}
+    if needed not in files:
+        raise MiniclError(
+            f"{path} has no {needed} file ({', '.join(SUFFIXES)}). "
+            "Add one. If each file here is a task, give this folder as --data and the files' names as --tasks."
+        )
+    if not need_train:
+        files.pop("train", None)
+    splits, layouts = {}, {}
+    for split, file in files.items():
+        splits[split], layouts[split] = read_examples(file, path, options)
+        if not splits[split] and split != "dev":
+            raise MiniclError(f"{file} has no examples: the {split} split of task {task_name(path)!r} is empty.")
+    layout = layouts[needed]
+    for split, file in files.items():
+        if splits[split] and layouts[split] != layout:
+            raise MiniclError(f"{file} and {files[needed]} are in different layouts, so their prompts would differ.")
+    if "test" not in files:
+        splits["train"], splits["test"] = hold_out(splits["train"], path, options.seed)
+    metric = options.metric or METRIC_OF_LAYOUT.get(layout or "")
+    task = Task(task_name(path), **splits, metric=metric, layout=layout, held_out="test" not in files)
+    cut_down(task, options)
+    return task
+
+
+def hold_out(examples: list[Example], path: Path, seed: int) -> tuple[list[Example], list[Example]]:
+    # A repeated prompt goes wholly to one side, or the test would reward remembering it.
+    prompts = list(dict.fromkeys(example.prompt for example in examples))
+    if len(prompts) < 2:
+        raise MiniclError(f"{path} has one distinct prompt and no test file, so none can be held out. Add examples.")
+    count = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(prompts))))
+    held = {prompts[index] for index in sample(len(prompts), count, seed, "held out")}
+    test = [example for example in examples if example.prompt in held]
+    warn(f"Task {task_name(path)!r} has no test file, so {len(test)} of its examples are held out for testing.")
+    return [example for example in examples if example.prompt not in held], test
+
+
+def cut_down(task: Task, options: DataOptions) -> None:
+    def sampled(examples: list[Example], limit: int | None, purpose: str) -> list[Example]:
+        return [examples[index] for index in sample(len(examples), limit, options.seed, purpose)]
+
+    def with_one_reference(example: Example) -> Example:
+        # Drawn by the prompt, so that it depends on neither the split nor the sample.
+        index = derive_seed(options.seed, "reference", example.prompt) % len(example.answers)
+        return replace(example, answers=(example.answers[index],))
+
+    task.train = sampled(task.train, options.max_train, "train sample")
+    test = sampled(task.test, options.max_test, "test sample")
+    dev = sampled(task.dev, options.max_test, "test sample")
+    if task.dev_copies_test and (len(test), len(dev)) != (len(task.test), len(task.dev)):
+        dev = list(test)  # two samples of a reordered copy would hide that it is one
+    if options.one_reference:
+        test, dev = list(map(with_one_reference, test)), list(map(with_one_reference, dev))
+    task.test, task.dev = test, dev
+
+
+def warn_about_overlap(task: Task) -> None:
+    if shared := count_shared(task.test, task.train):
+        warn(f"Task {task.name!r}: {shared} of {len(task.test)} test prompts are also in train, which flatters scores.")

@@ -1,0 +1,88 @@
+"""Records with their line numbers, and how they are read from JSON and JSON Lines."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from .decoding import fault
+
+MOST_DEPTH = 100
+REPEATED = object()  # stands for the value of a field that a record names twice
+STRING = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?')
+NEXT_VALUE = re.compile(r"[^\s,]")
+
+
+def field_name(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+class Record(dict[str, Any]):
+    """A table's row or a JSON object. Names lose their letter case and outer spaces."""
+
+    __slots__ = ("line",)
+
+    def __init__(self, pairs: Iterable[tuple[str, Any]], line: int) -> None:
+        self.line = line
+        for name, value in pairs:
+            name = field_name(name)
+            self[name] = REPEATED if name in self else value
+
+
+def parse_json(text: str, path: Path) -> list[tuple[int, Any]]:
+    """Each top-level value with its line, so JSON and JSON Lines need not be told apart. Numbers stay as written."""
+    lines = iter(object_lines(text, path))
+    decoder = json.JSONDecoder(
+        object_pairs_hook=lambda pairs: Record(pairs, next(lines)),
+        parse_int=str,
+        parse_float=str,
+        parse_constant=lambda _: None,  # NaN is how pandas writes a missing value
+    )
+    values, line, start, end = [], 1, 0, 0
+    while found := NEXT_VALUE.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            cause = f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}."
+            if error.lineno > line and text.startswith('{"', start):  # an unclosed line fails on the next one
+                cause += f" The object begins on line {line}."
+            raise fault(path, error.lineno, cause) from error
+        values.append((line, value))
+    return values
+
+
+def object_lines(text: str, path: Path) -> list[int]:
+    """The line on which each object opens, in the order in which a parser completes them."""
+    line, lines, opened = 1, [], []
+    for found in re.finditer(r"[][{}\n]", STRING.sub("", text)):
+        if found[0] == "\n":
+            line += 1
+        elif found[0] in "[{":
+            opened.append(line)
+            if len(opened) > MOST_DEPTH:
+                raise fault(path, line, f"brackets are left open, or nested deeper than the limit of {MOST_DEPTH}.")
+        elif opened:
+            first_line = opened.pop()
+            if found[0] == "}":
+                lines.append(first_line)
+    return lines
+
+
+def as_records(value: Any, path: Path, line: int) -> list[Record]:
+    items = value if isinstance(value, list) else [value]
+    for number, item in enumerate(items, 1):
+        if not isinstance(item, Record):
+            what = f"item {number} of the list" if items is value else "this"
+            raise fault(path, line, f'{what} is not an object such as {{"input": "...", "output": "..."}}.')
+    return items
+
+
+def unwrap(record: Record, path: Path) -> list[Record]:
+    """The examples of a file like `{"version": 2, "data": [...]}`."""
+    lists = [name for name, value in record.items() if isinstance(value, list) and value and type(value[0]) is Record]
+    if len(lists) > 1:
+        raise fault(path, record.line, f"several lists could be the examples: {', '.join(lists)}. Give each a file.")
+    return as_records(record[lists[0]], path, record.line) if lists else [record]
