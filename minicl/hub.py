@@ -1,0 +1,272 @@
+"""From a folder or a Hugging Face id to a local folder, through the cache that other Hugging Face tools use."""
+
+import hashlib
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from email.message import Message
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from .download import StatusError, download, request, retrying
+from .files import PARTIAL_SUFFIX, atomic, read_json, write_file
+from .messages import MiniclError
+
+SENTENCEPIECE_FILES = {"t5": "spiece.model", "llama": "tokenizer.model"}  # by the model types that we run
+SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+REPO_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+def resolve_model(id_or_folder: str | os.PathLike, *, weights: bool = True) -> Path:
+    """A folder with the model's configuration, its tokenizer and, if `weights`, its safetensors."""
+    name = os.fspath(id_or_folder)
+    folder = Path(os.path.expanduser(name))
+    if name and os.path.isdir(folder):
+        if not (folder / "config.json").is_file():
+            raise MiniclError(f"{folder} has no config.json. Give the folder that holds the model's own files.")
+        check_architecture(read_json(folder / "config.json"), name)
+        if weights and (missing := [file.name for file in weight_files(folder) if not file.is_file()]):
+            raise MiniclError(f"{folder} lacks {', '.join(missing)}, which {INDEX} lists. Copy the whole model again.")
+        return folder
+    if os.path.isfile(folder):
+        raise MiniclError(f"{name} is a file. Give the folder that holds the model's files.")
+    if not isinstance(id_or_folder, str) or not REPO_ID.fullmatch(name):
+        raise MiniclError(f"There is no folder {name!r}. Give a model's folder, or an id such as google/flan-t5-small.")
+    try:
+        return Repository(name).complete(weights)
+    except OSError as error:
+        raise MiniclError(f"Cannot use the cache {cache_folder()}: {error}. Set HF_HOME to another folder.") from error
+
+
+def check_architecture(config: dict[str, Any], source: str) -> None:
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in SENTENCEPIECE_FILES:
+        raise MiniclError(f"{source} has model_type {kind!r}, which is not supported. Choose a 't5' or 'llama' model.")
+    if (quantization := config.get("quantization_config")) is not None:
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise MiniclError(
+            f"{source} is quantised (quantization_config{f': {method}' if method else ''}), which is not supported. "
+            "Choose the model's fp32, bf16 or fp16 release."
+        )
+
+
+def weight_files(folder: Path, source: str | None = None) -> list[Path]:
+    """The single safetensors file of a model folder, or the shards that its index lists."""
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).is_file():
+        raise MiniclError(
+            f"{source or folder} has no {WEIGHTS} or {INDEX}. Only safetensors are read: choose a release "
+            "that has them, or load the model with transformers and call save_pretrained."
+        )
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise MiniclError(f"{folder / INDEX} is damaged: it has no weight_map. Restore it from a copy.")
+    for shard in shards.values():
+        if not isinstance(shard, str) or not re.fullmatch(r"[^/\\:\x00]+\.safetensors", shard):
+            raise MiniclError(
+                f"{folder / INDEX} lists {shard!r}, which is not a safetensors file in the same folder. "
+                "Mend the index or choose another model."
+            )
+    return [folder / shard for shard in sorted(set(shards.values()))]
+
+
+def setting(*names: str) -> str:
+    return next((value for name in names if (value := os.environ.get(name, "").strip())), "")
+
+
+def expand(path: str | Path) -> Path:
+    return Path(os.path.expandvars(os.path.expanduser(path)))
+
+
+def home_folder() -> Path:
+    return expand(setting("HF_HOME") or Path(setting("XDG_CACHE_HOME") or "~/.cache", "huggingface"))
+
+
+def cache_folder() -> Path:
+    return expand(setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or home_folder() / "hub")
+
+
+def is_offline() -> bool:
+    return setting("HF_HUB_OFFLINE").lower() in ("1", "true", "yes", "on")
+
+
+def access_token() -> str | None:
+    with suppress(OSError, UnicodeError):
+        file = expand(setting("HF_TOKEN_PATH") or home_folder() / "token")
+        return setting("HF_TOKEN") or file.read_text(encoding="utf-8").strip() or None
+    return None
+
+
+class RemoteFile(NamedTuple):
+    url: str
+    commit: str
+    etag: str
+    size: int | None
+
+    def verify(self, path: Path) -> None:
+        size = path.stat().st_size
+        if self.size is not None and size != self.size:
+            raise MiniclError(f"{self.url} came with {size:,} bytes, not {self.size:,}. Check any proxy and try again.")
+        if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", self.etag):
+            # Large files go by their SHA-256, small ones by their git object id.
+            digest = hashlib.sha256() if len(self.etag) == 64 else hashlib.sha1(b"blob %d\0" % size)
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+            if digest.hexdigest() != self.etag:
+                raise MiniclError(f"{self.url} came damaged: its hash is wrong. Check any proxy and try again.")
+
+
+class Repository:
+    """One model in the cache. It stays at the commit of its first file, so that its files belong together."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.endpoint = (setting("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+        self.root = cache_folder() / f"models--{name.replace('/', '--')}"
+        ref = self.root / "refs" / "main"
+        commit = ref.read_text(errors="replace").strip() if ref.is_file() else ""
+        self.revision = commit if COMMIT.fullmatch(commit) else "main"
+
+    @property
+    def snapshot(self) -> Path:
+        return self.root / "snapshots" / self.revision
+
+    def complete(self, weights: bool) -> Path:
+        self.require("config.json")
+        config = read_json(self.snapshot / "config.json")
+        check_architecture(config, self.name)
+        vocabularies = ("tokenizer.json", SENTENCEPIECE_FILES[config["model_type"]])
+        has_tokenizer = self.has(vocabularies[1]) or (
+            self.has(vocabularies[0]) and b'"ByteLevel"' in (self.snapshot / vocabularies[0]).read_bytes()
+        )
+        has_weights = self.has(WEIGHTS) or (
+            self.has(INDEX) and all(file.is_file() for file in weight_files(self.snapshot))
+        )
+        if has_tokenizer and (has_weights or not weights):
+            return self.snapshot
+        # Optional files come first: a run that stops half way must not leave a snapshot that looks complete.
+        for file in SETTINGS_FILES:
+            if not is_offline():
+                self.fetch(file)
+        if not has_tokenizer and not [file for file in vocabularies if self.fetch(file)]:
+            raise MiniclError(f"{self.name} has no {' or '.join(vocabularies)}. Choose a model with a tokenizer.")
+        if weights:
+            if not self.has(INDEX) and not self.fetch(WEIGHTS):
+                self.fetch(INDEX)
+            for shard in weight_files(self.snapshot, self.name):
+                self.require(shard.name)
+        return self.snapshot
+
+    def has(self, file: str) -> bool:
+        return (self.snapshot / file).is_file()
+
+    def require(self, file: str) -> None:
+        if not self.fetch(file):
+            raise MiniclError(f"{self.name} has no {file} at {self.endpoint}. Choose a complete T5 or LLaMA model.")
+
+    def fetch(self, file: str) -> bool:
+        """Brings `file` into the snapshot. False if the repository has no such file."""
+        if self.has(file):
+            return True
+        if (self.root / ".no_exist" / self.revision / file).is_file():
+            return False
+        if is_offline():
+            raise MiniclError(
+                f"{self.name} is not a folder, its {file} is not in the cache {cache_folder()}, and HF_HUB_OFFLINE "
+                "is set. Unset it for one run, or give a folder with the model."
+            )
+        try:
+            remote = self.describe(file)
+            if self.revision == "main":
+                self.revision = remote.commit
+                write_file(self.root / "refs" / "main", remote.commit)
+            blob = self.root / "blobs" / remote.etag
+            with locked(self.root.parent / ".locks" / self.root.name / f"{remote.etag}.lock"):
+                if not blob.is_file() or remote.size not in (None, blob.stat().st_size):
+                    remove_abandoned_parts(blob)
+                    download(self.url(file), blob, token=access_token(), verify=remote.verify)
+                link(blob, self.snapshot / file)
+        except StatusError as error:
+            code = error.headers.get("X-Error-Code", "")
+            if code == "EntryNotFound" and self.revision != "main":
+                write_file(self.root / ".no_exist" / self.revision / file, "")
+            # A mirror's bare 404 is not recorded, as it may only mean "not here yet".
+            if code == "EntryNotFound" or (error.status == 404 and not code and self.has("config.json")):
+                return False
+            raise MiniclError(self.explain(error, code)) from error
+        return True
+
+    def url(self, file: str) -> str:
+        return f"{self.endpoint}/{self.name}/resolve/{self.revision}/{quote(file)}"
+
+    def describe(self, file: str) -> RemoteFile:
+        url, hops = self.url(file), []
+
+        def follow(headers: Message) -> bool:  # the hub describes a file in its redirect; the CDN's etag is not a hash
+            hops.append(headers)
+            return "X-Linked-Etag" not in headers
+
+        with retrying(url, lambda: request(url, access_token(), "HEAD", follow=follow)) as response:
+            headers = response.headers
+            size = headers.get("X-Linked-Size") or (headers.get("Content-Length", "") if response.status == 200 else "")
+        etag = (headers.get("X-Linked-Etag") or headers.get("ETag", "")).removeprefix("W/").strip('"')
+        commits = [hop["X-Repo-Commit"] for hop in (*hops, headers) if "X-Repo-Commit" in hop]
+        commit = commits[0] if commits else self.revision
+        if not COMMIT.fullmatch(commit) or not re.fullmatch(r"[\w-]{1,128}", etag):  # both become file names
+            raise MiniclError(f"{url} came without a valid commit and etag. Check HF_ENDPOINT and any proxy.")
+        return RemoteFile(url, commit, etag, int(size) if size.isdecimal() else None)
+
+    def explain(self, error: StatusError, code: str) -> str:
+        token = "check that HF_TOKEN is valid and has access" if access_token() else "set HF_TOKEN to your access token"
+        if code == "GatedRepo":
+            return f"{self.name} is gated. Accept its licence at {self.endpoint}/{self.name}, and {token}."
+        if code == "RevisionNotFound" and self.revision != "main":
+            return f"{self.name} no longer has the cached commit {self.revision}. Delete {self.root} and try again."
+        if error.status in (401, 403, 404):
+            return (
+                f"{self.name} is not a folder, and was not found at {self.endpoint} (HTTP {error.status}). "
+                f"Check the spelling. If the model is private or gated, {token}."
+            )
+        return str(error)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Spares a second process the same download. Atomic writes keep the cache whole where locks do not work."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def remove_abandoned_parts(blob: Path) -> None:
+    """A killed process leaves gigabytes behind. A part that has not grown for an hour has no writer."""
+    for part in blob.parent.glob(f"{blob.name}.*{PARTIAL_SUFFIX}"):
+        with suppress(OSError):
+            if time.time() - part.stat().st_mtime > 3600:
+                part.unlink()
+
+
+def link(blob: Path, entry: Path) -> None:
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    if entry.is_file():
+        return
+    try:
+        entry.symlink_to(os.path.relpath(blob, entry.parent))
+    except OSError:  # a file system without links, or a dead link in the way
+        if not entry.is_file():
+            with atomic(entry) as partial:
+                shutil.copyfile(blob, partial)

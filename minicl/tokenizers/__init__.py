@@ -1,0 +1,6 @@
+"""Text to token ids and back, from a model's own tokenizer files."""
+
+from .base import Tokenizer
+from .loading import load_tokenizer
+
+__all__ = ["Tokenizer", "load_tokenizer"]

@@ -1,0 +1,81 @@
+"""SentencePiece models: T5's spiece.model, and the tokenizer.model of LLaMA 1 and 2."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from sentencepiece import SentencePieceProcessor
+
+from ..messages import MiniclError
+from .base import AddedToken, Tokenizer, read_optional
+
+
+def read_model(path: Path, leading_space: bool = True) -> SentencePieceProcessor:
+    processor = SentencePieceProcessor()
+    try:
+        processor.LoadFromSerializedProto(path.read_bytes())
+    except (OSError, RuntimeError, ValueError) as error:
+        raise MiniclError(
+            f"{path} cannot be read as a SentencePiece model. Restore it, or for Llama 3 add the tokenizer.json."
+        ) from error
+    if not leading_space:
+        processor.override_normalizer_spec(add_dummy_prefix=False)
+    return processor
+
+
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, path: Path, spec: dict[str, Any]) -> None:
+        super().__init__(path.parent)
+        is_t5 = path.name == "spiece.model" or read_optional(path.parent / "config.json").get("model_type") == "t5"
+        self._model = model = read_model(path, self._settings.get("add_prefix_space") is not False)
+        # With "legacy": false, a LLaMA puts its leading space before the whole text only, not after added tokens.
+        self._later_model = read_model(path, False) if self._settings.get("legacy") is False and not is_t5 else model
+        self._pieces = model.get_piece_size()
+        self._has_leading_space = model.normalize("a") != "a"
+        for id in range(self._pieces):
+            if model.is_control(id):
+                self._added[model.id_to_piece(id)] = AddedToken(id, special=True)
+        self._read_added_tokens(spec)
+        self.unk_id = model.unk_id()
+        self._added[model.id_to_piece(self.unk_id)] = AddedToken(model.unk_id(), special=True)
+        if is_t5:
+            self._add_sentinels(self._settings.get("extra_ids", 100))
+        self._finish(self._pieces)
+        adds_bos = not is_t5 and self._settings.get("add_bos_token") is not False
+        self.bos_id = self._role_id("bos_token", model.bos_id()) if adds_bos else None
+        self.eos_id = self._role_id("eos_token", model.eos_id())
+
+    def _add_sentinels(self, count: int) -> None:
+        """T5's sentinels follow the pieces, counting down, unless the files place them."""
+        for number in range(count):
+            id = self._id(name := f"<extra_id_{number}>")
+            self._added[name] = AddedToken(self._pieces + count - 1 - number if id is None else id, special=True)
+
+    def _role_id(self, role: str, default: int) -> int | None:
+        id = self._id(self._settings.get(role))
+        return default if id is None and default >= 0 else id
+
+    def _vocabulary_id(self, token: str) -> int | None:
+        id = self._model.piece_to_id(token)
+        return id if self._model.id_to_piece(id) == token else None
+
+    def _encode_plain(self, text: str, first: bool) -> list[int]:
+        return (self._model if first else self._later_model).encode(text)
+
+    def _count_unknown(self, text: str) -> int:
+        return self._model.encode(text).count(self.unk_id)
+
+    def _decode(self, ids: list[int]) -> str:
+        # SentencePiece's own decoder knows no added tokens, and treats spaces and broken bytes unlike transformers.
+        model, text = self._model, ""
+        known = [id for id in ids if id < self._pieces or id in self._added_text]
+        for is_byte, run in groupby(known, lambda id: id < self._pieces and model.is_byte(id)):
+            pieces = [self._added_text.get(id) or model.id_to_piece(id) for id in run]
+            if not is_byte:
+                text += "".join(pieces).replace("▁", " ")
+                continue
+            try:
+                text += bytes(int(piece[1:-1], 16) for piece in pieces).decode()  # pieces such as <0x0A>
+            except UnicodeDecodeError:
+                text += "\ufffd" * len(pieces)
+        return text.removeprefix(" ") if self._has_leading_space else text

@@ -1,0 +1,77 @@
+"""The pre-tokenizer of a tokenizer.json: it cuts a text into the words inside which BPE merges."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from .base import unsupported
+from .unicode import LETTERS, NEWER_NUMBERS, NUMBERS, WHITE_SPACE, character_class
+
+BYTE_LEVEL_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+# Patterns are written for Oniguruma. These find its units, and tell those that `re` would read the same way.
+UNIT = re.compile(r"\\[pP]\{[^}]*\}|\\.|\(\?(?:i:|.)|\[\^?\]?|&&|\{[\d,]*\}[+?]?|[*+?]\+|.", re.DOTALL)
+SAME_INSIDE_CLASS = re.compile(r"\\[rntf]|\\[^0-9A-Za-z]|[^\[]|[*+?]\+")
+SAME_OUTSIDE_CLASS = re.compile(r"\\[rntf]|\\[^0-9A-Za-z]|[^^$]|\(\?(?:i:|[:=!])|\[\^?|\{\d+(?:,\d*)?\}")
+
+
+def steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    """A part of a tokenizer.json as a flat list, whether it is absent, single or a Sequence."""
+    if part is None:
+        return []
+    return [step for inner in part[key] for step in steps(inner, key)] if part["type"] == "Sequence" else [part]
+
+
+def translate(path: Path, pattern: str) -> re.Pattern[str]:
+    classes = {r"\p{L}": character_class(LETTERS), r"\p{N}": character_class(NUMBERS), r"\s": WHITE_SPACE}
+    translated, in_class = "", False
+    for unit in UNIT.findall(pattern):
+        if unit in classes:
+            translated += classes[unit] if in_class else f"[{classes[unit]}]"
+        elif unit == r"\S" and not in_class:
+            translated += f"[^{WHITE_SPACE}]"
+        elif (SAME_INSIDE_CLASS if in_class else SAME_OUTSIDE_CLASS).fullmatch(unit):
+            in_class = unit != "]" if in_class else unit.startswith("[")
+            translated += "(?:" if unit == "(" and not in_class else unit
+        else:
+            raise unsupported(path, f"{unit} in the pattern of its Split pre_tokenizer")
+    try:
+        return re.compile(f"({translated})")  # the one group makes `split` keep the matches too
+    except re.error as error:
+        raise unsupported(path, f"the Split pattern {pattern} ({error.msg})") from error
+
+
+class WordSplitter:
+    def __init__(self, path: Path, pre_tokenizer: dict[str, Any] | None) -> None:
+        *earlier, last = steps(pre_tokenizer, "pretokenizers") or [{"type": "null"}]
+        if last["type"] != "ByteLevel":
+            raise unsupported(path, f"a pre_tokenizer that ends with {last['type']} instead of ByteLevel")
+        self.patterns = [self.pattern(path, step) for step in earlier]
+        self.leading_space = last.get("add_prefix_space", True)
+        self.last_pattern = translate(path, BYTE_LEVEL_PATTERN) if last.get("use_regex", True) else None
+
+    @staticmethod
+    def pattern(path: Path, step: dict[str, Any]) -> re.Pattern[str]:
+        if step["type"] == "Digits":
+            digit = f"[{character_class(NUMBERS + NEWER_NUMBERS)}]"
+            return re.compile(f"({digit})" if step.get("individual_digits") else f"({digit}+)")
+        if step["type"] != "Split":
+            raise unsupported(path, f"the pre_tokenizer {step['type']} before ByteLevel")
+        if step["behavior"] != "Isolated" or step.get("invert"):
+            option = "invert" if step.get("invert") else f"the behavior {step['behavior']}"
+            raise unsupported(path, f"a Split pre_tokenizer with {option}")
+        if "String" in step["pattern"]:
+            return re.compile(f"({re.escape(step['pattern']['String'])})")
+        return translate(path, step["pattern"]["Regex"])
+
+    def split(self, text: str) -> list[str]:
+        words = [text]
+        for pattern in self.patterns:
+            words = isolate(pattern, words)
+        if self.leading_space:
+            words = [word if word.startswith(" ") else f" {word}" for word in words]
+        return isolate(self.last_pattern, words) if self.last_pattern else words
+
+
+def isolate(pattern: re.Pattern[str], texts: list[str]) -> list[str]:
+    return [word for text in texts for word in pattern.split(text) if word]
