@@ -1,0 +1,256 @@
+"""Runs side by side: a row per method, with mean and spread over seeds."""
+
+import csv
+import io
+import json
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from ..files import read_json
+from ..messages import MiniclError, warn
+from .matrix import FIGURES, format_number, format_table, printable
+
+Results = dict[str, Any]
+Row = dict[str, Any]
+
+# Settings that are compared by what they led to, or that say only where and how fast a run went.
+UNCOMPARED_SETTINGS = {
+    "seed", "method", "model", "tasks", "order", "data",
+    "out", "overwrite", "save_every", "device", "shard", "compile", "grad_checkpointing", "token_budget",
+}  # fmt: skip
+# Settings under which a split's contents depend on the seed.
+SEEDED_BY = {"train": ("max_train",), "test": ("max_test", "preset")}
+LATEX_ESCAPES = str.maketrans(
+    {c: "\\" + c for c in "&%$#_{}"}
+    | {c: "{" + c + "}" for c in "[*"}  # at the start of a row, LaTeX would read these as part of the \\ before
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
+
+
+def read_results(folder: Path) -> Results:
+    """A run's results.json, checked as far as the comparison and the report rely on it."""
+
+    def score(value: Any) -> bool:
+        return value is None or is_number(value)
+
+    def each(items: Any, check: Callable[[Any], bool]) -> bool:
+        return isinstance(items, list) and all(map(check, items))
+
+    path = Path(folder) / "results.json"
+    run = read_json(path)
+    if run.get("format", 1) != 1:
+        raise MiniclError(f"{path} has format {run['format']!r:.20}, and this minicl reads format 1. Upgrade minicl.")
+    optional: Results = {"complete": True, "metrics": [], "untrained": [], "gates": []}
+    optional |= {"settings": {}, "versions": {}, "fingerprints": {}}
+    run |= {key: empty for key, empty in optional.items() if run.get(key) is None}
+    checks: dict[str, Callable[[Any], bool]] = {
+        **dict.fromkeys(("method", "model"), lambda value: isinstance(value, str)),
+        **dict.fromkeys(("tasks", "metrics"), lambda value: each(value, lambda name: isinstance(name, str))),
+        **dict.fromkeys(("settings", "versions"), lambda value: isinstance(value, dict)),
+        **dict.fromkeys(FIGURES, score),
+        "complete": lambda value: isinstance(value, bool),
+        "untrained": lambda value: each(value, score),
+        "gates": lambda rows: each(rows, lambda row: row is None or each(row, score)),
+        "matrix": lambda rows: (
+            each(rows, lambda row: each(row, score))
+            and [len(row) - 1 for row in rows] == list(range(len(run["tasks"])))
+        ),
+        "fingerprints": lambda value: (
+            isinstance(value, dict)
+            and isinstance(data := value.get("data") or {}, dict)
+            and all(isinstance(splits, dict) for splits in data.values())
+        ),
+    }
+    for key, check in checks.items():
+        if key not in run or not check(run[key]):
+            raise MiniclError(f"{path} is damaged: {key!r} is missing or malformed. Restore it from a copy.")
+    return run
+
+
+def format_setting(value: Any) -> str:
+    return ",".join(map(format_setting, value)) if isinstance(value, list) else "none" if value is None else str(value)
+
+
+def differing_data(first: Results, second: Results) -> set[str]:
+    """The tasks whose examples differ between two runs, for a reason other than a seeded sample."""
+    ours, theirs = (run["fingerprints"].get("data") or {} for run in (first, second))
+    tasks = set()
+    for task in ours.keys() & theirs.keys():
+        pairs = {split: (ours[task].get(split), theirs[task].get(split)) for split in SEEDED_BY}
+        splits = {split for split, (one, other) in pairs.items() if one and other and one != other}
+        if first["settings"].get("seed") != second["settings"].get("seed"):
+            # Holding out a test split changes both splits. Assume it in that case, unless the run says otherwise.
+            if all(data[task].get("held_out", len(splits) == 2) for data in (ours, theirs)):
+                continue
+            settings = [first["settings"], second["settings"]]
+            splits = {split for split in splits if not any(s.get(key) for s in settings for key in SEEDED_BY[split])}
+        if splits:
+            tasks.add(task)
+    return tasks
+
+
+def describe(runs: list[Results]) -> list[dict[str, Any]]:
+    """For each run, whatever must be equal for scores to be comparable, the data aside."""
+    keys = sorted({key for run in runs for key in run["settings"]} - UNCOMPARED_SETTINGS)
+    # One model may go by several paths, and one path may have held several models.
+    weights = [str(run["fingerprints"].get("model") or run["model"]) for run in runs]
+    names = {digest: run["model"] for digest, run in reversed(list(zip(weights, runs)))}
+    ambiguous = len(set(names.values())) < len(names)
+    return [
+        {key: run["settings"].get(key) for key in keys}
+        | {"model": f"{names[digest]}@{digest[:8]}" if ambiguous else names[digest]}
+        | {"tasks": run["tasks"], "metrics": run["metrics"], "complete": run["complete"]}
+        for digest, run in zip(weights, runs)
+    ]
+
+
+def distinct(values: Sequence[Any]) -> list[Any]:
+    return [value for index, value in enumerate(values) if value not in values[:index]]
+
+
+def differences(traits: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    values = {key: distinct([each[key] for each in traits]) for key in traits[0]}
+    return {key: seen for key, seen in values.items() if len(seen) > 1}
+
+
+def summarize_group(group: list[Results], groups: list[list[Results]]) -> Row:
+    """The row of runs that differ only by seed, labelled by what sets it apart from its method's other rows."""
+    method, traits = group[0]["method"], group[0]["traits"]
+    siblings = [other for other in groups if other[0]["method"] == method]
+    marks = []
+    for key, values in differences([other[0]["traits"] for other in siblings]).items():
+        if key == "tasks":
+            marks.append(f"sequence {values.index(traits[key]) + 1}: {len(traits[key])} tasks")
+        elif key == "metrics":
+            if all(other[0]["tasks"] == traits["tasks"] for other in siblings):
+                marks.append(f"metrics {values.index(traits[key]) + 1}")
+        elif key != "complete":
+            marks.append(f"{key}={format_setting(traits[key])}")
+    if len(twins := [other for other in siblings if other[0]["traits"] == traits]) > 1:
+        marks.append(f"data {twins.index(group) + 1}")
+    if not traits["complete"]:
+        marks.append("unfinished")
+    row: Row = {"label": f"{method} ({', '.join(marks)})" if marks else method, "method": method}
+    for figure in FIGURES:
+        values = [run[figure] for run in group]
+        row[figure] = None if None in values else fmean(values)
+        row[f"{figure}_std"] = None if None in values or len(values) < 2 else stdev(values)
+    return row | {"seeds": [run["settings"].get("seed") for run in group], "runs": [run["folder"] for run in group]}
+
+
+def find_notes(runs: list[Results], rows: list[Row]) -> list[str]:
+    differing = differences([run["traits"] for run in runs])
+    differing.pop("complete", None)
+    causes = []
+    if models := differing.pop("model", None):
+        causes.append(f"models ({', '.join(models)})")
+    if sequences := differing.pop("tasks", None):
+        causes.append("task orders" if len(distinct([sorted(tasks) for tasks in sequences])) == 1 else "tasks")
+    differing.pop("metrics", None)
+    scored = distinct([pair for run in runs for pair in zip(run["tasks"], run["metrics"])])
+    if tasks := {task for task, metric in scored for other in scored if other[0] == task and other[1] != metric}:
+        causes.append(f"metrics for {', '.join(sorted(tasks))}")
+    if tasks := {task for first in runs for second in runs for task in differing_data(first, second)}:
+        causes.append(f"data for {', '.join(sorted(tasks))}")
+    if differing:
+        named = (f"{key}: {' / '.join(map(format_setting, values))}" for key, values in differing.items())
+        causes.append(f"settings ({'; '.join(named)})")
+    notes = [f"These runs are not comparable: they have different {cause}." for cause in causes]
+    if unfinished := [run["folder"] for run in runs if not run["complete"]]:
+        notes.append(f"Unfinished, so not comparable with whole runs: {', '.join(unfinished)}.")
+    for row in rows:
+        if len(distinct(row["seeds"])) < len(row["seeds"]):
+            notes.append(f"{row['label']} has a repeated seed, so its spread is not that of independent runs.")
+    return [printable(note) for note in notes]
+
+
+def compare(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
+    if not folders:
+        raise MiniclError("There is nothing to compare. Name at least one run's folder.")
+    unique = {Path(folder).resolve(): folder for folder in folders}.values()
+    runs = [read_results(folder) | {"folder": str(folder)} for folder in unique]
+    groups: list[list[Results]] = []
+    for run, traits in zip(runs, describe(runs)):
+        run["traits"] = traits
+        for group in groups:
+            alike = (group[0]["method"], group[0]["traits"]) == (run["method"], traits)
+            if alike and not any(differing_data(run, other) for other in group):
+                group.append(run)
+                break
+        else:
+            groups.append([run])
+    methods = distinct([run["method"] for run in runs])
+    rows = sorted((summarize_group(group, groups) for group in groups), key=lambda row: methods.index(row["method"]))
+    notes = find_notes(runs, rows)
+    for note in notes:
+        warn(note)
+    return rows, notes
+
+
+def cells(rows: list[Row], escape: Callable[[str], str] = str, plus_minus: str = "±") -> list[list[str]]:
+    def figure(row: Row, name: str) -> str:
+        spread = row[f"{name}_std"]
+        return format_number(row[name], 2) + ("" if spread is None else f" {plus_minus} {spread:.2f}")
+
+    table = [["method", *map(str.upper, FIGURES), "seeds"]]
+    for row in rows:
+        label, seeds = (escape(printable(format_setting(row[key]))) for key in ("label", "seeds"))
+        table.append([label, *(figure(row, name) for name in FIGURES), seeds])
+    return table
+
+
+def as_text(rows: list[Row], notes: list[str]) -> str:
+    return "\n".join([format_table(cells(rows), gap=3), *(f"Note: {note}" for note in notes)])
+
+
+def as_markdown(rows: list[Row], notes: list[str]) -> str:
+    def escape(text: str) -> str:
+        # An underscore inside a word is plain text already.
+        return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+    head, *body = (f"| {' | '.join(line)} |" for line in cells(rows, escape))
+    return "\n".join([head, "|---|--:|--:|--:|---|", *body, *(f"\nNote: {escape(note)}" for note in notes)])
+
+
+def as_latex(rows: list[Row], notes: list[str]) -> str:
+    table = cells(rows, lambda text: text.translate(LATEX_ESCAPES), r"$\pm$")
+    head, *body = (re.sub(r"(?<=& )-(?=\d)", "$-$", " & ".join(line)) + r" \\" for line in table)
+    lines = [r"\begin{tabular}{lrrrl}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
+    return "\n".join([*(f"% Note: {note}" for note in notes), *lines])
+
+
+def as_csv(rows: list[Row], notes: list[str]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [key for key in rows[0] if key != "runs"], extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    for row in rows:
+        seeds = " ".join(map(format_setting, row["seeds"]))
+        writer.writerow(row | {"label": printable(row["label"]), "method": printable(row["method"]), "seeds": seeds})
+    return text.getvalue().rstrip("\n")
+
+
+def as_json(rows: list[Row], notes: list[str]) -> str:
+    return json.dumps({"rows": rows, "notes": notes}, indent=1)
+
+
+FORMATS = {"text": as_text, "markdown": as_markdown, "csv": as_csv, "latex": as_latex, "json": as_json}
+
+
+def summarize_runs(folders: Sequence[Path]) -> list[Row]:
+    """Rows with `label`, `method`, `ap`, `ft`, `bwt`, each figure's `_std`, `seeds` and `runs`."""
+    return compare(folders)[0]
+
+
+def compare_runs(folders: Sequence[Path], format: str = "text") -> str:
+    if format not in FORMATS:
+        raise MiniclError(f"Unknown table format {format!r}. Choose from {', '.join(FORMATS)}.")
+    return FORMATS[format](*compare(folders))
