@@ -1,0 +1,122 @@
+"""Strict loading of a Hugging Face folder: every parameter comes from the files, and every tensor is accounted for."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from ..files import read_json, sha256
+from ..hub import check_architecture
+from ..messages import MiniclError, warn
+from ..seeds import derive_seed
+from .layers import Backbone, Layer, Table
+from .llama import LLaMA
+from .t5 import T5
+
+HEAD = "lm_head.weight"
+
+
+class ModelFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = read_json(folder / "config.json")
+        check_architecture(self.config, str(folder))
+        self.is_t5 = self.config["model_type"] == "t5"
+        self.config.setdefault("tie_word_embeddings", self.is_t5)
+        index = folder / "model.safetensors.index.json"
+        if (folder / "model.safetensors").exists():
+            self.paths = [folder / "model.safetensors"]
+        elif index.exists():
+            self.paths = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+        else:
+            raise MiniclError(f"{folder} has no model.safetensors. Save the model in the safetensors format.")
+        self.handles = {path: self._open(path) for path in self.paths}
+        self.path_of = {name: path for path, handle in self.handles.items() for name in list(handle.keys())}
+
+    @staticmethod
+    def _open(path: Path) -> Any:
+        try:
+            return safe_open(path, "pt")
+        except (OSError, SafetensorError) as error:
+            raise MiniclError(f"{path} is missing or damaged ({error}). Download or copy it again.") from error
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return sha256(*self.paths)
+
+    def mapped(self, name: str) -> Tensor:
+        """The tensor as stored, read from the disk only when it is used."""
+        if name not in self.path_of:
+            raise MiniclError(f"The tensor {name} is missing from {self.folder}. Its files do not match config.json.")
+        return self.handles[self.path_of[name]].get_tensor(name)
+
+    def read(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+        tensor = self.mapped(name)
+        if tensor.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
+            raise MiniclError(f"The tensor {name} in {self.folder} is {tensor.dtype}: quantised models are refused.")
+        if (tensor.dtype, tensor.device) == (dtype, device):
+            return tensor
+        # A mapping of its own is released after the copy, so the model is never in memory twice.
+        return self._open(self.path_of[name]).get_tensor(name).to(device, dtype)
+
+    def stop_ids(self) -> list[int]:
+        extra = self.folder / "generation_config.json"
+        found = [self.config.get("eos_token_id"), read_json(extra).get("eos_token_id") if extra.exists() else None]
+        return [token for ids in found if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+
+
+def load_backbone(files: ModelFiles, dtype: torch.dtype, device: torch.device, trainable: bool = False) -> Backbone:
+    """Computes in `dtype`, except where that overflows. Trainable weights are stored in fp32."""
+    kind = T5 if files.is_t5 else LLaMA
+    is_tied = files.config["tie_word_embeddings"]
+    # Tied tensors are saved under any one of their names, or under several.
+    aliases = [name for name in (*kind.embedding_names, *[HEAD] * is_tied) if name in files.path_of]
+    embedding = aliases[0] if aliases else kind.embedding_names[0]
+    has_own_head = not is_tied or (HEAD in aliases[1:] and not torch.equal(files.mapped(HEAD), files.mapped(embedding)))
+    try:
+        backbone = kind(files.config, has_own_head)
+    except (KeyError, TypeError) as error:
+        raise MiniclError(f"{files.folder / 'config.json'} lacks a setting or has a wrong one: {error}.") from error
+
+    expected = dict(backbone.named_parameters())
+    for name in files.path_of:
+        if name not in expected and name not in aliases and not re.fullmatch(kind.leftovers, name):
+            raise MiniclError(f"{files.folder} holds the tensor {name}, for which its config.json has no place.")
+    for prefix, layer in backbone.named_modules():
+        if not isinstance(layer, Layer):
+            continue
+        layer.compute_dtype = torch.float32 if layer.overflows_fp16 and dtype == torch.float16 else dtype
+        for name, blank in list(layer.named_parameters(prefix)):
+            stored_as = embedding if name == kind.embedding_names[0] else name
+            tensor = files.read(stored_as, torch.float32 if trainable else layer.compute_dtype, device)
+            if tensor.shape != blank.shape:
+                raise MiniclError(
+                    f"The tensor {stored_as} in {files.folder} has shape {list(tensor.shape)}, "
+                    f"but config.json asks for {list(blank.shape)}."
+                )
+            setattr(layer, name.rpartition(".")[2], nn.Parameter(tensor.clone() if trainable else tensor, trainable))
+    backbone.stop_ids = files.stop_ids()
+    return backbone.eval()
+
+
+def grow_vocabulary(backbone: Backbone, size: int, seed: int) -> dict[str, Tensor]:
+    """Gives the embedding and the head `size` rows. Returns views of the new rows, for saving."""
+    rows = len(backbone.embedding.weight)
+    if size <= rows:
+        return {}
+    warn(f"The tokenizer has {size} tokens but the model only {rows} rows. Adding {size - rows} seeded rows.")
+    new_rows = {}
+    for name, table in backbone.named_modules():
+        if isinstance(table, Table) and table in (backbone.embedding, backbone.lm_head):
+            old = table.weight.detach()
+            generator = torch.Generator().manual_seed(derive_seed(seed, "vocabulary", name))
+            noise = torch.randn(size - rows, backbone.width, generator=generator).to(old.device)
+            # Near the mean row, a new token takes little probability from the old ones.
+            grown = torch.cat([old, (old.float().mean(0) + 0.1 * old.float().std(0) * noise).to(old.dtype)])
+            table.weight = nn.Parameter(grown, table.weight.requires_grad)
+            new_rows[name] = table.weight.detach()[rows:]
+    return new_rows

@@ -1,0 +1,70 @@
+"""Packed tokens: sequences end to end, with no padding. Only attention regroups them into rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Sequences = Sequence[Sequence[int]]
+
+
+@dataclass
+class Routing:
+    """The second argument of every projection. The backbone only passes it on; adapters read it."""
+
+    owner: Tensor  # [tokens], the example that each token belongs to
+    gates: Tensor | None  # [tokens, any width]
+
+    @classmethod
+    def of(cls, owner: Tensor, example_gates: Tensor | None) -> "Routing":
+        return cls(owner, None if example_gates is None else example_gates.index_select(0, owner))
+
+
+class Packed:
+    def __init__(self, sequences: Sequences, device: torch.device) -> None:
+        lengths = np.array([len(sequence) for sequence in sequences])
+        self.rows, self.width = len(lengths), int(lengths.max())
+        self.is_full = bool(lengths.min() == self.width)
+        real = np.arange(self.width) < lengths[:, None]  # [rows, width]
+        owner, positions = real.nonzero()
+        ids = np.fromiter(chain.from_iterable(sequences), np.int64, len(owner))
+        self.ids, self.owner, self.positions, self.real = (
+            torch.from_numpy(array).to(device) for array in (ids, owner, positions, real)
+        )
+        self.cell_of_token = self.owner * self.width + self.positions
+        self.token_of_cell = self.real.flatten().cumsum(0) - 1  # padding repeats its row's last token
+
+    def pad(self, x: Tensor) -> Tensor:
+        """[tokens, heads, size] -> [rows, heads, width, size]. Attention must mask or drop the padding."""
+        if not self.is_full:
+            x = x.index_select(0, self.token_of_cell)
+        return x.unflatten(0, (self.rows, self.width)).transpose(1, 2)
+
+    def unpad(self, x: Tensor) -> Tensor:
+        """[rows, heads, width, size] -> [tokens, heads * size]"""
+        x = x.transpose(1, 2).reshape(self.rows * self.width, -1)
+        return x if self.is_full else x.index_select(0, self.cell_of_token)
+
+
+def shared_prefix(sequences: Sequences) -> int:
+    """How many leading tokens all have in common, leaving each at least one of its own."""
+    first, last = min(sequences), max(sequences)  # type: ignore[type-var]
+    limit = min(map(len, sequences)) - 1
+    return next((index for index in range(limit) if first[index] != last[index]), limit)
+
+
+def group_by_length(lengths: Sequence[int], budget: int, most_rows: int | None = None) -> list[list[int]]:
+    """Indices in groups of similar length, longest first, each with rows * longest within the budget."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    groups = []
+    start = 0
+    while start < len(order):
+        left = len(order) - start
+        rows = max(1, min(budget // lengths[order[start]], most_rows or left))
+        rows = -(-left // -(-left // rows))  # even sizes: a tiny last group would run slowly
+        groups.append(order[start : start + rows])
+        start += rows
+    return groups
