@@ -1,0 +1,149 @@
+"""Stacked LoRA branches: y = W x + (alpha / r) * sum_i g_i B_i A_i x."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..messages import MiniclError
+from ..models.layers import Linear
+from ..models.packing import Routing
+from ..seeds import derive_seed
+
+
+class Branches(nn.Module):
+    """All branches of one projection. The newest is `A` and `B`; the frozen ones are stacked along the rank."""
+
+    old_A: Tensor  # [old branches * rank, in]
+    old_B: Tensor  # [out, old branches * rank]
+
+    def __init__(self, in_features: int, out_features: int, rank: int, scale: float) -> None:
+        super().__init__()
+        self.rank, self.scale = rank, scale
+        self.register_buffer("old_A", torch.empty(0, in_features))
+        self.register_buffer("old_B", torch.empty(out_features, 0))
+        self.A, self.B = nn.Parameter(self.old_A.clone()), nn.Parameter(self.old_B.clone())
+
+    def stacked(self) -> tuple[Tensor, Tensor]:
+        if not len(self.old_A):
+            return self.A, self.B
+        return torch.cat([self.old_A, self.A]), torch.cat([self.old_B, self.B], 1)
+
+    def assign(self, A: Tensor, B: Tensor) -> None:
+        """Replaces all branches by these stacked ones."""
+
+        def own(x: Tensor) -> Tensor:
+            return x.detach().to(self.A.device, torch.float32).clone(memory_format=torch.contiguous_format)
+
+        old = max(0, len(A) - self.rank)
+        self.old_A, self.old_B = own(A[:old]), own(B[:, :old])
+        self.A = nn.Parameter(own(A[old:]), self.A.requires_grad)
+        self.B = nn.Parameter(own(B[:, old:]), self.B.requires_grad)
+
+    def add(self, generator: torch.Generator) -> None:
+        A, B = self.stacked()
+        new_A = uniform((self.rank, A.shape[1]), generator).to(A.device)
+        self.assign(torch.cat([A, new_A]), F.pad(B, (0, self.rank)))
+
+    def forward(self, x: Tensor, y: Tensor, routing: Routing) -> Tensor:
+        """x: [tokens, in]; y = W x: [tokens, out]; gates: [tokens, branches * rank]"""
+        A, B = self.stacked()
+        low = F.linear(x.to(y.dtype), A.to(y.dtype))
+        if routing.gates is not None:
+            low = (low * routing.gates).to(y.dtype)
+        return torch.addmm(y, low, B.to(y.dtype).T, alpha=self.scale)
+
+
+def uniform(shape: tuple[int, int], generator: torch.Generator) -> Tensor:
+    """The usual start of a linear layer: uniform in +-1/sqrt(inputs)."""
+    return (2 * torch.rand(shape, generator=generator) - 1) * shape[1] ** -0.5
+
+
+class LoRA(nn.Module):
+    """The branches of all adapted projections; iterating gives each projection's `Branches`.
+
+    They join the model through forward hooks, so it keeps its own layers, names and state.
+    """
+
+    def __init__(self, model: nn.Module, targets: Sequence[str], rank: int, alpha: float, seed: int) -> None:
+        super().__init__()
+        self.rank, self.alpha, self.seed = rank, alpha, seed
+        self.task_count = 0  # the task in training included
+        self.projections = find_projections(model, targets)
+        self.branches = nn.ModuleList(
+            Branches(layer.in_features, layer.out_features, rank, alpha / rank) for layer in self.projections.values()
+        )
+        self.needs_gates = False
+        self.scoped_gates: Tensor | None = None  # for models whose forward pass has no argument for them
+        self.hooks = [
+            layer.register_forward_hook(partial(self._add_branches, name, branches))
+            for (name, branches), layer in zip(self.items(), self.projections.values())
+        ]
+
+    def __iter__(self) -> Iterator[Branches]:
+        return iter(self.branches)  # type: ignore[arg-type]
+
+    def items(self) -> Iterator[tuple[str, Branches]]:
+        return zip(self.projections, self)
+
+    @property
+    def branch_count(self) -> int:
+        return max((len(branches.old_A) + len(branches.A) for branches in self), default=0) // self.rank
+
+    def generator(self, purpose: str) -> torch.Generator:
+        """Random numbers that depend only on the seed, the task's number and the purpose."""
+        return torch.Generator().manual_seed(derive_seed(self.seed, self.task_count, purpose))
+
+    def add_branch(self) -> None:
+        for name, branches in self.items():
+            branches.add(self.generator(name))
+
+    def remove_branch(self, index: int) -> None:
+        kept = [row for row in range(self.branch_count * self.rank) if row // self.rank != index]
+        for branches in self:
+            A, B = branches.stacked()
+            branches.assign(A[kept], B[:, kept])
+
+    def _add_branches(self, name: str, branches: Branches, _: nn.Module, inputs: tuple[Any, ...], y: Tensor) -> Tensor:
+        if not len(branches.A):
+            return y
+        if isinstance(inputs[-1], Routing):
+            return branches(inputs[0], y, inputs[-1])
+        x = inputs[0].reshape(-1, inputs[0].shape[-1])
+        return branches(x, y.reshape(len(x), -1), self._scoped_routing(name, inputs[0])).view_as(y)
+
+    def _scoped_routing(self, name: str, x: Tensor) -> Routing:
+        owner = torch.arange(len(x) if x.dim() > 1 else 1, device=x.device).repeat_interleave(x.shape[1:-1].numel())
+        if not self.needs_gates:
+            return Routing(owner, None)
+        # A pass that is replayed during backward might meet another batch's gates, and be silently wrong.
+        if torch._C._current_graph_task_id() != -1:
+            raise MiniclError("Gated methods cannot be used with activation checkpointing in your own model.")
+        if self.scoped_gates is None:
+            raise MiniclError("This method has gates: call the model inside `with adapters.gated(features):`.")
+        if x.dim() < 2 or len(x) != len(self.scoped_gates):
+            raise MiniclError(
+                f"{name} got an input of shape {list(x.shape)}, but there are gates for {len(self.scoped_gates)} "
+                "examples. The first dimension must be the batch."
+            )
+        return Routing.of(owner, self.scoped_gates)
+
+
+def find_projections(model: nn.Module, targets: Sequence[str]) -> dict[str, Any]:
+    """The linear layers whose dotted name ends in one of the targets."""
+    # nn.MultiheadAttention reads the weights of its out_proj without calling it, so a branch there would never run.
+    never_called = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    linears = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, Linear | nn.Linear) and layer not in never_called
+    }
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in linears):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in linears}))
+            raise MiniclError(f"No linear layer that can be adapted is named {target!r}. The model has: {known}.")
+    endings = tuple(f".{target}" for target in targets)
+    return {name: layer for name, layer in linears.items() if f".{name}".endswith(endings)}

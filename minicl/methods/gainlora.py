@@ -1,0 +1,65 @@
+"""GainLoRA (Liang, Chen and Li, 2025): a learned gate per branch, held near 0 on old tasks' prompts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..adapters.gate import Gate
+from ..adapters.lora import LoRA, uniform
+from ..adapters.statistics import TaskData
+from ..adapters.subspace import Coverage, Memory, second_moment
+from .base import Method
+
+
+class GainLoRA(Method):
+    """`inner` is a method that adds one branch per task."""
+
+    def __init__(self, inner: Method, hidden: int = 100, eps: float = 0.995, horizon: int = 15) -> None:
+        super().__init__()
+        self.inner, self.hidden, self.coverage = inner, hidden, Coverage(eps, horizon)
+        self.task_gates: Any = nn.ModuleList()
+        self.memories: Any = nn.ModuleList()  # of the inputs of G1, G2 and the key
+
+    def grow(self, lora: LoRA, feature_width: int | None) -> None:
+        assert feature_width is not None
+        self.inner.grow(lora, feature_width)
+        if self.task_gates:
+            previous = self.task_gates[-1].requires_grad_(False)
+            self.task_gates.append(Gate(previous.G1, previous.G2))
+        else:
+            generator, shape = lora.generator("gate"), (self.hidden, feature_width)
+            self.task_gates.append(Gate(uniform(shape, generator), uniform(shape[::-1], generator)))
+            widths = {"G1": feature_width, "G2": self.hidden, "key": feature_width}
+            self.memories.extend(Memory(width, f"the gate's {name}") for name, width in widths.items())
+
+    def begin_task(self, lora: LoRA, data: TaskData) -> None:
+        gate = self.task_gates[-1]
+        C = second_moment(gate.inputs(data.features())[2])
+        direction = self.memories[2].new_directions(C, 1, lora.generator("key"))[0]
+        gate.key.copy_(direction * (len(direction) / 3) ** 0.5)  # as long as a vector uniform in +-1
+        self.inner.begin_task(lora, data)
+
+    def end_task(self, lora: LoRA, data: TaskData) -> None:
+        self.inner.end_task(lora, data)
+        for memory, inputs in zip(self.memories, self.task_gates[-1].inputs(data.features())):
+            memory.extend(second_moment(inputs), self.coverage, lora.task_count)
+
+    def gates(self, features: Tensor, task: int | None) -> Tensor:
+        return torch.stack([gate(features) for gate in self.task_gates], 1)
+
+    def penalty(self, lora: LoRA) -> Tensor | None:
+        return self.inner.penalty(lora)
+
+    @contextmanager
+    def constrain(self) -> Iterator[None]:
+        """Projects the change, not the gradient: Adam rescales a gradient per element, which would undo that."""
+        gate = self.task_gates[-1]
+        weights = [weight.detach() for weight in (gate.G1, gate.G2, gate.key)]
+        before = [weight.double() for weight in weights]
+        with self.inner.constrain():
+            yield
+        for weight, old, memory in zip(weights, before, self.memories):
+            weight.copy_(old + memory.outside(weight - old))
