@@ -1,6 +1,7 @@
 """From one file, in any format or benchmark layout, to its examples."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,28 +21,27 @@ T = TypeVar("T")
 def read_examples(path: Path, task: Path, options: DataOptions) -> tuple[list[Example], str | None]:
     """The examples in `path`, a file of `task`, and the name of their benchmark layout, if they have one."""
     records = read_records(path, options)
-    if len(records) == 1 and "instances" in records[0] and "definition" in records[0]:
+    layout, definition = None, ""
+    if len(records) == 1 and {"instances", "definition"} <= records[0].keys():
         definition = located(first_definition, records, path)[0]
         layout = layout_of_instances(task, bool(definition), "categories" in records[0])
-        recipe = benchmark_recipe(layout, definition, ("input", "output"), options)
-        return located(recipe.example, as_records(records[0]["instances"], path, records[0].line), path), layout
-    if len(records) == 1 and not is_complete(records[0], options):
+        records = as_records(records[0]["instances"], path, records[0].line)
+    elif len(records) == 1 and "messages" not in records[0] and not candidate_pairs(records[0], options):
         records = unwrap(records[0], path)
     if not records:
         return [], None
-    if set(records[0]) >= {"sentence", "label"} and (task / LABELS_FILE).is_file():
-        recipe = benchmark_recipe("olora", read_choices(task / LABELS_FILE), ("sentence", "label"), options)
-        return located(recipe.example, records, path), "olora"
-    if "messages" in records[0] and not candidate_pairs(records[0], options):
+    if not layout and {"sentence", "label"} <= records[0].keys() and (task / LABELS_FILE).is_file():
+        layout, definition = "olora", read_choices(task / LABELS_FILE)
+    if not layout and "messages" in records[0] and not candidate_pairs(records[0], options):
         records = located(flatten_chat, records, path)
     names = dict.fromkeys(name for record in records for name in record)
     try:
-        recipe = choose_recipe(names, options)
+        recipe = benchmark_recipe(layout, definition, options) if layout else choose_recipe(names, options)
     except MiniclError as error:
         raise MiniclError(f"{path}: {error}") from None
     if not (options.template or options.input_field) and (unused := names.keys() & {"context", "passage"}):
         warn(f"{path}: the prompt is the field {recipe.source!r}, without {min(unused)!r}. --template can join them.")
-    return located(recipe.example, records, path), None
+    return located(recipe.example, records, path), layout
 
 
 def read_records(path: Path, options: DataOptions) -> list[Record]:
@@ -49,10 +49,6 @@ def read_records(path: Path, options: DataOptions) -> list[Record]:
     if path.suffix.lower() in JSON_SUFFIXES or text.lstrip().startswith(('{"', "[{", "[\n", "{\n")):
         return [record for line, value in parse_json(text, path) for record in as_records(value, path, line)]
     return read_table(text, path, lambda names: bool(candidate_pairs(names, options)))
-
-
-def is_complete(names: Collection[str], options: DataOptions) -> bool:
-    return "messages" in names or bool(candidate_pairs(names, options))
 
 
 def located(convert: Callable[[Record], T], records: list[Record], path: Path) -> list[T]:
@@ -72,20 +68,22 @@ def first_definition(record: Record) -> str:
 
 
 def read_choices(path: Path) -> str:
-    values = [value for _, value in parse_json(read_text(path), path)]
-    if len(values) != 1 or not isinstance(values[0], list) or not values[0]:
-        raise fault(path, 1, 'expected one list of labels, such as ["yes", "no"].')
-    labels = located(lambda _: [as_text(label, "labels") for label in values[0]], [Record((), 1)], path)[0]
-    return f"Options: {', '.join(labels)}"
+    match parse_json(read_text(path), path):
+        case [(_, [*labels])] if labels and all(isinstance(label, str | bool) for label in labels):
+            return f"Options: {', '.join(as_text(label, str(path)) for label in labels)}"
+    raise fault(path, 1, 'expected one list of labels, such as ["yes", "no"].')
 
 
-def benchmark_recipe(layout: str, definition: str, fields: tuple[str, str], options: DataOptions) -> Recipe:
-    """A benchmark keeps its fields and prompt, so that flags meant for one's own tasks can share a run with it."""
-    heading, body = PROMPTS[layout]
-    before, after = body.split("{input}")
+def benchmark_recipe(layout: str, definition: str, options: DataOptions) -> Recipe:
+    """Empty texts pass, as published files have a few. Field names are fixed: the flags are for one's other tasks."""
+    source, target = ("sentence", "label") if layout == "olora" else ("input", "output")
+    if options.template:
+        recipe = choose_recipe((source, target), replace(options, input_field=source, output_field=target))
+        return replace(recipe, allow_empty=True)
     if options.instruction:
         definition = f"{options.instruction}\n{definition}" if layout == "olora" else options.instruction
+    heading, body = PROMPTS[layout]
+    before, after = body.split("{input}")
     if definition and not options.no_instruction:
         before = heading.replace("{definition}", definition) + before
-    # Published files have a few blank texts.
-    return Recipe(*fields, template=(before, fields[0], after), allow_empty=True)
+    return Recipe(source, target, (before, source, after), allow_empty=True)

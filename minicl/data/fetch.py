@@ -1,0 +1,58 @@
+"""The published benchmark files: fetched once, checked against their hashes, and kept in the user's cache."""
+
+import hashlib
+import os
+from functools import partial
+from pathlib import Path
+
+from ..download import download
+from ..files import write_file
+from ..messages import MiniclError
+from .benchmarks import LABELS_FILE, ORDERS
+from .published import BASE_URL, HASHES
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "minicl")
+    return Path(os.environ.get("MINICL_CACHE") or usual).expanduser()
+
+
+def blob_hash(path: Path) -> str:
+    """The name that git gives to this file's content."""
+    content = path.read_bytes()
+    return hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()
+
+
+def is_intact(path: Path, expected: str) -> bool:
+    return path.is_file() and blob_hash(path) == expected
+
+
+def check_download(url: str, expected: str, path: Path) -> None:
+    if not is_intact(path, expected):
+        raise MiniclError(f"{url} is not the published file: its git blob hash is {blob_hash(path)}, not {expected}.")
+
+
+def fetch_task(url: str, folder: Path, hashes: list[str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, expected in zip(("train.json", "test.json", LABELS_FILE), hashes):
+        if not is_intact(folder / name, expected):
+            download(f"{url}/{name}", folder / name, verify=partial(check_download, f"{url}/{name}", expected))
+    if not is_intact(folder / "dev.json", hashes[1]):
+        write_file(folder / "dev.json", (folder / "test.json").read_bytes())
+
+
+def fetch_order(order: str) -> Path:
+    """A folder with the order's tasks. Only files that are absent or damaged are fetched."""
+    if order not in ORDERS:
+        raise MiniclError(f"Unknown order {order!r}. Choose from {', '.join(ORDERS)}.")
+    benchmark = "SuperNI" if order.startswith("superni") else "Long_Sequence"
+    url = f"{(os.environ.get('MINICL_DATA_URL') or BASE_URL).rstrip('/')}/CL_Benchmark/{benchmark}"
+    folder = cache_folder() / "CL_Benchmark" / benchmark
+    try:
+        for task, *hashes in map(str.split, HASHES[benchmark].strip().splitlines()):
+            fetch_task(f"{url}/{task}", folder / task, hashes)
+    except OSError as error:
+        raise MiniclError(f"Cannot use {folder}: {error.strerror}. Set MINICL_CACHE to another folder.") from error
+    except MiniclError as error:
+        raise MiniclError(f"{error} Give a copy of the benchmark as --data, or set MINICL_DATA_URL.") from error
+    return folder
