@@ -24,6 +24,8 @@ class ByteLevelTokenizer(Tokenizer):
         model = spec["model"]
         self._words = WordSplitter(path, spec.get("pre_tokenizer"))
         self._vocabulary: dict[str, int] = model["vocab"]
+        if broken := [token for token, id in self._vocabulary.items() if type(id) is not int or id < 0]:
+            raise ValueError(f"token {broken[0]!r} with id {self._vocabulary[broken[0]]!r}")
         self._tokens = {id: token for token, id in self._vocabulary.items()}
         # A merge is keyed "left right", as older files store it. No token has a space: it is spelled otherwise.
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]

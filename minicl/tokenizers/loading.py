@@ -1,5 +1,6 @@
 """Choosing the tokenizer that a model's files describe."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,8 @@ def load_tokenizer(id_or_folder: str | os.PathLike) -> Tokenizer:
     models = [folder / name for name in ("spiece.model", "tokenizer.model") if (folder / name).is_file()]
     if not models and not description.is_file():
         raise MiniclError(f"{folder} has no spiece.model, tokenizer.model or tokenizer.json. Copy the model's own in.")
+    collecting = gc.isenabled()
+    gc.disable()  # a vocabulary is up to 280,000 small lists: searching them for cycles takes longer than parsing
     try:
         spec = read_json(description) if description.is_file() else {}
         # Llama 3 may come with a tokenizer.model too, which is not SentencePiece's.
@@ -30,3 +33,6 @@ def load_tokenizer(id_or_folder: str | os.PathLike) -> Tokenizer:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:  # valid JSON of the wrong shape
         raise MiniclError(f"The tokenizer files in {folder} are damaged ({error!r}). Restore them.") from error
+    finally:
+        if collecting:
+            gc.enable()

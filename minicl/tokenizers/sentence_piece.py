@@ -9,17 +9,18 @@ from sentencepiece import SentencePieceProcessor
 from ..messages import MiniclError
 from .base import AddedToken, Tokenizer, read_optional
 
+# `normalizer_spec { add_dummy_prefix: false }` in protobuf, where a field that is appended overrides the earlier one.
+NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
+
 
 def read_model(path: Path, leading_space: bool = True) -> SentencePieceProcessor:
     processor = SentencePieceProcessor()
     try:
-        processor.LoadFromSerializedProto(path.read_bytes())
+        processor.LoadFromSerializedProto(path.read_bytes() + (b"" if leading_space else NO_LEADING_SPACE))
     except (OSError, RuntimeError, ValueError) as error:
         raise MiniclError(
             f"{path} cannot be read as a SentencePiece model. Restore it, or for Llama 3 add the tokenizer.json."
         ) from error
-    if not leading_space:
-        processor.override_normalizer_spec(add_dummy_prefix=False)
     return processor
 
 
@@ -31,7 +32,7 @@ class SentencePieceTokenizer(Tokenizer):
         # With "legacy": false, a LLaMA puts its leading space before the whole text only, not after added tokens.
         self._later_model = read_model(path, False) if self._settings.get("legacy") is False and not is_t5 else model
         self._pieces = model.get_piece_size()
-        self._has_leading_space = model.normalize("a") != "a"
+        self._has_leading_space = model.encode("a", out_type=str)[0].startswith("▁")
         for id in range(self._pieces):
             if model.is_control(id):
                 self._added[model.id_to_piece(id)] = AddedToken(id, special=True)

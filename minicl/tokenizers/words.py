@@ -53,7 +53,7 @@ class WordSplitter:
     @staticmethod
     def pattern(path: Path, step: dict[str, Any]) -> re.Pattern[str]:
         if step["type"] == "Digits":
-            digit = f"[{character_class(NUMBERS + NEWER_NUMBERS)}]"
+            digit = f"[{character_class(NUMBERS)}{character_class(NEWER_NUMBERS)}]"
             return re.compile(f"({digit})" if step.get("individual_digits") else f"({digit}+)")
         if step["type"] != "Split":
             raise unsupported(path, f"the pre_tokenizer {step['type']} before ByteLevel")

@@ -1,0 +1,70 @@
+import pytest
+from fake_hub import FILES, contents, fake_hub
+
+from minicl import download as downloading
+from minicl.download import download
+from minicl.hub import WEIGHTS
+from minicl.messages import MiniclError
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with fake_hub(tmp_path, monkeypatch) as hub:
+        yield hub
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_download_survives_transient_faults(hub, tmp_path, ranges):
+    hub.faults[WEIGHTS], hub.ranges = ["cut", 503, "hang up", "cut"], ranges
+    download(hub.weights_url, tmp_path / "out" / "file")
+    assert contents(tmp_path / "out") == {"file": FILES[WEIGHTS]}
+    assert hub.pauses == [0.5, 7, 2, 4]
+    assert hub.cdn.seen[-1][2]["Range"] == f"bytes={76800 if ranges else 51200}-"
+
+
+def test_download_gives_up_and_keeps_the_old_file(hub, tmp_path):
+    hub.faults[WEIGHTS] = ["cut"] * 9
+    (tmp_path / "file").write_bytes(b"old")
+    with pytest.raises(MiniclError, match=r"after 5 tries: the connection closed"):
+        download(hub.weights_url, tmp_path / "file")
+    assert contents(tmp_path) == {"file": b"old"} and len(hub.cdn.seen) == 5
+
+
+def test_timeout_is_honoured(hub, tmp_path, monkeypatch):
+    hub.faults[WEIGHTS] = ["stall"] * 5
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "0.05")
+    with pytest.raises(MiniclError, match="timed out"):
+        download(hub.weights_url, tmp_path / "file")
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "soon")
+    with pytest.raises(MiniclError, match="HF_HUB_DOWNLOAD_TIMEOUT is 'soon'"):
+        download(hub.weights_url, tmp_path / "file")
+
+
+def test_verify_runs_before_the_file_appears(hub, tmp_path):
+    def verify(partial):
+        assert partial.read_bytes() == FILES[WEIGHTS] and not (tmp_path / "file").exists()
+        raise MiniclError("wrong hash")
+
+    with pytest.raises(MiniclError, match="wrong hash"):
+        download(hub.weights_url, tmp_path / "file", verify=verify)
+    assert contents(tmp_path) == {}
+
+
+def test_lasting_faults_are_not_retried(hub, tmp_path):
+    (tmp_path / "file").write_text("in the way")
+    hub.redirects = {"/loop": "/loop", "/local": (tmp_path / "file").as_uri()}
+    for path, message in [("/loop", "redirects"), ("/local", "not a valid http"), ("/files/main/absent", "HTTP 404")]:
+        with pytest.raises(MiniclError, match=message):
+            download(hub.url + path, tmp_path / "new")
+    with pytest.raises(MiniclError, match="Cannot write"):
+        download(hub.weights_url, tmp_path / "file" / "new")
+    with pytest.raises(MiniclError, match="access token") as error:
+        download(hub.weights_url, tmp_path / "new", token="sec\nret")
+    assert "sec" not in str(error.value)
+    assert hub.pauses == [] and list(contents(tmp_path)) == ["file"]
+
+
+def test_origins_differ_by_host_port_and_scheme():
+    urls = ["https://a.test/x", "https://b.test/x", "https://a.test:444/x", "http://a.test:443/x"]
+    assert len(set(map(downloading.origin, urls))) == 4
+    assert downloading.origin("https://A.test:443/y") == downloading.origin(urls[0])
