@@ -27,6 +27,8 @@ def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MOST_BYTES:
             raise MiniclError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB. Use a sample of it.")
+        if not path.is_file():  # a pipe or a device has no size, and perhaps no end
+            raise MiniclError(f"{path} is not an ordinary file. Save the data to one.")
         content = path.read_bytes()
     except OSError as error:
         raise MiniclError(f"Cannot read {path}: {error.strerror}.") from error
@@ -39,6 +41,8 @@ def read_text(path: Path) -> str:
         raise fault(path, text.count("\n", 0, text.index("\0")) + 1, "a zero byte. Save the file as UTF-8 text.")
     if text.startswith("version https://git-lfs"):
         raise MiniclError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if text.startswith("```") and text.rstrip().endswith("\n```"):  # pasted from a chat; line numbers stay
+        return text[text.index("\n") :].rstrip().removesuffix("```")
     return text
 
 

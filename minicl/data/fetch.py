@@ -14,7 +14,7 @@ from .published import BASE_URL, HASHES
 
 def cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "minicl")
-    return Path(os.environ.get("MINICL_CACHE") or usual).expanduser()
+    return Path(os.path.expanduser(os.environ.get("MINICL_CACHE") or usual))
 
 
 def blob_hash(path: Path) -> str:

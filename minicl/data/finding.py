@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from ..messages import MiniclError
+from ..messages import MiniclError, warn
 from .benchmarks import LABELS_FILE
 from .decoding import FOREIGN_SUFFIXES
 
@@ -63,7 +63,13 @@ def list_tasks(data: Path) -> list[Path]:
         if os.path.realpath(folder) in visited:  # links can form a loop
             continue
         visited.add(os.path.realpath(folder))
-        files = data_files(folder)
+        try:
+            files = data_files(folder)
+        except MiniclError as error:
+            if folder == Path(data):
+                raise
+            warn(f"{error} Any tasks in it are left out.")  # such as lost+found
+            continue
         splits = {split_of(path) for path in files}
         if splits & {"train", "test"}:
             tasks.append(folder)
@@ -91,7 +97,10 @@ def find_task(name: str, data: Path | None) -> Path:
     ):
         if len(matches) > 1:
             choices = ", ".join(map(str, matches[:10])) + (", ..." if len(matches) > 10 else "")
-            raise MiniclError(f"The task {name!r} could be any of: {choices}. Give its path, or a narrower --data.")
+            mend = "Give its path, or a narrower --data."
+            if any(re.search(r"[\s_-]train$", path.stem.lower()) for path in matches):
+                mend += " The splits of one task go in a folder of their own, and are named train, dev and test."
+            raise MiniclError(f"The task {name!r} could be any of: {choices}. {mend}")
         if matches:
             return matches[0]
     path = Path(os.path.expanduser(name))
@@ -106,7 +115,7 @@ def find_task(name: str, data: Path | None) -> Path:
     close = [
         other
         for other in known
-        if difflib.get_close_matches(name.casefold(), [other.casefold(), other.casefold().partition("_")[0]], 1, 0.75)
+        if difflib.get_close_matches(simplified(name), [simplified(other), simplified(other.split("_")[0])], 1, 0.75)
     ]
     hint = f"Did you mean {', '.join(close[:5])}?" if close else f"It has {', '.join(known[:20]) or 'no tasks'}."
     raise TaskNotFound(f"There is no task {name!r} under {data}. {hint}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..messages import MiniclError, warn
 from ..seeds import derive_seed, sample
 from .benchmarks import METRIC_OF_LAYOUT
-from .finding import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, task_name
+from .finding import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, split_of, task_name
 from .options import DataOptions
 from .reading import read_examples
 from .task import Example, Task, count_shared
@@ -31,9 +31,10 @@ def load_task(path: Path, options: DataOptions = DEFAULTS, *, need_train: bool =
         )
     if not need_train:
         files.pop("train", None)
+    home = path.parent if path in files.values() and split_of(path) else path  # one split keeps its task's layout
     splits, layouts = {}, {}
     for split, file in files.items():
-        splits[split], layouts[split] = read_examples(file, path, options)
+        splits[split], layouts[split] = read_examples(file, home, options)
         if not splits[split] and split != "dev":
             raise MiniclError(f"{file} has no examples: the {split} split of task {task_name(path)!r} is empty.")
     layout = layouts[needed]

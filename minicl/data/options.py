@@ -27,6 +27,8 @@ class DataOptions:
         for name in ("input_field", "output_field", "instruction", "template"):
             text = getattr(self, name)
             require(name, text is None or (isinstance(text, str) and bool(text.strip())), "some text")
+            # Bytes that are not valid in the terminal's encoding reach Python as surrogates, which no tokenizer takes.
+            require(name, not any("\ud800" <= letter <= "\udfff" for letter in text or ""), "valid Unicode")
         for name in ("max_train", "max_test"):
             count = getattr(self, name)
             require(name, count is None or (type(count) is int and count > 0), "a whole number above 0")

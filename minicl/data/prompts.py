@@ -1,6 +1,7 @@
 """From a record's fields to a prompt and its answers."""
 
 import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -35,17 +36,22 @@ class Recipe:
     target: str
     template: tuple[str, ...]  # literal text and field names, by turns
     own_instruction: bool = False  # records have an instruction, then perhaps an input
-    allow_empty: bool = False
+    benchmark: bool = False  # texts stay as published, even empty ones
+    no_instruction: bool = False  # a record's instruction is used only where it has no input
+
+    def text(self, value: Any, name: str) -> str:
+        # macOS may write é as e and an accent, which would make two labels of one.
+        return as_text(value, name) if self.benchmark else unicodedata.normalize("NFC", as_text(value, name))
 
     def example(self, record: Record) -> Example:
         literals, fields = list(self.template[::2]), self.template[1::2]
         if self.own_instruction and record.get("input") in (None, ""):
             fields = ("instruction",)
-        elif self.own_instruction and record.get("instruction") not in (None, ""):
-            literals[0] += as_text(record["instruction"], "instruction") + "\n\n"
+        elif self.own_instruction and not self.no_instruction and record.get("instruction") not in (None, ""):
+            literals[0] += self.text(record["instruction"], "instruction") + "\n\n"
         # One of several fields may be blank, but not missing.
-        values = ["" if len(fields) > 1 and record.get(f, 0) is None else as_text(record.get(f), f) for f in fields]
-        if not self.allow_empty and not any(value.strip() for value in values):
+        values = ["" if len(fields) > 1 and record.get(f, 0) is None else self.text(record.get(f), f) for f in fields]
+        if not self.benchmark and not any(value.strip() for value in values):
             raise MiniclError(f"the field {fields[0]!r} is empty. Fill it in, or remove the example.")
         prompt, spans = literals[0], []
         for value, literal in zip(values, literals[1:]):
@@ -53,7 +59,8 @@ class Recipe:
             prompt += value + literal
         span = max(spans, key=lambda span: span[1] - span[0])  # the longest field is the one worth cutting
         answer = record.get(self.target)
-        answers = tuple(as_text(item, self.target) for item in (answer or [None] if type(answer) is list else [answer]))
+        references = answer or [None] if isinstance(answer, list) else [answer]
+        answers = tuple(self.text(reference, self.target) for reference in references)
         return Example(prompt, answers, None if span == (0, len(prompt)) else span)
 
 
@@ -100,6 +107,9 @@ def choose_recipe(names: Collection[str], options: DataOptions) -> Recipe:
     for name in (options.input_field, options.output_field, *(name for name in template[1::2] if name != "input")):
         if name and field_name(name) not in names:
             raise MiniclError(f"there is no field {name!r}. {found}")
+    targets = (field_name(options.output_field),) if options.output_field else USUAL_OUTPUTS
+    if options.template and not pairs and (given_away := [name for name in template[1::2] if name in targets]):
+        raise MiniclError(f"--template puts the answer, {given_away[0]!r}, in the prompt. End the template before it.")
     if len(pairs) != 1:
         cause = f"could be {' or '.join(map('/'.join, pairs))}" if pairs else "are not known by their names"
         mend = "Name two different fields with --input-field and --output-field; a table needs a header row."
@@ -110,7 +120,7 @@ def choose_recipe(names: Collection[str], options: DataOptions) -> Recipe:
     if options.instruction:
         template[0] = f"{options.instruction}\n\n{template[0]}"
     own_instruction = source == "input" and "instruction" in names and not (options.input_field or options.template)
-    return Recipe(source, target, tuple(template), own_instruction)
+    return Recipe(source, target, tuple(template), own_instruction, no_instruction=options.no_instruction)
 
 
 def flatten_chat(record: Record) -> Record:

@@ -15,6 +15,7 @@ from .tables import read_table
 from .task import Example
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+PARTS_OF_PROMPTS = {"context", "passage", "instruction", "input"}  # fields that are rarely meant to be left out
 T = TypeVar("T")
 
 
@@ -39,9 +40,14 @@ def read_examples(path: Path, task: Path, options: DataOptions) -> tuple[list[Ex
         recipe = benchmark_recipe(layout, definition, options) if layout else choose_recipe(names, options)
     except MiniclError as error:
         raise MiniclError(f"{path}: {error}") from None
-    if not (options.template or options.input_field) and (unused := names.keys() & {"context", "passage"}):
+    used = {recipe.source, recipe.target, *(["instruction"] if recipe.own_instruction else [])}
+    if not (options.template or options.input_field) and (unused := names.keys() & (PARTS_OF_PROMPTS - used)):
         warn(f"{path}: the prompt is the field {recipe.source!r}, without {min(unused)!r}. --template can join them.")
-    return located(recipe.example, records, path), layout
+    examples = located(recipe.example, records, path)
+    blank = [record.line for record, example in zip(records, examples) if not "".join(example.answers).strip()]
+    if blank and not layout:
+        warn(f"{path}, line {blank[0]}: the answer is blank, in {len(blank)} of {len(examples)} examples.")
+    return examples, layout
 
 
 def read_records(path: Path, options: DataOptions) -> list[Record]:
@@ -79,11 +85,11 @@ def benchmark_recipe(layout: str, definition: str, options: DataOptions) -> Reci
     source, target = ("sentence", "label") if layout == "olora" else ("input", "output")
     if options.template:
         recipe = choose_recipe((source, target), replace(options, input_field=source, output_field=target))
-        return replace(recipe, allow_empty=True)
+        return replace(recipe, benchmark=True)
     if options.instruction:
         definition = f"{options.instruction}\n{definition}" if layout == "olora" else options.instruction
     heading, body = PROMPTS[layout]
     before, after = body.split("{input}")
     if definition and not options.no_instruction:
         before = heading.replace("{definition}", definition) + before
-    return Recipe(source, target, (before, source, after), allow_empty=True)
+    return Recipe(source, target, (before, source, after), benchmark=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ NEXT_VALUE = re.compile(r"[^\s,]")
 
 
 def field_name(name: str) -> str:
-    return " ".join(name.split()).casefold()
+    return unicodedata.normalize("NFC", " ".join(name.split()).casefold())
 
 
 class Record(dict[str, Any]):
@@ -46,12 +47,26 @@ def parse_json(text: str, path: Path) -> list[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            cause = f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}."
+            cause = f"not valid JSON at column {error.colno}: {json_cause(error)}."
             if error.lineno > line and text.startswith('{"', start):  # an unclosed line fails on the next one
                 cause += f" The object begins on line {line}."
             raise fault(path, error.lineno, cause) from error
         values.append((line, value))
     return values
+
+
+def json_cause(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 5]
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return "remove the comma before this closing bracket"
+    if error.msg.startswith("Expecting"):
+        if after.startswith(("//", "/*", "#")):
+            return "remove the comment"
+        if after.startswith(("'", "“")):
+            return "put names and texts in straight double quotes"
+        if after.startswith(("True", "False", "None")):
+            return "write true, false or null"
+    return error.msg.removesuffix(" at")
 
 
 def object_lines(text: str, path: Path) -> list[int]:
