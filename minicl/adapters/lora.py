@@ -101,6 +101,14 @@ class LoRA(nn.Module):
         for name, branches in self.items():
             branches.add(self.generator(name))
 
+    def copy_branch(self, index: int) -> None:
+        """The newest branch takes the values of that one."""
+        rows = slice(index * self.rank, (index + 1) * self.rank)
+        for branches in self:
+            A, B = branches.stacked()
+            branches.A.detach().copy_(A[rows])
+            branches.B.detach().copy_(B[:, rows])
+
     def remove_branch(self, index: int) -> None:
         kept = [row for row in range(self.branch_count * self.rank) if row // self.rank != index]
         for branches in self:

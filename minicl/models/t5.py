@@ -111,6 +111,12 @@ class Block(nn.Module):
         last = self.layer[len(self.layer) - 1]
         return x + dropout(last.DenseReluDense(last.layer_norm(x), side), side.rate)
 
+    def remember(self, encoded: Tensor, source: Side, cache: Cache, rows: slice) -> None:
+        """Cross-attention's keys and values are computed once per prompt."""
+        attention = self.layer[1].EncDecAttention
+        k, v = attention.keys_values(encoded, source)
+        cache.fill(attention, rows, k, v, will_grow=False)
+
 
 def make_norm(config: dict[str, Any]) -> RMSNorm:
     return RMSNorm(config["d_model"], config.get("layer_norm_epsilon", 1e-6))
@@ -191,9 +197,7 @@ class T5(Backbone):
     def prefill(self, prompts: Sequences, gates: Tensor | None, cache: Cache, rows: slice) -> None:
         encoded, source = self._encode(prompts, gates)
         for block in self.decoder.block:
-            attention = block.layer[1].EncDecAttention
-            k, v = attention.keys_values(encoded, source)
-            cache.fill(attention, rows, k, v, will_grow=False)
+            block.remember(encoded, source, cache, rows)
 
     def step(self, tokens: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
         routing = Routing(torch.arange(len(tokens), device=self.device), gates)

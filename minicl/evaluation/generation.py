@@ -1,0 +1,96 @@
+"""One generation loop for both backbones, and the scoring of its answers."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+import torch
+import torch.nn.functional as F
+
+from ..data.task import Example
+from ..messages import MiniclError, progress
+from ..models.cache import Cache
+from ..models.packing import Sequences, group_by_length
+from ..network import STAND_IN, Network
+from ..seeds import derive_seed
+from ..settings import Decoding, as_list
+from .metrics import score
+from .search import BeamSearch, SinglePath
+
+MOST_ROWS = 128
+CPU_CACHE_BYTES = 1 << 30
+GREEDY = Decoding()
+
+
+def mean_score(metric: str, examples: Sequence[Example], answers: Sequence[str]) -> float:
+    return fmean(score(metric, answer, example.answers) for example, answer in zip(examples, answers))
+
+
+@torch.no_grad()
+def generate(network: Network, prompts: Sequences, task: int | None, decoding: Decoding = GREEDY) -> list[str]:
+    steps = decoding.max_new_tokens or network.settings.max_target_length
+    network.encoder.check_context(max(map(len, prompts), default=0) + steps)
+    seeds, occurrences = [], Counter[tuple[int, ...]]()
+    for prompt in map(tuple, prompts if decoding.temperature else []):
+        occurrences[prompt] += 1  # a repeated prompt gets a new sample
+        seeds.append(derive_seed(decoding.seed, occurrences[prompt], *prompt))
+    mine = network.world.share(sorted(range(len(prompts)), key=lambda index: len(prompts[index])))
+    lengths = [decoding.num_beams * (len(prompts[index]) + steps) for index in mine]
+    groups = group_by_length(lengths, cache_budget(network), decoding.batch_size or MOST_ROWS)
+    found: list[tuple[int, str]] = []
+    with progress(None, "generating", total=len(mine)) as bar:
+        for group, is_real in network.in_step(groups, []):
+            indices = [mine[place] for place in group]
+            batch = [prompts[index] for index in indices] if is_real else [STAND_IN.prompt]
+            batch_seeds = [seeds[index] for index in indices] if seeds and is_real else [0] * len(batch)
+            answers = generate_batch(network, batch, batch_seeds, task, decoding, steps)
+            found += zip(indices, map(network.encoder.tokenizer.decode, answers))
+            bar.update(len(indices))
+    return network.in_order(found)
+
+
+def cache_budget(network: Network) -> int:
+    """In tokens."""
+    room = CPU_CACHE_BYTES
+    if network.device.type == "cuda":
+        room = (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()) // 3
+    return room // (network.backbone.cached_per_token * network.backbone.embedding.compute_dtype.itemsize)
+
+
+def generate_batch(
+    network: Network, prompts: Sequences, seeds: list[int], task: int | None, decoding: Decoding, steps: int
+) -> list[list[int]]:
+    """The prompts come longest first."""
+    backbone, device, head = network.backbone, network.device, network.backbone.head
+    gates = network.adapters.per_rank(network.gates(prompts, task))
+    contexts, histories = zip(*(backbone.split_prompt(list(prompt)) for prompt in prompts))
+    cache = Cache(list(map(len, contexts)), steps, device)
+    shared = backbone.shareable(prompts, gates)
+    groups = group_by_length([len(prompt) - shared for prompt in prompts], network.token_budget)
+    for group, _ in network.in_step(groups, groups[-1]):
+        part = slice(group[0], group[-1] + 1)
+        backbone.prefill(contexts[part], None if gates is None else gates[part], cache, part)
+
+    seen = None
+    if decoding.repetition_penalty != 1:
+        marks = [torch.bincount(torch.tensor(history), minlength=len(head)) for history in histories]
+        seen = torch.stack(marks).bool().to(device)  # [rows, vocabulary]
+    stop_ids = {*backbone.stop_ids, *as_list(decoding.stop_ids)}
+    search = (BeamSearch if decoding.num_beams > 1 else SinglePath)(seeds, decoding, stop_ids)
+    tokens = torch.tensor([history[-1] for history in histories], device=device)
+    for step in range(steps):
+        hidden = backbone.step(tokens, gates, cache)
+        cache.steps += 1
+        if search.owners:  # if not, this process only keeps its sharded peers company
+            logits = F.linear(hidden, head).float()
+            if not bool(logits.sum().isfinite()):
+                raise MiniclError("The model's output is not finite. Check its weights, or use a higher precision.")
+            kept, chosen = search.advance(logits, seen, step, step == steps - 1)
+        if not (network.world.largest(len(search.owners)) if network.is_sharded else search.owners):
+            break
+        if search.owners:
+            rows, tokens = torch.tensor([kept, chosen], device=device)
+            cache.select(rows)
+            gates = None if gates is None else gates[rows]
+            seen = None if seen is None else seen[rows].scatter_(1, tokens[:, None], True)
+    return search.answers

@@ -1,0 +1,39 @@
+"""In which precision, and where, the backbone's weights live."""
+
+import torch
+
+from ..messages import warn
+from .layers import Backbone, Table
+from .loading import ModelFiles
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_precision(asked: str, device: torch.device, files: ModelFiles) -> str:
+    if device.type == "cpu":
+        return "fp32" if asked == "auto" else asked  # most CPUs emulate bf16, several times slower
+    if asked not in ("auto", "bf16"):
+        return asked
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16"
+    # A model that was trained in bf16 may hold activations beyond fp16's range.
+    fits_fp16 = not files.is_t5 and "float16" in (files.config.get("dtype"), files.config.get("torch_dtype"))
+    safe = "fp16" if fits_fp16 else "fp32"
+    warn(f"This GPU has no bf16. Using {safe}, which is safe for this model.")
+    return safe
+
+
+def shard(backbone: Backbone, device: torch.device, processes: int) -> None:
+    """Spreads the blocks over the processes with FSDP2. Tables stay whole, since they are read outside the blocks."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+    mesh = init_device_mesh(device.type, (processes,))
+    tables = {module.weight for module in backbone.modules() if isinstance(module, Table)}
+    for block in backbone.blocks():
+        fully_shard(block, mesh=mesh, reshard_after_forward=True, ignored_params=tables & set(block.parameters()))
+        if hasattr(block, "remember"):
+            register_fsdp_forward_method(block, "remember")
+    for weight in backbone.parameters():
+        if weight.device != device:
+            weight.data = weight.data.to(device)

@@ -1,0 +1,165 @@
+"""Every setting, with its default, its limits and its help. Each is a keyword in Python and a flag of the same name."""
+
+import difflib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+from .messages import MiniclError
+
+Limit = tuple[str, Callable[[Any], bool]]
+POSITIVE: Limit = ("above 0", lambda value: value > 0)
+NOT_NEGATIVE: Limit = ("of 0 or more", lambda value: value >= 0)
+TWO_OR_MORE: Limit = ("of 2 or more", lambda value: value >= 2)
+BELOW_ONE: Limit = ("from 0 to below 1", lambda value: 0 <= value < 1)
+SHARE: Limit = ("above 0 and at most 1", lambda value: 0 < value <= 1)
+KINDS = {int: (Integral, "a whole number"), float: (Real, "a number"), str: (str, "text"), bool: (bool, "a boolean")}
+Self = TypeVar("Self", bound="Options")
+
+
+def option(default: Any, kind: type, help: str, limit: Limit | None = None, **traits: Any) -> Any:
+    """Traits: `choices`; `many`, for one value or a list; `local`, for what a run neither saves nor compares."""
+    return field(default=default, metadata={"kind": kind, "help": help, "limit": limit, **traits})
+
+
+def checked(name: str, value: Any, about: Mapping[str, Any]) -> Any:
+    kind, (family, expected) = about["kind"], KINDS[about["kind"]]
+    is_valid = isinstance(value, family) and isinstance(value, bool) == (kind is bool)
+    if is_valid and kind is float:
+        is_valid = math.isfinite(value)
+    if about["limit"]:
+        expected, is_valid = f"{expected} {about['limit'][0]}", is_valid and about["limit"][1](value)
+    if "choices" in about:
+        expected, is_valid = f"one of {', '.join(about['choices'])}", is_valid and value in about["choices"]
+    if not is_valid:
+        raise MiniclError(f"{name} ({flag(name)}) must be {expected}, not {value!r}.")
+    return kind(value)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Options:
+    def __post_init__(self) -> None:
+        for entry in fields(self):
+            value = getattr(self, entry.name)
+            if entry.metadata.get("many") and isinstance(value, list | tuple) and value:
+                value = [checked(entry.name, item, entry.metadata) for item in value]
+            elif value is not None or entry.default is not None:
+                value = checked(entry.name, value, entry.metadata)
+            object.__setattr__(self, entry.name, value)
+
+    @classmethod
+    def of(cls: type[Self], values: Mapping[str, Any]) -> Self:
+        names = [entry.name for entry in fields(cls)]
+        for name in values:
+            if name not in names:
+                close = difflib.get_close_matches(name, names, 1)
+                hint = f"Did you mean {close[0]}?" if close else f"The options here are {', '.join(names)}."
+                raise MiniclError(f"Unknown option {name!r}. {hint}")
+        return cls(**values)
+
+    @classmethod
+    def among(cls: type[Self], values: Mapping[str, Any]) -> Self:
+        return cls(**{entry.name: values[entry.name] for entry in fields(cls) if entry.name in values})
+
+    def saved(self) -> dict[str, Any]:
+        return {entry.name: getattr(self, entry.name) for entry in fields(self) if not entry.metadata.get("local")}
+
+
+@dataclass(frozen=True)
+class AdapterSettings(Options):
+    """The branches and the method."""
+
+    seed: int = option(0, int, "fixes initial weights, samples, data order and dropout")
+    lora_rank: int = option(4, int, "rank of a branch", POSITIVE)
+    lora_alpha: float = option(32.0, float, "branches are scaled by alpha / rank", POSITIVE)
+    targets: str | list[str] | None = option(None, str, "the projections to adapt (default: q and v)", many=True)
+    lambda1: float | list[float] = option(0.5, float, "O-LoRA: orthogonality, or one per task", NOT_NEGATIVE, many=True)
+    lambda2: float | list[float] = option(0.0, float, "O-LoRA: weight norm, or one per task", NOT_NEGATIVE, many=True)
+    memory_eps: float = option(0.995, float, "InfLoRA, GainLoRA: the share of a task that the memory covers", SHARE)
+    memory_horizon: int = option(15, int, "the task from which that share stops rising", POSITIVE)
+    chunks: int | None = option(None, int, "InfLoRA: parts of an input (default: 4 above width 2048, else 1)", POSITIVE)
+    gate_hidden: int | None = option(None, int, "GainLoRA: width of a gate (default: 50 on LLaMA, else 100)", POSITIVE)
+    reject_margin: float = option(1.5, float, "routed_lora: how far a task reaches; 0 for no limit", NOT_NEGATIVE)
+    warm_start: bool = option(False, bool, "routed_lora: start a branch from the most useful earlier one")
+
+
+@dataclass(frozen=True)
+class Settings(AdapterSettings):
+    """What holds for all tasks of a `Learner`."""
+
+    max_source_length: int = option(512, int, "tokens of a prompt", TWO_OR_MORE)
+    max_target_length: int = option(50, int, "tokens of an answer", TWO_OR_MORE)
+    special_tokens: bool = option(False, bool, "read text that spells a special token as that token")
+    dropout: float | None = option(None, float, "overrides the backbone's dropout", BELOW_ONE)
+    precision: str = option("auto", str, "of the backbone's arithmetic", choices=("auto", "fp32", "bf16", "fp16"))
+    device: str | None = option(None, str, "cpu, cuda or cuda:N (default: a GPU if there is one)", local=True)
+    grad_checkpointing: bool = option(False, bool, "recompute activations to save memory", local=True)
+    shard: bool = option(False, bool, "spread the backbone's weights over the processes", local=True)
+    token_budget: int | None = option(None, int, "tokens per micro-batch (default: by model)", POSITIVE, local=True)
+
+
+@dataclass(frozen=True)
+class Training(Options):
+    """How one task is learned."""
+
+    epochs: int = option(3, int, "passes over a task", POSITIVE)
+    lr: float = option(1e-3, float, "learning rate", POSITIVE)
+    batch_size: int = option(16, int, "examples per optimiser step, over all processes", POSITIVE)
+    optimizer: str = option("adamw", str, "a new one for each task", choices=("adamw", "adafactor"))
+    schedule: str = option("constant", str, "the rate after warm-up", choices=("constant", "linear", "cosine"))
+    warmup_steps: int = option(0, int, "steps over which the rate rises", NOT_NEGATIVE)
+    max_grad_norm: float = option(1.0, float, "a longer gradient is scaled to this length", POSITIVE)
+    select: str = option("last", str, "keep a task's last weights, or the best on dev", choices=("last", "best"))
+    dev_every: int = option(1, int, "epochs between dev scores, when selecting the best", POSITIVE)
+    trust_dev: bool = option(False, bool, "select on dev even if it is a copy of test, as the papers do")
+    dp_epsilon: float | None = option(None, float, "train privately, with this budget per task", POSITIVE)
+    dp_delta: float = option(1e-5, float, "the budget's delta", ("between 0 and 1", lambda value: 0 < value < 1))
+    dp_clip: float = option(1.0, float, "the longest gradient that one example may add", POSITIVE)
+
+
+@dataclass(frozen=True)
+class Decoding(Options):
+    """How answers are generated."""
+
+    max_new_tokens: int | None = option(None, int, "tokens to generate (default: the target length)", POSITIVE)
+    num_beams: int = option(1, int, "above 1: beam search", POSITIVE)
+    temperature: float | None = option(None, float, "above 0: sample (default: 1 with top-k or top-p)", NOT_NEGATIVE)
+    top_k: int | None = option(None, int, "sample among this many tokens", POSITIVE)
+    top_p: float | None = option(None, float, "sample among the tokens that hold this probability", SHARE)
+    repetition_penalty: float = option(1.0, float, "above 1: discourage tokens already seen", POSITIVE)
+    stop_ids: int | list[int] | None = option(None, int, "tokens that also end an answer", NOT_NEGATIVE, many=True)
+    seed: int = option(0, int, "of sampling")
+    batch_size: int | None = option(None, int, "prompts at a time (default: by memory)", POSITIVE)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.temperature is None and (self.top_k or self.top_p):
+            object.__setattr__(self, "temperature", 1.0)
+        if self.temperature and self.num_beams > 1:
+            raise MiniclError("Beam search does not sample. Give num_beams, or temperature, top_k and top_p.")
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def paper_preset(is_t5: bool, layouts: set[str | None]) -> dict[str, Any]:
+    """The GainLoRA paper's settings for a backbone and a benchmark."""
+    common = {"lora_alpha": 32, "batch_size": 32, "max_target_length": 50, "select": "best", "dev_every": 5}
+    common |= {"trust_dev": True}
+    if layouts == {"superni"} and is_t5:
+        return common | {"lora_rank": 4, "lr": 3e-4, "epochs": 100, "max_source_length": 512}
+    if layouts == {"superni"}:
+        return common | {"lora_rank": 4, "lr": 5e-5, "epochs": 50, "max_source_length": 1024}
+    if layouts <= {"long_sequence", "olora"} and is_t5:
+        return common | {"lora_rank": 8, "lr": 3e-4, "epochs": 10, "max_source_length": 512}
+    raise MiniclError(
+        "--preset paper has settings for T5 on SuperNI or Long Sequence, and for LLaMA on SuperNI. "
+        "This model and these tasks are none of those: drop the preset and give --epochs, --lr and so on."
+    )

@@ -1,0 +1,66 @@
+"""A task made ready for training: checked, tokenised, and with a dev split that selection may use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..data.encoding import Encoder, Pair
+from ..data.task import Example, Task
+from ..messages import MiniclError, warn
+from ..seeds import sample
+from ..settings import Training
+
+DEV_SHARE = 0.1
+MOST_DEV = 200
+
+
+@dataclass
+class Lesson:
+    name: str
+    metric: str
+    training: Training
+    train: list[Pair]
+    dev: list[Pair]  # empty unless the best weights are selected
+    dev_examples: list[Example]
+
+
+def prepare(task: Task, training: Training, encoder: Encoder) -> Lesson:
+    train, dev = task.require("train"), []
+    is_private = training.dp_epsilon is not None
+    if is_private and task.held_out:
+        raise MiniclError(
+            f"Task {task.name!r} has no test file, and a held-out part of private data would be scored and saved "
+            "outside the privacy budget. Give it a test file that is not private."
+        )
+    if training.select == "best":
+        train, dev = choose_dev(task, training, encoder.settings.seed)
+    pairs = encoder.encode(train, None if is_private else f"Task {task.name!r}, train")
+    dev_pairs = encoder.encode(dev, f"Task {task.name!r}, dev", answers=False)
+    return Lesson(task.name, task.metric, training, pairs, dev_pairs, dev)
+
+
+def choose_dev(task: Task, training: Training, seed: int) -> tuple[list[Example], list[Example]]:
+    if task.dev and not task.dev_copies_test:
+        return task.train, task.dev
+    cause = f"Task {task.name!r}: " + ("dev is a copy of test" if task.dev else "there is no dev split")
+    if task.dev and training.trust_dev:
+        warn(f"{cause}, and the best weights are chosen on it, as in the papers. That flatters the scores.")
+        return task.train, task.dev
+    if training.dp_epsilon is not None:
+        raise MiniclError(f"{cause}, and selection on a part of train is not private. Use --select last.")
+    if len(task.train) < 2:
+        raise MiniclError(f"{cause}, and train is too small to spare an example. Use --select last.")
+    count = min(MOST_DEV, max(1, round(DEV_SHARE * len(task.train))))
+    held = sample(len(task.train), count, seed, "dev")
+    warn(f"{cause}, so the best weights are chosen on {count} examples held out of train.")
+    return [task.train[i] for i in sorted(set(range(len(task.train))) - set(held))], [task.train[i] for i in held]
+
+
+def join(lessons: Sequence[Lesson]) -> Lesson:
+    """All tasks as one. ROUGE-L scores a mixed dev split, since it also rewards a right label."""
+    metrics = {lesson.metric for lesson in lessons}
+    joint = Lesson("joint", metrics.pop() if len(metrics) == 1 else "rouge_l", lessons[0].training, [], [], [])
+    for lesson in lessons:
+        joint.train += lesson.train
+        joint.dev += lesson.dev
+        joint.dev_examples += lesson.dev_examples
+    return joint

@@ -1,0 +1,104 @@
+"""The processes of a run. With one process, every operation here does nothing."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .messages import MiniclError
+
+T = TypeVar("T")
+LONGEST_WAIT = timedelta(days=1)  # the others wait while one downloads; the heartbeat notices a death
+LONGEST_SILENCE = timedelta(minutes=5)
+
+
+class World:
+    def __init__(self, distributed: bool = False) -> None:
+        """If `distributed`, joins the process group, starting it from torchrun's variables if need be."""
+        if distributed and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            has_gpu = torch.cuda.is_available() and dist.is_nccl_available()
+            dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=LONGEST_WAIT)
+        is_joined = distributed and dist.is_available() and dist.is_initialized()
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
+        self.is_main = self.rank == 0
+
+    def device(self, name: str | None) -> torch.device:
+        try:
+            device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        except RuntimeError:
+            device = torch.device("meta")
+        if device.type not in ("cpu", "cuda"):
+            raise MiniclError(f"The device {name!r} is not supported. Choose cpu, cuda or cuda:N.")
+        if device.type == "cuda":
+            index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+            if index >= torch.cuda.device_count():
+                raise MiniclError(
+                    f"This process needs GPU {index}, but torch sees {torch.cuda.device_count()} GPUs. "
+                    "Start at most one process per GPU, or pass --device cpu."
+                )
+            device = torch.device("cuda", index)
+            torch.cuda.set_device(device)
+        return device
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.size]
+
+    def add_up(self, *tensors: Tensor) -> None:
+        if self.size > 1:
+            for tensor in tensors:
+                dist.all_reduce(tensor)
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def largest(self, number: int) -> int:
+        return max(self.gather(number))
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Only the first process works. All get its result, or its error."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = work()
+            except MiniclError as error:
+                outcome[1] = str(error)
+        dist.broadcast_object_list(outcome)
+        if outcome[1] is not None:
+            raise MiniclError(outcome[1])
+        return outcome[0]
+
+    @contextmanager
+    def heartbeat(self, on_death: Callable[[], None]) -> Iterator[None]:
+        """Calls `on_death` from a thread if a peer is gone. NCCL would wait for it until the timeout."""
+        if self.size == 1:
+            yield
+            return
+        group, leaving = dist.new_group(backend="gloo", timeout=LONGEST_SILENCE), threading.Event()
+
+        def beat() -> None:
+            staying = torch.ones(1)
+            try:
+                while staying.item():
+                    staying.fill_(not leaving.wait(1))
+                    dist.all_reduce(staying, group=group)
+            except RuntimeError:
+                on_death()
+
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        yield
+        leaving.set()
+        thread.join()
+        dist.destroy_process_group()
