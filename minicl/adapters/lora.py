@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..messages import MiniclError
 from ..models.layers import Linear
 from ..models.packing import Routing
+from ..models.products import product
 from ..seeds import derive_seed
 
 
@@ -50,11 +51,32 @@ class Branches(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor, routing: Routing) -> Tensor:
         """x: [tokens, in]; y = W x: [tokens, out]; gates: [tokens, branches * rank]"""
-        A, B = self.stacked()
-        low = F.linear(x.to(y.dtype), A.to(y.dtype))
-        if routing.gates is not None:
-            low = (low * routing.gates).to(y.dtype)
-        return torch.addmm(y, low, B.to(y.dtype).T, alpha=self.scale)
+        return _AddBranches.apply(x.to(y.dtype), y, routing.gates, self.scale, self.old_A, self.A, self.old_B, self.B)
+
+
+class _AddBranches(torch.autograd.Function):
+    """Two products for any number of branches. Autograd would also compute the frozen ones' own gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor, gates: Tensor | None, scale: float, *weights: Tensor) -> Tensor:
+        old_A, new_A, old_B, new_B = weights
+        A, B = torch.cat([old_A, new_A]).to(x.dtype), torch.cat([old_B, new_B], 1).to(x.dtype)
+        low = product(x, A).mul_(scale)  # [tokens, branches * rank]
+        ctx.scale, ctx.new = scale, slice(len(old_A), None)
+        ctx.save_for_backward(x if new_A.requires_grad else None, low, gates, A, B)
+        return product(low if gates is None else (low * gates).to(x.dtype), B, plus=y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, low, gates, A, B = ctx.saved_tensors
+        of_low, of_gates = product(grad, B.T), None
+        if gates is not None:
+            of_gates = of_low.float() * low if ctx.needs_input_grad[2] else None
+            low, of_low = (low * gates).to(A.dtype), (of_low * gates).to(A.dtype)
+        of_low.mul_(ctx.scale)
+        of_x = product(of_low, A.T) if ctx.needs_input_grad[0] else None
+        of_A = None if x is None else of_low[:, ctx.new].T @ x
+        return of_x, grad, of_gates, None, None, of_A, None, (low[:, ctx.new].T @ grad).T
 
 
 def uniform(shape: tuple[int, int], generator: torch.Generator) -> Tensor:

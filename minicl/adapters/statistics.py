@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..messages import MiniclError
+from ..models.products import product
 from .lora import LoRA
 
 MOST_EXAMPLES = 32_000
@@ -80,7 +81,8 @@ class Recorder:
             return
         if self.mask is not None and x.shape[:-1] == self.mask.shape:
             x = x[self.mask]
-        rows = x.reshape(-1, chunks, x.shape[-1] // chunks).transpose(0, 1).float()  # [chunks, tokens, size]
+        rows = x.reshape(-1, x.shape[-1]).float()
         with torch.autocast(x.device.type, enabled=False):
-            moment.total += rows.mT @ rows
-        moment.count += rows.shape[1]
+            for total, chunk in zip(moment.total, rows.T.contiguous().chunk(chunks)):  # [size, tokens]
+                total += product(chunk, chunk)
+        moment.count += len(rows)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from statistics import fmean
 
 import torch
-import torch.nn.functional as F
 
 from ..data.task import Example
 from ..messages import MiniclError, progress
 from ..models.cache import Cache
 from ..models.packing import Sequences, group_by_length
+from ..models.products import product
 from ..network import STAND_IN, Network
 from ..seeds import derive_seed
 from ..settings import Decoding, as_list
@@ -82,7 +82,7 @@ def generate_batch(
         hidden = backbone.step(tokens, gates, cache)
         cache.steps += 1
         if search.owners:  # if not, this process only keeps its sharded peers company
-            logits = F.linear(hidden, head).float()
+            logits = product(hidden, head).float()
             if not bool(logits.sum().isfinite()):
                 raise MiniclError("The model's output is not finite. Check its weights, or use a higher precision.")
             kept, chosen = search.advance(logits, seen, step, step == steps - 1)

@@ -7,29 +7,43 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .products import linear, product
 
-def dropout(x: Tensor, rate: float) -> Tensor:
-    if rate == 0:
-        return x
-    return _Dropout.apply(x, rate) if x.is_cpu else F.dropout(x, rate)
+NEGLIGIBLE = 1e-20  # smaller attention weights become 0: their products are subnormal, and slow on many CPUs
+
+
+def dropout(x: Tensor, rate: float, plus: Tensor | None = None) -> Tensor:
+    """`plus + dropout(x)`"""
+    if rate and x.is_cpu:
+        return _Dropout.apply(x, rate, plus)
+    x = F.dropout(x, rate) if rate else x
+    return x if plus is None else plus + x
+
+
+def draw_mask(like: Tensor, rate: float) -> tuple[Tensor, float]:
+    """1 where an element stays, and the factor for those. With 16 bits each, the rate is rounded to 1/65536."""
+    # Seeding from torch lets activation checkpointing replay the mask.
+    words = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw((like.numel() + 3) // 4)
+    dropped = min(round(rate * 65536), 65535)
+    keep = (words.view(np.uint16)[: like.numel()] >= dropped).view(np.uint8)
+    return torch.from_numpy(keep).view(like.shape), 65536 / (65536 - dropped)
+
+
+def masked(x: Tensor, keep: Tensor, factor: float, plus: Tensor | None = None) -> Tensor:
+    result = keep.to(x.dtype if plus is None else plus.dtype)
+    return torch.addcmul(x.new_zeros(()) if plus is None else plus, x, result, value=factor, out=result)
 
 
 class _Dropout(torch.autograd.Function):
-    """Spends 16 random bits on an element, so the rate is rounded to a multiple of 1/65536."""
-
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
-        # Seeding from torch lets activation checkpointing replay the mask.
-        words = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw((x.numel() + 3) // 4)
-        dropped = min(round(rate * 65536), 65535)
-        keep = torch.from_numpy((words.view(np.uint16)[: x.numel()] >= dropped).view(np.uint8)).view(x.shape)
-        ctx.scale = 65536 / (65536 - dropped)
+    def forward(ctx: Any, x: Tensor, rate: float, plus: Tensor | None) -> Tensor:
+        keep, ctx.factor = draw_mask(x, rate)
         ctx.save_for_backward(keep)
-        return keep.to(x.dtype).mul_(ctx.scale).mul_(x)
+        return masked(x, keep, ctx.factor, plus)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.saved_tensors[0].to(grad.dtype).mul_(ctx.scale).mul_(grad), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
+        return masked(grad, ctx.saved_tensors[0], ctx.factor), None, grad if ctx.needs_input_grad[2] else None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -64,10 +78,34 @@ def attend(
     if not own_dropout:
         shared_heads = q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(q, k, v, bias, rate, causal, scale=scale, enable_gqa=shared_heads)
-    scores = (q if scale == 1 else q * scale).float() @ k.float().mT
     if causal:
         bias = causal_bias(q.shape[2], k.shape[2], q.device)
-    return dropout((scores if bias is None else scores + bias).softmax(-1), rate).to(v.dtype) @ v
+    return _DroppedAttention.apply((q if scale == 1 else q * scale).float(), k.float(), v.float(), bias, rate).to(
+        v.dtype
+    )
+
+
+class _DroppedAttention(torch.autograd.Function):
+    """The CPU has no fused kernel with dropout. This keeps one matrix of weights, where autograd keeps two."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rate: float) -> Tensor:
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        scores = q @ k.mT
+        weights = torch.softmax(scores if bias is None else scores.add_(bias), -1, out=scores)
+        torch.threshold_(weights, NEGLIGIBLE, 0)
+        keep, ctx.factor = draw_mask(weights, rate)
+        ctx.save_for_backward(q, k, v, weights, keep)
+        return masked(weights, keep, ctx.factor) @ v
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, weights, keep = ctx.saved_tensors
+        grad, dropped = grad.contiguous(), masked(weights, keep, ctx.factor)
+        of_scores = (grad @ v.mT).mul_(dropped)
+        of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)
+        of_k = of_scores.mT @ q if ctx.needs_input_grad[1] else None
+        return of_scores @ k, of_k, dropped.mT @ grad, of_scores if ctx.needs_input_grad[3] else None, None
 
 
 def causal_bias(queries: int, keys: int, device: torch.device) -> Tensor:
@@ -83,7 +121,7 @@ def padding_bias(real: Tensor, dtype: torch.dtype) -> Tensor:
 def token_losses(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
     """Cross-entropy of `hidden @ head.T`, per token."""
     if head.requires_grad:
-        return F.cross_entropy(F.linear(hidden, head).float(), labels, reduction="none")
+        return F.cross_entropy(linear(hidden, head).float(), labels, reduction="none")
     return _FrozenHeadLoss.apply(hidden, head, labels, torch.is_grad_enabled() and hidden.requires_grad)
 
 
@@ -102,7 +140,7 @@ class _FrozenHeadLoss(torch.autograd.Function):
         size = max(1024, (1 << 19 if hidden.is_cpu else 1 << 26) // len(hidden))
         for start in range(0, len(head), size):
             rows = head[start : start + size]
-            logits = F.linear(hidden, rows).float()  # [tokens, size]
+            logits = product(hidden, rows).float()  # [tokens, size]
             column = labels[:, None] - start
             label_logit = torch.where(column >= 0, logits.gather(1, column.clamp(0, len(rows) - 1)), label_logit)
             previous, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
@@ -110,7 +148,7 @@ class _FrozenHeadLoss(torch.autograd.Function):
             weights = logits.sub_(largest).clamp_(min=-60).exp_()  # the floor keeps slow subnormals out
             total = total * shrink + weights.sum(1, keepdim=True)
             if needs_grad:
-                expected_row.mul_(shrink).add_(weights.to(rows.dtype) @ rows)
+                expected_row.mul_(shrink).add_(product(weights.to(rows.dtype), rows.T))
         if needs_grad:
             ctx.save_for_backward(expected_row.div_(total).sub_(head[labels]))
         return (largest - label_logit + total.log()).squeeze(1)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from . import kernels
 from .cache import Cache
 from .packing import Routing, Sequences
+from .products import linear
 
 
 def placeholder(*shape: int) -> nn.Parameter:
@@ -30,8 +31,8 @@ class Linear(Layer):
         self.bias = placeholder(out_features) if bias else None
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        dtype = self.compute_dtype
-        return F.linear(x.to(dtype), self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype))
+        y = linear(x.to(self.compute_dtype), self.weight.to(self.compute_dtype))
+        return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
 class Table(Layer):

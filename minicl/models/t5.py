@@ -103,13 +103,13 @@ class Block(nn.Module):
         k, v = attention.keys_values(normed, side)
         if cache is not None:
             k, v = cache.append(attention, k, v)
-        x = x + dropout(attention(normed, side, k, v, side.bias), side.rate)
+        x = dropout(attention(normed, side, k, v, side.bias), side.rate, plus=x)
         if source is not None:
             attention, normed = self.layer[1].EncDecAttention, self.layer[1].layer_norm(x)
             k, v = attention.keys_values(encoded, source) if cache is None else cache.read(attention)
-            x = x + dropout(attention(normed, side, k, v, source.bias), side.rate)
+            x = dropout(attention(normed, side, k, v, source.bias), side.rate, plus=x)
         last = self.layer[len(self.layer) - 1]
-        return x + dropout(last.DenseReluDense(last.layer_norm(x), side), side.rate)
+        return dropout(last.DenseReluDense(last.layer_norm(x), side), side.rate, plus=x)
 
     def remember(self, encoded: Tensor, source: Side, cache: Cache, rows: slice) -> None:
         """Cross-attention's keys and values are computed once per prompt."""
