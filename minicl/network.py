@@ -149,7 +149,7 @@ class Network:
             work = self.micro_batches(pairs, task, shortcuts=False)
             with recorder.recording():
                 for (_, batch), is_real in progress(
-                    self.in_step(work, ([], [STAND_IN])), "statistics", total=len(work)
+                    self.in_step(work, ([], [STAND_IN])), "statistics", total=len(work), delay=2
                 ):
                     recorder.is_counting = is_real
                     self.states(batch, task, shortcuts=False)

@@ -27,6 +27,7 @@ class World:
         is_joined = distributed and dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
         self.is_main = self.rank == 0
+        self.left_alone = False  # whether the heartbeat ended while other processes went on
 
     def device(self, name: str | None) -> torch.device:
         try:
@@ -98,7 +99,13 @@ class World:
 
         thread = threading.Thread(target=beat, daemon=True)
         thread.start()
-        yield
-        leaving.set()
-        thread.join()
-        dist.destroy_process_group()
+        patience: float | None = 3  # seconds; after an error, the peers may never come
+        try:
+            yield
+            patience = None
+        finally:
+            leaving.set()
+            thread.join(patience)
+            self.left_alone = thread.is_alive()
+            if not self.left_alone:
+                dist.destroy_process_group()

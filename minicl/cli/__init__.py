@@ -63,7 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with speaking(world.is_main), handling(stop_now), world.heartbeat(leave_dead_run):
             command(values, world)
     except MiniclError as error:
-        say(f"error: {error}" if world.is_main else f"error in process {world.rank}: {error}")
+        if world.is_main or world.left_alone:
+            say(f"error: {error}" if world.is_main else f"error in process {world.rank}: {error}")
         return 1
     except (torch.OutOfMemoryError, MemoryError):
         say("error: Out of memory. Lower --token-budget, or add --grad-checkpointing or --shard. No result changes.")

@@ -38,7 +38,7 @@ def generate(network: Network, prompts: Sequences, task: int | None, decoding: D
     lengths = [decoding.num_beams * (len(prompts[index]) + steps) for index in mine]
     groups = group_by_length(lengths, cache_budget(network), decoding.batch_size or MOST_ROWS)
     found: list[tuple[int, str]] = []
-    with progress(None, "generating", total=len(mine)) as bar:
+    with progress(None, "generating", total=len(mine), delay=2) as bar:
         for group, is_real in network.in_step(groups, []):
             indices = [mine[place] for place in group]
             batch = [prompts[index] for index in indices] if is_real else [STAND_IN.prompt]

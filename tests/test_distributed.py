@@ -1,0 +1,149 @@
+"""Several processes, on this machine's loopback address."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from itertools import product
+
+import pytest
+from safetensors.torch import load_file
+from tiny import PAPER_METHODS, ROOT, assert_same_state, make_task, outcome, run_cli, train_flags, write_tasks
+from torch.testing import assert_close
+
+from minicl import Learner
+from minicl.cli import main
+from minicl.settings import Training
+from minicl.training.lesson import prepare
+from minicl.training.privacy import make_trainer
+
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+GAINED = [f"{family}-{method}" for family, method in product(["t5", "llama"], PAPER_METHODS[-2:])]
+OTHERS = ["t5-seqlora", "llama-inclora", "llama-olora", "t5-inflora", "llama-routed_lora", "t5-separate", "t5-joint"]
+# Farm has fewer examples than there are processes, and 13, 7 and 5 divide by nothing.
+SIZES = ["--dropout", 0, "--token-budget", 50, "--skip-untrained", "--max-target-length", 8]
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def start(*command, **variables):
+    command, environment = [sys.executable, *map(str, command)], ENVIRONMENT | variables
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def torchrun(nodes, each, *command):
+    flags = ["-m", "torch.distributed.run", "--nnodes", nodes, "--nproc-per-node", each]
+    flags += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    processes = [start(*flags, "--node-rank", node, *command) for node in range(nodes)]
+    try:
+        outputs = [process.communicate(timeout=280) for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
+    assert [process.returncode for process in processes] == [0] * nodes, outputs[0][1][-3000:]
+    return outputs[0][0]
+
+
+class Runs:
+    def __init__(self, folder, t5, llama):
+        self.folder, self.models, self.data = folder, {"t5": t5, "llama": llama}, write_tasks(folder / "data")
+        small = write_tasks(folder / "small", train=2, test=2)
+        (self.data / "yard").rename(folder / "unused")
+        (small / "yard").rename(self.data / "yard")
+
+    def flags(self, case, name, *more):
+        family, method = case.split("-")
+        out = self.folder / f"{case}-{name}"
+        return train_flags(self.models[family], self.data, out, method, "pets,farm,yard", *SIZES, *more)
+
+    def launch(self, nodes, each, commands):
+        (self.folder / "commands.json").write_text(json.dumps(commands))
+        return torchrun(nodes, each, ROOT / "tests/worker.py", self.folder / "commands.json")
+
+    def assert_as_on_one_process(self, case, name, processes):
+        alone, run = self.folder / f"{case}-alone", self.folder / f"{case}-{name}"
+        assert alone.exists() or main(self.flags(case, "alone")) == 0
+        ours, expected = outcome(run), outcome(alone)
+        assert ours["predictions"] == expected["predictions"] and len(ours["predictions"]) == 16
+        assert ours["results"]["matrix"] == expected["results"]["matrix"]
+        assert [line["loss"] for line in ours["log"]] == pytest.approx([x["loss"] for x in expected["log"]], abs=1e-4)
+        for rank in range(1, processes):
+            assert_same_state(load_file(f"{run}.rank{rank}"), load_file(f"{run}.rank0"))
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, t5, llama):
+    return Runs(tmp_path_factory.mktemp("distributed"), t5, llama)
+
+
+@pytest.mark.parametrize(("nodes", "each"), [(1, 2), (1, 3), (2, 1)])
+def test_the_number_of_processes_changes_nothing(runs, nodes, each):
+    name, cases = f"{nodes}x{each}", GAINED + ["t5-finetune"] * (each == 2)
+    runs.launch(nodes, each, [runs.flags(case, name) for case in cases])
+    for case in cases:
+        runs.assert_as_on_one_process(case, name, nodes * each)
+
+
+def test_sharding_changes_nothing(runs, capsys):
+    commands = [runs.flags(case, "shard", "--shard", *["--grad-checkpointing"] * ("inf" in case)) for case in GAINED]
+    beams = ["eval", str(runs.folder / "llama-gainlora_olora-shard"), "--json", "--num-beams", "2"]
+    out = runs.launch(1, 3, [*commands, [*beams, "--shard"]])
+    for case in GAINED:
+        runs.assert_as_on_one_process(case, "shard", 3)
+        assert float((runs.folder / f"{case}-shard.share0").read_text()) < 0.4
+    assert out == run_cli(capsys, *beams)[0]
+
+
+@pytest.mark.slow
+def test_sharding_works_for_the_other_methods(runs):
+    half = runs.flags("t5-gainlora_olora", "half", "--shard", "--precision", "fp16")
+    runs.launch(1, 2, [half, *(runs.flags(case, "shard", "--shard") for case in OTHERS)])
+    for case in OTHERS:
+        runs.assert_as_on_one_process(case, "shard", 2)
+
+
+@pytest.fixture(scope="module")
+def two_processes(runs):
+    private = ["--dp-epsilon", 8, "--dp-clip", 0.5, "--lora-rank", 16, "--grad-checkpointing"]
+    commands = [runs.flags("llama-gainlora_inflora", "stopped"), runs.flags("t5-olora", "private", *private)]
+    return runs.launch(1, 2, commands)
+
+
+def test_a_signal_to_one_stops_all_and_one_process_resumes(runs, two_processes, capsys):
+    assert two_processes.count("stopped") == 2
+    assert "Resuming after step 2" in run_cli(capsys, *runs.flags("llama-gainlora_inflora", "stopped"))[1]
+    runs.assert_as_on_one_process("llama-gainlora_inflora", "stopped", 1)
+
+
+def test_private_gradients_on_two_processes(runs, two_processes):
+    first, second = (load_file(runs.folder / f"t5-olora-private.gradient{rank}") for rank in (0, 1))
+    assert_same_state(first, second)
+    network = Learner(runs.models["t5"], "olora", dropout=0, lora_rank=16, max_target_length=8, device="cpu").network
+    training = Training(epochs=2, batch_size=5, dp_epsilon=8, dp_clip=0.5)
+    trainer = make_trainer(network, prepare(make_task(), training, network.encoder))
+    alone = sum(trainer.clipped_sum([pair]) for pair in trainer.pairs[:7]) / 5
+    assert_close(first["clipped"], alone, atol=1e-5, rtol=0)
+    # Noise from each process would be 41% more. The standard error is 0.7%.
+    assert first["noise"].std().item() == pytest.approx(trainer.budget["noise_multiplier"] * 0.5 / 5, rel=0.05)
+
+
+def test_when_one_process_dies_the_other_stops(t5, tasks, tmp_path):
+    flags = [*train_flags(t5, tasks, tmp_path), "--epochs", 100_000]
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    survivor, victim = (start("-m", "minicl", *flags, RANK=str(rank), **place) for rank in (0, 1))
+    try:
+        while not (tmp_path / "log.jsonl").exists():
+            assert survivor.poll() is None, survivor.stderr.read()
+            time.sleep(0.1)
+        victim.kill()
+        error = survivor.communicate(timeout=30)[1]
+    finally:
+        survivor.kill()
+        victim.kill()
+    assert survivor.returncode == 1 and "Another process of this run has stopped" in error and "Traceback" not in error

@@ -1,0 +1,99 @@
+"""Our own kernels and optimisers against the stock ones."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from minicl.models import kernels
+from minicl.models.packing import group_by_length
+from minicl.models.products import linear
+from minicl.settings import Training
+from minicl.training.optimizers import Adafactor, AdamW, rate_at
+
+
+def assert_same_function(ours, stock, *shapes):
+    torch.manual_seed(0)
+    inputs, found = [torch.randn(shape, requires_grad=True) for shape in shapes], []
+    for function in (ours, stock):
+        torch.manual_seed(1)
+        output = function(*inputs)
+        weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(2))
+        found.append([output, *torch.autograd.grad((output * weights).sum(), inputs)])
+    assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_linear():
+    assert_same_function(linear, F.linear, (7, 130), (150, 130))
+
+
+def test_rms_norm():
+    weight = torch.linspace(0.5, 2, 9)
+    assert_same_function(lambda x: kernels.rms_norm(x, weight, 1e-6), lambda x: F.rms_norm(x, [9], weight, 1e-6), (5, 9))
+
+
+def test_the_sliced_loss():
+    head, labels = torch.randn(2500, 20, generator=torch.Generator().manual_seed(0)), torch.arange(600) * 4
+    assert_same_function(
+        lambda x: kernels.token_losses(x, head, labels),
+        lambda x: F.cross_entropy(x @ head.T, labels, reduction="none"),
+        (600, 20),
+    )
+
+
+def test_attention_with_dropout():
+    def stock(q, k, v, bias):
+        weights = (0.5 * q @ k.repeat_interleave(2, 1).mT + bias).softmax(-1)
+        keep, factor = kernels.draw_mask(weights, 0.3)
+        return weights * keep * factor @ v.repeat_interleave(2, 1)
+
+    shapes = (3, 4, 5, 6), (3, 2, 7, 6), (3, 2, 7, 6), (1, 4, 5, 7)
+    assert_same_function(lambda *inputs: kernels.attend(*inputs, 0.5, rate=0.3), stock, *shapes)
+
+
+def test_dropout_has_the_rate_the_mean_and_the_gradient():
+    torch.manual_seed(0)
+    x, residual = torch.ones(400_001, requires_grad=True), torch.full((400_001,), 2.0, requires_grad=True)
+    y = kernels.dropout(x, 0.1, plus=residual) - 2
+    y.sum().backward()
+    assert (y == 0).float().mean() == pytest.approx(0.1, abs=0.002)
+    assert y.mean().item() == pytest.approx(1, abs=0.002)
+    assert_close(x.grad, y.detach())
+    assert residual.grad.unique().tolist() == [1]
+    assert not torch.equal(kernels.dropout(x, 0.1), kernels.dropout(x, 0.1))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_groups_hold_each_index_once_within_the_budget(seed):
+    lengths = torch.randint(1, 60, (seed * 3,), generator=torch.Generator().manual_seed(seed)).tolist()
+    groups = group_by_length(lengths, 50)
+    assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
+    assert all(len(group) == 1 or len(group) * max(lengths[i] for i in group) <= 50 for group in groups)
+
+
+@pytest.mark.parametrize("name", ["adamw", "adafactor"])
+def test_optimisers(name):
+    torch.manual_seed(0)
+    theirs = [torch.nn.Parameter(torch.randn(shape)) for shape in ((3, 5), (4,), (6, 1))]
+    ours = [torch.nn.Parameter(weight.detach().clone()) for weight in theirs]
+    if name == "adamw":
+        stock, optimizer = torch.optim.AdamW(theirs, 0.01, weight_decay=0), AdamW(ours)
+    else:
+        kind = pytest.importorskip("transformers.optimization").Adafactor
+        stock, optimizer = kind(theirs, 0.01, scale_parameter=False, relative_step=False), Adafactor(ours)
+    for count in range(1, 8):
+        for their, our in zip(theirs, ours):
+            their.grad = torch.randn_like(their) * (count - 1)  # a new A has no gradient at first
+            our.grad.copy_(their.grad)
+        stock.step()
+        optimizer.update(0.01, count)
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.85355, 0.5, 0.14645])],
+)
+def test_schedules(schedule, rates):
+    training = Training(lr=1.0, warmup_steps=3, schedule=schedule)
+    assert [rate_at(step, 7, training) for step in range(7)] == pytest.approx([0.25, 0.5, 0.75, *rates], abs=1e-5)

@@ -1,0 +1,52 @@
+"""Runs under torchrun: each command of a JSON list in turn, so that the processes start only once."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from minicl.cli.commands import evaluate, train
+from minicl.cli.flags import make_parser
+from minicl.learner import Learner
+from minicl.runs.stopping import Stopped
+from minicl.training.loop import Trainer
+from minicl.training.privacy import PrivateTrainer
+from minicl.world import World
+
+world, finish, take_step = World(distributed=True), Learner._finish, Trainer.take_step
+
+
+def finish_and_record(learner, trainer):
+    finish(learner, trainer)
+    save_file(learner.adapters.state_dict(), f"{values['out']}.rank{world.rank}")
+    weights = [weight for block in learner.network.backbone.blocks() for weight in block.parameters()]
+    held = sum(getattr(weight, "_local_tensor", weight).numel() for weight in weights)
+    Path(f"{values['out']}.share{world.rank}").write_text(str(held / sum(weight.numel() for weight in weights)))
+
+
+def step_or_stop(trainer):
+    if values["out"].endswith("stopped") and (trainer.name, trainer.at.step, world.rank) == ("farm", 1, 1):
+        os.kill(os.getpid(), signal.SIGTERM)
+    if isinstance(trainer, PrivateTrainer) and not trainer.at.step and trainer.task == 0:
+        record_private_gradient(trainer)
+    return take_step(trainer)
+
+
+def record_private_gradient(trainer):
+    noise, found = trainer.budget["noise_multiplier"], {}
+    for name, trainer.budget["noise_multiplier"], batch in (("clipped", 0, trainer.pairs[:7]), ("noise", noise, [])):
+        trainer.compute_gradient(batch)
+        found[name] = trainer.optimizer.gradient.clone()
+    save_file(found, f"{values['out']}.gradient{world.rank}")
+
+
+Learner._finish, Trainer.take_step = finish_and_record, step_or_stop
+for flags in json.loads(Path(sys.argv[1]).read_text()):
+    values = vars(make_parser().parse_args(flags))
+    try:
+        {"train": train, "eval": evaluate}[values.pop("command")](values, world)
+    except Stopped:
+        print("stopped", flush=True)
