@@ -85,7 +85,7 @@ class AdapterSettings(Options):
     memory_horizon: int = option(15, int, "the task from which that share stops rising", POSITIVE)
     chunks: int | None = option(None, int, "InfLoRA: parts of an input (default: 4 above width 2048, else 1)", POSITIVE)
     gate_hidden: int | None = option(None, int, "GainLoRA: width of a gate (default: 50 on LLaMA, else 100)", POSITIVE)
-    reject_margin: float = option(1.5, float, "routed_lora: how far a task reaches; 0 for no limit", NOT_NEGATIVE)
+    reject_margin: float = option(1.1, float, "routed_lora: how far a task reaches; 0 for no limit", NOT_NEGATIVE)
     warm_start: bool = option(False, bool, "routed_lora: start a branch from the most useful earlier one")
 
 

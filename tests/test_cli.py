@@ -24,9 +24,16 @@ def finished(tmp_path_factory, t5):
 
 def test_a_run_writes_its_files(finished, t5):
     results = json.loads((finished / "results.json").read_text())
-    assert (results["method"], results["model"], results["tasks"]) == ("gainlora_olora", str(t5), ["pets", "farm", "yard"])
+    assert (results["method"], results["model"], results["tasks"]) == (
+        "gainlora_olora",
+        str(t5),
+        ["pets", "farm", "yard"],
+    )
     assert list(map(len, results["matrix"])) == [1, 2, 3] and len(results["untrained"]) == 3 and results["complete"]
-    assert results["ap"] == pytest.approx(sum(results["matrix"][-1]) / 3) and None not in (results["ft"], results["bwt"])
+    assert results["ap"] == pytest.approx(sum(results["matrix"][-1]) / 3) and None not in (
+        results["ft"],
+        results["bwt"],
+    )
     assert results["settings"].items() >= {"seed": 0, "lr": 0.003, "lora_alpha": 32}.items()
     assert results["versions"].keys() >= {"minicl", "torch"} and len(results["fingerprints"]["model"]) == 64
     assert len({splits["train"] for splits in results["fingerprints"]["data"].values()}) == 3
@@ -150,7 +157,9 @@ def test_a_broken_later_task_is_found_before_any_training(t5, tasks, tmp_path, c
 
 
 def test_warnings_count_what_was_lost(t5, tasks, tmp_path, capsys):
-    (tasks / "odd.csv").write_text(f"input,output\n{'the dog ' * 400},a\nя,a\n" + "".join(f"cat {n},a\n" for n in range(8)))
+    (tasks / "odd.csv").write_text(
+        f"input,output\n{'the dog ' * 400},a\nя,a\n" + "".join(f"cat {n},a\n" for n in range(8))
+    )
     shutil.copy(tasks / "pets" / "train.jsonl", tasks / "pets" / "test.jsonl")
     _, err = run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "olora", "pets,odd", "--dry-run"))
     for part in ("13 of 13 test prompts", "prompts were cut to 512", "cannot represent", "held out"):

@@ -29,7 +29,9 @@ def test_linear():
 
 def test_rms_norm():
     weight = torch.linspace(0.5, 2, 9)
-    assert_same_function(lambda x: kernels.rms_norm(x, weight, 1e-6), lambda x: F.rms_norm(x, [9], weight, 1e-6), (5, 9))
+    assert_same_function(
+        lambda x: kernels.rms_norm(x, weight, 1e-6), lambda x: F.rms_norm(x, [9], weight, 1e-6), (5, 9)
+    )
 
 
 def test_the_sliced_loss():

@@ -77,7 +77,9 @@ def test_statistics_cover_real_tokens_however_they_are_batched(model):
 def test_the_memory_grows_to_the_threshold():
     def size_after(task_number, eps, horizon=15):
         memory = Memory(4, "x")
-        memory.extend(torch.diag(torch.tensor([0.6, 0.3, 0.08, 0.02]).double().sqrt()), Coverage(eps, horizon), task_number)
+        memory.extend(
+            torch.diag(torch.tensor([0.6, 0.3, 0.08, 0.02]).double().sqrt()), Coverage(eps, horizon), task_number
+        )
         assert_close(memory.basis, torch.eye(4).double()[:, : memory.basis.shape[1]])
         return memory.basis.shape[1]
 
@@ -122,10 +124,15 @@ def test_gates_read_the_prompt_alone(model):
 
 def test_the_penalty_of_olora_covers_every_old_branch(model):
     log = []
-    learner = trained(model, "olora", ["pets", "farm", "yard"], {"callback": log.append}, lambda1=[9, 1, 0.3], lambda2=0.1)
+    learner = trained(
+        model, "olora", ["pets", "farm", "yard"], {"callback": log.append}, lambda1=[9, 1, 0.3], lambda2=0.1
+    )
     expected = 0
     for name in learner.adapters.lora.projections:
-        As, B = learner.adapters.state_dict()[f"lora.{name}.A"].split(2), learner.adapters.state_dict()[f"lora.{name}.B"]
+        As, B = (
+            learner.adapters.state_dict()[f"lora.{name}.A"].split(2),
+            learner.adapters.state_dict()[f"lora.{name}.B"],
+        )
         expected += 0.3 * sum((old @ As[2].T).abs().sum() for old in As[:2]) + 0.1 * (As[2].norm() + B[:, 4:].norm())
     assert_close(learner.adapters.penalty(), expected)
     assert all(line["penalty"] > 0 for line in log if line["event"] == "step")

@@ -37,7 +37,9 @@ def test_a_run_killed_at_20_moments_resumes_bit_identically(t5, tasks, tmp_path)
     more = ["--save-every", 2, "--select", "best", "--schedule", "cosine", "--dropout", 0.1, "--max-target-length", 6]
     flags = train_flags(t5, tasks, tmp_path / "run", "gainlora_inflora", "pets,farm", *more)
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    done = subprocess.run([sys.executable, ROOT / "tests/killer.py", "20", *flags], env=environment, capture_output=True)
+    done = subprocess.run(
+        [sys.executable, ROOT / "tests/killer.py", "20", *flags], env=environment, capture_output=True
+    )
     assert done.returncode == 0, done.stderr.decode()[-2000:]
     assert set(read_lines(tmp_path / "run.killed-in")) >= {"sync", "take_step", "write_outputs"}
     unbroken = tmp_path / "run.unbroken"
@@ -117,7 +119,7 @@ def test_changes_are_noticed_and_nothing_is_lost(tasks, tmp_path, capsys):
         (["--method", "olora"], "--method was gainlora_inflora"),
         (["--max-train", 5], "--max-train was None"),
         (["--tasks", "farm,pets"], "Task 1 of"),
-        (["--tasks", "pets"], "pets, farm"),
+        (["--tasks", "pets"], "on pets, farm"),
         (["--overwrite", "--tasks", "zoo"], "no task 'zoo'"),
     ]:
         assert message in run_cli(capsys, *flags, *more, status=1)[1]

@@ -156,7 +156,7 @@ def test_skipped_steps_are_counted_and_a_run_of_them_stops(t5, monkeypatch):
     with pytest.warns(MiniclWarning, match=r"\d+ of 15 steps were skipped"):
         trained(t5, "olora", ["pets"], {"epochs": 5, "callback": log.append}, precision="fp16")
     assert log[1]["skipped"] == 1 and log[1]["loss"] > 0
-    with pytest.raises(MiniclError, match="changed no weight. 1 of 1 steps were skipped"):
+    with pytest.raises(MiniclError, match=r"changed no weight\. 1 of 1 steps were skipped"):
         trained(t5, "olora", learn={"batch_size": 99}, precision="fp16")
     monkeypatch.setattr(loop, "FIRST_LOSS_SCALE", 2.0**60)
     with pytest.raises(MiniclError, match="12 steps in a row were skipped"):

@@ -37,7 +37,9 @@ def make_model(folder, family, **changes):
     for name, blank in backbone.named_parameters():
         noise = torch.randn(blank.shape, generator=generator)
         is_table = name in backbone.embedding_names
-        weights[name] = 1 + 0.1 * noise if blank.dim() == 1 else noise if is_table else 0.7 * noise / len(noise.T) ** 0.5
+        weights[name] = (
+            1 + 0.1 * noise if blank.dim() == 1 else noise if is_table else 0.7 * noise / len(noise.T) ** 0.5
+        )
     folder.mkdir(parents=True, exist_ok=True)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))

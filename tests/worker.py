@@ -37,7 +37,8 @@ def step_or_stop(trainer):
 
 def record_private_gradient(trainer):
     noise, found = trainer.budget["noise_multiplier"], {}
-    for name, trainer.budget["noise_multiplier"], batch in (("clipped", 0, trainer.pairs[:7]), ("noise", noise, [])):
+    for name, multiplier, batch in (("clipped", 0, trainer.pairs[:7]), ("noise", noise, [])):
+        trainer.budget["noise_multiplier"] = multiplier
         trainer.compute_gradient(batch)
         found[name] = trainer.optimizer.gradient.clone()
     save_file(found, f"{values['out']}.gradient{world.rank}")

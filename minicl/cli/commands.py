@@ -36,6 +36,7 @@ def train(values: dict[str, Any], world: World) -> None:
 
 
 def evaluate(values: dict[str, Any], world: World) -> None:
+    table: str | None
     if len(values["runs"]) > 1 or "format" in values:
         if others := values.keys() - {"runs", "format", "json"}:
             raise MiniclError(f"{flag(min(others))} is for one run. A comparison reads the runs' saved scores.")
@@ -86,7 +87,7 @@ def tasks_to_score(folder: RunFolder, learner: Learner, values: dict[str, Any]) 
     run = folder.read().get("run", {}) if folder.has_run else {}
     entries = {entry["name"]: entry for entry in run.get("tasks", [])}
     learned = list(entries) if learner.adapters.method.learns_jointly and run else learner.tasks
-    data, tasks = Path(values["data"]).expanduser() if "data" in values else None, []
+    data, tasks = Path(values["data"]).expanduser() if "data" in values else None, list[Task]()
     options = data_options(run.get("settings", {}) | {"max_test": None} | {k: values[k] for k in values if k != "seed"})
     names = as_list(values.get("tasks")) or learned
     if not names or not (run or data or "tasks" in values):
@@ -100,9 +101,8 @@ def tasks_to_score(folder: RunFolder, learner: Learner, values: dict[str, Any]) 
             task.test = task.test[: values.get("max_test")]
         else:
             task = open_task(name, data, options, need_train=False)
-            if prints := entries.get(task.name, {}).get("fingerprints"):
-                if prints["held_out"] and not task.held_out:
-                    warn(f"Task {task.name!r} is scored on the whole file, which may hold what the run trained on.")
+            if (entries.get(task.name, {}).get("fingerprints") or {}).get("held_out"):
+                warn(f"Task {task.name!r} is scored on the whole file, which may hold what the run trained on.")
         task.metric = values.get("metric") or entries.get(task.name, {}).get("metric") or task.metric
         if any(task.name == other.name for other in tasks):
             raise MiniclError(f"Two tasks are named {task.name!r}. Rename a file or a folder.")

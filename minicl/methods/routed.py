@@ -11,14 +11,17 @@ RIDGE = 0.01
 
 
 class RoutedLoRA(Separate):
+    """A prompt farther from every task's mean than `reject_margin` times its radius gets no branch."""
+
     needs_task_id = False
     means: Tensor  # [tasks, width]
     radii: Tensor  # [tasks]
-    scatter: Tensor  # [width, width], the sum over all tasks' prompts of (x - mean)(x - mean)^T
+    scatter: Tensor  # [width, width]: the pooled covariance, times a count that no comparison depends on
 
-    def __init__(self, reject_margin: float = 1.5, warm_start: bool = False) -> None:
+    def __init__(self, reject_margin: float = 1.1, warm_start: bool = False) -> None:
         super().__init__()
         self.reject_margin, self.warm_start = reject_margin, warm_start
+        self._solved: tuple[Tensor, Tensor] | None = None
 
     def grow(self, lora: LoRA, feature_width: int | None) -> None:
         assert feature_width is not None
@@ -31,24 +34,32 @@ class RoutedLoRA(Separate):
     def begin_task(self, lora: LoRA, data: TaskData) -> None:
         features = data.features().double()
         mean = features.mean(0, keepdim=True)
+        offsets, count = features - mean, len(features)
+        # A few prompts lie nearer to their own mean than new ones will, and one says nothing about the spread.
+        radius = offsets.norm(dim=1).quantile(0.99) * (count + 4) / (count - 1) if count > 1 else 2 * mean.norm()
         self.means = torch.cat([self.means, mean])
-        self.scatter = self.scatter + (features - mean).T @ (features - mean)
-        self.radii = torch.cat([self.radii, (features - mean).norm(dim=1).max()[None]])
+        self.radii = torch.cat([self.radii, radius.clamp(min=1e-4 * mean.norm())[None]])
+        self.scatter = self.scatter + offsets.T @ offsets
         if self.warm_start and data.loss and self.branch_count > 1:
             # The new branch is still zero, so its loss is the base model's.
             lora.copy_branch(min(range(self.branch_count), key=data.loss))
 
     def choose(self, features: Tensor) -> Tensor:
+        """The nearest task by Mahalanobis distance, or -1."""
         features = features.double()
-        ridge = (RIDGE * self.scatter.diagonal().mean()).clamp(min=1e-12)
-        pulls = torch.linalg.solve(self.scatter + ridge * torch.eye(len(self.scatter)).to(ridge), self.means.T)
-        nearest = (features @ pulls - (self.means * pulls.T).sum(1) / 2).argmax(1)
-        if not self.reject_margin:
-            return nearest
+        if self._solved is None or self._solved[0] is not self.means:  # every change replaces the means
+            ridge = (RIDGE * self.scatter.diagonal().mean()).clamp(min=1e-12) * torch.eye(len(self.scatter)).to(
+                features
+            )
+            self._solved = self.means, torch.linalg.solve(self.scatter + ridge, self.means.T)
+        pulls = self._solved[1]  # [width, tasks]
+        nearest = ((self.means * pulls.T).sum(1) - 2 * features @ pulls).argmin(1)  # the term in x alone is common
         is_near = (torch.cdist(features, self.means) <= self.reject_margin * self.radii).any(1)
-        return torch.where(is_near, nearest, -1)
+        return torch.where(is_near, nearest, -1) if self.reject_margin else nearest
 
     def forget(self, lora: LoRA, task: int) -> None:
         super().forget(lora, task)
         kept = [index for index in range(len(self.means)) if index != task]
         self.means, self.radii = self.means[kept], self.radii[kept]
+        if not kept:
+            del self.means, self.radii, self.scatter

@@ -13,7 +13,7 @@ SMALLEST_WEIGHT = 1 << 14  # oneDNN compiles a kernel for each new shape, which 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     is_large = weight.numel() >= SMALLEST_WEIGHT and len(x) > 0
-    return HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and is_large and torch.backends.mkldnn.enabled
+    return HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and is_large and bool(torch.backends.mkldnn.enabled)
 
 
 def product(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:

@@ -129,12 +129,17 @@ class Stack(nn.Module):
         self.buckets = config.get("relative_attention_num_buckets", 32)
         self.max_distance = config.get("relative_attention_max_distance", 128)
         self.block: Any = nn.ModuleList(Block(config, is_decoder) for _ in range(depth))
-        self.block[0].layer[0].SelfAttention.relative_attention_bias = Table(self.buckets, config["num_heads"])
+        self.first_attention.relative_attention_bias = Table(self.buckets, config["num_heads"])
         self.final_layer_norm = make_norm(config)
+
+    @property
+    def first_attention(self) -> Any:
+        """It holds the position table that all blocks use."""
+        return self.block[0].layer[0].SelfAttention
 
     def position_bias(self, queries: int, keys: int) -> Tensor:
         """[1, heads, queries, keys], where the queries are the last of the keys. The decoder's is causal."""
-        table = self.block[0].layer[0].SelfAttention.relative_attention_bias
+        table = self.first_attention.relative_attention_bias
         offset = torch.arange(1 - keys, queries, device=table.weight.device)  # key minus query
         buckets = self.buckets if self.is_decoder else self.buckets // 2
         exact = buckets // 2  # nearer tokens get a bucket each; farther ones share, on a log scale

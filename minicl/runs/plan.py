@@ -14,7 +14,10 @@ from ..learner import DEFAULT_MODEL
 from ..messages import MiniclError
 from ..methods import DEFAULT_METHOD, METHODS
 from ..settings import POSITIVE, Options, as_list, flag, option
-from .folder import Manifest, RunFolder
+from .folder import RunFolder
+
+SPLITS = ("train", "dev", "test")
+Entry = dict[str, Any]  # a task in the manifest
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class Plan(Options):
 
 def data_options(values: Mapping[str, Any]) -> DataOptions:
     given = {entry.name: values[entry.name] for entry in fields(DataOptions) if entry.name in values}
-    return DataOptions(**{"one_reference": values.get("preset") == "paper"} | given)
+    given.setdefault("one_reference", values.get("preset") == "paper")
+    return DataOptions(**given)
 
 
 def open_task(name: str, data: Path | None, options: DataOptions, need_train: bool = True) -> Task:
@@ -62,13 +66,13 @@ def task_names(plan: Plan) -> tuple[list[str], Path | None]:
     return as_list(plan.tasks) or list(BUILTIN), data
 
 
-def describe_task(task: Task, asked_as: str, is_private: bool) -> dict[str, Any]:
-    prints = {split: fingerprint(getattr(task, split)) for split in ("train", "dev", "test")}
+def describe_task(task: Task, asked_as: str, is_private: bool) -> Entry:
+    prints = {split: fingerprint(getattr(task, split)) for split in SPLITS}
     entry = {"name": task.name, "asked_as": asked_as, "metric": task.metric, "layout": task.layout}
     return entry | {"fingerprints": None if is_private else prints | {"held_out": task.held_out}}
 
 
-def stored_task(folder: RunFolder, entry: dict[str, Any]) -> Task:
+def stored_task(folder: RunFolder, entry: Entry) -> Task:
     """A learned task's test split, from the run's own copy."""
     rows = folder.get_json(entry["test"])
     test = [Example(prompt, tuple(answers), span and tuple(span)) for prompt, answers, span in rows]
@@ -80,44 +84,50 @@ def store_task(folder: RunFolder, task: Task) -> str:
 
 
 def gather_tasks(
-    plan: Plan, options: DataOptions, is_private: bool, folder: RunFolder, manifest: Manifest | None
-) -> list[tuple[Task, dict[str, Any]]]:
-    """Every task with its entry for the manifest. Those already learned need no files."""
+    plan: Plan, options: DataOptions, is_private: bool, folder: RunFolder, run: Mapping[str, Any] | None
+) -> list[tuple[Task, Entry]]:
+    """Every task with its entry for the manifest. Those that `run` has learned need no files."""
     names, data = task_names(plan)
-    run = manifest["run"] if manifest else {"tasks": [], "matrix": [], "progress": None}
-    learned = len(run["matrix"])
-    begun = learned + bool(run["progress"])
-    if plan.method == "joint" and begun:
-        begun = len(run["tasks"])
-    known = [entry["name"] for entry in run["tasks"][:begun]]
-    mend = "Add new tasks at the end, or use another --out, or start again with --overwrite."
-    if len(names) < learned or (plan.method == "joint" and begun and len(names) != begun):
-        raise MiniclError(f"{folder.path} is a run of {plan.method} on {', '.join(known)}. Keep those tasks, or use "
-                          "another --out.")  # fmt: skip
-    found = []
+    learned, is_joint = len(run["matrix"]) if run else 0, plan.method == "joint"
+    begun = [] if not run else run["tasks"] if is_joint else run["tasks"][: learned + bool(run["progress"])]
+    if len(names) < len(begun) or (is_joint and begun and len(names) != len(begun)):
+        known = ", ".join(entry["name"] for entry in begun)
+        raise MiniclError(f"{folder.path} is a run of {plan.method} on {known}. Keep those, or use another --out.")
+    found: dict[str, tuple[Task, Entry]] = {}
     for index, name in enumerate(names):
-        old = run["tasks"][index] if index < begun else None
-        task = reopen_learned(name, old, data, options) if old and index < learned else open_task(name, data, options)
-        if task and is_private and not options.metric and not task.layout:
-            task.metric = suitable_metric(task.test)  # the private answers must have no say
-        entry = describe_task(task, name, is_private) if task else old
-        assert entry is not None
-        if old and entry["name"] != old["name"]:
-            raise MiniclError(f"Task {index + 1} of {folder.path} is {old['name']!r}, not {entry['name']!r}. {mend}")
-        for split in ("train", "dev", "test") if old and old["fingerprints"] and entry["fingerprints"] else ():
-            if old and old["fingerprints"][split] != entry["fingerprints"][split]:
-                raise MiniclError(
-                    f"The {split} data of task {old['name']!r} has changed since {folder.path} used it. Restore it, "
-                    + ("or move it away, since a learned task needs none, " if index < learned else "")
-                    + "or start again with --overwrite."
-                )
-        if any(entry["name"] == other["name"] for _, other in found):
-            raise MiniclError(f"Two tasks are named {entry['name']!r}. Rename a file or a folder.")
-        found.append((stored_task(folder, old) if old and index < learned else task, old or entry))
-    return found  # type: ignore[return-value]
+        if index < learned:
+            task, entry = stored_task(folder, begun[index]), begun[index]
+            if current := reopen_learned(name, entry, data, options):
+                refuse_other_task(folder, index, entry, describe_task(current, name, is_private))
+        else:
+            task = open_task(name, data, options)
+            if is_private and not options.metric and not task.layout:
+                task.metric = suitable_metric(task.test)  # the private answers must have no say
+            entry = describe_task(task, name, is_private)
+            if index < len(begun):
+                refuse_other_task(folder, index, begun[index], entry)
+                entry = begun[index]
+        if task.name in found:
+            raise MiniclError(f"Two tasks are named {task.name!r}. Rename a file or a folder.")
+        found[task.name] = task, entry
+    return list(found.values())
 
 
-def reopen_learned(name: str, entry: dict[str, Any], data: Path | None, options: DataOptions) -> Task | None:
+def refuse_other_task(folder: RunFolder, index: int, old: Entry, new: Entry) -> None:
+    if new["name"] != old["name"]:
+        raise MiniclError(
+            f"Task {index + 1} of {folder.path} is {old['name']!r}, not {new['name']!r}. "
+            "Add new tasks at the end, or use another --out, or start again with --overwrite."
+        )
+    for split in SPLITS if old["fingerprints"] and new["fingerprints"] else ():
+        if old["fingerprints"][split] != new["fingerprints"][split]:
+            raise MiniclError(
+                f"The {split} data of task {old['name']!r} has changed since {folder.path} used it. Restore it, "
+                "or start again with --overwrite. The files of a finished task may also be moved away."
+            )
+
+
+def reopen_learned(name: str, entry: Entry, data: Path | None, options: DataOptions) -> Task | None:
     """The task if its files can still be read, so that a change is noticed."""
     try:
         return open_task(name, data, options)

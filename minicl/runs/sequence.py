@@ -42,7 +42,8 @@ class Run:
         options = data_options(values)
         self.old = world.on_main(self.open_folder)
         self.compare(recorded(self.plan, options))
-        found = world.on_main(lambda: gather_tasks(self.plan, options, self.is_private, self.folder, self.old))
+        old_run = self.old["run"] if self.old else None
+        found = world.on_main(lambda: gather_tasks(self.plan, options, self.is_private, self.folder, old_run))
         self.tasks, self.entries = [task for task, _ in found], [entry for _, entry in found]
         if self.plan.preset:
             is_t5 = open_model(self.plan.model, world).is_t5
@@ -56,7 +57,10 @@ class Run:
         self.network = self.learner.network
         if self.old:
             self.learner._check_base(self.old)
-        self.learned = len(self.old["run"]["matrix"]) if self.old else 0
+        self.run: dict[str, Any] = old_run or {"matrix": [], "snapshots": [], "progress": None}
+        self.state = self.old["state"] if self.old else None  # the model after its last whole task
+        self.answers: list[list[str] | None] = []  # of the last row, if this process scored it
+        self.learned = len(self.run["matrix"])
         self.lessons = self.prepare_lessons(training)
         self.prompts = []
         for index, task in enumerate(self.tasks):
@@ -98,8 +102,7 @@ class Run:
                 warn_about_overlap(task)
         return [join(lessons)] if lessons and self.learner.adapters.method.learns_jointly else lessons
 
-    def execute(self) -> Manifest:
-        self.run: dict[str, Any] = self.old["run"] if self.old else {"matrix": [], "snapshots": [], "progress": None}
+    def execute(self) -> None:
         self.run |= {"tasks": self.entries, "settings": self.settings, "versions": versions(self.network)}
         lost_steps = self.world.on_main(self.start)
         self.score_untrained()
@@ -118,8 +121,7 @@ class Run:
             log.info(f"{self.folder.path} has already learned these tasks.")
             if None in self.run["matrix"][-1]:
                 self.score_last_row(everything=True)
-            self.world.on_main(lambda: self.publish(self.old["state"] if self.old else {}))
-        return self.learner._describe() | {"run": self.run}
+            self.world.on_main(self.publish)
 
     def start(self) -> int:
         """Makes the folder agree with its last checkpoint. Returns how many private steps were lost."""
@@ -133,9 +135,8 @@ class Run:
             return max(0, lines - self.run["log_lines"])
         with self.folder.writing():
             self.folder.remove_outputs()
-        self.run["log_lines"], self.run["tasks"] = 0, []
-        self.folder.commit(self.learner._describe() | {"state": self.learner._put_state(self.folder), "run": self.run})
-        self.run["tasks"] = self.entries
+        self.state = self.learner._put_state(self.folder)
+        self.commit()
         return 0
 
     def score_untrained(self) -> None:
@@ -147,7 +148,7 @@ class Run:
     def restore(self, lost_steps: int) -> tuple[dict, dict[str, torch.Tensor]] | None:
         if not self.old:
             return None
-        progress = self.run["progress"] if self.lessons else None
+        progress = self.run["progress"]
         self.learner._restore(self.folder, (progress or self.old)["state"], self.old["tasks"], self.old["privacy"])
         if not progress:
             return None
@@ -180,7 +181,7 @@ class Run:
 
     def score_last_row(self, everything: bool) -> None:
         row = self.run["matrix"][-1]
-        self.answers: list[list[str] | None] | None = [None] * len(row)
+        self.answers = [None] * len(row)
         self.run["gates"] = [None] * len(row)
         for index in range(0 if everything else len(row) - 1, len(row)):
             task, hint = self.tasks[index], self.learner._hint(self.tasks[index].name)
@@ -194,26 +195,25 @@ class Run:
         position, tensors = trainer.state()
         files = {"state": self.learner._put_state(self.folder), "trainer": self.folder.put_tensors("trainer", tensors)}
         self.run["progress"] = files | {"position": position}
-        self.commit(self.folder.read()["state"])
+        self.commit()
 
     def save_task(self) -> None:
-        state = self.learner._put_state(self.folder)
-        self.run["snapshots"].append(state["weights"])
+        self.state = self.learner._put_state(self.folder)
+        self.run["snapshots"].append(self.state["weights"])
         self.run["progress"] = None
-        self.publish(state)
+        self.publish()
 
-    def publish(self, state: dict[str, Any]) -> None:
-        if answers := getattr(self, "answers", None):
-            self.run["answers"] = self.folder.put_json("answers", answers)
-        write_outputs(self.folder, self.commit(state), self.tasks)
+    def publish(self) -> None:
+        if self.answers:
+            self.run["answers"] = self.folder.put_json("answers", self.answers)
+        write_outputs(self.folder, self.commit(), self.tasks)
         names, untrained = [task.name for task in self.tasks], [entry["untrained"] for entry in self.entries]
         log.info(format_matrix(names, self.run["matrix"], None if self.plan.skip_untrained else untrained))
 
-    def commit(self, state: dict[str, Any]) -> Manifest:
-        """`state` is the model after its last whole task."""
+    def commit(self) -> Manifest:
         for task, entry in zip(self.tasks, self.entries):
             entry["test"] = entry.get("test") or store_task(self.folder, task)
         self.run["log_lines"] = self.folder.sync_log()
-        manifest = self.learner._describe() | {"state": state, "run": self.run}
+        manifest = self.learner._describe() | {"state": self.state, "run": self.run}
         self.folder.commit(manifest)
         return manifest

@@ -24,7 +24,7 @@ class Lesson:
 
 
 def prepare(task: Task, training: Training, encoder: Encoder) -> Lesson:
-    train, dev = task.require("train"), []
+    train, dev = task.require("train"), list[Example]()
     is_private = training.dp_epsilon is not None
     if is_private and task.held_out:
         raise MiniclError(

@@ -1,0 +1,96 @@
+"""minicl's side of benchmarks/speed.py."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import torch
+
+from minicl import Learner
+from minicl.data.encoding import Pair
+from minicl.evaluation.generation import generate
+from minicl.models.layers import Linear
+from minicl.settings import Training
+from minicl.training.lesson import Lesson
+from minicl.training.loop import Trainer
+from minicl.training.privacy import make_trainer
+
+Job = dict[str, Any]
+
+
+def timed(work: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def start_training(learner: Learner, pairs: list[Pair], **options: Any) -> Trainer:
+    training = Training(**{"epochs": 100, "batch_size": 32, "lr": 3e-4} | options)
+    return make_trainer(learner.network, Lesson("speed", "rouge_l", training, pairs, [], []))
+
+
+def first_answer(job: Job) -> Job:
+    return {"answer": Learner.load(job["run"], device="cpu").generate([job["prompt"]], max_new_tokens=4)[0]}
+
+
+def inference(job: Job) -> Job:
+    network, pairs, answers = Learner.load(job["run"], device="cpu").network, [Pair(*x) for x in job["pairs"]], []
+    losses = network.nll(pairs[:4], None)
+    seconds = timed(lambda: answers.extend(generate(network, [pair.prompt for pair in pairs], None)))
+    return {"losses": losses, "answers": answers, "seconds": seconds}
+
+
+def training(job: Job) -> Job:
+    learner, pairs = Learner(job["model"], job["method"], device="cpu"), [Pair(*x) for x in job["pairs"]]
+    trainer, backbone = start_training(learner, pairs), learner.network.backbone
+    trainer.compute_gradient(pairs[:8])  # warm-up
+    flops = [sum(attention_flops(backbone, pair) + 4 * len(pair.answer) * backbone.head.numel() for pair in pairs)]
+
+    def count(layer: Linear, inputs: tuple[torch.Tensor, ...]) -> None:
+        flops.append(2 * (1 + inputs[0].requires_grad) * len(inputs[0]) * layer.weight.numel())
+
+    for layer in backbone.modules():
+        if isinstance(layer, Linear):
+            layer.register_forward_pre_hook(count)
+    seconds = timed(lambda: [trainer.take_step() for _ in range(trainer.steps_per_epoch)])
+    return {"seconds": seconds, "flops": sum(flops)}
+
+
+def attention_flops(backbone: Any, pair: Pair) -> float:
+    """Two products forward and four backward, over the pairs of real tokens that attend."""
+    prompt, answer = len(pair.prompt), len(pair.answer)
+    if not backbone.is_encoder_decoder:
+        layers = backbone.model.layers
+        return 12 * layers[0].self_attn.q_proj.out_features * len(layers) * (prompt + answer) ** 2 / 2
+    cells = len(backbone.encoder.block) * prompt**2 + len(backbone.decoder.block) * answer * (prompt + answer / 2)
+    return 12 * backbone.encoder.first_attention.q.out_features * cells
+
+
+def in_turn(steps: list[Callable[[], Any]]) -> Job:
+    rounds = [[timed(step) for step in steps] for _ in range(8)][1:]
+    return {"ratio": median(second / first for first, second in rounds)}
+
+
+def branches(job: Job) -> Job:
+    steps = []
+    for count in (1, 15):
+        learner = Learner(job["model"], "gainlora_olora", device="cpu")
+        for _ in range(count - 1):
+            learner.adapters.grow()
+        steps.append(start_training(learner, [Pair(*x) for x in job["pairs"][:32]]).take_step)
+    return in_turn(steps)
+
+
+def privacy(job: Job) -> Job:
+    """The expected batch is the whole set, so both take the same examples."""
+    pairs = [Pair(*x) for x in job["pairs"][:32]]
+    learners = [Learner(job["model"], "olora", device="cpu") for _ in range(2)]
+    return in_turn([start_training(x, pairs, dp_epsilon=budget).take_step for x, budget in zip(learners, (None, 8))])
+
+
+def scaling(job: Job) -> Job:
+    from minicl import Task
+
+    learner = Learner(job["model"], "gainlora_olora", device="cpu")
+    return {"seconds": timed(lambda: learner.learn(Task("speed", train=job["texts"]), epochs=1, batch_size=32))}

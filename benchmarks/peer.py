@@ -1,0 +1,90 @@
+"""The side of `transformers` and `peft` in benchmarks/speed.py, with their default attention."""
+
+import time
+from statistics import median
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+Job = dict[str, Any]
+Pairs = list[tuple[list[int], list[int]]]
+
+
+def load(job: Job) -> Any:
+    kind = AutoModelForSeq2SeqLM if job["is_t5"] else AutoModelForCausalLM
+    base = kind.from_pretrained(job["model"], dtype=torch.float32)
+    return PeftModel.from_pretrained(base, job["adapter"], is_trainable=True).eval()
+
+
+def pad(rows: list[list[int]], value: int, left: bool = False) -> torch.Tensor:
+    gaps = [[value] * (max(map(len, rows)) - len(row)) for row in rows]
+    return torch.tensor([gap + row if left else row + gap for gap, row in zip(gaps, rows)])
+
+
+def loss_of(model: Any, pairs: Pairs) -> torch.Tensor:
+    ids, labels = [prompt for prompt, _ in pairs], [answer for _, answer in pairs]
+    if not model.config.is_encoder_decoder:
+        ids, labels = [p + a for p, a in pairs], [[-100] * len(p) + a for p, a in pairs]
+    return model(
+        input_ids=pad(ids, 0), attention_mask=pad(ids, -1) >= 0, labels=pad(labels, -100), use_cache=False
+    ).loss
+
+
+def answers_of(model: Any, prompts: list[list[int]], new_tokens: int = 50) -> list[list[int]]:
+    left = not model.config.is_encoder_decoder
+    ids, mask = pad(prompts, 0, left), pad(prompts, -1, left) >= 0
+    output = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=new_tokens, pad_token_id=0)
+    return output[:, ids.shape[1] if left else 0 :].tolist()
+
+
+def first_answer(job: Job) -> Job:
+    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    answer = answers_of(load(job), [tokenizer(job["prompt"]).input_ids], new_tokens=4)[0]
+    return {"answer": tokenizer.decode(answer, skip_special_tokens=True)}
+
+
+@torch.no_grad()
+def inference(job: Job) -> Job:
+    model, prompts = load(job), [prompt for prompt, _ in job["pairs"]]
+    found: Job = {"losses": [loss_of(model, [pair]).item() for pair in job["pairs"][:4]]}
+    by_length = sorted(prompts, key=len)
+    for name, ordered, size in (("sorted_seconds", by_length, min(32, len(prompts) // 2)), ("seconds", prompts, 32)):
+        started = time.perf_counter()
+        found["ids"] = [
+            ids for at in range(0, len(ordered), size) for ids in answers_of(model, ordered[at : at + size])
+        ]
+        found[name] = time.perf_counter() - started
+    return found
+
+
+def train(model: Any, pairs: Pairs) -> float:
+    weights = [weight for weight in model.train().parameters() if weight.requires_grad]
+    optimizer, started = torch.optim.AdamW(weights, 3e-4, weight_decay=0), time.perf_counter()
+    for first in range(0, len(pairs), 32):
+        batch = pairs[first : first + 32]
+        tokens = sum(len(answer) for _, answer in batch)
+        for part in (batch[at : at + 8] for at in range(0, len(batch), 8)):
+            (loss_of(model, part) * sum(len(answer) for _, answer in part) / tokens).backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return time.perf_counter() - started
+
+
+def training(job: Job) -> Job:
+    model, pairs = load(job), job["pairs"]
+    by_length = sorted(pairs, key=lambda pair: len(pair[0]) + len(pair[1]))
+    train(model, by_length[:8])  # warm-up
+    return {"sorted_seconds": train(model, by_length), "seconds": train(model, pairs)}
+
+
+def branches(job: Job) -> Job:
+    one, many, pairs = load(job), load(job), job["pairs"][:32]
+    for index in range(14):
+        many.add_adapter(f"old{index}", LoraConfig.from_pretrained(job["adapter"]))
+    many.base_model.set_adapter(list(many.peft_config))
+    for name, weight in many.named_parameters():
+        weight.requires_grad_(".default." in name)
+    return {"ratio": median(train(many, pairs) / train(one, pairs) for _ in range(3))}

@@ -1,0 +1,22 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+ORACLES = ["transformers>=5", "peft", "tokenizers>=0.23", "huggingface_hub", "protobuf", "rouge-score", "opacus"]
+
+setup(
+    name="minicl",
+    version=re.findall(r'"(.+)"', (HERE / "minicl" / "version.py").read_text())[0],
+    description="Continual learning with LoRA on T5 and LLaMA, in plain PyTorch",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.10",
+    packages=find_packages(include=["minicl", "minicl.*"]),
+    package_data={"minicl": ["py.typed"]},
+    install_requires=["torch>=2.7", "sentencepiece", "safetensors", "numpy", "tqdm"],
+    extras_require={"test": ["pytest", "ruff", "mypy", "types-tqdm", "setuptools>=70.1", *ORACLES]},
+    entry_points={"console_scripts": ["minicl = minicl.cli:main"]},
+)

@@ -1,0 +1,56 @@
+"""The GPU against the CPU, on tiny models."""
+
+import json
+
+import pytest
+import torch
+from test_distributed import ENVIRONMENT, torchrun
+from test_training import losses
+from tiny import PAPER_METHODS, make_pairs, outcome, run_cli, train_flags, trained
+
+from minicl import Learner
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+PROMPTS, ANSWERS = zip(*make_pairs("pets", 3), *make_pairs("farm", 3))
+
+
+@pytest.mark.parametrize("method", [*PAPER_METHODS, "routed_lora", "finetune"])
+def test_fp32_agrees_with_the_cpu(model, method, tmp_path):
+    (learner, on_gpu), (_, on_cpu) = (
+        losses(model, method, device=device, precision="fp32", dropout=0) for device in ("cuda", "cpu")
+    )
+    assert on_gpu == pytest.approx(on_cpu, abs=1e-3)
+    learner.save(tmp_path)
+    moved = Learner.load(tmp_path, device="cpu")
+    assert moved.nll(PROMPTS, ANSWERS) == pytest.approx(learner.nll(PROMPTS, ANSWERS), abs=1e-4)
+    for options in ({}, {"num_beams": 3, "repetition_penalty": 1.2}, {"top_p": 0.9}):
+        assert moved.generate(PROMPTS, **options) == learner.generate(PROMPTS, **options)
+
+
+@pytest.mark.parametrize("precision", ["auto", "bf16", "fp16"])
+def test_low_precision_stays_near_fp32(model, precision):
+    options = {"device": "cuda", "dropout": 0, "grad_checkpointing": True, "learn": {"optimizer": "adafactor"}}
+    (learner, low), (_, full) = (losses(model, precision=name, **options) for name in (precision, "fp32"))
+    assert low == pytest.approx(full, rel=0.05) and len(learner.generate(PROMPTS)) == 6
+
+
+def test_checkpointing_replays_dropout(model):
+    options = {"device": "cuda", "dropout": 0.2, "precision": "fp32"}
+    plain, recomputed = (losses(model, grad_checkpointing=flag, **options)[1] for flag in (False, True))
+    assert recomputed == pytest.approx(plain, abs=1e-4)
+
+
+def test_private_training(model):
+    assert trained(model, "olora", learn={"dp_epsilon": 8}, device="cuda").privacy_total["epsilon"] > 8
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("more", [[], ["--shard"]])
+def test_two_gpus_agree_with_one(model, more, tasks, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "CUDA_VISIBLE_DEVICES", "0,1")
+    flags = ["--device", "cuda", "--precision", "fp32", "--dropout", "0"]
+    run_cli(capsys, *train_flags(model, tasks, tmp_path / "one"), *flags)
+    torchrun(1, 2, "-m", "minicl", *train_flags(model, tasks, tmp_path / "two"), *flags, *more)
+    one, two = ([line["loss"] for line in outcome(tmp_path / name)["log"]] for name in ("one", "two"))
+    assert two == pytest.approx(one, abs=1e-3)
+    assert json.loads(run_cli(capsys, "eval", tmp_path / "two", "--json")[0])["scores"].keys() == {"pets", "farm"}

@@ -1,0 +1,73 @@
+"""Real models, and the official code's recorded outputs."""
+
+import json
+
+import pytest
+import torch
+from oracle import assert_agrees, load_reference
+from test_own_code import python_blocks
+from tiny import read_lines, run_cli
+
+from minicl import Learner, Task
+
+pytestmark = pytest.mark.download
+EXAMPLES = [
+    ("translate English to German: The house is small, but the garden is wide.", "Das Haus ist klein."),
+    ("Is this review positive or negative?\nThe plot dragged and nobody could act.\nAnswer: ", "negative"),
+    ("summarize: " + "The council met on Tuesday and agreed to repair the old bridge by spring. " * 9, "A repair."),
+    ("The capital of France is", " Paris, of course."),
+]
+LARGE = pytest.param("google-t5/t5-large", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M", LARGE])
+def test_agrees_with_transformers(name):
+    transformers = pytest.importorskip("transformers")
+    learner, tokenizer = Learner(name, device="cpu"), transformers.AutoTokenizer.from_pretrained(name)
+    prompts = [prompt for prompt, _ in EXAMPLES]
+    assert [list(pair.prompt) for pair in learner._encode(prompts)] == tokenizer(prompts).input_ids
+    reference = load_reference(name)
+    assert_agrees(learner, reference, EXAMPLES, new_tokens=12)
+
+
+@pytest.mark.data
+def test_the_official_checkpoint_gives_its_recorded_outputs(test_data):
+    learner = Learner.load_official(test_data / "reference/official_run", "google-t5/t5-small", 32, device="cpu")
+    rows = read_lines(test_data / "reference/official_run_outputs.jsonl")
+    for batch in (rows, *([row] for row in rows)):
+        prompts, answers = [row["prompt"] for row in batch], [row["answer"] for row in batch]
+        assert (learner.gates(prompts) - torch.tensor([row["gates"] for row in batch])).abs().max() < 1e-4
+        assert learner.nll(prompts, answers) == pytest.approx([row["mean_nll"] for row in batch], abs=1e-4, rel=0)
+        assert learner.generate(prompts) == [row["prediction"] for row in batch]
+
+
+@pytest.mark.slow
+def test_t5_large_trains_in_fp16():
+    task, found = Task("short", train=[(prompt[:60], answer[:9]) for prompt, answer in EXAMPLES] * 2), {}
+    for precision in ("fp32", "fp16"):
+        options = {"precision": precision, "grad_checkpointing": True, "token_budget": 1, "dropout": 0}
+        learner, events = Learner("google-t5/t5-large", "gainlora_olora", **options), []
+        learner.learn(task, events.append, optimizer="adafactor", epochs=3, batch_size=8, lr=3e-4)  # 8 micro-batches
+        found[precision] = [event["loss"] for event in events if event["event"] == "step"]
+        largest = max(branches.B.abs().max().item() for branches in learner.adapters.lora)
+        print(precision, "losses", found[precision], "skipped", events[-2].get("skipped", 0), "largest B", largest)
+        assert largest > 0 and found[precision][-1] < found[precision][0]
+    assert found["fp16"] == pytest.approx(found["fp32"], rel=0.02)
+
+
+@pytest.mark.slow
+def test_the_built_in_tasks_teach_something(tmp_path, capsys):
+    results = {}
+    for method in ("seqlora", "gainlora_olora"):
+        run_cli(capsys, "train", "--method", method, "--out", tmp_path / method)
+        results[method] = json.loads((tmp_path / method / "results.json").read_text())
+    assert max(results["seqlora"]["untrained"]) < 10 and results["seqlora"]["ft"] > 30
+    assert results["gainlora_olora"]["ap"] > 85 and results["gainlora_olora"]["ft"] < 5
+
+
+def test_the_readme_example_runs_as_it_stands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in python_blocks("README.md"):
+        exec(block, names)
+    assert names["learner"].evaluate(names["task"]) == 100
