@@ -37,13 +37,15 @@ class Adapters:
     def __init__(self, model: nn.Module, method: str | Method, *, feature_width: int | None = None, **options: Any):
         settings = AdapterSettings.of(options)
         self.model, self.method, self.feature_width = model, make_method(method, settings), feature_width
+        if self.method.is_attached:
+            raise MiniclError("This method object holds another model's state. Make a new one.")
         if self.method.has_gates and feature_width is None:
             raise MiniclError("This method has gates: give feature_width, the number of features that they read.")
         if not settings.targets and not self.method.trains_backbone:
             raise MiniclError('Name the linear layers to adapt, such as targets=["q_proj", "v_proj"].')
         targets = [] if self.method.trains_backbone else as_list(settings.targets)
         self.lora = LoRA(model, targets, settings.lora_rank, settings.lora_alpha, settings.seed)
-        self.lora.needs_gates = self.method.has_gates
+        self.lora.needs_gates, self.method.is_attached = self.method.has_gates, True
         model.requires_grad_(self.method.trains_backbone)
         self._pass: tuple[Any, ...] | None = None
 
@@ -59,6 +61,8 @@ class Adapters:
         Each function takes a batch. `forward` runs the model (default: `model(batch)`), `features` gives
         [examples, feature_width], and `mask` gives [examples, positions], false at padding.
         """
+        if self._pass is not None:
+            raise MiniclError("The last task is still open: call end_task first.")
         if isinstance(batches, Iterator):
             raise MiniclError("The batches are read several times: give a list or a DataLoader, not an iterator.")
         if self.method.has_gates and features is None:
@@ -79,16 +83,16 @@ class Adapters:
         """[examples, branches], or None for a method without gates."""
         if not self.lora.branch_count:
             return None
-        with torch.autocast(features.device.type, enabled=False):
-            return self.method.gates(features.detach().float(), task)
+        with torch.autocast(self.device.type, enabled=False):
+            return self.method.gates(features.detach().to(self.device, torch.float32), task)
 
     def per_rank(self, gates: Tensor | None) -> Tensor | None:
         return None if gates is None else gates.repeat_interleave(self.lora.rank, 1)
 
     @contextmanager
     def gated(self, features: Tensor, task: int | None = None) -> Iterator[None]:
-        """Forward passes in this block use these examples' gates. In training mode, the task is the open one."""
-        if task is None and self._pass is not None and self.model.training:
+        """Forward passes in this block use these examples' gates. With gradients on, the task is the open one."""
+        if task is None and self._pass is not None and torch.is_grad_enabled():
             task = self.lora.task_count - 1
         outer, self.lora.scoped_gates = self.lora.scoped_gates, self.per_rank(self.gates(features, task))
         try:
@@ -119,7 +123,10 @@ class Adapters:
                 raise MiniclError(f"The saved tensor {name} is missing or has another shape: the settings differ.")
             return state[name]
 
-        while self.lora.task_count < int(take("task_count", None)):
+        count = int(take("task_count", None))
+        if count < self.lora.task_count:
+            raise MiniclError(f"The state has {count} tasks, fewer than these adapters. Load it into new ones.")
+        while self.lora.task_count < count:
             self.grow()
         absent = [] if with_memory else self.memory_names()
         own = {name: tensor for name, tensor in self._loose_tensors().items() if name not in absent}
@@ -138,14 +145,28 @@ class Adapters:
         if unused := state.keys() - own.keys() - adapted - {"task_count"}:
             raise MiniclError(f"The saved tensor {min(unused)} has no place here: the method or the targets differ.")
 
-    def grow(self) -> None:
-        self.lora.task_count += 1
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def follow_model(self) -> None:
+        """Moves everything to where the model's layers now are."""
         for layer, branches in zip(self.lora.projections.values(), self.lora):
             branches.to(layer.weight.device)
+        self.method.to(self.device)
+
+    def remove(self) -> None:
+        """The model computes as it did without adapters. It stays frozen."""
+        for hook in self.lora.hooks:
+            hook.remove()
+
+    def grow(self) -> None:
+        self.lora.task_count += 1
+        self.follow_model()
         with torch.random.fork_rng([]):  # a user's method may draw from torch's own generator
             torch.default_generator.manual_seed(self.lora.generator("method").initial_seed())
             self.method.grow(self.lora, self.feature_width)
-        self.method.to(next(self.model.parameters()).device)
+        self.follow_model()
 
     def consult(self, hook: Callable[[LoRA, TaskData], None], data: TaskData) -> None:
         with torch.no_grad(), in_mode(False, self.model, self.method):
@@ -160,19 +181,28 @@ class Adapters:
         """The tensors that only further learning needs."""
         return [f"{name}.basis" for name, part in self.method.named_modules(prefix="method") if type(part) is Memory]
 
-    @contextmanager
-    def undone_on_error(self) -> Iterator[None]:
+    def snapshot(self) -> Callable[[], None]:
+        """A function that puts everything back as it is now."""
         method, count = copy.deepcopy(self.method), self.lora.task_count
         stacks = [[part.detach().clone() for part in branches.stacked()] for branches in self.lora]
         weights = [(weight, weight.detach().to("cpu", copy=True)) for weight in self._backbone_weights().values()]
-        try:
-            yield
-        except BaseException:
+
+        def undo() -> None:
             self.method.__dict__, self.lora.task_count = method.__dict__, count
             for branches, stack in zip(self.lora, stacks):
                 branches.assign(*stack)
             for weight, old in weights:
                 weight.detach().copy_(old)
+
+        return undo
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        undo = self.snapshot()
+        try:
+            yield
+        except BaseException:
+            undo()
             raise
 
     def _backbone_weights(self) -> dict[str, Any]:
@@ -183,7 +213,7 @@ class Adapters:
 
     def _data(self, batches: Iterable[Any], forward: Any, features: Any, mask: Any) -> TaskData:
         def all_features() -> Tensor:
-            rows = [features(batch).float() for batch in batches] if features else []
+            rows = [features(batch).to(self.device, torch.float32) for batch in batches] if features else []
             if not rows or rows[0].shape[1:] != (self.feature_width,):
                 raise MiniclError(f"The method needs batches whose `features` are [examples, {self.feature_width}].")
             return torch.cat(rows)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from .data.encoding import Pair
+from .data.finding import match_name
 from .data.task import Example, Task, as_examples
 from .evaluation.generation import generate, mean_score
 from .evaluation.metrics import warn_about_labels
-from .messages import MiniclError
+from .messages import MiniclError, warn
 from .methods import DEFAULT_METHOD, Method
 from .network import Network, open_model
 from .runs import export
@@ -21,16 +22,18 @@ from .runs.official import official_tasks, read_official
 from .settings import Decoding, Settings, Training
 from .training.lesson import join, prepare
 from .training.loop import Trainer
-from .training.privacy import make_trainer, total_budget
+from .training.privacy import make_trainer, refuse_idle_privacy, total_budget
 from .world import World
 
 DEFAULT_MODEL = "google/flan-t5-small"
 Folder = str | os.PathLike
+FIXED_BY_TRAINING = ("lora_rank", "lora_alpha", "targets", "chunks", "gate_hidden")
 
 
 class Learner:
     """`options` are the fields of `Settings`. With `distributed`, all of torchrun's processes make the same calls."""
 
+    @torch.inference_mode(False)  # weights made in that mode could never train
     def __init__(
         self,
         model: Folder = DEFAULT_MODEL,
@@ -40,6 +43,7 @@ class Learner:
         **options: Any,
     ) -> None:
         self.settings, world = Settings.of(options), World(distributed)
+        world.device(self.settings.device)  # NCCL must know it before the first message
         self.network = Network(open_model(model, world), method, self.settings, world)
         self.adapters = self.network.adapters
         is_folder = os.path.isdir(os.path.expanduser(model))
@@ -59,12 +63,16 @@ class Learner:
 
         `callback` gets a dict whose "event" is "task_begin", "step" or "task_end". `joint` takes a list of tasks.
         """
+        refuse_idle_privacy(options)
         training, tasks = Training.of(options), task if isinstance(task, list) else [task]
         is_joint = self.adapters.method.learns_jointly
         if not tasks or not all(isinstance(each, Task) for each in tasks) or (len(tasks) > 1 and not is_joint):
             raise MiniclError("learn takes one Task(name, train=[(prompt, answer), ...]), or a list of them for joint.")
         if is_joint and self.tasks:
             raise MiniclError("The method joint learns once, from all tasks: give a new Learner the whole list.")
+        self._require_idle()
+        if self.adapters.method.uses_one_branch and tasks[0].name in self.tasks:
+            raise MiniclError(f"{tasks[0].name!r} already has its branch. To learn it anew, call forget first.")
         if not self._has_memory:
             raise MiniclError(
                 "This model cannot learn more: an official checkpoint, or a run as it was after an earlier task, "
@@ -108,15 +116,15 @@ class Learner:
 
     def forget(self, task: str) -> None:
         """Removes the task's branch and its place in the router. docs/methods.md says what remains."""
-        index = self._index(task)
-        if index is None or self.tasks.count(task) > 1:
-            raise MiniclError(f"To be forgotten, a task must have a name of its own. The tasks are {self.tasks}.")
+        self._require_idle()
+        index = find_name(task, self.tasks)
         self.adapters.method.forget(self.adapters.lora, index)
         self.adapters.lora.task_count -= 1
         del self.tasks[index], self.privacy[index]
 
     def save(self, folder: Folder, overwrite: bool = False) -> None:
         """Replaces an earlier `save`. A run that train.py wrote, with its scores, is replaced only if `overwrite`."""
+        self._require_idle()
         run = RunFolder(folder)
 
         def write() -> None:
@@ -149,6 +157,9 @@ class Learner:
             raise MiniclError(f"{run.path} was saved with a {manifest['method']} object. Pass a new one as method=.")
         if model is None and os.path.isabs(manifest["model"]) and not os.path.isdir(manifest["model"]):
             raise MiniclError(f"The run's base model is no longer at {manifest['model']}. Give its place with --model.")
+        for name in FIXED_BY_TRAINING:
+            if options.get(name, trained_with := manifest["settings"][name]) != trained_with:
+                raise MiniclError(f"{run.path} was trained with {name} {trained_with}, which cannot be changed.")
         learner = cls(model or manifest["model"], method or manifest["method"], **manifest["settings"] | options)
         learner._check_base(manifest)
         count = len(manifest["tasks"])
@@ -172,7 +183,7 @@ class Learner:
             raise MiniclError(f"{folder} is no official checkpoint: it has no folder like 1-TASK/saved_weights.")
         names = [name for name, _ in tasks]
         count = len(names) if after is None else find_name(after, names) + 1
-        is_t5 = open_model(model, World(options.get("distributed", False))).is_t5
+        is_t5 = open_model(model, World()).is_t5
         method, found, state = read_official([path for _, path in tasks[:count]], is_t5)
         learner = cls(model, method, lora_alpha=lora_alpha, **found | options)
         try:
@@ -190,6 +201,10 @@ class Learner:
         """A plain model folder with the branches added into the weights. For methods without gates."""
         self.network.world.on_main(lambda: export.merge(self.network, Path(folder).expanduser()))
 
+    def _require_idle(self) -> None:
+        if self.adapters.lora.task_count != len(self.tasks):
+            raise MiniclError('A task is half learned. Wait for the event "task_end"; train.py can save inside a task.')
+
     def _finish(self, trainer: Trainer) -> None:
         self.privacy.append(trainer.finish())
         self.tasks.append(trainer.name)
@@ -202,7 +217,10 @@ class Learner:
         return self._index(task) if self.adapters.method.needs_task_id and self.tasks else None
 
     def _encode(self, prompts: Iterable[str], answers: Iterable[str] | None = None) -> list[Pair]:
-        if any(isinstance(texts, str) or not isinstance(texts, Iterable) for texts in (prompts, answers or [])):
+        if any(
+            isinstance(texts, str) or not isinstance(texts, Iterable)
+            for texts in (prompts, [] if answers is None else answers)
+        ):
             raise MiniclError("Give a list of strings, even for one: [text].")
         items = list(prompts)
         targets = [""] * len(items) if answers is None else list(answers)
@@ -212,7 +230,8 @@ class Learner:
         return self.network.encoder.encode(as_examples(pairs, "Input"), "Input", answers is not None)
 
     def _describe(self) -> Manifest:
-        base = {"model": self.model, "model_fingerprint": self.network.files.fingerprint}
+        files = self.network.files
+        base = {"model": self.model, "model_fingerprint": files.fingerprint, "model_files": files.small_fingerprints}
         method = {"method": self.method, "has_own_method": self._has_own_method, "settings": self.settings.saved()}
         return base | method | {"tasks": list(self.tasks), "privacy": list(self.privacy)}
 
@@ -222,6 +241,10 @@ class Learner:
                 f"The weights of {self.model} are not those that the run was trained on ({manifest['model']}, as it "
                 "was then). Give the original model with --model."
             )
+        # Only a warning, since a library that saves the model again rewrites these without changing their meaning.
+        now, then = self.network.files.small_fingerprints, manifest["model_files"]
+        if changed := sorted(name for name in now.keys() | then.keys() if now.get(name) != then.get(name)):
+            warn(f"{', '.join(changed)} of {self.model} changed since the run was trained. Its answers may differ.")
 
     def _put_state(self, run: RunFolder) -> dict[str, str | None]:
         """The memory has a file of its own, since only the newest is worth keeping."""
@@ -231,6 +254,7 @@ class Learner:
         memory_file = run.put_tensors("memory", memory) if self._has_memory else None
         return {"weights": run.put_tensors("weights", weights), "memory": memory_file}
 
+    @torch.inference_mode(False)
     def _restore(self, run: RunFolder, state: dict[str, Any], tasks: list[str], privacy: list[Any]) -> None:
         def read() -> dict[str, Tensor]:
             return run.get_tensors(state["weights"]) | (run.get_tensors(state["memory"]) if state["memory"] else {})
@@ -244,9 +268,7 @@ class Learner:
 
 
 def find_name(name: str, names: list[str]) -> int:
-    """The last task of that name, or the only one that it abbreviates, as task363 does task363_sst2."""
-    exact = [index for index, known in enumerate(names) if known == name]
-    longer = [index for index, known in enumerate(names) if known.startswith(f"{name}_")]
-    if not exact and len(longer) != 1:
+    index = match_name(name, names) if isinstance(name, str) else None
+    if index is None:
         raise MiniclError(f"{name!r} does not name one learned task. The tasks are: {', '.join(names) or 'none yet'}.")
-    return (exact or longer)[-1]
+    return index

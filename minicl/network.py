@@ -124,6 +124,7 @@ class Network:
         if shortcuts and mine and not self.files.is_t5:
             prompts = [pairs[index].prompt for index in mine[:: 1 + len(mine) // 256]]
             shared = min(self.backbone.shareable(prompts, self.gates(prompts, task)), lengths[mine[0]] - 1)
+        shared -= shared // 8  # each row still keeps its own copy of the prefix's keys and values
         budget = max(self.token_budget - shared, self.token_budget // 2)
         groups = [[mine[i] for i in group] for group in group_by_length([lengths[i] - shared for i in mine], budget)]
         return [(group, [pairs[index] for index in group]) for group in groups]

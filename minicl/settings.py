@@ -108,9 +108,9 @@ class Settings(AdapterSettings):
 class Training(Options):
     """How one task is learned."""
 
-    epochs: int = option(3, int, "passes over a task", POSITIVE)
-    lr: float = option(1e-3, float, "learning rate", POSITIVE)
-    batch_size: int = option(16, int, "examples per optimiser step, over all processes", POSITIVE)
+    epochs: int = option(6, int, "passes over a task", POSITIVE)
+    lr: float = option(1e-3, float, "learning rate", ("above 0 and at most 1e30", lambda value: 0 < value <= 1e30))
+    batch_size: int = option(8, int, "examples per optimiser step, over all processes", POSITIVE)
     optimizer: str = option("adamw", str, "a new one for each task", choices=("adamw", "adafactor"))
     schedule: str = option("constant", str, "the rate after warm-up", choices=("constant", "linear", "cosine"))
     warmup_steps: int = option(0, int, "steps over which the rate rises", NOT_NEGATIVE)

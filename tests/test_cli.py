@@ -67,6 +67,17 @@ def test_eval_takes_a_prompt_and_other_data(finished, tasks, capsys):
     assert json.loads(run_cli(capsys, "eval", finished, *flags)[0])["scores"] == {"other": own["ap"]}
 
 
+def test_eval_finds_and_samples_the_runs_own_tasks(finished, tasks, capsys, monkeypatch):
+    scored = []
+    monkeypatch.setattr(Learner, "evaluate", lambda self, task, **options: scored.append(task.test) or 0.0)
+    run_cli(capsys, "eval", finished, "--data", tasks, "--tasks", "farm", "--max-test", 3)
+    shutil.copy(tasks / "yard/test.jsonl", tasks / "farm")
+    monkeypatch.chdir(tasks)
+    for name in ("farm", "FARM", "./farm"):
+        run_cli(capsys, "eval", finished, "--tasks", name, "--max-test", 3)
+    assert len(scored[0]) == 3 and scored[0] == scored[1] == scored[2] != scored[3]
+
+
 def test_eval_compares_runs(finished, t5, tasks, tmp_path, capsys):
     run_cli(capsys, *train_flags(t5, tasks, tmp_path / "b", "gainlora_olora", "pets,farm,yard", "--seed", 1))
     out, err = run_cli(capsys, "eval", finished, tmp_path / "b", "--format", "markdown")
@@ -143,6 +154,9 @@ def test_the_paper_preset_yields_to_flags(t5, tmp_path, capsys):
         (["--preset", "paper"], "drop the preset"),
         (["--dp-clip", "2"], "without --dp-epsilon"),
         (["--method", "finetune", "--shard"], "Drop --shard"),
+        (["--chunks", "5"], "do not divide into 5"),
+        (["--lora-rank", "64"], "more than the 32 inputs"),
+        (["--out", f"{__file__}/run", "--dry-run"], "not a folder that you may write in"),
     ],
 )
 def test_a_mistake_has_a_short_message_and_writes_nothing(t5, tasks, tmp_path, capsys, more, message):
@@ -175,6 +189,9 @@ def test_eval_names_what_is_wrong(finished, t5, tmp_path, capsys):
         ([finished, "--after", "zoo"], "The tasks are: pets, farm, yard"),
         ([finished, "--merge", tmp_path / "merged"], "gated method cannot be merged"),
         ([finished, "--no-instruction"], "needs --data"),
+        ([finished, "--lora-alpha", 1], "cannot be changed"),
+        ([finished, "--prompt", "a", "--instruction", "b"], "takes the whole prompt"),
+        ([tmp_path / ("long" * 99)], "error: "),
         ([finished, finished, "--prompt", "a"], "--prompt is for one run"),
     ]:
         assert message in run_cli(capsys, "eval", *arguments, status=1)[1]

@@ -79,6 +79,9 @@ def test_known_leftovers_are_ignored(tmp_path, t5):
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "yarn"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quant"),
         ({"hidden_act": "relu"}, "relu"),
+        ({"num_attention_heads": 0}, "num_attention_heads as 0"),
+        ({"rms_norm_eps": "1e-6"}, "rms_norm_eps"),
+        ({"eos_token_id": "2"}, "eos_token_id"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(tmp_path, change, message):

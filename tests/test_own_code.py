@@ -1,5 +1,6 @@
 """The methods on a user's own module, the manual's examples, and the package away from its checkout."""
 
+import copy
 import os
 import re
 import shutil
@@ -9,7 +10,7 @@ import zipfile
 
 import pytest
 import torch
-from tiny import PAPER_METHODS, ROOT, assert_same_state, trained
+from tiny import PAPER_METHODS, ROOT, assert_same_state, make_task, trained
 from torch import nn
 from torch.testing import assert_close
 
@@ -78,6 +79,35 @@ def test_misuse_of_gates_is_refused():
             model(x[:2])
         with pytest.raises(MiniclError, match="checkpointing"):
             checkpoint(model, x, use_reentrant=False).sum().backward()
+
+
+def test_loading_a_state_keeps_the_weights_that_an_optimiser_holds():
+    model, x = own_model(), torch.ones(1, 16)
+    adapters = Adapters(model, "olora", targets="0")
+    weights = adapters.begin_task()
+    adapters.load_state_dict(adapters.state_dict())
+    model(x).sum().backward()
+    assert all(weight.grad is not None for weight in weights)
+    with pytest.raises(MiniclError, match="still open"):
+        adapters.begin_task()
+    with pytest.raises(MiniclError, match="already has adapters"):
+        Adapters(model, "olora", targets="0")
+    adapters.remove()
+    with pytest.raises(MiniclError, match="another model's state"):
+        Adapters(model, adapters.method, targets="0")
+    assert Adapters(model, "olora", targets="0").begin_task()
+
+
+def test_a_callback_saves_between_tasks_only(t5, tmp_path):
+    learner = Learner(t5, "olora")
+    with pytest.raises(MiniclError, match="half learned"):
+        learner.learn(make_task(), lambda event: learner.save(tmp_path))
+    learner.learn(make_task(), lambda event: event["event"] == "task_end" and learner.save(tmp_path), epochs=1)
+    with torch.inference_mode():
+        loaded = Learner.load(tmp_path)
+    twin = copy.deepcopy(loaded)
+    loaded.learn(make_task("farm"), epochs=1)
+    assert twin.nll(["a"], ["dog"]) == learner.nll(["a"], ["dog"]) != loaded.nll(["a"], ["dog"])
 
 
 def test_a_users_method_is_saved_and_loaded(t5, tmp_path):

@@ -8,7 +8,7 @@ from test_resume import before_step
 from tiny import make_pairs, make_task, outcome, read_lines, run_cli, train_flags, trained
 from torch.testing import assert_close
 
-from minicl import Learner, MiniclError, Task
+from minicl import Learner, MiniclError, OLoRA, Task
 from minicl.settings import Training
 from minicl.training.accountant import epsilon
 from minicl.training.lesson import prepare
@@ -105,3 +105,12 @@ def test_other_reads_of_private_data_are_refused(t5):
         private_trainer(Learner(t5, "olora"), Task("held", train=make_pairs("pets", 5), held_out=True))
     with pytest.raises(MiniclError, match="fp16"):
         private_trainer(Learner(t5, "olora", precision="fp16"))
+    with pytest.raises(MiniclError, match="without --dp-epsilon"):
+        Learner(t5, "olora").learn(make_task(), dp_clip=2)
+
+    class Peeking(OLoRA):
+        def end_task(self, lora, data):
+            data.features()
+
+    with pytest.raises(MiniclError, match="may not read the data"):
+        trained(t5, Peeking(), learn={"dp_epsilon": 8})

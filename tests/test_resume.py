@@ -134,6 +134,31 @@ def test_changes_are_noticed_and_nothing_is_lost(tasks, tmp_path, capsys):
     assert outcome(tmp_path / "run") == before
 
 
+def test_an_unfinished_task_is_reported_and_can_start_again_on_corrected_data(t5, tasks, tmp_path, capsys, monkeypatch):
+    flags = train_flags(t5, tasks, tmp_path / "run")
+    run_cli(capsys, *flags, "--tasks", "pets")
+    before_step(monkeypatch, "farm", 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
+    run_cli(capsys, *flags, status=143)
+    assert not outcome(tmp_path / "run")["results"]["complete"]
+    assert "finished 1 of 2 tasks" in run_cli(capsys, "eval", tmp_path / "run")[1]
+    shutil.copy(tasks / "yard/train.jsonl", tasks / "farm")
+    assert "--restart-task" in run_cli(capsys, *flags, status=1)[1]
+    run_cli(capsys, *flags, "--restart-task")
+    run_cli(capsys, *train_flags(t5, tasks, tmp_path / "whole"))
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+def test_a_lost_log_or_a_changed_configuration_gives_a_warning(tasks, tmp_path, capsys):
+    model = make_model(tmp_path / "model", "t5")
+    flags = train_flags(model, tasks, tmp_path / "run")
+    run_cli(capsys, *flags, "--tasks", "pets")
+    (tmp_path / "run/log.jsonl").unlink()
+    (tasks / "pets/train.jsonl").unlink()
+    make_model(model, "t5", layer_norm_epsilon=1e-3)
+    _, err = run_cli(capsys, *flags)
+    assert "has lost 6 lines" in err and "config.json of" in err and "no longer a whole task" in err
+
+
 @pytest.mark.parametrize("more", [[], ["--overwrite"]])
 def test_a_second_run_is_refused_while_the_first_is_alive(t5, tasks, tmp_path, capsys, monkeypatch, more):
     flags, errors = train_flags(t5, tasks, tmp_path / "run"), []
@@ -186,5 +211,6 @@ def test_a_saved_run_of_format_1_opens_and_goes_on(tasks, tmp_path, capsys, meth
         assert learner.nll(expected["prompts"], expected["answers"]) == pytest.approx(losses, abs=1e-4)
     scores = json.loads(run_cli(capsys, "eval", run, "--model", model, "--json")[0])["scores"]
     assert list(scores.values()) == outcome(run)["results"]["matrix"][-1]
-    assert "Resuming after step 2" in run_cli(capsys, *train_flags(model, tasks, run, method, "pets,farm,yard"))[1]
+    flags = train_flags(model, tasks, run, method, "pets,farm,yard", "--dropout", 0)
+    assert "Resuming after step 2" in run_cli(capsys, *flags)[1]
     assert [line["loss"] for line in outcome(run)["log"]] == pytest.approx(expected["losses"], abs=1e-3)

@@ -3,7 +3,7 @@ import pytest
 import torch
 from tiny import assert_same_state, make_pairs, make_task, trained
 
-from minicl import Learner, MiniclError, Task
+from minicl import Learner, MiniclError, MiniclWarning, Task
 
 NAMES = ["pets", "farm", "yard"]
 
@@ -86,3 +86,11 @@ def test_forget_is_refused_where_it_cannot_work(t5):
         trained(t5, "olora").forget("pets")
     with pytest.raises(MiniclError, match="The tasks are: pets, farm"):
         trained(t5, "routed_lora").forget("zoo")
+
+
+def test_a_task_that_the_router_could_never_reach_is_not_learned_silently(t5):
+    learner = trained(t5, "routed_lora", ["pets"])
+    with pytest.raises(MiniclError, match="call forget first"):
+        learner.learn(make_task("pets"))
+    with pytest.warns(MiniclWarning, match="cannot tell them apart"):
+        learner.learn(Task("copy", train=make_pairs("pets", 13)), epochs=1)

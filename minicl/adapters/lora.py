@@ -40,7 +40,11 @@ class Branches(nn.Module):
             return x.detach().to(self.A.device, torch.float32).clone(memory_format=torch.contiguous_format)
 
         old = max(0, len(A) - self.rank)
-        self.old_A, self.old_B = own(A[:old]), own(B[:, :old])
+        self.old_A, self.old_B, had = own(A[:old]), own(B[:, :old]), len(self.old_A) + len(self.A)
+        if len(A) == had:  # an optimiser may hold these parameters
+            self.A.detach().copy_(A[old:])
+            self.B.detach().copy_(B[:, old:])
+            return
         self.A = nn.Parameter(own(A[old:]), self.A.requires_grad)
         self.B = nn.Parameter(own(B[:, old:]), self.B.requires_grad)
 
@@ -84,6 +88,10 @@ def uniform(shape: tuple[int, int], generator: torch.Generator) -> Tensor:
     return (2 * torch.rand(shape, generator=generator) - 1) * shape[1] ** -0.5
 
 
+class _Hook(partial):
+    """Marks a layer as adapted."""
+
+
 class LoRA(nn.Module):
     """The branches of all adapted projections; iterating gives each projection's `Branches`.
 
@@ -95,13 +103,16 @@ class LoRA(nn.Module):
         self.rank, self.alpha, self.seed = rank, alpha, seed
         self.task_count = 0  # the task in training included
         self.projections = find_projections(model, targets)
+        for name, layer in self.projections.items():
+            if any(isinstance(hook, _Hook) for hook in layer._forward_hooks.values()):
+                raise MiniclError(f"{name} already has adapters. Call their remove() first, or use a new model.")
         self.branches = nn.ModuleList(
             Branches(layer.in_features, layer.out_features, rank, alpha / rank) for layer in self.projections.values()
         )
         self.needs_gates = False
         self.scoped_gates: Tensor | None = None  # for models whose forward pass has no argument for them
         self.hooks = [
-            layer.register_forward_hook(partial(self._add_branches, name, branches))
+            layer.register_forward_hook(_Hook(self._add_branches, name, branches))
             for (name, branches), layer in zip(self.items(), self.projections.values())
         ]
 
@@ -142,6 +153,8 @@ class LoRA(nn.Module):
             return y
         if isinstance(inputs[-1], Routing):
             return branches(inputs[0], y, inputs[-1])
+        if y.device != branches.A.device:
+            raise MiniclError(f"{name} has moved to {y.device}. Move the adapters too, with adapters.follow_model().")
         x = inputs[0].reshape(-1, inputs[0].shape[-1])
         return branches(x, y.reshape(len(x), -1), self._scoped_routing(name, inputs[0])).view_as(y)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..messages import MiniclError
+from ..messages import MiniclError, warn
 from ..models.products import product
 from .lora import LoRA
 
@@ -79,9 +79,11 @@ class Recorder:
         moment = self.moment_of[name]
         if moment.readers[0] != name or not self.is_counting:
             return
-        if self.mask is not None and x.shape[:-1] == self.mask.shape:
-            x = x[self.mask]
         rows = x.reshape(-1, x.shape[-1]).float()
+        if self.mask is not None and len(rows) == self.mask.numel():
+            rows = rows[self.mask.flatten().to(x.device)]
+        elif self.mask is not None and len(rows) != len(self.mask):  # a pooled input has no padding
+            warn(f"The mask does not fit the input of {name}, so its statistics include the padding.")
         with torch.autocast(x.device.type, enabled=False):
             for total, chunk in zip(moment.total, rows.T.contiguous().chunk(chunks)):  # [size, tokens]
                 total += product(chunk, chunk)

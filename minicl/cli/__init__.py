@@ -62,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with speaking(world.is_main), handling(stop_now), world.heartbeat(leave_dead_run):
             command(values, world)
-    except MiniclError as error:
+    except (MiniclError, OSError) as error:
         if world.is_main or world.left_alone:
             say(f"error: {error}" if world.is_main else f"error in process {world.rank}: {error}")
         return 1

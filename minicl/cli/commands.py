@@ -6,10 +6,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from ..data.finding import match_name
+from ..data.loading import cut_down
 from ..data.task import Task
 from ..evaluation.compare import compare_runs
 from ..evaluation.matrix import format_scores
-from ..learner import Learner, find_name
+from ..learner import Learner
 from ..messages import MiniclError, log, warn
 from ..runs.folder import RunFolder
 from ..runs.official import official_tasks
@@ -19,7 +21,7 @@ from ..settings import Decoding, as_list, flag
 from ..world import World
 from .flags import EVAL_SETTINGS
 
-READING_FLAGS = {"input_field", "output_field", "instruction", "template", "no_instruction", "max_train"}
+READING_FLAGS = {"input_field", "output_field", "instruction", "template", "no_instruction", "one_reference"}
 
 
 def train(values: dict[str, Any], world: World) -> None:
@@ -48,6 +50,8 @@ def evaluate(values: dict[str, Any], world: World) -> None:
 
 
 def use_run(folder: RunFolder, values: dict[str, Any], world: World) -> str | None:
+    if values.keys() & {"prompt", "export_peft", "merge"} and (unused := values.keys() & {"data", *READING_FLAGS}):
+        raise MiniclError(f"{flag(min(unused))} is for scoring files. --prompt takes the whole prompt, as it is.")
     decoding, learner = vars(Decoding.among(values)), open_learner(folder, values)
     if "export_peft" in values or "merge" in values:
         target = values.get("export_peft", values.get("merge", ""))
@@ -72,8 +76,9 @@ def open_learner(folder: RunFolder, values: dict[str, Any]) -> Learner:
         options["precision"] = "fp32"
     if folder.has_run or not official_tasks(folder.path):
         learner = Learner.load(folder.path, distributed=True, **options)
-        if not learner.tasks:
-            warn(f"{folder.path} has not finished a task yet, so this is the untrained model.")
+        run = folder.read().get("run")
+        if run and len(run["matrix"]) < len(run["tasks"]):
+            warn(f"{folder.path} has finished {len(run['matrix'])} of {len(run['tasks'])} tasks. train.py resumes it.")
         return learner
     if "model" not in values:
         raise MiniclError(
@@ -86,23 +91,30 @@ def tasks_to_score(folder: RunFolder, learner: Learner, values: dict[str, Any]) 
     """The run's own test splits, or files read as the run read its own."""
     run = folder.read().get("run", {}) if folder.has_run else {}
     entries = {entry["name"]: entry for entry in run.get("tasks", [])}
-    learned = list(entries) if learner.adapters.method.learns_jointly and run else learner.tasks
+    is_joint = learner.adapters.method.learns_jointly
+    names = as_list(values.get("tasks")) or (
+        list(entries) if run and (is_joint or not learner.tasks) else learner.tasks
+    )
+    if not names or not (run or values.keys() & {"data", "tasks"}):
+        raise MiniclError(f"{folder.path} holds no test data. Give --data and --tasks, or ask with --prompt.")
     data, tasks = Path(values["data"]).expanduser() if "data" in values else None, list[Task]()
-    options = data_options(run.get("settings", {}) | {"max_test": None} | {k: values[k] for k in values if k != "seed"})
-    names = as_list(values.get("tasks")) or learned
-    if not names or not (run or data or "tasks" in values):
-        raise MiniclError(f"{folder.path} holds no test data. Give --data or --tasks, or ask with --prompt.")
+    reading = dict(run.get("settings", {}))
+    if values.keys() & {"instruction", "no_instruction"}:
+        reading |= {"instruction": None, "no_instruction": False}
+    options = data_options(reading | {name: value for name, value in values.items() if name != "seed"})
     for name in names:
-        is_own = not data and not Path(name).exists() and any(f"{known}_".startswith(f"{name}_") for known in entries)
-        if is_own or (not data and "tasks" not in values):
+        own = None if data else match_name(name, list(entries))
+        if own is not None:
             if given := values.keys() & READING_FLAGS:
                 raise MiniclError(f"{flag(min(given))} needs --data: the run keeps its test prompts as they were.")
-            task = stored_task(folder, list(entries.values())[find_name(name, list(entries))])
-            task.test = task.test[: values.get("max_test")]
+            task = stored_task(folder, list(entries.values())[own])
+            cut_down(task, options)
         else:
             task = open_task(name, data, options, need_train=False)
             if (entries.get(task.name, {}).get("fingerprints") or {}).get("held_out"):
                 warn(f"Task {task.name!r} is scored on the whole file, which may hold what the run trained on.")
+            if options.max_test == len(task.test) and "max_test" not in values:
+                log.info(f"Task {task.name!r} is scored on {options.max_test} examples, the run's --max-test.")
         task.metric = values.get("metric") or entries.get(task.name, {}).get("metric") or task.metric
         if any(task.name == other.name for other in tasks):
             raise MiniclError(f"Two tasks are named {task.name!r}. Rename a file or a folder.")

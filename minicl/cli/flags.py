@@ -11,7 +11,16 @@ from ..runs.plan import Plan
 from ..settings import Decoding, Options, Settings, Training, flag
 from ..version import __version__
 
-EVAL_SETTINGS = ("precision", "device", "shard", "token_budget", "max_source_length", "max_target_length", "lora_alpha")
+EVAL_SETTINGS = (
+    "precision",
+    "device",
+    "shard",
+    "token_budget",
+    "max_source_length",
+    "max_target_length",
+    "lora_alpha",
+    "reject_margin",
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -56,6 +65,7 @@ def add_data_options(parser: Parser) -> None:
     add("--template", metavar="TEXT", help="the prompt, with fields as {name}")
     add("--no-instruction", action="store_true", help="benchmark prompts without the definition")
     add("--metric", choices=METRICS, help="default: exact match for a few distinct answers, else ROUGE-L")
+    add("--one-reference", action="store_true", help="score against one seeded answer, not the best of all")
     add("--max-train", type=int, metavar="N", help="examples per task, a seeded sample")
     add("--max-test", type=int, metavar="N", help="examples per task, a seeded sample")
 

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..messages import MiniclError, warn
@@ -82,6 +83,18 @@ def list_tasks(data: Path) -> list[Path]:
 def simplified(name: str) -> str:
     name = re.sub(r"[\s_-]", "", name.casefold())
     return OTHER_SPELLINGS.get(name, name)
+
+
+def match_name(name: str, names: Sequence[str]) -> int | None:
+    """Which of some known tasks a name means, spelled as `find_task` allows. Of equal names, the last."""
+    for matches in (
+        [index for index, known in enumerate(names) if known == name][-1:],
+        [index for index, known in enumerate(names) if simplified(known) == simplified(name)],
+        [index for index, known in enumerate(names) if known.casefold().startswith(f"{name.casefold()}_")],
+    ):
+        if matches:
+            return matches[0] if len(matches) == 1 else None
+    return None
 
 
 def find_task(name: str, data: Path | None) -> Path:

@@ -46,6 +46,8 @@ def read_results(folder: Path) -> Results:
         return isinstance(items, list) and all(map(check, items))
 
     path = Path(folder) / "results.json"
+    if not path.exists():
+        raise MiniclError(f"Cannot read {path}: there is none. train.py writes it after each task, and on resuming.")
     run = read_json(path)
     if run.get("format", 1) != 1:
         raise MiniclError(f"{path} has format {run['format']!r:.20}, and this minicl reads format 1. Upgrade minicl.")

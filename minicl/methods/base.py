@@ -16,7 +16,9 @@ class Method(nn.Module):
     reads_data = True  # outside the gradients, which rules out private training
     trains_backbone = False
     needs_task_id = False
+    uses_one_branch = False  # per prompt, so a task cannot be learned further in a new branch
     learns_jointly = False
+    is_attached = False
 
     @property
     def has_gates(self) -> bool:

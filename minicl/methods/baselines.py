@@ -40,7 +40,7 @@ class Finetune(Method):
 class Separate(Method):
     """A branch per task, used alone, and chosen by a task id that the caller gives."""
 
-    needs_task_id = True
+    needs_task_id = uses_one_branch = True
     branch_count = 0
 
     def grow(self, lora: LoRA, feature_width: int | None) -> None:

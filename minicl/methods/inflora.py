@@ -32,6 +32,8 @@ class InfLoRA(Method):
                 chunks = self.chunks or (4 if width > WIDEST_UNCHUNKED else 1)
                 if width % chunks:
                     raise MiniclError(f"The {width} inputs of {name} do not divide into {chunks} chunks. Set chunks.")
+                if lora.rank > width // chunks:
+                    raise MiniclError(f"A rank of {lora.rank} is more than the {width // chunks} inputs of {name}.")
                 parts = nn.ModuleList(Memory(width // chunks, name) for _ in range(chunks))
                 self.memories[name.replace(".", "/")] = parts
 

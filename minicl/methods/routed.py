@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..adapters.lora import LoRA
 from ..adapters.statistics import TaskData
+from ..messages import warn
 from .baselines import Separate
 
 RIDGE = 0.01
@@ -37,6 +38,8 @@ class RoutedLoRA(Separate):
         offsets, count = features - mean, len(features)
         # A few prompts lie nearer to their own mean than new ones will, and one says nothing about the spread.
         radius = offsets.norm(dim=1).quantile(0.99) * (count + 4) / (count - 1) if count > 1 else 2 * mean.norm()
+        if torch.isclose(self.means, mean).all(1).any():
+            warn("This task has the same prompts as an earlier one, so the router cannot tell them apart.")
         self.means = torch.cat([self.means, mean])
         self.radii = torch.cat([self.radii, radius.clamp(min=1e-4 * mean.norm())[None]])
         self.scatter = self.scatter + offsets.T @ offsets

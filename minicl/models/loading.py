@@ -18,12 +18,26 @@ from .llama import LLaMA
 from .t5 import T5
 
 HEAD = "lm_head.weight"
+SMALL_FILES = ("config.json", "spiece.model", "tokenizer.model", "tokenizer.json")
+SIZE_KEY = re.compile(
+    r"d_(model|kv|ff)|num_.*(layers|heads)|(vocab|hidden|intermediate)_size|head_dim|n_positions|max_position_embeddings"
+)
+RATE_KEY = re.compile(r"dropout_rate|attention_dropout|layer_norm_epsilon|rms_norm_eps|rope_theta")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    config = {key: value for key, value in read_json(path).items() if value is not None}
+    for key, value in config.items():
+        is_wrong_size = SIZE_KEY.fullmatch(key) and not (type(value) is int and value > 0)
+        if is_wrong_size or (RATE_KEY.fullmatch(key) and not (type(value) in (int, float) and value >= 0)):
+            raise MiniclError(f"{path} gives {key} as {value!r}, which is not a valid number for it.")
+    return config
 
 
 class ModelFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = read_json(folder / "config.json")
+        self.config = read_config(folder / "config.json")
         check_architecture(self.config, str(folder))
         self.is_t5 = self.config["model_type"] == "t5"
         self.config.setdefault("tie_word_embeddings", self.is_t5)
@@ -37,6 +51,9 @@ class ModelFiles:
         self.handles = {path: self._open(path) for path in self.paths}
         self.path_of = {name: path for path, handle in self.handles.items() for name in list(handle.keys())}
 
+    def __deepcopy__(self, memo: Any) -> "ModelFiles":
+        return self  # open files cannot be copied, and never change
+
     @staticmethod
     def _open(path: Path) -> Any:
         try:
@@ -47,6 +64,10 @@ class ModelFiles:
     @cached_property
     def fingerprint(self) -> str:
         return sha256(*self.paths)
+
+    @cached_property
+    def small_fingerprints(self) -> dict[str, str]:
+        return {name: sha256(self.folder / name) for name in SMALL_FILES if (self.folder / name).is_file()}
 
     def mapped(self, name: str) -> Tensor:
         """The tensor as stored, read from the disk only when it is used."""
@@ -66,7 +87,10 @@ class ModelFiles:
     def stop_ids(self) -> list[int]:
         extra = self.folder / "generation_config.json"
         found = [self.config.get("eos_token_id"), read_json(extra).get("eos_token_id") if extra.exists() else None]
-        return [token for ids in found if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+        tokens = [token for ids in found if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+        if not all(type(token) is int for token in tokens):
+            raise MiniclError(f"The eos_token_id of {self.folder} must be whole numbers, not {tokens!r}.")
+        return tokens
 
 
 def load_backbone(files: ModelFiles, dtype: torch.dtype, device: torch.device, trainable: bool = False) -> Backbone:
@@ -79,7 +103,7 @@ def load_backbone(files: ModelFiles, dtype: torch.dtype, device: torch.device, t
     has_own_head = not is_tied or (HEAD in aliases[1:] and not torch.equal(files.mapped(HEAD), files.mapped(embedding)))
     try:
         backbone = kind(files.config, has_own_head)
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, AttributeError) as error:
         raise MiniclError(f"{files.folder / 'config.json'} lacks a setting or has a wrong one: {error}.") from error
 
     expected = dict(backbone.named_parameters())

@@ -26,7 +26,7 @@ def choose_precision(asked: str, device: torch.device, files: ModelFiles) -> str
 def shard(backbone: Backbone, device: torch.device, processes: int) -> None:
     """Spreads the blocks over the processes with FSDP2. Tables stay whole, since they are read outside the blocks."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method, share_comm_ctx
 
     mesh = init_device_mesh(device.type, (processes,))
     tables = {module.weight for module in backbone.modules() if isinstance(module, Table)}
@@ -34,6 +34,8 @@ def shard(backbone: Backbone, device: torch.device, processes: int) -> None:
         fully_shard(block, mesh=mesh, reshard_after_forward=True, ignored_params=tables & set(block.parameters()))
         if hasattr(block, "remember"):
             register_fsdp_forward_method(block, "remember")
+    # With streams of its own, each block would keep a whole block's buffer cached on the GPU.
+    share_comm_ctx(list(backbone.blocks()))  # type: ignore[arg-type]
     for weight in backbone.parameters():
         if weight.device != device:
             weight.data = weight.data.to(device)

@@ -34,7 +34,13 @@ def exporting(network: Network, folder: Path) -> Iterator[Path]:
     try:
         scratch.mkdir(parents=True)
         yield scratch
-        scratch.replace(folder)
+        for path in scratch.iterdir():  # safetensors makes its files private
+            path.chmod(scratch.stat().st_mode & 0o666)
+        if folder.exists():  # it may be a mount point, or the current folder
+            for path in scratch.iterdir():
+                shutil.move(path, folder)
+        else:
+            scratch.replace(folder)
     except (OSError, SafetensorError) as error:
         raise MiniclError(f"Cannot write {folder}: {error}.") from error
     finally:

@@ -97,9 +97,11 @@ class RunFolder:
             if name.endswith(PARTIAL_SUFFIX) or (STATE_FILE.fullmatch(name) and name not in keep):
                 path.unlink(missing_ok=True)
 
-    def check_unused(self) -> None:
-        """Without a manifest, a file with the name of one of ours is someone else's."""
-        for name in OUTPUTS:
+    def check_usable(self) -> None:
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise MiniclError(f"Cannot write {self.path}: {nearest} is not a folder that you may write in.")
+        for name in OUTPUTS:  # without a manifest, a file with the name of one of ours is someone else's
             if not self.has_run and os.path.lexists(self.path / name):
                 raise MiniclError(f"{self.path} has a {name} but no {MANIFEST}. Move that away, or use another folder.")
 

@@ -8,15 +8,18 @@ from typing import Any
 from ..data.benchmarks import ORDERS
 from ..data.builtin import BUILTIN
 from ..data.fetch import fetch_order
+from ..data.finding import SUFFIXES, match_name
 from ..data.loading import DataOptions, TaskNotFound, cut_down, find_task, list_tasks, load_task, task_name
 from ..data.task import Example, Task, fingerprint, suitable_metric
 from ..learner import DEFAULT_MODEL
-from ..messages import MiniclError
+from ..messages import MiniclError, warn
 from ..methods import DEFAULT_METHOD, METHODS
 from ..settings import POSITIVE, Options, as_list, flag, option
 from .folder import RunFolder
 
 SPLITS = ("train", "dev", "test")
+FINISHED = " A finished task needs no files, so they may also be moved away."
+RESTART = " To drop only the unfinished task, add --restart-task."
 Entry = dict[str, Any]  # a task in the manifest
 
 
@@ -35,6 +38,7 @@ class Plan(Options):
     skip_untrained: bool = option(False, bool, "do not score the untrained model", local=True)
     save_every: int | None = option(None, int, "steps between checkpoints (default: by time)", POSITIVE, local=True)
     dry_run: bool = option(False, bool, "check everything, show a prompt per task, write nothing", local=True)
+    restart_task: bool = option(False, bool, "drop the unfinished task's steps; keep finished tasks", local=True)
     overwrite: bool = option(False, bool, "start again in a used --out", local=True)
 
 
@@ -92,20 +96,21 @@ def gather_tasks(
     begun = [] if not run else run["tasks"] if is_joint else run["tasks"][: learned + bool(run["progress"])]
     if len(names) < len(begun) or (is_joint and begun and len(names) != len(begun)):
         known = ", ".join(entry["name"] for entry in begun)
-        raise MiniclError(f"{folder.path} is a run of {plan.method} on {known}. Keep those, or use another --out.")
+        mend = "Keep those, or use another --out." + RESTART * (len(begun) > learned)
+        raise MiniclError(f"{folder.path} is a run of {plan.method} on {known}. {mend}")
     found: dict[str, tuple[Task, Entry]] = {}
     for index, name in enumerate(names):
         if index < learned:
             task, entry = stored_task(folder, begun[index]), begun[index]
             if current := reopen_learned(name, entry, data, options):
-                refuse_other_task(folder, index, entry, describe_task(current, name, is_private))
+                refuse_other_task(folder, index, entry, describe_task(current, name, is_private), FINISHED)
         else:
             task = open_task(name, data, options)
             if is_private and not options.metric and not task.layout:
                 task.metric = suitable_metric(task.test)  # the private answers must have no say
             entry = describe_task(task, name, is_private)
             if index < len(begun):
-                refuse_other_task(folder, index, begun[index], entry)
+                refuse_other_task(folder, index, begun[index], entry, RESTART)
                 entry = begun[index]
         if task.name in found:
             raise MiniclError(f"Two tasks are named {task.name!r}. Rename a file or a folder.")
@@ -113,17 +118,19 @@ def gather_tasks(
     return list(found.values())
 
 
-def refuse_other_task(folder: RunFolder, index: int, old: Entry, new: Entry) -> None:
+def refuse_other_task(folder: RunFolder, index: int, old: Entry, new: Entry, mend: str) -> None:
     if new["name"] != old["name"]:
         raise MiniclError(
             f"Task {index + 1} of {folder.path} is {old['name']!r}, not {new['name']!r}. "
             "Add new tasks at the end, or use another --out, or start again with --overwrite."
+            + mend
+            * (mend == RESTART)
         )
     for split in SPLITS if old["fingerprints"] and new["fingerprints"] else ():
         if old["fingerprints"][split] != new["fingerprints"][split]:
             raise MiniclError(
                 f"The {split} data of task {old['name']!r} has changed since {folder.path} used it. Restore it, "
-                "or start again with --overwrite. The files of a finished task may also be moved away."
+                f"or start again with --overwrite.{mend}"
             )
 
 
@@ -132,11 +139,12 @@ def reopen_learned(name: str, entry: Entry, data: Path | None, options: DataOpti
     try:
         return open_task(name, data, options)
     except MiniclError as error:
-        if name == entry["asked_as"] or f"{entry['name']}_".startswith((f"{name}_", f"{Path(name).stem}_")):
-            return None
-        if isinstance(error, TaskNotFound):
+        stem = Path(name).stem if Path(name).suffix.lower() in SUFFIXES else Path(name).name
+        if name != entry["asked_as"] and match_name(stem, [entry["name"]]) is None:
             raise MiniclError(f"{error} At this place, the run has learned {entry['name']!r}.") from error
-        raise
+        if not isinstance(error, TaskNotFound):
+            warn(f"Task {entry['name']!r} is learned. Its files are no longer a whole task, and are not looked at.")
+        return None
 
 
 def refuse_differences(folder: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any], tasks_begun: int) -> None:

@@ -18,9 +18,9 @@ from ..network import open_model
 from ..settings import Settings, Training, paper_preset
 from ..training.lesson import Lesson, join, prepare
 from ..training.loop import Trainer
-from ..training.privacy import make_trainer, plan_budget
+from ..training.privacy import make_trainer, plan_budget, refuse_idle_privacy
 from ..world import World
-from .folder import Manifest, RunFolder
+from .folder import LOG, Manifest, RunFolder
 from .outputs import versions, write_outputs
 from .plan import Plan, data_options, gather_tasks, recorded, refuse_differences, store_task
 from .stopping import Stopped, deferred_signals
@@ -36,8 +36,7 @@ class Run:
         self.world, self.stack, self.plan = world, stack, Plan.among(values)
         self.folder, self.is_locked = RunFolder(self.plan.out), False
         self.is_private = Training.among(values).dp_epsilon is not None
-        if not self.is_private and values.keys() & {"dp_delta", "dp_clip"}:
-            raise MiniclError("--dp-delta and --dp-clip do nothing without --dp-epsilon. Give that too.")
+        refuse_idle_privacy(values)
         Settings.among(values)  # a mistake should not wait for a download
         options = data_options(values)
         self.old = world.on_main(self.open_folder)
@@ -62,6 +61,9 @@ class Run:
         self.answers: list[list[str] | None] = []  # of the last row, if this process scored it
         self.learned = len(self.run["matrix"])
         self.lessons = self.prepare_lessons(training)
+        undo = self.learner.adapters.snapshot()
+        self.learner.adapters.grow()  # settings that do not fit the model are found before --overwrite removes anything
+        undo()
         self.prompts = []
         for index, task in enumerate(self.tasks):
             where = f"Task {task.name!r}, test" if index >= self.learned else None
@@ -69,7 +71,7 @@ class Run:
             self.network.encoder.check_context(max(map(len, self.prompts[-1])) + settings.max_target_length)
 
     def open_folder(self) -> Manifest | None:
-        self.folder.check_unused()
+        self.folder.check_usable()
         if not self.folder.has_run:
             return None
         if not self.plan.dry_run:
@@ -79,8 +81,14 @@ class Run:
         manifest = self.folder.read()
         if "run" not in manifest:
             raise MiniclError(f"{self.folder.path} was saved from Python. Use another --out, or --overwrite.")
+        run = manifest["run"]
+        if self.plan.restart_task and run["progress"]:
+            if run["settings"]["dp_epsilon"] is not None:
+                raise MiniclError("--restart-task would spend the task's privacy budget twice. Resume it instead.")
+            run["log_lines"] = max(0, run["log_lines"] - run["progress"]["position"]["step"])
+            run["progress"] = None
         self.folder.verify(manifest)
-        return manifest if manifest["run"]["matrix"] or manifest["run"]["progress"] else None
+        return manifest if run["matrix"] or run["progress"] else None
 
     def lock(self) -> None:
         self.stack.enter_context(self.folder.locked())
@@ -132,7 +140,15 @@ class Run:
         if self.old:
             # A private step counts once it is in the log, which is written before anything else shows its result.
             lines = self.folder.cut_log(None if self.is_private else self.run["log_lines"])
-            return max(0, lines - self.run["log_lines"])
+            if lines < self.run["log_lines"]:
+                lost = f"{self.folder.path / LOG} has lost {self.run['log_lines'] - lines} lines"
+                if self.is_private and self.run["progress"]:
+                    raise MiniclError(f"{lost}, and it counts the private steps spent. Restore it from a copy.")
+                warn(f"{lost}. Only the loss curves depend on them.")
+            lost_steps = max(0, lines - self.run["log_lines"])
+            if self.lessons and self.run["matrix"]:  # it now says that the run is not complete
+                write_outputs(self.folder, self.old, self.tasks)
+            return lost_steps
         with self.folder.writing():
             self.folder.remove_outputs()
         self.state = self.learner._put_state(self.folder)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..adapters.statistics import TaskData
 from ..attach import in_mode
 from ..data.encoding import Pair
 from ..evaluation.generation import generate, mean_score
@@ -46,7 +47,7 @@ class Trainer:
         self.total_steps = self.training.epochs * self.steps_per_epoch
         if saved is None:
             self.adapters.grow()
-            self.adapters.consult(self.adapters.method.begin_task, network.task_data(self.pairs))
+            self.adapters.consult(self.adapters.method.begin_task, self.task_data())
             network.agree()
         self.task = self.adapters.lora.task_count - 1
         with self.training_mode("check"):
@@ -132,6 +133,9 @@ class Trainer:
         gradient.div_(self.at.loss_scale)
         return float(total)
 
+    def task_data(self) -> TaskData:
+        return self.network.task_data(self.pairs)
+
     def probe(self) -> Sequence[Pair]:
         """Examples for the check before the task."""
         return sorted(self.pairs[:16], key=lambda pair: len(pair.prompt))[:2]
@@ -187,6 +191,6 @@ class Trainer:
             raise MiniclError(f"Task {self.name!r} changed no weight. {cause}.")
         if self.at.skipped:
             warn(f"Task {self.name!r}: {skips}.")
-        self.adapters.consult(self.adapters.method.end_task, self.network.task_data(self.pairs))
+        self.adapters.consult(self.adapters.method.end_task, self.task_data())
         self.network.agree()
         return None

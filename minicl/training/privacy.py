@@ -1,15 +1,16 @@
 """DP-SGD (Abadi et al., 2016). Whatever is random here comes from the operating system, never from the seed."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..adapters.lora import Branches
+from ..adapters.statistics import TaskData
 from ..data.encoding import Pair
 from ..messages import MiniclError, warn
 from ..network import STAND_IN, Network
@@ -25,6 +26,11 @@ def uniforms(count: int) -> np.ndarray:
 
 def gaussians(count: int) -> Tensor:
     return torch.special.ndtri(torch.from_numpy(uniforms(count))).float()
+
+
+def refuse_idle_privacy(options: Mapping[str, Any]) -> None:
+    if options.get("dp_epsilon") is None and options.keys() & {"dp_delta", "dp_clip"}:
+        raise MiniclError("--dp-delta and --dp-clip do nothing without --dp-epsilon (dp_epsilon). Give that too.")
 
 
 def plan_budget(network: Network, lesson: Lesson) -> dict[str, Any]:
@@ -122,6 +128,12 @@ class PrivateTrainer(Trainer):
             total.add_(gaussians(len(total)).to(total.device), alpha=deviation)
         self.network.world.add_up(total)
         self.optimizer.gradient.copy_(total / (self.budget["sample_rate"] * len(self.pairs)))
+
+    def task_data(self) -> TaskData:
+        def refuse(*arguments: Any) -> NoReturn:
+            raise MiniclError("In private training, a method may not read the data outside the privacy accounting.")
+
+        return TaskData(refuse, refuse, refuse)
 
     def probe(self) -> Sequence[Pair]:
         return [Pair([3, 4, 5], [6, 7, self.network.encoder.eos_id])]
