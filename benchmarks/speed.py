@@ -64,13 +64,13 @@ def compare(family: str, data: Path, scratch: Path) -> dict[str, list[float]]:
     """Each measure's value on each task."""
     import torch
 
-    from minicl import Learner
+    from minicl import Learner, Task
     from minicl.data.loading import DataOptions, find_task, load_task
     from minicl.seeds import shuffled
 
     model, count = MODELS[family]
     learner, rows = Learner(model, "olora", device="cpu"), dict[str, list[float]]()
-    learner.adapters.grow()
+    learner.learn(Task("any", train=[("Say yes.", "yes")]), epochs=1)
     for branches in learner.adapters.lora:  # with B = 0, the check would say nothing about the adapters
         branches.B.detach().normal_(std=0.002, generator=torch.Generator().manual_seed(0))
     learner.save(scratch / "run")
