@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from minicl import Learner
+from minicl import Learner, Task
 from minicl.data.encoding import Pair
 from minicl.evaluation.generation import generate
 from minicl.models.layers import Linear
@@ -90,7 +90,5 @@ def privacy(job: Job) -> Job:
 
 
 def scaling(job: Job) -> Job:
-    from minicl import Task
-
-    learner = Learner(job["model"], "gainlora_olora", device="cpu")
-    return {"seconds": timed(lambda: learner.learn(Task("speed", train=job["texts"]), epochs=1, batch_size=32))}
+    learner, task = Learner(job["model"], "gainlora_olora", device="cpu"), Task("speed", train=job["texts"])
+    return {"seconds": timed(lambda: learner.learn(task, epochs=job.get("epochs", 1), batch_size=32))}

@@ -1,29 +1,34 @@
-"""Trains whatever runs of docs/results.md are missing, then writes that page's tables.
+"""Trains the runs that benchmarks/scores.json lacks, then writes the tables of docs/results.md from that file.
 
     python -m benchmarks.results --data BENCHMARK_FOLDER --four-tasks FOUR_TASK_FOLDER
 
-It can be stopped at any time: every run resumes. A run that has not finished is listed as not run.
+It can be stopped at any time: every run resumes. To measure all again, delete scores.json and the --runs folder.
 """
 
 import argparse
 import fnmatch
+import json
 import re
 import subprocess
 import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
 
 from benchmarks.routing import routing_rows
-from minicl.evaluation.compare import read_results, summarize_runs
+from minicl.evaluation.compare import read_results
+from minicl.files import write_file
 
+Scores = dict[str, dict[str, Any]]  # by the flags of a run, so that a changed budget hides the old scores
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "results.md"
+PAGE, SCORES = ROOT / "docs" / "results.md", ROOT / "benchmarks" / "scores.json"
 MODEL = "google-t5/t5-small"
-COMMON = f"--model {MODEL} --batch-size 16 --lr 3e-3 --lora-rank 4 --lora-alpha 32"
+COMMON = f"--model {MODEL} --lr 3e-3 --lora-rank 4 --lora-alpha 32"
 BUDGETS = {
-    "four_tasks": f"{COMMON} --tasks task363,task1510,task875,task591 --epochs 3",
-    "superni1": f"{COMMON} --order superni1 --max-train 128 --max-test 50 --epochs 3",
+    "four_tasks": f"{COMMON} --tasks task363,task1510,task875,task591 --epochs 3 --batch-size 16",
+    "superni1": f"{COMMON} --order superni1 --max-train 96 --max-test 25 --epochs 2 --batch-size 8",
 }
 # AP / FT with T5-large on superni1 (Liang, Chen and Li, 2025; mean of 3 seeds).
 PUBLISHED = {
@@ -39,11 +44,14 @@ GATED = ("gainlora_olora", "gainlora_inflora", "routed_lora")
 @dataclass
 class Row:
     suite: str
-    flags: str  # the method, then any other flags
+    method: str  # and any other flags
     seeds: tuple[int, ...] = (42,)
 
-    def folder(self, runs: Path, seed: int) -> Path:
-        return runs / self.suite / f"{self.flags.replace(' --', '+')}-{seed}"
+    def name(self, seed: int) -> str:
+        return f"{self.suite}/{self.method.replace(' --', '+')}-{seed}"
+
+    def flags(self, seed: int | str) -> str:
+        return f"--method {self.method} --seed {seed} {BUDGETS[self.suite]}"
 
 
 ROWS = [
@@ -58,30 +66,63 @@ ROWS = [
 ]
 
 
-def is_finished(folder: Path) -> bool:
-    return (folder / "results.json").exists() and read_results(folder)["complete"]
+def read_scores() -> Scores:
+    return json.loads(SCORES.read_text(encoding="utf-8")) if SCORES.exists() else {}
+
+
+def record(flags: str, folder: Path) -> None:
+    """Copies the scores of a run, if it has finished."""
+    if (folder / "results.json").exists() and (run := read_results(folder))["complete"]:
+        words = flags.split()
+        for name, value in zip(words, words[1:]):
+            saved = run["settings"].get(name.removeprefix("--").replace("-", "_"))
+            if type(saved) in (int, float) and saved != float(value):
+                raise SystemExit(f"{folder} was run with {name} {saved}, not {value}. Delete it.")
+        scores = read_scores() | {flags: {key: run[key] for key in ("ap", "ft", "bwt", "untrained", "matrix")}}
+        lines = (f"{json.dumps(key)}: {json.dumps(scores[key])}" for key in sorted(scores))
+        write_file(SCORES, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def markdown(head: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
 
 
-def suite_table(suite: str, runs: Path) -> str:
-    lines, untrained, has_paper = [], None, suite == "superni1"
+def with_spread(values: list[float]) -> str:
+    return f"{round(fmean(values), 1) + 0:.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
+
+
+def suite_table(suite: str, scores: Scores) -> str:
+    lines, untrained, has_paper = [], [], suite == "superni1"
+
+    def per_task(rows: list[list[float]]) -> str:
+        return ", ".join(f"{fmean(column):.0f}" for column in zip(*rows))
+
     for row in (row for row in ROWS if row.suite == suite):
-        cells = ["not run", "", "", ""]
-        if folders := [folder for seed in row.seeds if is_finished(folder := row.folder(runs, seed))]:
-            (summary,) = summarize_runs(folders)
-            spread = {name: summary[f"{name}_std"] for name in ("ap", "ft", "bwt")}
-            cells = [f"{summary[k]:.1f}" + ("" if std is None else f" ± {std:.1f}") for k, std in spread.items()]
-            cells.append(", ".join(map(str, summary["seeds"])))
-            if "--no-instruction" not in row.flags:
-                untrained = untrained or read_results(folders[0])["untrained"]
-        lines.append([f"`{row.flags}`", *cells, *[PUBLISHED.get(row.flags, "")] * has_paper])
+        seeds = [seed for seed in row.seeds if row.flags(seed) in scores]
+        runs = [scores[row.flags(seed)] for seed in seeds]
+        cells = (
+            [with_spread([run[key] for run in runs]) for key in ("ap", "ft", "bwt")] if runs else ["not run", "", ""]
+        )
+        last = PUBLISHED.get(row.method, "") if has_paper else per_task([run["matrix"][-1] for run in runs])
+        lines.append([f"`{row.method}`", *cells, ", ".join(map(str, seeds)), last])
+        if runs and not untrained and "--no-instruction" not in row.method:
+            untrained = runs[0]["untrained"]
     if untrained:
-        lines.insert(0, ["untrained", f"{sum(untrained) / len(untrained):.1f}", *[""] * (3 + has_paper)])
-    head = ["method", "AP", "FT", "BWT", "seeds", *["paper, T5-large: AP / FT"] * has_paper]
-    return f"    python train.py --method METHOD --seed SEED --data FOLDER {BUDGETS[suite]}\n\n{markdown(head, lines)}"
+        lines.insert(
+            0, ["untrained", f"{fmean(untrained):.1f}", "", "", "", "" if has_paper else per_task([untrained])]
+        )
+    head = ["method", "AP", "FT", "BWT", "seeds", "paper, T5-large: AP / FT" if has_paper else "final scores"]
+    return f"    python train.py --data FOLDER {Row(suite, 'METHOD').flags('SEED')}\n\n{markdown(head, lines)}"
+
+
+def write_page(data: Path) -> None:
+    tables = {suite: suite_table(suite, read_scores()) for suite in BUDGETS}
+    head = ["learned", "right branch", "wrong branch", "sent to the base model", "foreign prompts given a branch"]
+    tables["routing"] = markdown(head, routing_rows(MODEL, data))
+    page = PAGE.read_text(encoding="utf-8")
+    for name, table in tables.items():
+        page = re.sub(f"(?s)(<!-- {name} -->).*?(<!-- end -->)", f"\\1\n\n{table}\n\n\\2", page)
+    write_file(PAGE, page)
 
 
 def main() -> None:
@@ -90,21 +131,16 @@ def main() -> None:
     parser.add_argument("--four-tasks", type=Path, required=True, help="see docs/results.md")
     parser.add_argument("--runs", type=Path, default=ROOT / "benchmarks" / "runs", help="where the runs are kept")
     parser.add_argument("--only", default="*", help="train only these, such as 'superni1/olora-*'; '' for none")
-    flags = parser.parse_args()
+    given = parser.parse_args()
     for row in ROWS:
-        for seed in row.seeds:
-            out, data = row.folder(flags.runs, seed), flags.data if row.suite == "superni1" else flags.four_tasks
-            if fnmatch.fnmatch(f"{row.suite}/{out.name}", flags.only) and not is_finished(out):
-                settings = f"--method {row.flags} --seed {seed} {BUDGETS[row.suite]}".split()
-                subprocess.run([sys.executable, ROOT / "train.py", *settings, "--data", data, "--out", out], check=True)
+        for seed in (seed for seed in row.seeds if row.flags(seed) not in read_scores()):
+            out, data = given.runs / row.name(seed), given.data if row.suite == "superni1" else given.four_tasks
+            if fnmatch.fnmatch(row.name(seed), given.only):
+                flags = [*row.flags(seed).split(), "--data", data, "--out", out]
+                subprocess.run([sys.executable, ROOT / "train.py", *flags], check=True)
+            record(row.flags(seed), out)
     warnings.simplefilter("ignore")
-    head = ["learned", "right branch", "wrong branch", "sent to the base model", "foreign prompts given a branch"]
-    tables = {suite: suite_table(suite, flags.runs) for suite in BUDGETS}
-    tables["routing"] = markdown(head, routing_rows(MODEL, flags.data))
-    page = PAGE.read_text(encoding="utf-8")
-    for name, table in tables.items():
-        page = re.sub(f"(?s)(<!-- {name} -->).*?(<!-- end -->)", f"\\1\n\n{table}\n\n\\2", page)
-    PAGE.write_text(page, encoding="utf-8")
+    write_page(given.data)
 
 
 if __name__ == "__main__":

@@ -85,8 +85,7 @@ def compare(family: str, data: Path, scratch: Path) -> dict[str, list[float]]:
         note(f"{name}, times the peer's speed", peer["seconds"] / ours["seconds"])
         note(f"{name}, times the peer's speed with sorted batches", peer["sorted_seconds"] / ours["seconds"])
 
-    for name in TASKS:
-        train = load_task(find_task(name, data), DataOptions()).train
+    for name, train in {name: load_task(find_task(name, data), DataOptions()).train for name in TASKS}.items():
         examples = [train[index] for index in shuffled(len(train), "speed")]
         pairs = learner.network.encoder.encode(examples[:count], None)
         job = base | {"label": f"{family} {name}", "pairs": [list(map(list, pair)) for pair in pairs]}
@@ -116,12 +115,14 @@ def compare(family: str, data: Path, scratch: Path) -> dict[str, list[float]]:
             few, many = (measure("ours", "scaling", job | {"texts": texts * times}) for times in (1, 10))
             note("ten times the examples, time", many["seconds"] / few["seconds"])
             note("ten times the examples, peak memory", many["megabytes"] / few["megabytes"])
+            as_long = measure("ours", "scaling", job | {"texts": texts, "epochs": 10})
+            note("ten times the examples, peak memory at equal steps", many["megabytes"] / as_long["megabytes"])
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", type=Path, help="holds task363, task1572 and amazon, at any depth")
+    parser.add_argument("--data", type=Path, help="holds SuperNI/ and Long_Sequence/")
     parser.add_argument("--only", choices=MODELS)
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()

@@ -40,6 +40,15 @@ def test_a_far_prompt_gets_the_base_model(model):
     assert trained(model, "routed_lora", reject_margin=0).gates(far).sum() == 1
 
 
+def test_a_wide_task_does_not_extend_the_reach_of_another(t5):
+    method = trained(t5, "routed_lora", ["pets", "farm"]).adapters.method
+    beyond_pets = method.means[:1] + 10 * (method.means[:1] - method.means[1:])
+    method.radii[1] = 1e6
+    assert method.choose(beyond_pets).tolist() == [-1]
+    method.radii[0] = 1e6
+    assert method.choose(beyond_pets).tolist() == [0]
+
+
 @pytest.mark.parametrize("copies", [1, 3])
 def test_a_task_of_one_prompt_is_found(t5, copies):
     learner = Learner(t5, "routed_lora")

@@ -12,7 +12,7 @@ RIDGE = 0.01
 
 
 class RoutedLoRA(Separate):
-    """A prompt farther from every task's mean than `reject_margin` times its radius gets no branch."""
+    """A prompt farther from its nearest task's mean than `reject_margin` times that task's radius gets no branch."""
 
     needs_task_id = False
     means: Tensor  # [tasks, width]
@@ -51,13 +51,12 @@ class RoutedLoRA(Separate):
         """The nearest task by Mahalanobis distance, or -1."""
         features = features.double()
         if self._solved is None or self._solved[0] is not self.means:  # every change replaces the means
-            ridge = (RIDGE * self.scatter.diagonal().mean()).clamp(min=1e-12) * torch.eye(len(self.scatter)).to(
-                features
-            )
-            self._solved = self.means, torch.linalg.solve(self.scatter + ridge, self.means.T)
+            ridge = (RIDGE * self.scatter.diagonal().mean()).clamp(min=1e-12)
+            covariance = self.scatter + ridge * torch.eye(len(self.scatter)).to(features)
+            self._solved = self.means, torch.linalg.solve(covariance, self.means.T)
         pulls = self._solved[1]  # [width, tasks]
         nearest = ((self.means * pulls.T).sum(1) - 2 * features @ pulls).argmin(1)  # the term in x alone is common
-        is_near = (torch.cdist(features, self.means) <= self.reject_margin * self.radii).any(1)
+        is_near = (features - self.means[nearest]).norm(dim=1) <= self.reject_margin * self.radii[nearest]
         return torch.where(is_near, nearest, -1) if self.reject_margin else nearest
 
     def forget(self, lora: LoRA, task: int) -> None:
