@@ -13,6 +13,7 @@ import subprocess
 import sys
 import warnings
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -74,7 +75,7 @@ def record(flags: str, folder: Path) -> None:
     """Copies the scores of a run, if it has finished."""
     if (folder / "results.json").exists() and (run := read_results(folder))["complete"]:
         words = flags.split()
-        for name, value in zip(words, words[1:]):
+        for name, value in pairwise(words):
             saved = run["settings"].get(name.removeprefix("--").replace("-", "_"))
             if type(saved) in (int, float) and saved != float(value):
                 raise SystemExit(f"{folder} was run with {name} {saved}, not {value}. Delete it.")
