@@ -99,3 +99,11 @@ def test_optimisers(name):
 def test_schedules(schedule, rates):
     training = Training(lr=1.0, warmup_steps=3, schedule=schedule)
     assert [rate_at(step, 7, training) for step in range(7)] == pytest.approx([0.25, 0.5, 0.75, *rates], abs=1e-5)
+
+
+def test_an_fp16_product_rounds_and_overflows_as_fp16():
+    x, weight = torch.randn(5, 16).half().requires_grad_(), torch.randn(7, 16).half()
+    ours, stock = linear(x, weight), F.linear(x, weight)
+    assert_close(ours, stock)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, stock)))
+    assert linear(torch.full((1, 16), 300.0).half(), torch.full((1, 16), 300.0).half()).isinf().all()

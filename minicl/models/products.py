@@ -16,8 +16,15 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and is_large and bool(torch.backends.mkldnn.enabled)
 
 
+def is_cpu_half(x: Tensor) -> bool:
+    """Most CPUs emulate fp16 products, up to 100 times slower. Adding up in fp32 and rounding is what a GPU does."""
+    return x.is_cpu and x.dtype == torch.float16
+
+
 def product(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
     """`x @ weight.T + plus`, outside autograd. x: [tokens, in]; weight: [out, in], or a transposed view."""
+    if is_cpu_half(x):
+        return product(x.float(), weight.float(), None if plus is None else plus.float()).half()
     if not suits_onednn(x, weight):
         return F.linear(x, weight) if plus is None else torch.addmm(plus, x, weight.T)
     if plus is None:
@@ -26,7 +33,7 @@ def product(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    if not suits_onednn(x, weight):
+    if not (suits_onednn(x, weight) or is_cpu_half(x)):
         return F.linear(x, weight)
     return _Linear.apply(x, weight) if torch.is_grad_enabled() else product(x, weight)
 
