@@ -60,13 +60,19 @@ def best_products() -> dict[str, float]:
     return best
 
 
+def shuffled_examples(task: str, data: Path) -> list[Any]:
+    from minicl.data.loading import DataOptions, find_task, load_task
+    from minicl.seeds import shuffled
+
+    train = load_task(find_task(task, data), DataOptions()).train
+    return [train[index] for index in shuffled(len(train), "speed")]
+
+
 def compare(family: str, data: Path, scratch: Path) -> dict[str, list[float]]:
     """Each measure's value on each task."""
     import torch
 
     from minicl import Learner, Task
-    from minicl.data.loading import DataOptions, find_task, load_task
-    from minicl.seeds import shuffled
 
     model, count = MODELS[family]
     learner, rows = Learner(model, "olora", device="cpu"), dict[str, list[float]]()
@@ -85,8 +91,7 @@ def compare(family: str, data: Path, scratch: Path) -> dict[str, list[float]]:
         note(f"{name}, times the peer's speed", peer["seconds"] / ours["seconds"])
         note(f"{name}, times the peer's speed with sorted batches", peer["sorted_seconds"] / ours["seconds"])
 
-    for name, train in {name: load_task(find_task(name, data), DataOptions()).train for name in TASKS}.items():
-        examples = [train[index] for index in shuffled(len(train), "speed")]
+    for name, examples in {name: shuffled_examples(name, data) for name in TASKS}.items():
         pairs = learner.network.encoder.encode(examples[:count], None)
         job = base | {"label": f"{family} {name}", "pairs": [list(map(list, pair)) for pair in pairs]}
         ours, peer = (measure(side, "inference", job) for side in ("ours", "peer"))
