@@ -1,6 +1,6 @@
 """Where the time of a training step goes, by kind of operation:
 
-    python -m benchmarks.breakdown --data FOLDER_WITH_THE_BENCHMARKS
+python -m benchmarks.breakdown --data FOLDER_WITH_THE_BENCHMARKS
 """
 
 import argparse
@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     data = parser.parse_args().data
     warnings.simplefilter("ignore")
-    columns = {f"{name}, {task}": shares(model, task, data) for name, (model, _) in MODELS.items() for task in TASKS[:2]}
+    columns = {f"{name}, {task}": shares(MODELS[name][0], task, data) for name in MODELS for task in TASKS[:2]}
     print(f"| share of a step | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     for kind in (*KINDS, REST):
         print(f"| {kind} | {' | '.join(f'{column[kind]:.0%}' for column in columns.values())} |")

@@ -29,7 +29,8 @@ MODEL = "google-t5/t5-small"
 COMMON = f"--model {MODEL} --lr 3e-3 --lora-rank 4 --lora-alpha 32"
 BUDGETS = {
     "four_tasks": f"{COMMON} --tasks task363,task1510,task875,task591 --epochs 3 --batch-size 16",
-    "superni1": f"{COMMON} --order superni1 --max-train 96 --max-test 25 --epochs 2 --batch-size 8",
+    "superni1": f"{COMMON} --order superni1 --max-train 64 --max-test 20 --max-source-length 256 --epochs 2 "
+    "--batch-size 4",
 }
 # AP / FT with T5-large on superni1 (Liang, Chen and Li, 2025; mean of 3 seeds).
 PUBLISHED = {
