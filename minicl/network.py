@@ -21,7 +21,7 @@ from .methods import Method, make_method
 from .models.kernels import token_losses
 from .models.loading import ModelFiles, grow_vocabulary, load_backbone
 from .models.packing import Sequences, group_by_length
-from .models.placement import DTYPES, choose_precision, shard
+from .models.placement import DTYPES, choose_precision, default_token_budget, shard
 from .seeds import sample
 from .settings import AdapterSettings, Settings
 from .tokenizers import load_tokenizer
@@ -29,8 +29,6 @@ from .world import World
 
 T = TypeVar("T")
 STAND_IN = Pair([0], [0])
-CPU_TOKEN_BUDGET = 1024
-GPU_ACTIVATION_BUDGET = 1 << 29  # tokens * width * blocks: 4,096 tokens of a 7B model
 
 
 def open_model(model: str | os.PathLike, world: World) -> ModelFiles:
@@ -63,8 +61,8 @@ class Network:
         options = AdapterSettings.among(vars(settings)).saved()
         options["targets"] = settings.targets or backbone.query_and_value
         self.adapters = Adapters(backbone, method, feature_width=backbone.width, **options)
-        on_gpu = max(512, GPU_ACTIVATION_BUDGET // (backbone.width * len(list(backbone.blocks()))))
-        self.token_budget = settings.token_budget or (CPU_TOKEN_BUDGET if self.device.type == "cpu" else on_gpu)
+        copies = 4 if method.trains_backbone else 1 / world.size if self.is_sharded else 1  # 4: with gradient and AdamW
+        self.token_budget = settings.token_budget or default_token_budget(backbone, copies)
 
     def _make_encoder(self, settings: Settings) -> Encoder:
         tokenizer, context = load_tokenizer(self.files.folder), self.backbone.context_length

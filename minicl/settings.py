@@ -101,7 +101,7 @@ class Settings(AdapterSettings):
     device: str | None = option(None, str, "cpu, cuda or cuda:N (default: a GPU if there is one)", local=True)
     grad_checkpointing: bool = option(False, bool, "recompute activations to save memory", local=True)
     shard: bool = option(False, bool, "spread the backbone's weights over the processes", local=True)
-    token_budget: int | None = option(None, int, "tokens per micro-batch (default: by model)", POSITIVE, local=True)
+    token_budget: int | None = option(None, int, "tokens per micro-batch (default: by device)", POSITIVE, local=True)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,18 @@
 """The GPU against the CPU, on tiny models."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 from test_distributed import ENVIRONMENT, torchrun
 from test_training import losses
-from tiny import PAPER_METHODS, make_pairs, outcome, run_cli, train_flags, trained
+from tiny import PAPER_METHODS, make_pairs, make_task, outcome, run_cli, train_flags, trained
 
 from minicl import Learner
+from minicl.models.kernels import attend
+from minicl.models.placement import default_token_budget, shard
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PROMPTS, ANSWERS = zip(*make_pairs("pets", 3), *make_pairs("farm", 3))
@@ -44,6 +48,23 @@ def test_private_training(model):
     assert trained(model, "olora", learn={"dp_epsilon": 8}, device="cuda").privacy_total["epsilon"] > 8
 
 
+def test_attention_avoids_cudnn_and_leaves_its_setting_alone():
+    q = torch.randn(2, 4, 128, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    assert "Cudnn" not in attend(q, q, q, None, 1.0, causal=True).grad_fn.name()
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_the_token_budget_follows_the_room_beside_the_weights(model, monkeypatch):
+    def budget(gigabytes, **options):
+        with monkeypatch.context() as patch:
+            backbone = Learner(model, device="cuda", **options).network.backbone
+            patch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gigabytes * 1e9))
+            return default_token_budget(backbone, 1)
+
+    assert budget(80) == pytest.approx(10 * budget(8), rel=0.01) and budget(0) == 512
+    assert budget(8, precision="fp16") == pytest.approx(2 * budget(8, precision="fp32"), rel=0.01)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("more", [[], ["--shard"]])
 def test_two_gpus_agree_with_one(model, more, tasks, tmp_path, capsys, monkeypatch):
@@ -54,3 +75,20 @@ def test_two_gpus_agree_with_one(model, more, tasks, tmp_path, capsys, monkeypat
     one, two = ([line["loss"] for line in outcome(tmp_path / name)["log"]] for name in ("one", "two"))
     assert two == pytest.approx(one, abs=1e-3)
     assert json.loads(run_cli(capsys, "eval", tmp_path / "two", "--json")[0])["scores"].keys() == {"pets", "farm"}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_sharded_blocks_give_the_same_results_over_nccl(model, precision):
+    """One process is enough to run FSDP2's streams and buffers."""
+    options = {"device": "cuda", "precision": precision, "dropout": 0, "grad_checkpointing": True}
+    whole, sharded = (trained(model, "gainlora_inflora", ["pets"], **options) for _ in range(2))
+    dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        shard(sharded.network.backbone.cpu(), sharded.network.device, 1)
+        for learner in (whole, sharded):
+            learner.learn(make_task("farm"), epochs=1, batch_size=5)
+        tolerance = 1e-3 if precision == "fp32" else 0.05
+        assert sharded.nll(PROMPTS, ANSWERS) == pytest.approx(whole.nll(PROMPTS, ANSWERS), abs=tolerance)
+        assert sharded.generate(PROMPTS) == whole.generate(PROMPTS) or precision == "bf16"
+    finally:
+        dist.destroy_process_group()

@@ -16,7 +16,7 @@ PROMPTS, ANSWERS = zip(*make_pairs("pets", 3), *make_pairs("farm", 3))
 def assert_same_loss(learner, reference):
     ours = learner.nll(PROMPTS, ANSWERS)
     assert reference_nll(reference, learner._encode(PROMPTS, ANSWERS)) == pytest.approx(ours, abs=1e-4, rel=0)
-    assert Learner(learner.model).nll(PROMPTS, ANSWERS) != pytest.approx(ours, abs=1e-2)
+    assert Learner(learner.model, device="cpu").nll(PROMPTS, ANSWERS) != pytest.approx(ours, abs=1e-2)
 
 
 @pytest.mark.parametrize("method", ["seqlora", "olora", "inflora"])
@@ -25,10 +25,11 @@ def test_peft_and_transformers_load_what_eval_exports(model, method, tasks, tmp_
     run_cli(capsys, *train_flags(model, tasks, tmp_path / "run", method, "pets,farm,yard"))
     run_cli(capsys, "eval", tmp_path / "run", "--export-peft", tmp_path / "adapter")
     run_cli(capsys, "eval", tmp_path / "run", "--merge", tmp_path / "merged")
-    learner = Learner.load(tmp_path / "run")
+    learner = Learner.load(tmp_path / "run", device="cpu")
     assert_same_loss(learner, peft.PeftModel.from_pretrained(load_reference(model), tmp_path / "adapter").eval())
     assert_same_loss(learner, load_reference(tmp_path / "merged"))
-    assert Learner(tmp_path / "merged").generate(PROMPTS, max_new_tokens=12) == learner.generate(PROMPTS)
+    merged = Learner(tmp_path / "merged", device="cpu")
+    assert merged.generate(PROMPTS, max_new_tokens=12) == learner.generate(PROMPTS)
     assert "not an empty folder" in run_cli(capsys, "eval", tmp_path / "run", "--merge", model, status=1)[1]
 
 

@@ -25,7 +25,7 @@ def test_only_the_global_batch_affects_the_result(model):
 
 def test_the_loss_is_the_mean_over_all_answer_tokens(model):
     prompts, answers = zip(*make_pairs("pets", 13))
-    base = Learner(model, max_target_length=12)
+    base = Learner(model, max_target_length=12, device="cpu")
     lengths = [len(pair.answer) for pair in base._encode(prompts, answers)]
     expected = sum(loss * length for loss, length in zip(base.nll(prompts, answers), lengths)) / sum(lengths)
     assert len(set(lengths)) > 1
@@ -176,7 +176,7 @@ def test_the_best_weights_on_dev_are_kept(t5, monkeypatch):
     scores = iter([10.0, 30.0, 20.0])
     monkeypatch.setattr(loop, "mean_score", lambda *arguments: next(scores))
     task = Task("pets", train=make_pairs("pets", 13), dev=make_pairs("pets", 3, seed=5))
-    best, second = Learner(t5, "gainlora_inflora"), Learner(t5, "gainlora_inflora")
+    best, second = (Learner(t5, "gainlora_inflora", device="cpu") for _ in range(2))
     best.learn(task, epochs=3, select="best")
     second.learn(task, epochs=2)
     assert_same_state(best.adapters.state_dict(), second.adapters.state_dict())

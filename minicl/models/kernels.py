@@ -1,5 +1,7 @@
-"""Operations whose stock CPU version is slow or wasteful. Each computes the same function as the stock one."""
+"""Operations whose stock version is slow or wasteful. Each computes the same function as the stock one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -77,12 +79,24 @@ def attend(
         k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
     if not own_dropout:
         shared_heads = q.shape[1] != k.shape[1]
-        return F.scaled_dot_product_attention(q, k, v, bias, rate, causal, scale=scale, enable_gqa=shared_heads)
+        with without_cudnn_attention():
+            return F.scaled_dot_product_attention(q, k, v, bias, rate, causal, scale=scale, enable_gqa=shared_heads)
     if causal:
         bias = causal_bias(q.shape[2], k.shape[2], q.device)
     return _DroppedAttention.apply((q if scale == 1 else q * scale).float(), k.float(), v.float(), bias, rate).to(
         v.dtype
     )
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Torch prefers it on recent GPUs. It compiles a kernel for each new shape, and nearly every batch has one."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 class _DroppedAttention(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""In which precision, and where, the backbone's weights live."""
+"""In which precision, and where, the backbone's weights live, and how many tokens fit beside them."""
 
 import torch
 
@@ -7,6 +7,8 @@ from .layers import Backbone, Table
 from .loading import ModelFiles
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CPU_TOKEN_BUDGET = 1024  # fits the cache
+KEPT_PER_CHANNEL = 20  # numbers that a LLaMA block keeps for backward, per token and unit of width
 
 
 def choose_precision(asked: str, device: torch.device, files: ModelFiles) -> str:
@@ -21,6 +23,16 @@ def choose_precision(asked: str, device: torch.device, files: ModelFiles) -> str
     safe = "fp16" if fits_fp16 else "fp32"
     warn(f"This GPU has no bf16. Using {safe}, which is safe for this model.")
     return safe
+
+
+def default_token_budget(backbone: Backbone, weight_copies: float) -> int:
+    """On a GPU, activations get half of what the weights leave: launching kernels costs the same for few tokens."""
+    if backbone.device.type == "cpu":
+        return CPU_TOKEN_BUDGET
+    weights = sum(weight.numel() * weight.element_size() for weight in backbone.parameters())
+    room = torch.cuda.get_device_properties(backbone.device).total_memory - weight_copies * weights
+    numbers = KEPT_PER_CHANNEL * backbone.width * len(list(backbone.blocks()))
+    return max(512, int(room / 2 / (numbers * backbone.embedding.compute_dtype.itemsize)))
 
 
 def shard(backbone: Backbone, device: torch.device, processes: int) -> None:
