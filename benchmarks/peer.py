@@ -1,4 +1,4 @@
-"""The side of `transformers` and `peft` in benchmarks/speed.py, with their default attention."""
+"""The side of `transformers` and `peft` in benchmarks/speed.py and gpu.py, with their default attention."""
 
 import time
 from statistics import median
@@ -14,7 +14,7 @@ Pairs = list[tuple[list[int], list[int]]]
 
 def load(job: Job) -> Any:
     kind = AutoModelForSeq2SeqLM if job["is_t5"] else AutoModelForCausalLM
-    base = kind.from_pretrained(job["model"], dtype=torch.float32)
+    base = kind.from_pretrained(job["model"], dtype=job.get("dtype", torch.float32)).to(job.get("device", "cpu"))
     return PeftModel.from_pretrained(base, job["adapter"], is_trainable=True).eval()
 
 
@@ -27,14 +27,13 @@ def loss_of(model: Any, pairs: Pairs) -> torch.Tensor:
     ids, labels = [prompt for prompt, _ in pairs], [answer for _, answer in pairs]
     if not model.config.is_encoder_decoder:
         ids, labels = [p + a for p, a in pairs], [[-100] * len(p) + a for p, a in pairs]
-    return model(
-        input_ids=pad(ids, 0), attention_mask=pad(ids, -1) >= 0, labels=pad(labels, -100), use_cache=False
-    ).loss
+    inputs = {"input_ids": pad(ids, 0), "attention_mask": pad(ids, -1) >= 0, "labels": pad(labels, -100)}
+    return model(**{name: x.to(model.device) for name, x in inputs.items()}, use_cache=False).loss
 
 
 def answers_of(model: Any, prompts: list[list[int]], new_tokens: int = 50) -> list[list[int]]:
     left = not model.config.is_encoder_decoder
-    ids, mask = pad(prompts, 0, left), pad(prompts, -1, left) >= 0
+    ids, mask = pad(prompts, 0, left).to(model.device), pad(prompts, -1, left).to(model.device) >= 0
     output = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=new_tokens, pad_token_id=0)
     return output[:, ids.shape[1] if left else 0 :].tolist()
 
@@ -59,17 +58,18 @@ def inference(job: Job) -> Job:
     return found
 
 
-def train(model: Any, pairs: Pairs) -> float:
+def train(model: Any, pairs: Pairs, micro_batch: int = 8) -> float:
     weights = [weight for weight in model.train().parameters() if weight.requires_grad]
     optimizer, started = torch.optim.AdamW(weights, 3e-4, weight_decay=0), time.perf_counter()
     for first in range(0, len(pairs), 32):
         batch = pairs[first : first + 32]
         tokens = sum(len(answer) for _, answer in batch)
-        for part in (batch[at : at + 8] for at in range(0, len(batch), 8)):
+        for part in (batch[at : at + micro_batch] for at in range(0, len(batch), micro_batch)):
             (loss_of(model, part) * sum(len(answer) for _, answer in part) / tokens).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
+    weights[0].sum().item()  # waits for a GPU
     return time.perf_counter() - started
 
 

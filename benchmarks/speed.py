@@ -125,6 +125,12 @@ def compare(family: str, data: Path, scratch: Path) -> dict[str, list[float]]:
     return rows
 
 
+def print_rows(rows: dict[str, list[float]]) -> None:
+    for name, values in rows.items():
+        cells = [f"{value:.2f}" for value in (geometric_mean(values), *values)] + [""] * (len(TASKS) - len(values))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, help="holds SuperNI/ and Long_Sequence/")
@@ -139,9 +145,7 @@ def main() -> None:
     print(f"| measure | geometric mean | {' | '.join(TASKS)} |\n|---|---|---|---|---|", flush=True)
     for family in [flags.only] if flags.only else MODELS:
         with tempfile.TemporaryDirectory() as scratch:
-            for name, values in compare(family, flags.data, Path(scratch)).items():
-                cells = [f"{value:.2f}" for value in (geometric_mean(values), *values)] + [""] * (3 - len(values))
-                print(f"| {name} | {' | '.join(cells)} |", flush=True)
+            print_rows(compare(family, flags.data, Path(scratch)))
     print("\nBest products: " + ", ".join(f"{name} {x / 1e9:.0f} GFLOP/s" for name, x in best_products().items()))
 
 
