@@ -82,7 +82,8 @@ def record(flags: str, folder: Path) -> None:
             saved = run["settings"].get(name.removeprefix("--").replace("-", "_"))
             if type(saved) in (int, float) and saved != float(value):
                 raise SystemExit(f"{folder} was run with {name} {saved}, not {value}. Delete it.")
-        scores = read_scores() | {flags: {key: run[key] for key in ("ap", "ft", "bwt", "untrained", "matrix")}}
+        kept = {key: run[key] for key in ("ap", "ft", "bwt", "untrained", "matrix")}
+        scores = read_scores() | {flags: kept | {"on": "{device}, torch {torch}".format(**run["versions"])}}
         lines = (f"{json.dumps(key)}: {json.dumps(scores[key])}" for key in sorted(scores))
         write_file(SCORES, "{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -96,7 +97,7 @@ def with_spread(values: list[float]) -> str:
 
 
 def suite_table(suite: str, scores: Scores) -> str:
-    lines, untrained, has_paper = [], [], suite != "four_tasks"
+    lines, untrained, machines, has_paper = [], [], set(), suite != "four_tasks"
 
     def per_task(rows: list[list[float]]) -> str:
         return ", ".join(f"{fmean(column):.0f}" for column in zip(*rows))
@@ -104,6 +105,7 @@ def suite_table(suite: str, scores: Scores) -> str:
     for row in (row for row in ROWS if row.suite == suite):
         seeds = [seed for seed in row.seeds if row.flags(seed) in scores]
         runs = [scores[row.flags(seed)] for seed in seeds]
+        machines |= {run["on"].removeprefix("1 x ") for run in runs}
         cells = (
             [with_spread([run[key] for run in runs]) for key in ("ap", "ft", "bwt")] if runs else ["not run", "", ""]
         )
@@ -116,7 +118,8 @@ def suite_table(suite: str, scores: Scores) -> str:
             0, ["untrained", f"{fmean(untrained):.1f}", "", "", "", "" if has_paper else per_task([untrained])]
         )
     head = ["method", "AP", "FT", "BWT", "seeds", "paper, T5-large: AP / FT" if has_paper else "final scores"]
-    return f"    python train.py --data FOLDER {Row(suite, 'METHOD').flags('SEED')}\n\n{markdown(head, lines)}"
+    command = f"    python train.py --data FOLDER {Row(suite, 'METHOD').flags('SEED')}"
+    return f"{command}\n\n{markdown(head, lines)}\n\nRun on: {'; '.join(sorted(machines)) or 'nothing yet'}."
 
 
 def write_page(data: Path) -> None:
