@@ -34,8 +34,8 @@ COMMON = f"--model {MODEL} --lr 3e-3 --lora-rank 4 --lora-alpha 32"
 SEEDS = (42, 1, 2)
 BUDGETS = {
     "four_tasks": f"{COMMON} --tasks task363,task1510,task875,task591 --epochs 3 --batch-size 16 --precision fp32",
-    "superni1": f"{COMMON} --order superni1 --max-train 128 --max-test 40 --max-source-length 256 --epochs 2 "
-    "--batch-size 8 --precision fp32",
+    "superni1": f"{COMMON} --order superni1 --max-train 64 --max-test 20 --max-source-length 256 --epochs 2 "
+    "--batch-size 4 --precision fp32",
     "all_data": f"{COMMON} --order superni1 --epochs 3 --batch-size 16 --precision bf16",  # needs a GPU
 }
 # AP / FT with T5-large on superni1 (Liang, Chen and Li, 2025; mean of 3 seeds).
