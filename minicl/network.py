@@ -62,7 +62,7 @@ class Network:
         options["targets"] = settings.targets or backbone.query_and_value
         self.adapters = Adapters(backbone, method, feature_width=backbone.width, **options)
         copies = 4 if method.trains_backbone else 1 / world.size if self.is_sharded else 1  # 4: with gradient and AdamW
-        self.token_budget = settings.token_budget or default_token_budget(backbone, copies)
+        self.token_budget = settings.token_budget or default_token_budget(backbone, self.device, copies)
 
     def _make_encoder(self, settings: Settings) -> Encoder:
         tokenizer, context = load_tokenizer(self.files.folder), self.backbone.context_length

@@ -1,7 +1,6 @@
 """The GPU against the CPU, on tiny models."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +10,7 @@ from test_training import losses
 from tiny import PAPER_METHODS, make_pairs, make_task, outcome, run_cli, train_flags, trained
 
 from minicl import Learner
-from minicl.models.kernels import attend
-from minicl.models.placement import default_token_budget, shard
+from minicl.models.placement import shard
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PROMPTS, ANSWERS = zip(*make_pairs("pets", 3), *make_pairs("farm", 3))
@@ -46,23 +44,6 @@ def test_checkpointing_replays_dropout(model):
 
 def test_private_training(model):
     assert trained(model, "olora", learn={"dp_epsilon": 8}, device="cuda").privacy_total["epsilon"] > 8
-
-
-def test_attention_avoids_cudnn_and_leaves_its_setting_alone():
-    q = torch.randn(2, 4, 128, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    assert "Cudnn" not in attend(q, q, q, None, 1.0, causal=True).grad_fn.name()
-    assert torch.backends.cuda.cudnn_sdp_enabled()
-
-
-def test_the_token_budget_follows_the_room_beside_the_weights(model, monkeypatch):
-    def budget(gigabytes, **options):
-        with monkeypatch.context() as patch:
-            backbone = Learner(model, device="cuda", **options).network.backbone
-            patch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gigabytes * 1e9))
-            return default_token_budget(backbone, 1)
-
-    assert budget(80) == pytest.approx(10 * budget(8), rel=0.01) and budget(0) == 512
-    assert budget(8, precision="fp16") == pytest.approx(2 * budget(8, precision="fp32"), rel=0.01)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -107,3 +107,9 @@ def test_an_fp16_product_rounds_and_overflows_as_fp16():
     assert_close(ours, stock)
     assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, stock)))
     assert linear(torch.full((1, 16), 300.0).half(), torch.full((1, 16), 300.0).half()).isinf().all()
+
+
+def test_attention_runs_without_cudnn_and_restores_the_setting(monkeypatch):
+    is_on, q = torch.backends.cuda.cudnn_sdp_enabled, torch.randn(1, 2, 3, 4)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *arguments, **options: is_on())
+    assert kernels.attend(q, q, q, None, 1.0) is False and is_on()

@@ -1,6 +1,7 @@
 """A task trains, or says why it does not."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from tiny import assert_same_state, edit_weights, make_model, make_pairs, make_t
 
 from minicl import GainLoRA, IncLoRA, Learner, MiniclError, MiniclWarning, OLoRA, Task
 from minicl.models.loading import ModelFiles
-from minicl.models.placement import choose_precision
+from minicl.models.placement import choose_precision, default_token_budget
 from minicl.training import loop
 
 
@@ -170,6 +171,17 @@ def test_a_gpu_without_bf16_gets_a_safe_precision(tmp_path, t5, llama, monkeypat
         with pytest.warns(MiniclWarning, match=f"no bf16. Using {safe}"):
             assert choose_precision("bf16", torch.device("cuda"), ModelFiles(folder)) == safe
     assert choose_precision("auto", torch.device("cpu"), ModelFiles(t5)) == "fp32"
+
+
+def test_a_gpus_token_budget_follows_the_room_beside_the_weights(model, monkeypatch):
+    def budget(memory, precision="fp32", copies=1):
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=memory))
+        backbone = Learner(model, device="cpu", precision=precision).network.backbone
+        return default_token_budget(backbone, torch.device("cuda"), copies)
+
+    assert budget(80e9) == pytest.approx(10 * budget(8e9), rel=0.01) and budget(0) == 512
+    assert budget(8e9, "bf16") == pytest.approx(2 * budget(8e9), rel=0.01)
+    assert budget(8e9, copies=4) < budget(8e9)
 
 
 def test_the_best_weights_on_dev_are_kept(t5, monkeypatch):

@@ -3,12 +3,12 @@
 import torch
 
 from ..messages import warn
-from .layers import Backbone, Table
+from .layers import Backbone, Linear, Table
 from .loading import ModelFiles
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CPU_TOKEN_BUDGET = 1024  # fits the cache
-KEPT_PER_CHANNEL = 20  # numbers that a LLaMA block keeps for backward, per token and unit of width
+KEPT_PER_OUTPUT = 2  # numbers kept for backward per output of a linear layer; measured: LLaMA 1.8, T5 0.7
 
 
 def choose_precision(asked: str, device: torch.device, files: ModelFiles) -> str:
@@ -25,13 +25,13 @@ def choose_precision(asked: str, device: torch.device, files: ModelFiles) -> str
     return safe
 
 
-def default_token_budget(backbone: Backbone, weight_copies: float) -> int:
+def default_token_budget(backbone: Backbone, device: torch.device, weight_copies: float) -> int:
     """On a GPU, activations get half of what the weights leave: launching kernels costs the same for few tokens."""
-    if backbone.device.type == "cpu":
+    if device.type == "cpu":
         return CPU_TOKEN_BUDGET
     weights = sum(weight.numel() * weight.element_size() for weight in backbone.parameters())
-    room = torch.cuda.get_device_properties(backbone.device).total_memory - weight_copies * weights
-    numbers = KEPT_PER_CHANNEL * backbone.width * len(list(backbone.blocks()))
+    room = torch.cuda.get_device_properties(device).total_memory - weight_copies * weights
+    numbers = KEPT_PER_OUTPUT * sum(layer.out_features for layer in backbone.modules() if isinstance(layer, Linear))
     return max(512, int(room / 2 / (numbers * backbone.embedding.compute_dtype.itemsize)))
 
 
