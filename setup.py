@@ -17,6 +17,6 @@ setup(
     packages=find_packages(include=["minicl", "minicl.*"]),
     package_data={"minicl": ["py.typed"]},
     install_requires=["torch>=2.10", "sentencepiece", "safetensors", "numpy", "tqdm"],
-    extras_require={"test": ["pytest", "ruff", "mypy", "types-tqdm", "setuptools>=70.1", *ORACLES]},
+    extras_require={"test": ["pytest", "pytest-xdist", "ruff", "mypy", "types-tqdm", "setuptools>=70.1", *ORACLES]},
     entry_points={"console_scripts": ["minicl = minicl.cli:main"]},
 )

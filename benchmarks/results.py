@@ -20,8 +20,6 @@ from statistics import fmean, stdev
 from threading import Lock
 from typing import Any
 
-import torch
-
 from benchmarks.routing import routing_rows
 from minicl.evaluation.compare import read_results
 from minicl.files import write_file
@@ -31,12 +29,10 @@ ROOT = Path(__file__).parents[1]
 PAGE, SCORES = ROOT / "docs" / "results.md", ROOT / "benchmarks" / "scores.json"
 MODEL = "google-t5/t5-small"
 COMMON = f"--model {MODEL} --lr 3e-3 --lora-rank 4 --lora-alpha 32"
-SEEDS = (42, 1, 2)
 BUDGETS = {
     "four_tasks": f"{COMMON} --tasks task363,task1510,task875,task591 --epochs 3 --batch-size 16 --precision fp32",
     "superni1": f"{COMMON} --order superni1 --max-train 64 --max-test 20 --max-source-length 256 --epochs 2 "
     "--batch-size 4 --precision fp32",
-    "all_data": f"{COMMON} --order superni1 --epochs 3 --batch-size 16 --precision bf16",  # needs a GPU
 }
 # AP / FT with T5-large on superni1 (Liang, Chen and Li, 2025; mean of 3 seeds).
 PUBLISHED = {
@@ -53,7 +49,7 @@ GATED = ("gainlora_olora", "gainlora_inflora", "routed_lora")
 class Row:
     suite: str
     method: str  # and any other flags
-    seeds: tuple[int, ...] = SEEDS
+    seeds: tuple[int, ...] = (42,)
 
     def name(self, seed: int) -> str:
         return f"{self.suite}/{self.method.replace(' --', '+')}-{seed}"
@@ -63,10 +59,13 @@ class Row:
 
 
 ROWS = [
-    *(Row("four_tasks", method) for method in ("seqlora", "inclora", "olora", "inflora", *GATED)),
+    *(Row("four_tasks", method) for method in ("seqlora", "inclora", "olora")),
+    Row("four_tasks", "inflora", (42, 1, 2)),
+    Row("four_tasks", "gainlora_olora"),
+    Row("four_tasks", "gainlora_inflora", (42, 1, 2)),
+    Row("four_tasks", "routed_lora"),
     *(Row("four_tasks", f"{method} --no-instruction") for method in GATED),
     *(Row("superni1", method) for method in (*PUBLISHED, "routed_lora", "routed_lora --warm-start", "separate")),
-    *(Row("all_data", method, SEEDS[:1]) for method in (*PUBLISHED, "routed_lora", "separate")),
 ]
 
 
@@ -143,14 +142,14 @@ def main() -> None:
 
     def complete(row: Row, seed: int) -> None:
         out, data = given.runs / row.name(seed), given.four_tasks if row.suite == "four_tasks" else given.data
-        if fnmatch.fnmatch(row.name(seed), given.only) and (row.suite != "all_data" or torch.cuda.is_available()):
+        if fnmatch.fnmatch(row.name(seed), given.only):
             flags = [*row.flags(seed).split(), "--data", data, "--out", out]
             subprocess.run([sys.executable, ROOT / "train.py", *flags], check=True)
         with recording:
             record(row.flags(seed), out)
 
     known = read_scores()
-    missing = [(row, seed) for seed in SEEDS for row in ROWS if seed in row.seeds and row.flags(seed) not in known]
+    missing = [(row, seed) for row in ROWS for seed in row.seeds if row.flags(seed) not in known]
     with ThreadPoolExecutor(given.jobs) as pool:
         list(pool.map(lambda job: complete(*job), missing))
     warnings.simplefilter("ignore")
