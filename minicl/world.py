@@ -1,11 +1,13 @@
 """The processes of a run. With one process, every operation here does nothing."""
 
+import atexit
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,16 @@ T = TypeVar("T")
 LONGEST_WAIT = timedelta(days=1)  # the others wait while one downloads; the heartbeat notices a death
 LONGEST_SILENCE = timedelta(minutes=5)
 
+# A gloo thread that frees a message while Python shuts down aborts the process, and the threads end only when nothing
+# holds their group. Parts of torch hold the default group for good, so messages on the CPU use one of our own.
+_own_groups: "WeakValueDictionary[str, dist.ProcessGroup]" = WeakValueDictionary()
+
+
+@atexit.register
+def _end_own_group() -> None:
+    if "cpu" in _own_groups and dist.is_initialized():
+        dist.destroy_process_group(_own_groups.pop("cpu"))
+
 
 class World:
     def __init__(self, distributed: bool = False) -> None:
@@ -26,6 +38,8 @@ class World:
             dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=LONGEST_WAIT)
         is_joined = distributed and dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
+        if self.size > 1 and "cpu" not in _own_groups:
+            _own_groups["cpu"] = dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
         self.is_main = self.rank == 0
         self.left_alone = False  # whether the heartbeat ended while other processes went on
 
@@ -53,13 +67,13 @@ class World:
     def add_up(self, *tensors: Tensor) -> None:
         if self.size > 1:
             for tensor in tensors:
-                dist.all_reduce(tensor)
+                dist.all_reduce(tensor, group=_own_groups["cpu"] if tensor.is_cpu else None)
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group=_own_groups["cpu"])
         return values
 
     def largest(self, number: int) -> int:
@@ -75,7 +89,7 @@ class World:
                 outcome[0] = work()
             except MiniclError as error:
                 outcome[1] = str(error)
-        dist.broadcast_object_list(outcome)
+        dist.broadcast_object_list(outcome, src=0, group=_own_groups["cpu"])
         if outcome[1] is not None:
             raise MiniclError(outcome[1])
         return outcome[0]

@@ -37,6 +37,12 @@ def start(*command, **variables):
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
+def start_two(*command):
+    """Without torchrun, which would end one when the other fails."""
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    return [start(*command, RANK=str(rank), **place) for rank in (0, 1)]
+
+
 def torchrun(nodes, each, *command):
     flags = ["-m", "torch.distributed.run", "--nnodes", nodes, "--nproc-per-node", each]
     flags += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
@@ -135,8 +141,7 @@ def test_private_gradients_on_two_processes(runs, two_processes):
 
 def test_when_one_process_dies_the_other_stops(t5, tasks, tmp_path):
     flags = [*train_flags(t5, tasks, tmp_path), "--epochs", 100_000]
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    survivor, victim = (start("-m", "minicl", *flags, RANK=str(rank), **place) for rank in (0, 1))
+    survivor, victim = start_two("-m", "minicl", *flags)
     try:
         while not (tmp_path / "log.jsonl").exists():
             assert survivor.poll() is None, survivor.stderr.read()
@@ -147,3 +152,25 @@ def test_when_one_process_dies_the_other_stops(t5, tasks, tmp_path):
         survivor.kill()
         victim.kill()
     assert survivor.returncode == 1 and "Another process of this run has stopped" in error and "Traceback" not in error
+
+
+def exits(way):
+    processes = start_two(ROOT / "tests/exiting.py", way)
+    try:
+        return [(process.communicate(timeout=120)[1], process.returncode) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+@pytest.mark.parametrize("last_message", ["gather", "on_main", "add_up"])
+def test_exiting_right_after_a_message_does_not_abort(last_message):
+    found = exits(last_message)
+    assert [status for _, status in found] == [0, 0], found
+
+
+def test_an_error_in_one_process_is_its_last_word():
+    (first, first_status), (second, second_status) = exits("error")
+    assert second.endswith("error in process 1: Only here.\n") and "Another process of this run has stopped" in first
+    assert first_status == second_status == 1

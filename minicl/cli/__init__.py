@@ -57,8 +57,16 @@ def leave_dead_run() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     values = vars(make_parser().parse_args(arguments))
-    command = {"train": train, "eval": evaluate}[values.pop("command")]
     world = World(distributed=True)
+    status = run_command(values, world)
+    if world.left_alone:
+        sys.stdout.flush()
+        os._exit(status)  # the heartbeat still runs, and would abort Python's own shutdown
+    return status
+
+
+def run_command(values: dict[str, Any], world: World) -> int:
+    command = {"train": train, "eval": evaluate}[values.pop("command")]
     try:
         with speaking(world.is_main), handling(stop_now), world.heartbeat(leave_dead_run):
             command(values, world)
