@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from itertools import product
 
 import pytest
@@ -37,10 +38,16 @@ def start(*command, **variables):
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def start_two(*command):
+@contextmanager
+def two_running(*command):
     """Without torchrun, which would end one when the other fails."""
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    return [start(*command, RANK=str(rank), **place) for rank in (0, 1)]
+    processes = [start(*command, RANK=str(rank), **place) for rank in (0, 1)]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def torchrun(nodes, each, *command):
@@ -141,26 +148,18 @@ def test_private_gradients_on_two_processes(runs, two_processes):
 
 def test_when_one_process_dies_the_other_stops(t5, tasks, tmp_path):
     flags = [*train_flags(t5, tasks, tmp_path), "--epochs", 100_000]
-    survivor, victim = start_two("-m", "minicl", *flags)
-    try:
+    with two_running("-m", "minicl", *flags) as (survivor, victim):
         while not (tmp_path / "log.jsonl").exists():
             assert survivor.poll() is None, survivor.stderr.read()
             time.sleep(0.1)
         victim.kill()
         error = survivor.communicate(timeout=30)[1]
-    finally:
-        survivor.kill()
-        victim.kill()
     assert survivor.returncode == 1 and "Another process of this run has stopped" in error and "Traceback" not in error
 
 
 def exits(way):
-    processes = start_two(ROOT / "tests/exiting.py", way)
-    try:
+    with two_running(ROOT / "tests/exiting.py", way) as processes:
         return [(process.communicate(timeout=120)[1], process.returncode) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
