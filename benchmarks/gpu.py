@@ -23,9 +23,9 @@ from benchmarks import peer
 from benchmarks.ours import start_training, timed
 from benchmarks.speed import TASKS, print_rows, shuffled_examples
 from minicl import Learner, Task
-from minicl.data.encoding import Pair
-from minicl.evaluation.generation import generate
-from minicl.hub import resolve_model
+from minicl.data.tokenizing import Pair
+from minicl.generation.generate import generate
+from minicl.hub.repository import resolve_model
 
 COUNT = 64  # timed examples a task; as many others come first, to warm up
 CONFIGS = {

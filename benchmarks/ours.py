@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from minicl import Learner, Task
-from minicl.data.encoding import Pair
-from minicl.evaluation.generation import generate
+from minicl.data.tokenizing import Pair
+from minicl.generation.generate import generate
 from minicl.models.layers import Linear
 from minicl.settings import Training
-from minicl.training.lesson import Lesson
-from minicl.training.loop import Trainer
+from minicl.training.prepare import PreparedTask
 from minicl.training.privacy import make_trainer
+from minicl.training.trainer import Trainer
 
 Job = dict[str, Any]
 
@@ -27,7 +27,7 @@ def timed(work: Callable[[], Any]) -> float:
 
 def start_training(learner: Learner, pairs: list[Pair], **options: Any) -> Trainer:
     training = Training(**{"epochs": 100, "batch_size": 32, "lr": 3e-4} | options)
-    return make_trainer(learner.network, Lesson("speed", "rouge_l", training, pairs, [], []))
+    return make_trainer(learner.network, PreparedTask("speed", "rouge_l", training, pairs, [], []))
 
 
 def first_answer(job: Job) -> Job:

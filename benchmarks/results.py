@@ -22,7 +22,7 @@ from typing import Any
 
 from benchmarks.routing import routing_rows
 from minicl.evaluation.compare import read_results
-from minicl.files import write_file
+from minicl.utils.files import write_file
 
 Scores = dict[str, dict[str, Any]]  # by the flags of a run, so that a changed budget hides the old scores
 ROOT = Path(__file__).parents[1]

@@ -62,7 +62,7 @@ def best_products() -> dict[str, float]:
 
 def shuffled_examples(task: str, data: Path) -> list[Any]:
     from minicl.data.loading import DataOptions, find_task, load_task
-    from minicl.seeds import shuffled
+    from minicl.utils.seeds import shuffled
 
     train = load_task(find_task(task, data), DataOptions()).train
     return [train[index] for index in shuffled(len(train), "speed")]

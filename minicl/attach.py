@@ -13,7 +13,8 @@ from .adapters.statistics import Moment, Recorder, TaskData
 from .adapters.subspace import Memory
 from .messages import MiniclError
 from .methods import Method, make_method
-from .settings import AdapterSettings, as_list
+from .settings import AdapterSettings
+from .utils.options import as_list
 
 
 @contextmanager

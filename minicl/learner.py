@@ -8,22 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .data.encoding import Pair
+from .checkpoint import export
+from .checkpoint.folder import Manifest, RunFolder
+from .checkpoint.official import official_tasks, read_official
 from .data.finding import match_name
 from .data.task import Example, Task, as_examples
-from .evaluation.generation import generate, mean_score
-from .evaluation.metrics import warn_about_labels
+from .data.tokenizing import Pair
+from .engine.distributed import Distributed
+from .engine.network import Network, open_model
+from .generation.generate import generate, mean_score
 from .messages import MiniclError, warn
 from .methods import DEFAULT_METHOD, Method
-from .network import Network, open_model
-from .runs import export
-from .runs.folder import Manifest, RunFolder
-from .runs.official import official_tasks, read_official
+from .metrics.scores import warn_about_labels
 from .settings import Decoding, Settings, Training
-from .training.lesson import join, prepare
-from .training.loop import Trainer
+from .training.prepare import join, prepare
 from .training.privacy import make_trainer, refuse_idle_privacy, total_budget
-from .world import World
+from .training.trainer import Trainer
 
 DEFAULT_MODEL = "google/flan-t5-small"
 Folder = str | os.PathLike
@@ -42,9 +42,9 @@ class Learner:
         distributed: bool = False,
         **options: Any,
     ) -> None:
-        self.settings, world = Settings.of(options), World(distributed)
-        world.device(self.settings.device)  # NCCL must know it before the first message
-        self.network = Network(open_model(model, world), method, self.settings, world)
+        self.settings, dist = Settings.of(options), Distributed(distributed)
+        dist.device(self.settings.device)  # NCCL must know it before the first message
+        self.network = Network(open_model(model, dist), method, self.settings, dist)
         self.adapters = self.network.adapters
         is_folder = os.path.isdir(os.path.expanduser(model))
         self.model = os.path.abspath(os.path.expanduser(model)) if is_folder else str(model)
@@ -135,7 +135,7 @@ class Learner:
                     run.remove_outputs()
                 run.commit(self._describe() | {"state": self._put_state(run)})
 
-        self.network.world.on_main(write)
+        self.network.dist.on_main(write)
 
     @classmethod
     def load(
@@ -183,7 +183,7 @@ class Learner:
             raise MiniclError(f"{folder} is no official checkpoint: it has no folder like 1-TASK/saved_weights.")
         names = [name for name, _ in tasks]
         count = len(names) if after is None else find_name(after, names) + 1
-        is_t5 = open_model(model, World()).is_t5
+        is_t5 = open_model(model, Distributed()).is_encoder_decoder
         method, found, state = read_official([path for _, path in tasks[:count]], is_t5)
         learner = cls(model, method, lora_alpha=lora_alpha, **found | options)
         try:
@@ -195,11 +195,11 @@ class Learner:
 
     def export_peft(self, folder: Folder) -> None:
         """All branches as one adapter that `peft` loads. For methods without gates."""
-        self.network.world.on_main(lambda: export.export_peft(self.network, self.model, Path(folder).expanduser()))
+        self.network.dist.on_main(lambda: export.export_peft(self.network, self.model, Path(folder).expanduser()))
 
     def merge(self, folder: Folder) -> None:
         """A plain model folder with the branches added into the weights. For methods without gates."""
-        self.network.world.on_main(lambda: export.merge(self.network, Path(folder).expanduser()))
+        self.network.dist.on_main(lambda: export.merge(self.network, Path(folder).expanduser()))
 
     def _require_idle(self) -> None:
         if self.adapters.lora.task_count != len(self.tasks):
@@ -236,7 +236,7 @@ class Learner:
         return base | method | {"tasks": list(self.tasks), "privacy": list(self.privacy)}
 
     def _check_base(self, manifest: Manifest) -> None:
-        if self.network.world.on_main(lambda: self.network.files.fingerprint) != manifest["model_fingerprint"]:
+        if self.network.dist.on_main(lambda: self.network.files.fingerprint) != manifest["model_fingerprint"]:
             raise MiniclError(
                 f"The weights of {self.model} are not those that the run was trained on ({manifest['model']}, as it "
                 "was then). Give the original model with --model."
@@ -259,7 +259,7 @@ class Learner:
         def read() -> dict[str, Tensor]:
             return run.get_tensors(state["weights"]) | (run.get_tensors(state["memory"]) if state["memory"] else {})
 
-        tensors = self.network.world.on_main(read)
+        tensors = self.network.dist.on_main(read)
         for name, rows in self.network.new_rows.items():
             rows.copy_(tensors.pop(f"vocabulary.{name}", rows))
         self.adapters.load_state_dict(tensors, with_memory=bool(state["memory"]))

@@ -1,74 +1,12 @@
 """Every setting, with its default, its limits and its help. Each is a keyword in Python and a flag of the same name."""
 
-import difflib
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 from .messages import MiniclError
+from .utils.options import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, TWO_OR_MORE, Options, option
 
-Limit = tuple[str, Callable[[Any], bool]]
-POSITIVE: Limit = ("above 0", lambda value: value > 0)
-NOT_NEGATIVE: Limit = ("of 0 or more", lambda value: value >= 0)
-TWO_OR_MORE: Limit = ("of 2 or more", lambda value: value >= 2)
-BELOW_ONE: Limit = ("from 0 to below 1", lambda value: 0 <= value < 1)
-SHARE: Limit = ("above 0 and at most 1", lambda value: 0 < value <= 1)
-KINDS = {int: (Integral, "a whole number"), float: (Real, "a number"), str: (str, "text"), bool: (bool, "a boolean")}
-Self = TypeVar("Self", bound="Options")
-
-
-def option(default: Any, kind: type, help: str, limit: Limit | None = None, **traits: Any) -> Any:
-    """Traits: `choices`; `many`, for one value or a list; `local`, for what a run neither saves nor compares."""
-    return field(default=default, metadata={"kind": kind, "help": help, "limit": limit, **traits})
-
-
-def checked(name: str, value: Any, about: Mapping[str, Any]) -> Any:
-    kind, (family, expected) = about["kind"], KINDS[about["kind"]]
-    is_valid = isinstance(value, family) and isinstance(value, bool) == (kind is bool)
-    if is_valid and kind is float:
-        is_valid = math.isfinite(value)
-    if about["limit"]:
-        expected, is_valid = f"{expected} {about['limit'][0]}", is_valid and about["limit"][1](value)
-    if "choices" in about:
-        expected, is_valid = f"one of {', '.join(about['choices'])}", is_valid and value in about["choices"]
-    if not is_valid:
-        raise MiniclError(f"{name} ({flag(name)}) must be {expected}, not {value!r}.")
-    return kind(value)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-@dataclass(frozen=True)
-class Options:
-    def __post_init__(self) -> None:
-        for entry in fields(self):
-            value = getattr(self, entry.name)
-            if entry.metadata.get("many") and isinstance(value, list | tuple) and value:
-                value = [checked(entry.name, item, entry.metadata) for item in value]
-            elif value is not None or entry.default is not None:
-                value = checked(entry.name, value, entry.metadata)
-            object.__setattr__(self, entry.name, value)
-
-    @classmethod
-    def of(cls: type[Self], values: Mapping[str, Any]) -> Self:
-        names = [entry.name for entry in fields(cls)]
-        for name in values:
-            if name not in names:
-                close = difflib.get_close_matches(name, names, 1)
-                hint = f"Did you mean {close[0]}?" if close else f"The options here are {', '.join(names)}."
-                raise MiniclError(f"Unknown option {name!r}. {hint}")
-        return cls(**values)
-
-    @classmethod
-    def among(cls: type[Self], values: Mapping[str, Any]) -> Self:
-        return cls(**{entry.name: values[entry.name] for entry in fields(cls) if entry.name in values})
-
-    def saved(self) -> dict[str, Any]:
-        return {entry.name: getattr(self, entry.name) for entry in fields(self) if not entry.metadata.get("local")}
+RULES = 2  # of reading, tokenising and scoring. A task keeps those that it was learned under.
 
 
 @dataclass(frozen=True)
@@ -96,6 +34,9 @@ class Settings(AdapterSettings):
     max_source_length: int = option(512, int, "tokens of a prompt", TWO_OR_MORE)
     max_target_length: int = option(50, int, "tokens of an answer", TWO_OR_MORE)
     special_tokens: bool = option(False, bool, "read text that spells a special token as that token")
+    chat: str = option("auto", str, "the chat template; auto: for conversations", choices=("auto", "on", "off"))
+    rules: int = option(RULES, int, "the version of the rules of tokenising", hidden=True)
+    quantize: str | None = option(None, str, "keep the frozen weights in 4 bits", choices=("nf4",))
     dropout: float | None = option(None, float, "overrides the backbone's dropout", BELOW_ONE)
     precision: str = option("auto", str, "of the backbone's arithmetic", choices=("auto", "fp32", "bf16", "fp16"))
     device: str | None = option(None, str, "cpu, cuda or cuda:N (default: a GPU if there is one)", local=True)
@@ -143,10 +84,6 @@ class Decoding(Options):
             object.__setattr__(self, "temperature", 1.0)
         if self.temperature and self.num_beams > 1:
             raise MiniclError("Beam search does not sample. Give num_beams, or temperature, top_k and top_p.")
-
-
-def as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def paper_preset(is_t5: bool, layouts: set[str | None]) -> dict[str, Any]:

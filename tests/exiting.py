@@ -7,26 +7,26 @@ from importlib import import_module
 import torch
 
 from minicl import MiniclError, cli
-from minicl.world import World
+from minicl.engine.distributed import Distributed
 
 
-def fail_on_second(values, world):
-    if world.rank == 1:
+def fail_on_second(values, dist):
+    if dist.rank == 1:
         raise MiniclError("Only here.")
-    world.gather(None)
+    dist.all_gather(None)
 
 
 def exit_before_other_threads_run(last_message):
     """As on a busy machine, where gloo's threads may free a message long after it has arrived."""
-    world = World(distributed=True)
+    dist = Distributed(distributed=True)
     import_module("torch.distributed.nn")  # holds the default group for good; checkpointing and FSDP import it
-    world.gather(None)
+    dist.all_gather(None)
     for thread in map(int, os.listdir("/proc/self/task")):
         os.sched_setaffinity(thread, {min(os.sched_getaffinity(0))})
         if thread != os.getpid():
             os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
     sys.setswitchinterval(10)
-    getattr(world, last_message)(torch.ones(3) if last_message == "add_up" else list)
+    getattr(dist, last_message)(torch.ones(3) if last_message == "all_reduce" else list)
 
 
 if sys.argv[1] == "error":

@@ -6,8 +6,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from minicl import download as downloading
-from minicl.hub import WEIGHTS
+from minicl.hub import download as downloading
+from minicl.hub.repository import WEIGHTS
 
 MODEL, COMMIT, NEXT_COMMIT = "org/tiny", "a" * 40, "b" * 40
 FILES = {

@@ -23,7 +23,7 @@ def reference_nll(reference, pairs):
 
 
 def reference_answers(reference, learner, pairs, **options):
-    answers, stop_ids = [], list(dict.fromkeys(learner.network.backbone.stop_ids + options.pop("stop_ids", [])))
+    answers, stop_ids = [], list(dict.fromkeys(learner.network.encoder.stop_ids + options.pop("stop_ids", [])))
     for prompt, _ in pairs:
         ids = torch.tensor([[*prompt]])
         new = reference.generate(

@@ -10,7 +10,7 @@ import warnings
 
 import pytest
 
-from minicl.data import decoding
+from minicl.data import text as decoding
 from minicl.data.loading import DataOptions, load_task
 from minicl.data.records import MOST_DEPTH
 from minicl.data.tables import MOST_ROWS_ABOVE_HEADER

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from minicl import Learner
 from minicl.cli import main
 from minicl.settings import Training
-from minicl.training.lesson import prepare
+from minicl.training.prepare import prepare
 from minicl.training.privacy import make_trainer
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -163,7 +163,7 @@ def exits(way):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
-@pytest.mark.parametrize("last_message", ["gather", "on_main", "add_up"])
+@pytest.mark.parametrize("last_message", ["all_gather", "on_main", "all_reduce"])
 def test_exiting_right_after_a_message_does_not_abort(last_message):
     found = exits(last_message)
     assert [status for _, status in found] == [0, 0], found

@@ -1,9 +1,9 @@
 import pytest
 from fake_hub import FILES, contents, fake_hub
 
-from minicl import download as downloading
-from minicl.download import download
-from minicl.hub import WEIGHTS
+from minicl.hub import download as downloading
+from minicl.hub.download import download
+from minicl.hub.repository import WEIGHTS
 from minicl.messages import MiniclError
 
 

@@ -8,7 +8,7 @@ from oracle import load_reference, reference_nll
 from tiny import make_model, make_pairs, run_cli, train_flags, trained
 
 from minicl import Learner, MiniclError
-from minicl.runs import export
+from minicl.checkpoint import export
 
 PROMPTS, ANSWERS = zip(*make_pairs("pets", 3), *make_pairs("farm", 3))
 

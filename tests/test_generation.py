@@ -7,7 +7,7 @@ from tiny import make_pairs, trained
 
 from minicl import Learner, MiniclError, MiniclWarning, Task
 from minicl.data.task import Example
-from minicl.evaluation.search import draw
+from minicl.generation.search import draw
 from minicl.settings import Decoding
 
 PROMPTS = [prompt for name in ("pets", "farm") for prompt, _ in make_pairs(name, 3)] + ["", "the dog " * 30]

@@ -91,5 +91,5 @@ def test_a_shared_prefix_is_computed_once(llama):
     learner, tokens = trained(llama, "olora"), []
     pairs = learner._encode(*zip(*[("the lazy dog " * 9 + prompt, answer) for prompt, answer in make_pairs("pets", 5)]))
     learner.network.backbone.model.layers[0].register_forward_hook(lambda _, inputs, y: tokens.append(len(y)))
-    assert_close(learner.network.token_losses(pairs, None), learner.network.token_losses(pairs, None, shortcuts=False))
+    assert_close(learner.network.token_losses(pairs, None), learner.network.token_losses(pairs, None, all_tokens=True))
     assert tokens[0] < tokens[1] / 2

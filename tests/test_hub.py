@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from fake_hub import COMMIT, FILES, MODEL, NEXT_COMMIT, contents, fake_hub
 
-from minicl.hub import INDEX, WEIGHTS, cache_folder, resolve_model
+from minicl import Learner
+from minicl.hub.repository import INDEX, WEIGHTS, cache_folder, resolve_model
 from minicl.messages import MiniclError
 
 
@@ -124,7 +125,7 @@ def test_damaged_bytes_never_enter_the_cache(hub, name):
 def test_other_architectures_are_refused_before_the_weights(hub, config, message):
     hub.files["config.json"] = json.dumps(config).encode()
     with pytest.raises(MiniclError, match=message):
-        resolve_model(MODEL)
+        Learner(MODEL)
     assert all(path.endswith("/config.json") for _, path, _ in hub.seen)
 
 
@@ -212,7 +213,7 @@ def test_abandoned_parts_are_removed(hub):
 @pytest.mark.skipif(os.name == "nt", reason="there is no lock on Windows")
 def test_two_processes_share_one_download(hub):
     hub.faults[WEIGHTS] = ["cut"]  # the pause before the second try keeps the first process busy
-    processes = [run_python(f"from minicl.hub import *; print(resolve_model({MODEL!r}))") for _ in range(2)]
+    processes = [run_python(f"from minicl.hub.repository import *; print(resolve_model({MODEL!r}))") for _ in range(2)]
     first, second = (process.communicate(timeout=120)[0].decode().strip() for process in processes)
     assert [process.returncode for process in processes] == [0, 0]
     assert first == second and contents(Path(first)) == FILES

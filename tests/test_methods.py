@@ -67,7 +67,7 @@ def test_statistics_cover_real_tokens_however_they_are_batched(model):
     for name, layer in learner.adapters.lora.projections.items():
         layer.register_forward_pre_hook(lambda _, inputs, name=name: rows[name].append(inputs[0].detach().double()))
     for pair in pairs:
-        network.states([pair], None, shortcuts=False)
+        network.states([pair], None, all_tokens=True)
     assert len(moments) < len(rows)
     for moment in moments:
         for x in (torch.cat(rows[name]) for name in moment.readers):

@@ -5,9 +5,9 @@ import warnings
 import pytest
 
 from minicl.evaluation.matrix import display_width, format_matrix, format_scores, summarize
-from minicl.evaluation.metrics import ascii_words, in_other_script, score, warn_about_labels
-from minicl.evaluation.stemmer import DERIVING_SUFFIXES, DOUBLE_SUFFIXES, stem
 from minicl.messages import MiniclError, MiniclWarning
+from minicl.metrics.scores import ascii_words, in_other_script, score, warn_about_labels
+from minicl.metrics.stemmer import DERIVING_SUFFIXES, DOUBLE_SUFFIXES, stem
 
 
 @pytest.fixture(scope="module")

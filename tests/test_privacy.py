@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from minicl import Learner, MiniclError, OLoRA, Task
 from minicl.settings import Training
 from minicl.training.accountant import epsilon
-from minicl.training.lesson import prepare
+from minicl.training.prepare import prepare
 from minicl.training.privacy import make_trainer
 
 

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 from tiny import ROOT, edit_weights, make_model, make_task, outcome, read_lines, run_cli, train_flags, trained
 
 from minicl import Learner, MiniclError
-from minicl.runs.folder import RunFolder
-from minicl.training.loop import Trainer
+from minicl.checkpoint.folder import RunFolder
+from minicl.training.trainer import Trainer
 
 SAVED_RUNS = Path(__file__).parent / "saved_runs"
 

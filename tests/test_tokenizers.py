@@ -15,7 +15,7 @@ from tokenizer_samples import (
 )
 
 from minicl.data.loading import load_task
-from minicl.hub import resolve_model
+from minicl.hub.repository import resolve_model
 from minicl.messages import MiniclError
 from minicl.tokenizers import byte_level, load_tokenizer
 

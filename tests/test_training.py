@@ -10,7 +10,7 @@ from tiny import assert_same_state, edit_weights, make_model, make_pairs, make_t
 from minicl import GainLoRA, IncLoRA, Learner, MiniclError, MiniclWarning, OLoRA, Task
 from minicl.models.loading import ModelFiles
 from minicl.models.placement import choose_precision, default_token_budget
-from minicl.training import loop
+from minicl.training import trainer as loop
 
 
 def losses(model, method="gainlora_olora", learn=None, **options):

@@ -10,25 +10,25 @@ from safetensors.torch import save_file
 
 from minicl.cli.commands import evaluate, train
 from minicl.cli.flags import make_parser
+from minicl.engine.distributed import Distributed
+from minicl.experiment.stopping import Stopped
 from minicl.learner import Learner
-from minicl.runs.stopping import Stopped
-from minicl.training.loop import Trainer
 from minicl.training.privacy import PrivateTrainer
-from minicl.world import World
+from minicl.training.trainer import Trainer
 
-world, finish, take_step = World(distributed=True), Learner._finish, Trainer.take_step
+dist, finish, take_step = Distributed(distributed=True), Learner._finish, Trainer.take_step
 
 
 def finish_and_record(learner, trainer):
     finish(learner, trainer)
-    save_file(learner.adapters.state_dict(), f"{values['out']}.rank{world.rank}")
+    save_file(learner.adapters.state_dict(), f"{values['out']}.rank{dist.rank}")
     weights = [weight for block in learner.network.backbone.blocks() for weight in block.parameters()]
     held = sum(getattr(weight, "_local_tensor", weight).numel() for weight in weights)
-    Path(f"{values['out']}.share{world.rank}").write_text(str(held / sum(weight.numel() for weight in weights)))
+    Path(f"{values['out']}.share{dist.rank}").write_text(str(held / sum(weight.numel() for weight in weights)))
 
 
 def step_or_stop(trainer):
-    if values["out"].endswith("stopped") and (trainer.name, trainer.at.step, world.rank) == ("farm", 1, 1):
+    if values["out"].endswith("stopped") and (trainer.name, trainer.at.step, dist.rank) == ("farm", 1, 1):
         os.kill(os.getpid(), signal.SIGTERM)
     if isinstance(trainer, PrivateTrainer) and not trainer.at.step and trainer.task == 0:
         record_private_gradient(trainer)
@@ -41,13 +41,13 @@ def record_private_gradient(trainer):
         trainer.budget["noise_multiplier"] = multiplier
         trainer.compute_gradient(batch)
         found[name] = trainer.optimizer.gradient.clone()
-    save_file(found, f"{values['out']}.gradient{world.rank}")
+    save_file(found, f"{values['out']}.gradient{dist.rank}")
 
 
 Learner._finish, Trainer.take_step = finish_and_record, step_or_stop
 for flags in json.loads(Path(sys.argv[1]).read_text()):
     values = vars(make_parser().parse_args(flags))
     try:
-        {"train": train, "eval": evaluate}[values.pop("command")](values, world)
+        {"train": train, "eval": evaluate}[values.pop("command")](values, dist)
     except Stopped:
         print("stopped", flush=True)

@@ -12,7 +12,7 @@ from ..messages import MiniclError
 from ..models.layers import Linear
 from ..models.packing import Routing
 from ..models.products import product
-from ..seeds import derive_seed
+from ..utils.seeds import derive_seed
 
 
 class Branches(nn.Module):

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from ..engine.distributed import Distributed
+from ..experiment.stopping import Stopped, handling, stop_now
 from ..messages import MiniclError, MiniclWarning, log
-from ..runs.stopping import Stopped, handling, stop_now
-from ..world import World
 from .commands import evaluate, train
 from .flags import make_parser
 
@@ -57,28 +57,28 @@ def leave_dead_run() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     values = vars(make_parser().parse_args(arguments))
-    world = World(distributed=True)
-    status = run_command(values, world)
-    if world.left_alone:
+    dist = Distributed(distributed=True)
+    status = run_command(values, dist)
+    if dist.left_alone:
         sys.stdout.flush()
         os._exit(status)  # the heartbeat still runs, and would abort Python's own shutdown
     return status
 
 
-def run_command(values: dict[str, Any], world: World) -> int:
+def run_command(values: dict[str, Any], dist: Distributed) -> int:
     command = {"train": train, "eval": evaluate}[values.pop("command")]
     try:
-        with speaking(world.is_main), handling(stop_now), world.heartbeat(leave_dead_run):
-            command(values, world)
+        with speaking(dist.is_main), handling(stop_now), dist.heartbeat(leave_dead_run):
+            command(values, dist)
     except (MiniclError, OSError) as error:
-        if world.is_main or world.left_alone:
-            say(f"error: {error}" if world.is_main else f"error in process {world.rank}: {error}")
+        if dist.is_main or dist.left_alone:
+            say(f"error: {error}" if dist.is_main else f"error in process {dist.rank}: {error}")
         return 1
     except (torch.OutOfMemoryError, MemoryError):
         say("error: Out of memory. Lower --token-budget, or add --grad-checkpointing or --shard. No result changes.")
         return 1
     except Stopped as stop:
-        if world.is_main:
+        if dist.is_main:
             say("Stopped." + " The same command resumes from the last checkpoint." * (command is train))
         return 128 + stop.number
     return 0

@@ -6,50 +6,51 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from ..checkpoint.folder import RunFolder
+from ..checkpoint.official import official_tasks
 from ..data.finding import match_name
 from ..data.loading import cut_down
 from ..data.task import Task
+from ..engine.distributed import Distributed
 from ..evaluation.compare import compare_runs
 from ..evaluation.matrix import format_scores
+from ..experiment.plan import data_options, open_task, stored_task
+from ..experiment.run import Run
 from ..learner import Learner
 from ..messages import MiniclError, log, warn
-from ..runs.folder import RunFolder
-from ..runs.official import official_tasks
-from ..runs.plan import data_options, open_task, stored_task
-from ..runs.sequence import Run
-from ..settings import Decoding, as_list, flag
-from ..world import World
+from ..settings import Decoding
+from ..utils.options import as_list, flag
 from .flags import EVAL_SETTINGS
 
 READING_FLAGS = {"input_field", "output_field", "instruction", "template", "no_instruction", "one_reference"}
 
 
-def train(values: dict[str, Any], world: World) -> None:
+def train(values: dict[str, Any], dist: Distributed) -> None:
     with ExitStack() as stack:
-        run = Run(values, world, stack)
+        run = Run(values, dist, stack)
         if not run.plan.dry_run:
             run.execute()
             log.info(f"The run is in {run.folder.path}. Open {run.folder.path / 'report.html'} to look at it.")
-        elif world.is_main:
+        elif dist.is_main:
             for task in run.tasks:
                 example = (task.test if run.is_private else task.train or task.test)[0]
                 print(f"=== {task!r}\n{example.prompt}\n--- answer\n{example.answers[0]}\n")
             log.info("All checks passed. Nothing was written.")
 
 
-def evaluate(values: dict[str, Any], world: World) -> None:
+def evaluate(values: dict[str, Any], dist: Distributed) -> None:
     table: str | None
     if len(values["runs"]) > 1 or "format" in values:
         if others := values.keys() - {"runs", "format", "json"}:
             raise MiniclError(f"{flag(min(others))} is for one run. A comparison reads the runs' saved scores.")
         table = compare_runs(values["runs"], "json" if "json" in values else values.get("format", "text"))
     else:
-        table = use_run(RunFolder(values["runs"][0]), values, world)
-    if world.is_main and table is not None:
+        table = use_run(RunFolder(values["runs"][0]), values, dist)
+    if dist.is_main and table is not None:
         print(table.encode(errors="replace").decode())
 
 
-def use_run(folder: RunFolder, values: dict[str, Any], world: World) -> str | None:
+def use_run(folder: RunFolder, values: dict[str, Any], dist: Distributed) -> str | None:
     if values.keys() & {"prompt", "export_peft", "merge"} and (unused := values.keys() & {"data", *READING_FLAGS}):
         raise MiniclError(f"{flag(min(unused))} is for scoring files. --prompt takes the whole prompt, as it is.")
     decoding, learner = vars(Decoding.among(values)), open_learner(folder, values)
@@ -65,7 +66,7 @@ def use_run(folder: RunFolder, values: dict[str, Any], world: World) -> str | No
         names = learner.tasks if len(gates) == len(learner.tasks) else ["all tasks"]
         log.info("gates: " + (", ".join(f"{name} {gate:.3f}" for name, gate in zip(names, gates)) or "none"))
         return json.dumps({"answer": answer, "gates": gates}) if "json" in values else answer
-    tasks = world.on_main(lambda: tasks_to_score(folder, learner, values))
+    tasks = dist.on_main(lambda: tasks_to_score(folder, learner, values))
     scores = {task.name: learner.evaluate(task, **decoding) for task in tasks}
     return json.dumps({"scores": scores, "ap": fmean(scores.values())}) if "json" in values else format_scores(scores)
 

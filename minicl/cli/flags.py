@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from ..data.task import METRICS
+from ..data.options import DataOptions
 from ..evaluation.compare import FORMATS
-from ..runs.plan import Plan
-from ..settings import Decoding, Options, Settings, Training, flag
+from ..experiment.plan import Plan
+from ..settings import Decoding, Settings, Training
+from ..utils.options import Options, flag
 from ..version import __version__
 
 EVAL_SETTINGS = (
@@ -45,7 +46,7 @@ def add_options(parser: Parser, title: str, options: type[Options], only: Collec
     group = parser.add_argument_group(title)
     for entry in fields(options):
         about, is_shown = entry.metadata, entry.default is not None and only is None
-        if only is not None and entry.name not in only:
+        if about.get("hidden") or (only is not None and entry.name not in only):
             continue
         if about["kind"] is bool:
             group.add_argument(flag(entry.name), action="store_true", help=about["help"])
@@ -57,19 +58,6 @@ def add_options(parser: Parser, title: str, options: type[Options], only: Collec
         group.add_argument(flag(entry.name), type=kind, metavar="|".join(about.get("choices", [name])), help=text)
 
 
-def add_data_options(parser: Parser) -> None:
-    add = parser.add_argument_group("reading data").add_argument
-    add("--input-field", metavar="NAME", help="the field or column with the input")
-    add("--output-field", metavar="NAME", help="the field or column with the answer")
-    add("--instruction", metavar="TEXT", help="goes before every input")
-    add("--template", metavar="TEXT", help="the prompt, with fields as {name}")
-    add("--no-instruction", action="store_true", help="benchmark prompts without the definition")
-    add("--metric", choices=METRICS, help="default: exact match for a few distinct answers, else ROUGE-L")
-    add("--one-reference", action="store_true", help="score against one seeded answer, not the best of all")
-    add("--max-train", type=int, metavar="N", help="examples per task, a seeded sample")
-    add("--max-test", type=int, metavar="N", help="examples per task, a seeded sample")
-
-
 def make_parser() -> Parser:
     parser = Parser(prog="minicl", description="Continual learning with LoRA on T5 and LLaMA.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -79,7 +67,7 @@ def make_parser() -> Parser:
     add_options(train, "the run", Plan)
     add_options(train, "training", Training)
     add_options(train, "model and method", Settings)
-    add_data_options(train)
+    add_options(train, "reading data", DataOptions)
 
     about = "Scores a run again, answers a prompt, exports a run, or compares several."
     evaluate = commands.add_parser("eval", help="use runs", description=about, usage="%(prog)s RUN [RUN ...] [flags]")
@@ -94,7 +82,7 @@ def make_parser() -> Parser:
     action("--export-peft", metavar="DIR", help="write an adapter for peft")
     action("--merge", metavar="DIR", help="write a plain model folder")
     add_options(evaluate, "other data", Plan, ("data", "tasks"))
-    add_data_options(evaluate)
+    add_options(evaluate, "reading data", DataOptions)
     add_options(evaluate, "generation", Decoding)
     add_options(evaluate, "model (default: as in the run)", Settings, EVAL_SETTINGS)
     return parser

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable
 
-from ..seeds import shuffled
+from ..utils.seeds import shuffled
 from .task import Task
 
 TRAIN, TEST = 240, 60

@@ -5,9 +5,9 @@ import os
 from functools import partial
 from pathlib import Path
 
-from ..download import download
-from ..files import write_file
+from ..hub.download import download
 from ..messages import MiniclError
+from ..utils.files import write_file
 from .benchmarks import LABELS_FILE, ORDERS
 from .published import BASE_URL, HASHES
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..messages import MiniclError, warn
 from .benchmarks import LABELS_FILE
-from .decoding import FOREIGN_SUFFIXES
+from .text import FOREIGN_SUFFIXES
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 SPLIT_OF_STEM = {"train": "train", "test": "test", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev"}

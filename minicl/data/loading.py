@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..messages import MiniclError, warn
-from ..seeds import derive_seed, sample
+from ..utils.seeds import derive_seed, sample
 from .benchmarks import METRIC_OF_LAYOUT
 from .finding import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, split_of, task_name
 from .options import DataOptions
@@ -44,7 +44,7 @@ def load_task(path: Path, options: DataOptions = DEFAULTS, *, need_train: bool =
     if "test" not in files:
         splits["train"], splits["test"] = hold_out(splits["train"], path, options.seed)
     metric = options.metric or METRIC_OF_LAYOUT.get(layout or "")
-    task = Task(task_name(path), **splits, metric=metric, layout=layout, held_out="test" not in files)
+    task = Task(task_name(path), **splits, metric=metric, layout=layout, held_out="test" not in files, options=options)
     cut_down(task, options)
     return task
 

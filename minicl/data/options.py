@@ -3,38 +3,26 @@
 from dataclasses import dataclass
 
 from ..messages import MiniclError
-from .task import METRICS
+from ..metrics.scores import METRICS
+from ..settings import RULES
+from ..utils.options import NOT_BLANK, POSITIVE, Options, option
 
 
 @dataclass(frozen=True)
-class DataOptions:
-    input_field: str | None = None
-    output_field: str | None = None
-    instruction: str | None = None
-    template: str | None = None
-    no_instruction: bool = False
-    metric: str | None = None
-    max_train: int | None = None
-    max_test: int | None = None
-    one_reference: bool = False
-    seed: int = 0
+class DataOptions(Options):
+    input_field: str | None = option(None, str, "the field or column with the input", NOT_BLANK)
+    output_field: str | None = option(None, str, "the field or column with the answer", NOT_BLANK)
+    instruction: str | None = option(None, str, "goes before every input", NOT_BLANK)
+    template: str | None = option(None, str, "the prompt, with fields as {name}", NOT_BLANK)
+    no_instruction: bool = option(False, bool, "benchmark prompts without the definition")
+    metric: str | None = option(None, str, "default: exact match for labels, else ROUGE-L", choices=METRICS)
+    max_train: int | None = option(None, int, "examples per task, a seeded sample", POSITIVE)
+    max_test: int | None = option(None, int, "examples per task, a seeded sample", POSITIVE)
+    one_reference: bool = option(False, bool, "score against one seeded answer, not the best of all")
+    seed: int = option(0, int, "fixes samples and held-out parts", hidden=True)
+    rules: int = option(RULES, int, "the version of the rules of reading and scoring", hidden=True)
 
     def __post_init__(self) -> None:
-        def require(name: str, holds: bool, expected: str) -> None:
-            if not holds:
-                raise MiniclError(f"--{name.replace('_', '-')} must be {expected}, not {getattr(self, name)!r}.")
-
-        for name in ("input_field", "output_field", "instruction", "template"):
-            text = getattr(self, name)
-            require(name, text is None or (isinstance(text, str) and bool(text.strip())), "some text")
-            # Bytes that are not valid in the terminal's encoding reach Python as surrogates, which no tokenizer takes.
-            require(name, not any("\ud800" <= letter <= "\udfff" for letter in text or ""), "valid Unicode")
-        for name in ("max_train", "max_test"):
-            count = getattr(self, name)
-            require(name, count is None or (type(count) is int and count > 0), "a whole number above 0")
-        for name in ("no_instruction", "one_reference"):
-            require(name, isinstance(getattr(self, name), bool), "True or False")
-        require("metric", self.metric is None or self.metric in METRICS, " or ".join(METRICS))
-        require("seed", type(self.seed) is int, "a whole number")
+        super().__post_init__()
         if self.instruction and self.no_instruction:
             raise MiniclError("--instruction and --no-instruction contradict each other. Give one of them.")

@@ -7,12 +7,12 @@ from typing import TypeVar
 
 from ..messages import MiniclError, warn
 from .benchmarks import LABELS_FILE, PROMPTS, layout_of_instances
-from .decoding import fault, read_text
 from .options import DataOptions
 from .prompts import Recipe, as_text, candidate_pairs, choose_recipe, flatten_chat
 from .records import Record, as_records, parse_json, unwrap
 from .tables import read_table
 from .task import Example
+from .text import fault, read_text
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 PARTS_OF_PROMPTS = {"context", "passage", "instruction", "input"}  # fields that are rarely meant to be left out

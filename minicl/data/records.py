@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .decoding import fault
+from .text import fault
 
 MOST_DEPTH = 100
 REPEATED = object()  # stands for the value of a field that a record names twice

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..messages import MiniclError, warn
-from .decoding import fault
 from .records import Record, field_name
+from .text import fault
 
 DELIMITERS = ",\t;|"
 MOST_ROWS_ABOVE_HEADER = 50

@@ -4,12 +4,12 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from ..messages import MiniclError
-
-METRICS = ("exact_match", "rouge_l")
-MOST_LABELS = 20
+from ..metrics.scores import METRICS, MOST_LABELS, score, warn_about_labels
+from .options import DataOptions
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +18,8 @@ class Example:
     answers: tuple[str, ...]
     # Where the input lies in the prompt, in characters. Only that part is cut from a long prompt.
     input_span: tuple[int, int] | None = None
+    # A conversation's (role, content) turns before the answer. `prompt` is then the same as plain text.
+    messages: tuple[tuple[str, str], ...] | None = None
 
 
 class Task:
@@ -38,12 +40,14 @@ class Task:
         metric: str | None = None,
         layout: str | None = None,
         held_out: bool = False,
+        options: DataOptions | None = None,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise MiniclError(f"A task's name must be a non-empty string, not {name!r}.")
         if metric is not None and metric not in METRICS:
             raise MiniclError(f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}.")
         self.name, self.layout, self.held_out = name, layout, held_out
+        self.options = options or DataOptions()
         self.train = as_examples(train, f"Task {name!r}, train")
         self.test = as_examples(test, f"Task {name!r}, test")
         self.dev = as_examples(dev, f"Task {name!r}, dev")
@@ -58,6 +62,30 @@ class Task:
         if not examples:
             raise MiniclError(f"The {split} split of task {self.name!r} is empty. Give it at least one example.")
         return examples
+
+    def score(self, example: Example, prediction: str) -> float:
+        return score(self.metric, prediction, example.answers)
+
+    def mean_score(self, examples: Sequence[Example], predictions: Sequence[str]) -> float:
+        return fmean(map(self.score, examples, predictions))
+
+    def warn_about_scores(self) -> None:
+        warn_about_labels(self.metric, (answer for example in self.test for answer in example.answers), self.name)
+
+    def describe(self, is_private: bool = False) -> dict[str, Any]:
+        """What a run remembers of the task, as JSON. If it is private, nothing here depends on its training data."""
+        return {"metric": self.metric, "layout": self.layout, "options": self.options.saved()}
+
+    def test_rows(self) -> list[Any]:
+        """The test split, as JSON."""
+        return [[example.prompt, example.answers, example.input_span] for example in self.test]
+
+    @classmethod
+    def restore(cls, name: str, description: dict[str, Any], test_rows: list[Any]) -> "Task":
+        """The task without its train and dev splits. It scores, and describes itself, as the original did."""
+        test = [Example(prompt, tuple(answers), span and tuple(span)) for prompt, answers, span in test_rows]
+        options = DataOptions.among(description["options"])
+        return cls(name, test=test, metric=description["metric"], layout=description["layout"], options=options)
 
     @property
     def dev_copies_test(self) -> bool:

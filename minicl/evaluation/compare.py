@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from ..files import read_json
 from ..messages import MiniclError, warn
+from ..utils.files import read_json
 from .matrix import FIGURES, format_number, format_table, printable
 
 Results = dict[str, Any]

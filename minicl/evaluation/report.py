@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..files import write_file
 from ..messages import MiniclError, warn
+from ..utils.files import write_file
 from .charts import BLUE, GREEN, Point, escape, heat_map, line_chart, round_up
 from .compare import Results, format_setting, is_number, read_results
 from .matrix import FIGURES, format_number

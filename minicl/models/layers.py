@@ -35,7 +35,7 @@ class Linear(Layer):
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
-class Table(Layer):
+class Embedding(Layer):
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
         self.weight = placeholder(rows, width)
@@ -68,11 +68,11 @@ class Backbone(nn.Module):
     cached_per_token: int  # numbers that generation keeps for a token
     stop_ids: list[int]
     dropout: float
-    lm_head: Table | None
+    lm_head: Embedding | None
     checkpointing = False
 
     @property
-    def embedding(self) -> Table:
+    def embedding(self) -> Embedding:
         return self.get_submodule(self.embedding_names[0].removesuffix(".weight"))  # type: ignore[return-value]
 
     @property
@@ -103,10 +103,10 @@ class Backbone(nn.Module):
         """How many leading tokens of these prompts need computing only once."""
         return 0
 
-    def forward(self, prompts: Sequences, answers: Sequences, gates: Tensor | None, shortcuts: bool = True) -> Tensor:
+    def forward(self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False) -> Tensor:
         """The states that predict the answers' tokens: [answer tokens, width].
 
-        Without `shortcuts`, every projection sees every token of every example.
+        With `all_tokens`, every projection sees every token of every example.
         """
         raise NotImplementedError
 

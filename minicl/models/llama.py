@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..messages import MiniclError
 from .cache import Cache
 from .kernels import attend, causal_bias, padding_bias
-from .layers import Backbone, Linear, RMSNorm, Table
+from .layers import Backbone, Embedding, Linear, RMSNorm
 from .packing import Packed, Routing, Sequences, shared_prefix
 
 
@@ -109,10 +109,10 @@ class LLaMA(Backbone):
         self.frequencies, self.context_length = rope_frequencies(config, head_size)
         self.cached_per_token = 2 * depth * self.key_heads * head_size
         self.model: Any = nn.Module()
-        self.model.embed_tokens = Table(config["vocab_size"], self.width)
+        self.model.embed_tokens = Embedding(config["vocab_size"], self.width)
         self.model.layers = nn.ModuleList(Block(config, heads, self.key_heads, head_size) for _ in range(depth))
         self.model.norm = RMSNorm(self.width, config.get("rms_norm_eps", 1e-6))
-        self.lm_head = Table(config["vocab_size"], self.width) if has_own_head else None
+        self.lm_head = Embedding(config["vocab_size"], self.width) if has_own_head else None
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.layers
@@ -134,7 +134,7 @@ class LLaMA(Backbone):
         first_wanted: list[int],
         shared: int,
         gates: Tensor | None,
-        shortcuts: bool = True,
+        all_tokens: bool = False,
         remember: Callable[[nn.Module, Tensor, Tensor], None] | None = None,
     ) -> Tensor:
         """The states of each sequence from its `first_wanted` on. The `shared` leading tokens run once for all."""
@@ -163,7 +163,7 @@ class LLaMA(Backbone):
             mixed = own.unpad(attend(own.pad(q), k, v, bias if shared else None, self.scale, rate, causal=not shared))
             return torch.cat([first, mixed]) if shared else mixed
 
-        if shortcuts:
+        if not all_tokens:
             return self._run(ids, positions, routing, mix, wanted)
         return self._run(ids, positions, routing, mix, None)[wanted]
 
@@ -175,10 +175,10 @@ class LLaMA(Backbone):
             return 0
         return shared_prefix(prompts)
 
-    def forward(self, prompts: Sequences, answers: Sequences, gates: Tensor | None, shortcuts: bool = True) -> Tensor:
+    def forward(self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False) -> Tensor:
         sequences = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers)]
-        shared = self.shareable(prompts, gates) if shortcuts else 0
-        return self._read(sequences, [len(prompt) - 1 for prompt in prompts], shared, gates, shortcuts)
+        shared = self.shareable(prompts, gates) if not all_tokens else 0
+        return self._read(sequences, [len(prompt) - 1 for prompt in prompts], shared, gates, all_tokens)
 
     def split_prompt(self, prompt: list[int]) -> tuple[list[int], list[int]]:
         return prompt[:-1], prompt

@@ -9,11 +9,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from ..files import read_json, sha256
-from ..hub import check_architecture
 from ..messages import MiniclError, warn
-from ..seeds import derive_seed
-from .layers import Backbone, Layer, Table
+from ..utils.files import read_json, sha256
+from ..utils.seeds import derive_seed
+from .layers import Backbone, Embedding, Layer
 from .llama import LLaMA
 from .t5 import T5
 
@@ -25,22 +24,36 @@ SIZE_KEY = re.compile(
 RATE_KEY = re.compile(r"dropout_rate|attention_dropout|layer_norm_epsilon|rms_norm_eps|rope_theta")
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def check_architecture(config: dict[str, Any], source: str) -> None:
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in ("t5", "llama"):
+        raise MiniclError(f"{source} has model_type {kind!r}, which is not supported. Choose a 't5' or 'llama' model.")
+    if (quantization := config.get("quantization_config")) is not None:
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise MiniclError(
+            f"{source} is quantised (quantization_config{f': {method}' if method else ''}), which is not supported. "
+            "Choose the model's fp32, bf16 or fp16 release."
+        )
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Refuses whatever can be refused without the weights."""
+    path = folder / "config.json"
     config = {key: value for key, value in read_json(path).items() if value is not None}
     for key, value in config.items():
         is_wrong_size = SIZE_KEY.fullmatch(key) and not (type(value) is int and value > 0)
         if is_wrong_size or (RATE_KEY.fullmatch(key) and not (type(value) in (int, float) and value >= 0)):
             raise MiniclError(f"{path} gives {key} as {value!r}, which is not a valid number for it.")
+    check_architecture(config, str(folder))
     return config
 
 
 class ModelFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = read_config(folder / "config.json")
-        check_architecture(self.config, str(folder))
-        self.is_t5 = self.config["model_type"] == "t5"
-        self.config.setdefault("tie_word_embeddings", self.is_t5)
+        self.config = read_config(folder)
+        self.is_encoder_decoder = self.config["model_type"] == "t5"
+        self.config.setdefault("tie_word_embeddings", self.is_encoder_decoder)
         index = folder / "model.safetensors.index.json"
         if (folder / "model.safetensors").exists():
             self.paths = [folder / "model.safetensors"]
@@ -93,9 +106,11 @@ class ModelFiles:
         return tokens
 
 
-def load_backbone(files: ModelFiles, dtype: torch.dtype, device: torch.device, trainable: bool = False) -> Backbone:
+def load_backbone(
+    files: ModelFiles, dtype: torch.dtype, device: torch.device, trainable: bool = False, quantize: str | None = None
+) -> Backbone:
     """Computes in `dtype`, except where that overflows. Trainable weights are stored in fp32."""
-    kind = T5 if files.is_t5 else LLaMA
+    kind = T5 if files.is_encoder_decoder else LLaMA
     is_tied = files.config["tie_word_embeddings"]
     # Tied tensors are saved under any one of their names, or under several.
     aliases = [name for name in (*kind.embedding_names, *[HEAD] * is_tied) if name in files.path_of]
@@ -135,7 +150,7 @@ def grow_vocabulary(backbone: Backbone, size: int, seed: int) -> dict[str, Tenso
     warn(f"The tokenizer has {size} tokens but the model only {rows} rows. Adding {size - rows} seeded rows.")
     new_rows = {}
     for name, table in backbone.named_modules():
-        if isinstance(table, Table) and table in (backbone.embedding, backbone.lm_head):
+        if isinstance(table, Embedding) and table in (backbone.embedding, backbone.lm_head):
             old = table.weight.detach()
             generator = torch.Generator().manual_seed(derive_seed(seed, "vocabulary", name))
             noise = torch.randn(size - rows, backbone.width, generator=generator).to(old.device)

@@ -3,7 +3,7 @@
 import torch
 
 from ..messages import warn
-from .layers import Backbone, Linear, Table
+from .layers import Backbone, Embedding, Linear
 from .loading import ModelFiles
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -19,7 +19,10 @@ def choose_precision(asked: str, device: torch.device, files: ModelFiles) -> str
     if torch.cuda.is_bf16_supported(including_emulation=False):
         return "bf16"
     # A model that was trained in bf16 may hold activations beyond fp16's range.
-    fits_fp16 = not files.is_t5 and "float16" in (files.config.get("dtype"), files.config.get("torch_dtype"))
+    fits_fp16 = not files.is_encoder_decoder and "float16" in (
+        files.config.get("dtype"),
+        files.config.get("torch_dtype"),
+    )
     safe = "fp16" if fits_fp16 else "fp32"
     warn(f"This GPU has no bf16. Using {safe}, which is safe for this model.")
     return safe
@@ -41,7 +44,7 @@ def shard(backbone: Backbone, device: torch.device, processes: int) -> None:
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method, share_comm_ctx
 
     mesh = init_device_mesh(device.type, (processes,))
-    tables = {module.weight for module in backbone.modules() if isinstance(module, Table)}
+    tables = {module.weight for module in backbone.modules() if isinstance(module, Embedding)}
     for block in backbone.blocks():
         fully_shard(block, mesh=mesh, reshard_after_forward=True, ignored_params=tables & set(block.parameters()))
         if hasattr(block, "remember"):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..messages import MiniclError
 from .cache import Cache
 from .kernels import attend, causal_bias, dropout, padding_bias
-from .layers import Backbone, Linear, RMSNorm, Table
+from .layers import Backbone, Embedding, Linear, RMSNorm
 from .packing import Packed, Routing, Sequences
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -129,7 +129,7 @@ class Stack(nn.Module):
         self.buckets = config.get("relative_attention_num_buckets", 32)
         self.max_distance = config.get("relative_attention_max_distance", 128)
         self.block: Any = nn.ModuleList(Block(config, is_decoder) for _ in range(depth))
-        self.first_attention.relative_attention_bias = Table(self.buckets, config["num_heads"])
+        self.first_attention.relative_attention_bias = Embedding(self.buckets, config["num_heads"])
         self.final_layer_norm = make_norm(config)
 
     @property
@@ -167,10 +167,10 @@ class T5(Backbone):
         self.cached_per_token = 2 * decoder_depth * config["num_heads"] * config["d_kv"]
         is_scaled = config.get("scale_decoder_outputs", config["tie_word_embeddings"])
         self.output_scale = self.width**-0.5 if is_scaled else 1.0
-        self.shared = Table(config["vocab_size"], self.width)
+        self.shared = Embedding(config["vocab_size"], self.width)
         self.encoder = Stack(config, config["num_layers"], is_decoder=False)
         self.decoder = Stack(config, decoder_depth, is_decoder=True)
-        self.lm_head = Table(config["vocab_size"], self.width) if has_own_head else None
+        self.lm_head = Embedding(config["vocab_size"], self.width) if has_own_head else None
 
     def blocks(self) -> Iterable[nn.Module]:
         return [*self.encoder.block, *self.decoder.block]
@@ -189,7 +189,7 @@ class T5(Backbone):
         side = Side(tokens, routing, bias if tokens.is_full else bias + padding, self.dropout_rate)
         return self._run(self.encoder, tokens.ids, side, None, None, None), Side(tokens, routing, padding)
 
-    def forward(self, prompts: Sequences, answers: Sequences, gates: Tensor | None, shortcuts: bool = True) -> Tensor:
+    def forward(self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False) -> Tensor:
         encoded, source = self._encode(prompts, gates)
         tokens = Packed([[self.start_id, *answer[:-1]] for answer in answers], self.device)
         bias = self.decoder.position_bias(tokens.width, tokens.width)  # being causal, it hides the padding too

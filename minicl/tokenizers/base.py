@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..files import read_json
 from ..messages import MiniclError
+from ..utils.files import read_json
 from .unicode import WHITE_SPACE
 
 

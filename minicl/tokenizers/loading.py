@@ -4,9 +4,9 @@ import gc
 import os
 from pathlib import Path
 
-from ..files import read_json
 from ..hub import resolve_model
 from ..messages import MiniclError
+from ..utils.files import read_json
 from .base import Tokenizer
 from .byte_level import ByteLevelTokenizer
 from .sentence_piece import SentencePieceTokenizer

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.encoding import Pair
+from ..data.tokenizing import Pair
+from ..engine.network import Network
 from ..messages import MiniclError
-from ..network import Network
 
 
 def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
@@ -37,7 +37,7 @@ def first_bad_tensor(network: Network, compute: Callable[[], Any]) -> str:
             hook.remove()
     if not bool(adapters.penalty().isfinite()):
         found.append("the method's penalty")
-    if names := [name for names in network.world.gather(found) for name in names]:
+    if names := [name for names in network.dist.all_gather(found) for name in names]:
         return names[0]
     gradients = {name: weight.grad for name, weight in adapters.trainable().items() if weight.grad is not None}
     return f"the gradient of {name}" if (name := first_not_finite(gradients)) else "the loss"

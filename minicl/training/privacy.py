@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ..adapters.lora import Branches
 from ..adapters.statistics import TaskData
-from ..data.encoding import Pair
+from ..data.tokenizing import Pair
+from ..engine.network import STAND_IN, Network
 from ..messages import MiniclError, warn
-from ..network import STAND_IN, Network
 from .accountant import epsilon, find_noise
-from .lesson import Lesson
-from .loop import Trainer
+from .prepare import PreparedTask
+from .trainer import Trainer
 
 
 def uniforms(count: int) -> np.ndarray:
@@ -33,7 +33,7 @@ def refuse_idle_privacy(options: Mapping[str, Any]) -> None:
         raise MiniclError("--dp-delta and --dp-clip do nothing without --dp-epsilon (dp_epsilon). Give that too.")
 
 
-def plan_budget(network: Network, lesson: Lesson) -> dict[str, Any]:
+def plan_budget(network: Network, lesson: PreparedTask) -> dict[str, Any]:
     """The noise that the task needs, and what it will spend. Refuses what the accounting would not cover."""
     training, method, examples = lesson.training, network.adapters.method, len(lesson.train)
     if method.reads_data or method.has_gates or method.learns_jointly or list(method.parameters()):
@@ -95,7 +95,7 @@ def example_gradients(network: Network, pairs: Sequence[Pair], task: int) -> Ten
 
     hooks = [branches.register_forward_hook(tap) for branches in network.adapters.lora]  # type: ignore[arg-type]
     try:
-        network.example_losses(pairs, task, shortcuts=False).sum().backward()  # a shared prefix would mix examples
+        network.example_losses(pairs, task, all_tokens=True).sum().backward()  # a shared prefix would mix examples
     finally:
         for hook in hooks:
             hook.remove()
@@ -103,18 +103,20 @@ def example_gradients(network: Network, pairs: Sequence[Pair], task: int) -> Ten
 
 
 class PrivateTrainer(Trainer):
-    def __init__(self, network: Network, lesson: Lesson, saved: tuple[dict, dict[str, Tensor]] | None = None) -> None:
+    def __init__(
+        self, network: Network, lesson: PreparedTask, saved: tuple[dict, dict[str, Tensor]] | None = None
+    ) -> None:
         self.budget = plan_budget(network, lesson)
         super().__init__(network, lesson, saved)
 
     def next_batch(self) -> list[Pair]:
-        chosen = self.network.world.on_main(lambda: uniforms(len(self.pairs)) < self.budget["sample_rate"])
+        chosen = self.network.dist.on_main(lambda: uniforms(len(self.pairs)) < self.budget["sample_rate"])
         return [self.pairs[index] for index in chosen.nonzero()[0]]
 
     def clipped_sum(self, batch: Sequence[Pair]) -> Tensor:
         """Over this process's part of the batch."""
         network, total = self.network, torch.zeros_like(self.optimizer.gradient)
-        work = network.micro_batches(batch, self.task, shortcuts=False)
+        work = network.micro_batches(batch, self.task, all_tokens=True)
         for (_, pairs), is_real in network.in_step(work, ([], [STAND_IN])):
             gradients = example_gradients(network, pairs, self.task)
             if is_real:
@@ -123,10 +125,10 @@ class PrivateTrainer(Trainer):
 
     def data_gradient(self, batch: Sequence[Pair]) -> None:
         total = self.clipped_sum(batch)
-        if self.network.world.is_main:
+        if self.network.dist.is_main:
             deviation = self.budget["noise_multiplier"] * self.training.dp_clip
             total.add_(gaussians(len(total)).to(total.device), alpha=deviation)
-        self.network.world.add_up(total)
+        self.network.dist.all_reduce(total)
         self.optimizer.gradient.copy_(total / (self.budget["sample_rate"] * len(self.pairs)))
 
     def task_data(self) -> TaskData:
@@ -147,5 +149,7 @@ class PrivateTrainer(Trainer):
         return self.budget
 
 
-def make_trainer(network: Network, lesson: Lesson, saved: tuple[dict, dict[str, Tensor]] | None = None) -> Trainer:
+def make_trainer(
+    network: Network, lesson: PreparedTask, saved: tuple[dict, dict[str, Tensor]] | None = None
+) -> Trainer:
     return (Trainer if lesson.training.dp_epsilon is None else PrivateTrainer)(network, lesson, saved)

@@ -1,6 +1,6 @@
 """What a release does, as data. The files beside this one were written at 57a2a35, and are never made again:
 
-    PYTHONPATH=CHECKOUT:CHECKOUT/tests python tests/released/record.py
+PYTHONPATH=CHECKOUT:CHECKOUT/tests python tests/released/record.py
 """
 
 import argparse

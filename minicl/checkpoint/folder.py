@@ -15,8 +15,8 @@ from typing import Any
 from safetensors.torch import load, save
 from torch import Tensor
 
-from ..files import PARTIAL_SUFFIX, read_json, sync, write_file, write_json
 from ..messages import MiniclError
+from ..utils.files import PARTIAL_SUFFIX, read_json, sync, write_file, write_json
 
 FORMAT = 1
 MANIFEST, LOCK, LOG = "minicl.json", "minicl.lock", "log.jsonl"

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..messages import MiniclError, warn
-from ..seeds import derive_seed
 from ..settings import Settings
 from ..tokenizers import Tokenizer
+from ..utils.seeds import derive_seed
 from .task import Example
 
 LONGEST_CUE = 40  # characters
@@ -25,7 +25,8 @@ class Encoder:
     settings: Settings
     before: list[int]  # what the backbone reads around a prompt
     after: list[int]
-    eos_id: int
+    eos_id: int  # ends an answer in training
+    stop_ids: list[int]  # end an answer in generation
     context_length: int | None  # for prompt and answer together
 
     def encode(self, examples: Sequence[Example], where: str | None, answers: bool = True) -> list[Pair]:
@@ -60,6 +61,17 @@ class Encoder:
                 warn(f"{where}: {count} of {len(examples)} {what}.")
         return pairs
 
+    def show(self, example: Example) -> str:
+        """The prompt as the model reads it."""
+        return example.prompt
+
+    def count_cut(self, examples: Sequence[Example]) -> tuple[int, int]:
+        """How many prompts, and how many answers, are too long."""
+        room = self.settings.max_source_length - len(self.before) - len(self.after)
+        prompts = sum(len(self._ids(example.prompt)) > room for example in examples)
+        answers = sum(len(self._ids(example.answers[0])) >= self.settings.max_target_length for example in examples)
+        return prompts, answers
+
     def check_context(self, length: int) -> None:
         if self.context_length is not None and length > self.context_length:
             raise MiniclError(
@@ -83,3 +95,22 @@ class Encoder:
         tail = min(tail, room // 4)
         own = ids[head : len(ids) - tail][: (room - tail + 1) // 2]
         return ids[: min(head, room - tail - len(own))] + own + ids[len(ids) - tail :], True
+
+
+def make_encoder(
+    tokenizer: Tokenizer, settings: Settings, is_encoder_decoder: bool, stop_ids: Sequence[int], context: int
+) -> Encoder:
+    """`stop_ids` and `context` are what the model's configuration says."""
+    stop_ids = [*stop_ids] if tokenizer.eos_id is None else [tokenizer.eos_id, *stop_ids]
+    if not stop_ids:
+        raise MiniclError("The model names no EOS token. Set eos_token_id in its config.json.")
+    length = settings.max_source_length
+    if is_encoder_decoder:
+        if length > max(context, Settings.max_source_length):
+            warn(f"This T5 was trained on {context} tokens. Prompts of {length} work, but it may read them worse.")
+        return Encoder(tokenizer, settings, [], stop_ids[:1], stop_ids[0], stop_ids, None)
+    start = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
+    encoder = Encoder(tokenizer, settings, start, [], stop_ids[0], stop_ids, context)
+    if length > Settings.max_source_length:  # with the default, only a prompt that is too long is refused
+        encoder.check_context(length)
+    return encoder

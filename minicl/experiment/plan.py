@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.folder import RunFolder
 from ..data.benchmarks import ORDERS
 from ..data.builtin import BUILTIN
 from ..data.fetch import fetch_order
@@ -14,8 +15,7 @@ from ..data.task import Example, Task, fingerprint, suitable_metric
 from ..learner import DEFAULT_MODEL
 from ..messages import MiniclError, warn
 from ..methods import DEFAULT_METHOD, METHODS
-from ..settings import POSITIVE, Options, as_list, flag, option
-from .folder import RunFolder
+from ..utils.options import POSITIVE, Options, as_list, flag, option
 
 SPLITS = ("train", "dev", "test")
 FINISHED = " A finished task needs no files, so they may also be moved away."

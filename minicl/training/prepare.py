@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..data.encoding import Encoder, Pair
 from ..data.task import Example, Task
+from ..data.tokenizing import Encoder, Pair
 from ..messages import MiniclError, warn
-from ..seeds import sample
 from ..settings import Training
+from ..utils.seeds import sample
 
 DEV_SHARE = 0.1
 MOST_DEV = 200
 
 
 @dataclass
-class Lesson:
+class PreparedTask:
     name: str
     metric: str
     training: Training
@@ -23,7 +23,7 @@ class Lesson:
     dev_examples: list[Example]
 
 
-def prepare(task: Task, training: Training, encoder: Encoder) -> Lesson:
+def prepare(task: Task, training: Training, encoder: Encoder) -> PreparedTask:
     train, dev = task.require("train"), list[Example]()
     is_private = training.dp_epsilon is not None
     if is_private and task.held_out:
@@ -35,7 +35,7 @@ def prepare(task: Task, training: Training, encoder: Encoder) -> Lesson:
         train, dev = choose_dev(task, training, encoder.settings.seed)
     pairs = encoder.encode(train, None if is_private else f"Task {task.name!r}, train")
     dev_pairs = encoder.encode(dev, f"Task {task.name!r}, dev", answers=False)
-    return Lesson(task.name, task.metric, training, pairs, dev_pairs, dev)
+    return PreparedTask(task.name, task.metric, training, pairs, dev_pairs, dev)
 
 
 def choose_dev(task: Task, training: Training, seed: int) -> tuple[list[Example], list[Example]]:
@@ -55,10 +55,10 @@ def choose_dev(task: Task, training: Training, seed: int) -> tuple[list[Example]
     return [task.train[i] for i in sorted(set(range(len(task.train))) - set(held))], [task.train[i] for i in held]
 
 
-def join(lessons: Sequence[Lesson]) -> Lesson:
+def join(lessons: Sequence[PreparedTask]) -> PreparedTask:
     """All tasks as one. ROUGE-L scores a mixed dev split, since it also rewards a right label."""
     metrics = {lesson.metric for lesson in lessons}
-    joint = Lesson("joint", metrics.pop() if len(metrics) == 1 else "rouge_l", lessons[0].training, [], [], [])
+    joint = PreparedTask("joint", metrics.pop() if len(metrics) == 1 else "rouge_l", lessons[0].training, [], [], [])
     for lesson in lessons:
         joint.train += lesson.train
         joint.dev += lesson.dev

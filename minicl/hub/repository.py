@@ -10,28 +10,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from email.message import Message
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
+from ..messages import MiniclError
+from ..utils.files import PARTIAL_SUFFIX, atomic, read_json, write_file
 from .download import StatusError, download, request, retrying
-from .files import PARTIAL_SUFFIX, atomic, read_json, write_file
-from .messages import MiniclError
 
-SENTENCEPIECE_FILES = {"t5": "spiece.model", "llama": "tokenizer.model"}  # by the model types that we run
 SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 REPO_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-def resolve_model(id_or_folder: str | os.PathLike, *, weights: bool = True) -> Path:
+def resolve_model(id_or_folder: str | os.PathLike, *, weights: bool = True, revision: str | None = None) -> Path:
     """A folder with the model's configuration, its tokenizer and, if `weights`, its safetensors."""
     name = os.fspath(id_or_folder)
     folder = Path(os.path.expanduser(name))
     if name and os.path.isdir(folder):
         if not (folder / "config.json").is_file():
             raise MiniclError(f"{folder} has no config.json. Give the folder that holds the model's own files.")
-        check_architecture(read_json(folder / "config.json"), name)
         if weights and (missing := [file.name for file in weight_files(folder) if not file.is_file()]):
             raise MiniclError(f"{folder} lacks {', '.join(missing)}, which {INDEX} lists. Copy the whole model again.")
         return folder
@@ -40,21 +38,14 @@ def resolve_model(id_or_folder: str | os.PathLike, *, weights: bool = True) -> P
     if not isinstance(id_or_folder, str) or not REPO_ID.fullmatch(name):
         raise MiniclError(f"There is no folder {name!r}. Give a model's folder, or an id such as google/flan-t5-small.")
     try:
-        return Repository(name).complete(weights)
+        return Repository(name, revision).complete(weights)
     except OSError as error:
         raise MiniclError(f"Cannot use the cache {cache_folder()}: {error}. Set HF_HOME to another folder.") from error
 
 
-def check_architecture(config: dict[str, Any], source: str) -> None:
-    kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in SENTENCEPIECE_FILES:
-        raise MiniclError(f"{source} has model_type {kind!r}, which is not supported. Choose a 't5' or 'llama' model.")
-    if (quantization := config.get("quantization_config")) is not None:
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise MiniclError(
-            f"{source} is quantised (quantization_config{f': {method}' if method else ''}), which is not supported. "
-            "Choose the model's fp32, bf16 or fp16 release."
-        )
+def revision_of(folder: Path) -> str | None:
+    """The commit that a folder in the cache holds."""
+    return folder.name if folder.parent.name == "snapshots" and COMMIT.fullmatch(folder.name) else None
 
 
 def weight_files(folder: Path, source: str | None = None) -> list[Path]:
@@ -128,12 +119,12 @@ class RemoteFile(NamedTuple):
 class Repository:
     """One model in the cache. It stays at the commit of its first file, so that its files belong together."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         self.endpoint = (setting("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self.root = cache_folder() / f"models--{name.replace('/', '--')}"
         ref = self.root / "refs" / "main"
-        commit = ref.read_text(errors="replace").strip() if ref.is_file() else ""
+        commit = revision or (ref.read_text(errors="replace").strip() if ref.is_file() else "")
         self.revision = commit if COMMIT.fullmatch(commit) else "main"
 
     @property
@@ -143,8 +134,7 @@ class Repository:
     def complete(self, weights: bool) -> Path:
         self.require("config.json")
         config = read_json(self.snapshot / "config.json")
-        check_architecture(config, self.name)
-        vocabularies = ("tokenizer.json", SENTENCEPIECE_FILES[config["model_type"]])
+        vocabularies = ("tokenizer.json", "spiece.model" if config.get("model_type") == "t5" else "tokenizer.model")
         has_tokenizer = self.has(vocabularies[1]) or (
             self.has(vocabularies[0]) and b'"ByteLevel"' in (self.snapshot / vocabularies[0]).read_bytes()
         )

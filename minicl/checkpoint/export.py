@@ -10,9 +10,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..files import PARTIAL_SUFFIX, read_json, write_json
+from ..engine.network import Network
 from ..messages import MiniclError
-from ..network import Network
+from ..utils.files import PARTIAL_SUFFIX, read_json, write_json
 
 SHARD_BYTES = 2 << 30
 COMPANIONS = ("tokenizer*", "*.model", "*tokens*.json", "vocab.json", "merges.txt", "generation_config.json", "*.jinja")
@@ -59,7 +59,7 @@ def export_peft(network: Network, model: str, folder: Path) -> None:
             for part, tensor in zip("AB", branches.stacked())
         }
         save_file(tensors, scratch / "adapter_model.safetensors", {"format": "pt"})
-        config = {"peft_type": "LORA", "task_type": "SEQ_2_SEQ_LM" if network.files.is_t5 else "CAUSAL_LM"}
+        config = {"peft_type": "LORA", "task_type": "SEQ_2_SEQ_LM" if network.files.is_encoder_decoder else "CAUSAL_LM"}
         sizes = {"r": lora.rank * lora.branch_count, "lora_alpha": lora.alpha * lora.branch_count}
         rest = {"base_model_name_or_path": model, "target_modules": list(lora.projections), "lora_dropout": 0.0}
         write_json(scratch / "adapter_config.json", config | sizes | rest)

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from ..adapters.statistics import TaskData
 from ..attach import in_mode
-from ..data.encoding import Pair
-from ..evaluation.generation import generate, mean_score
+from ..data.tokenizing import Pair
+from ..engine.network import STAND_IN, Network
+from ..generation.generate import generate, mean_score
 from ..messages import MiniclError, progress, warn
-from ..network import STAND_IN, Network
-from ..seeds import derive_seed, shuffled
+from ..utils.seeds import derive_seed, shuffled
 from .diagnosis import check_before_task, checksum, first_bad_tensor, first_not_finite
-from .lesson import Lesson
 from .optimizers import OPTIMIZERS, rate_at
+from .prepare import PreparedTask
 
 FIRST_LOSS_SCALE = 1024.0
 STEPS_TO_DOUBLE_SCALE = 500
@@ -39,7 +39,9 @@ class Position:
 
 
 class Trainer:
-    def __init__(self, network: Network, lesson: Lesson, saved: tuple[dict, dict[str, Tensor]] | None = None) -> None:
+    def __init__(
+        self, network: Network, lesson: PreparedTask, saved: tuple[dict, dict[str, Tensor]] | None = None
+    ) -> None:
         """Begins the task. With `saved`, from `state`, the adapters must already be as they were then."""
         self.network, self.lesson, self.training = network, lesson, lesson.training
         self.adapters, self.name, self.pairs = network.adapters, lesson.name, lesson.train
@@ -48,7 +50,7 @@ class Trainer:
         if saved is None:
             self.adapters.grow()
             self.adapters.consult(self.adapters.method.begin_task, self.task_data())
-            network.agree()
+            network.broadcast_state()
         self.task = self.adapters.lora.task_count - 1
         with self.training_mode("check"):
             check_before_task(network, self.name, self.probe())
@@ -129,7 +131,7 @@ class Trainer:
             loss = network.token_losses(pairs, self.task).sum() * (is_real / tokens)
             (loss * self.at.loss_scale).backward()
             total += loss.detach()
-        network.world.add_up(gradient, total)
+        network.dist.all_reduce(gradient, total)
         gradient.div_(self.at.loss_scale)
         return float(total)
 
@@ -141,7 +143,7 @@ class Trainer:
         return sorted(self.pairs[:16], key=lambda pair: len(pair.prompt))[:2]
 
     def dropout_seed(self, moment: int | str) -> int:
-        return derive_seed(self.network.settings.seed, "dropout", self.task, moment, self.network.world.rank)
+        return derive_seed(self.network.settings.seed, "dropout", self.task, moment, self.network.dist.rank)
 
     @contextmanager
     def training_mode(self, moment: int | str) -> Iterator[None]:
@@ -192,5 +194,5 @@ class Trainer:
         if self.at.skipped:
             warn(f"Task {self.name!r}: {skips}.")
         self.adapters.consult(self.adapters.method.end_task, self.task_data())
-        self.network.agree()
+        self.network.broadcast_state()
         return None

@@ -7,14 +7,15 @@ from statistics import fmean
 import torch
 
 from ..data.task import Example
+from ..engine.network import STAND_IN, Network
 from ..messages import MiniclError, progress
+from ..metrics.scores import score
 from ..models.cache import Cache
 from ..models.packing import Sequences, group_by_length
 from ..models.products import product
-from ..network import STAND_IN, Network
-from ..seeds import derive_seed
-from ..settings import Decoding, as_list
-from .metrics import score
+from ..settings import Decoding
+from ..utils.options import as_list
+from ..utils.seeds import derive_seed
 from .search import BeamSearch, SinglePath
 
 MOST_ROWS = 128
@@ -34,7 +35,7 @@ def generate(network: Network, prompts: Sequences, task: int | None, decoding: D
     for prompt in map(tuple, prompts if decoding.temperature else []):
         occurrences[prompt] += 1  # a repeated prompt gets a new sample
         seeds.append(derive_seed(decoding.seed, occurrences[prompt], *prompt))
-    mine = network.world.share(sorted(range(len(prompts)), key=lambda index: len(prompts[index])))
+    mine = network.dist.share(sorted(range(len(prompts)), key=lambda index: len(prompts[index])))
     lengths = [decoding.num_beams * (len(prompts[index]) + steps) for index in mine]
     groups = group_by_length(lengths, cache_budget(network), decoding.batch_size or MOST_ROWS)
     found: list[tuple[int, str]] = []
@@ -75,7 +76,7 @@ def generate_batch(
     if decoding.repetition_penalty != 1:
         marks = [torch.bincount(torch.tensor(history), minlength=len(head)) for history in histories]
         seen = torch.stack(marks).bool().to(device)  # [rows, vocabulary]
-    stop_ids = {*backbone.stop_ids, *as_list(decoding.stop_ids)}
+    stop_ids = {*network.encoder.stop_ids, *as_list(decoding.stop_ids)}
     search = (BeamSearch if decoding.num_beams > 1 else SinglePath)(seeds, decoding, stop_ids)
     tokens = torch.tensor([history[-1] for history in histories], device=device)
     for step in range(steps):
@@ -86,7 +87,7 @@ def generate_batch(
             if not bool(logits.sum().isfinite()):
                 raise MiniclError("The model's output is not finite. Check its weights, or use a higher precision.")
             kept, chosen = search.advance(logits, seen, step, step == steps - 1)
-        if not (network.world.largest(len(search.owners)) if network.is_sharded else search.owners):
+        if not (network.dist.all_max(len(search.owners)) if network.is_sharded else search.owners):
             break
         if search.owners:
             rows, tokens = torch.tensor([kept, chosen], device=device)

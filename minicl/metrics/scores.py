@@ -5,10 +5,11 @@ import string
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from ..data.task import METRICS, MOST_LABELS
 from ..messages import MiniclError, warn
 from .stemmer import stem
 
+METRICS = ("exact_match", "rouge_l")
+MOST_LABELS = 20
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 ASCII_WORD = re.compile(r"[a-z0-9]+")
 # How Unicode's character names begin in the scripts that put no spaces between words.

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
+from ..checkpoint.folder import LOG, Manifest, RunFolder
 from ..data.loading import warn_about_overlap
-from ..evaluation.generation import generate, mean_score
+from ..engine.distributed import Distributed
+from ..engine.network import open_model
 from ..evaluation.matrix import format_matrix
-from ..evaluation.metrics import warn_about_labels
+from ..generation.generate import generate, mean_score
 from ..learner import Learner
 from ..messages import MiniclError, log, warn
 from ..methods.olora import value_for_task
-from ..network import open_model
+from ..metrics.scores import warn_about_labels
 from ..settings import Settings, Training, paper_preset
-from ..training.lesson import Lesson, join, prepare
-from ..training.loop import Trainer
+from ..training.prepare import PreparedTask, join, prepare
 from ..training.privacy import make_trainer, plan_budget, refuse_idle_privacy
-from ..world import World
-from .folder import LOG, Manifest, RunFolder
+from ..training.trainer import Trainer
 from .outputs import versions, write_outputs
 from .plan import Plan, data_options, gather_tasks, recorded, refuse_differences, store_task
 from .stopping import Stopped, deferred_signals
@@ -32,20 +32,20 @@ SECONDS_BETWEEN_PRIVATE_SAVES = 10  # a private step that is lost cannot be repe
 class Run:
     """`values` holds the flags that were given. Making a `Run` checks everything, and `execute` does the work."""
 
-    def __init__(self, values: Mapping[str, Any], world: World, stack: ExitStack) -> None:
-        self.world, self.stack, self.plan = world, stack, Plan.among(values)
+    def __init__(self, values: Mapping[str, Any], dist: Distributed, stack: ExitStack) -> None:
+        self.dist, self.stack, self.plan = dist, stack, Plan.among(values)
         self.folder, self.is_locked = RunFolder(self.plan.out), False
         self.is_private = Training.among(values).dp_epsilon is not None
         refuse_idle_privacy(values)
         Settings.among(values)  # a mistake should not wait for a download
         options = data_options(values)
-        self.old = world.on_main(self.open_folder)
+        self.old = dist.on_main(self.open_folder)
         self.compare(recorded(self.plan, options))
         old_run = self.old["run"] if self.old else None
-        found = world.on_main(lambda: gather_tasks(self.plan, options, self.is_private, self.folder, old_run))
+        found = dist.on_main(lambda: gather_tasks(self.plan, options, self.is_private, self.folder, old_run))
         self.tasks, self.entries = [task for task, _ in found], [entry for _, entry in found]
         if self.plan.preset:
-            is_t5 = open_model(self.plan.model, world).is_t5
+            is_t5 = open_model(self.plan.model, dist).is_encoder_decoder
             values = paper_preset(is_t5, {task.layout for task in self.tasks}) | dict(values)
         settings, training = Settings.among(values), Training.among(values)
         self.settings = recorded(self.plan, options, settings, training)
@@ -99,7 +99,7 @@ class Run:
             run = self.old["run"]
             refuse_differences(self.folder, run["settings"], settings, len(run["matrix"]) + bool(run["progress"]))
 
-    def prepare_lessons(self, training: Training) -> list[Lesson]:
+    def prepare_lessons(self, training: Training) -> list[PreparedTask]:
         lessons = []
         for task in self.tasks[self.learned :]:
             lessons.append(prepare(task, training, self.network.encoder))
@@ -112,7 +112,7 @@ class Run:
 
     def execute(self) -> None:
         self.run |= {"tasks": self.entries, "settings": self.settings, "versions": versions(self.network)}
-        lost_steps = self.world.on_main(self.start)
+        lost_steps = self.dist.on_main(self.start)
         self.score_untrained()
         saved = self.restore(lost_steps)
         for lesson in self.lessons:
@@ -124,12 +124,12 @@ class Run:
             count = len(self.tasks) if self.learner.adapters.method.learns_jointly else len(self.run["matrix"]) + 1
             self.run["matrix"] += [[None] * (row + 1) for row in range(len(self.run["matrix"]), count)]
             self.score_last_row(everything=self.plan.score == "all" or count == len(self.tasks))
-            self.world.on_main(self.save_task)
+            self.dist.on_main(self.save_task)
         if not self.lessons:
             log.info(f"{self.folder.path} has already learned these tasks.")
             if None in self.run["matrix"][-1]:
                 self.score_last_row(everything=True)
-            self.world.on_main(self.publish)
+            self.dist.on_main(self.publish)
 
     def start(self) -> int:
         """Makes the folder agree with its last checkpoint. Returns how many private steps were lost."""
@@ -172,7 +172,7 @@ class Run:
         if lost_steps:
             warn(f"{lost_steps} private steps were not saved. They count as spent, and are not repeated.")
         log.info(f"Resuming after step {position['step']}.")
-        return position, self.world.on_main(lambda: self.folder.get_tensors(progress["trainer"]))
+        return position, self.dist.on_main(lambda: self.folder.get_tensors(progress["trainer"]))
 
     def train(self, trainer: Trainer) -> None:
         every, last_save = self.plan.save_every, time.monotonic()
@@ -188,10 +188,10 @@ class Run:
 
         with deferred_signals() as signals:
             if self.is_private:
-                self.world.on_main(lambda: self.save_progress(trainer))
+                self.dist.on_main(lambda: self.save_progress(trainer))
             for record in trainer.steps():
-                signal = self.world.largest(max(signals, default=0))
-                self.world.on_main(lambda: after_step(record, bool(signal)))  # noqa: B023
+                signal = self.dist.all_max(max(signals, default=0))
+                self.dist.on_main(lambda: after_step(record, bool(signal)))  # noqa: B023
                 if signal:
                     raise Stopped(signal)
 

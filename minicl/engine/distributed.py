@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
-import torch.distributed as dist
+import torch.distributed as c10d
 from torch import Tensor
 
-from .messages import MiniclError
+from ..messages import MiniclError
 
 T = TypeVar("T")
 LONGEST_WAIT = timedelta(days=1)  # the others wait while one downloads; the heartbeat notices a death
@@ -21,25 +21,25 @@ LONGEST_SILENCE = timedelta(minutes=5)
 
 # A gloo thread that frees a message while Python shuts down aborts the process, and the threads end only when nothing
 # holds their group. Parts of torch hold the default group for good, so messages on the CPU use one of our own.
-_own_groups: "WeakValueDictionary[str, dist.ProcessGroup]" = WeakValueDictionary()
+_own_groups: "WeakValueDictionary[str, c10d.ProcessGroup]" = WeakValueDictionary()
 
 
 @atexit.register
 def _end_own_group() -> None:
-    if "cpu" in _own_groups and dist.is_initialized():
-        dist.destroy_process_group(_own_groups.pop("cpu"))
+    if "cpu" in _own_groups and c10d.is_initialized():
+        c10d.destroy_process_group(_own_groups.pop("cpu"))
 
 
-class World:
+class Distributed:
     def __init__(self, distributed: bool = False) -> None:
         """If `distributed`, joins the process group, starting it from torchrun's variables if need be."""
-        if distributed and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-            has_gpu = torch.cuda.is_available() and dist.is_nccl_available()
-            dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=LONGEST_WAIT)
-        is_joined = distributed and dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
+        if distributed and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not c10d.is_initialized():
+            has_gpu = torch.cuda.is_available() and c10d.is_nccl_available()
+            c10d.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=LONGEST_WAIT)
+        is_joined = distributed and c10d.is_available() and c10d.is_initialized()
+        self.rank, self.size = (c10d.get_rank(), c10d.get_world_size()) if is_joined else (0, 1)
         if self.size > 1 and "cpu" not in _own_groups:
-            _own_groups["cpu"] = dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
+            _own_groups["cpu"] = c10d.new_group(backend="gloo", timeout=LONGEST_WAIT)
         self.is_main = self.rank == 0
         self.left_alone = False  # whether the heartbeat ended while other processes went on
 
@@ -64,20 +64,20 @@ class World:
     def share(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 
-    def add_up(self, *tensors: Tensor) -> None:
+    def all_reduce(self, *tensors: Tensor) -> None:
         if self.size > 1:
             for tensor in tensors:
-                dist.all_reduce(tensor, group=_own_groups["cpu"] if tensor.is_cpu else None)
+                c10d.all_reduce(tensor, group=_own_groups["cpu"] if tensor.is_cpu else None)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=_own_groups["cpu"])
+        c10d.all_gather_object(values, value, group=_own_groups["cpu"])
         return values
 
-    def largest(self, number: int) -> int:
-        return max(self.gather(number))
+    def all_max(self, number: int) -> int:
+        return max(self.all_gather(number))
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Only the first process works. All get its result, or its error."""
@@ -89,7 +89,7 @@ class World:
                 outcome[0] = work()
             except MiniclError as error:
                 outcome[1] = str(error)
-        dist.broadcast_object_list(outcome, src=0, group=_own_groups["cpu"])
+        c10d.broadcast_object_list(outcome, src=0, group=_own_groups["cpu"])
         if outcome[1] is not None:
             raise MiniclError(outcome[1])
         return outcome[0]
@@ -100,14 +100,14 @@ class World:
         if self.size == 1:
             yield
             return
-        group, leaving = dist.new_group(backend="gloo", timeout=LONGEST_SILENCE), threading.Event()
+        group, leaving = c10d.new_group(backend="gloo", timeout=LONGEST_SILENCE), threading.Event()
 
         def beat() -> None:
             staying = torch.ones(1)
             try:
                 while staying.item():
                     staying.fill_(not leaving.wait(1))
-                    dist.all_reduce(staying, group=group)
+                    c10d.all_reduce(staying, group=group)
             except RuntimeError:
                 on_death()
 
@@ -122,4 +122,4 @@ class World:
             thread.join(patience)
             self.left_alone = thread.is_alive()
             if not self.left_alone:
-                dist.destroy_process_group()
+                c10d.destroy_process_group()

@@ -7,22 +7,22 @@ from importlib.metadata import version
 
 import torch
 
+from ..checkpoint.folder import FORMAT, PREDICTIONS, RESULTS, Manifest, RunFolder
 from ..data.task import Task
+from ..engine.network import Network
 from ..evaluation.matrix import summarize
-from ..evaluation.metrics import score
 from ..evaluation.report import write_report
-from ..files import write_file, write_json
-from ..network import Network
+from ..metrics.scores import score
 from ..training.privacy import total_budget
+from ..utils.files import write_file, write_json
 from ..version import __version__
-from .folder import FORMAT, PREDICTIONS, RESULTS, Manifest, RunFolder
 
 
 def versions(network: Network) -> dict[str, str]:
     device = torch.cuda.get_device_name() if network.device.type == "cuda" else "cpu"
     packages = {name: version(name) for name in ("sentencepiece", "safetensors", "numpy")}
     ours = {"minicl": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    return ours | packages | {"device": f"{network.world.size} x {device}", "precision": network.precision}
+    return ours | packages | {"device": f"{network.dist.size} x {device}", "precision": network.precision}
 
 
 def write_outputs(folder: RunFolder, manifest: Manifest, tasks: Sequence[Task]) -> None:

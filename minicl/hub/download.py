@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 from urllib.parse import urljoin, urlsplit
 
-from .files import atomic
-from .messages import MiniclError, log, progress
+from ..messages import MiniclError, log, progress
+from ..utils.files import atomic
 
 RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0)  # seconds
 LONGEST_PAUSE = 60  # however long a server asks us to wait

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from ..seeds import derive_seed
 from ..settings import Decoding
+from ..utils.seeds import derive_seed
 
 
 def penalize(scores: Tensor, seen: Tensor | None, penalty: float) -> Tensor:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .messages import MiniclError
+from ..messages import MiniclError
 
 PARTIAL_SUFFIX = ".minicl-partial"
 

@@ -12,75 +12,71 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .adapters.statistics import MOST_EXAMPLES, Moment, Recorder, TaskData
-from .attach import Adapters
-from .data.encoding import Encoder, Pair
-from .hub import resolve_model
-from .messages import MiniclError, progress, warn
-from .methods import Method, make_method
-from .models.kernels import token_losses
-from .models.loading import ModelFiles, grow_vocabulary, load_backbone
-from .models.packing import Sequences, group_by_length
-from .models.placement import DTYPES, choose_precision, default_token_budget, shard
-from .seeds import sample
-from .settings import AdapterSettings, Settings
-from .tokenizers import load_tokenizer
-from .world import World
+from ..adapters.statistics import MOST_EXAMPLES, Moment, Recorder, TaskData
+from ..attach import Adapters
+from ..data.tokenizing import Pair, make_encoder
+from ..hub import resolve_model
+from ..messages import MiniclError, progress, warn
+from ..methods import Method, make_method
+from ..models.kernels import token_losses
+from ..models.loading import ModelFiles, grow_vocabulary, load_backbone, read_config
+from ..models.packing import Sequences, group_by_length
+from ..models.placement import DTYPES, choose_precision, default_token_budget, shard
+from ..settings import AdapterSettings, Settings
+from ..tokenizers import load_tokenizer
+from ..utils.seeds import sample
+from .distributed import Distributed
 
 T = TypeVar("T")
 STAND_IN = Pair([0], [0])
 
 
-def open_model(model: str | os.PathLike, world: World) -> ModelFiles:
-    folder = world.on_main(lambda: resolve_model(model))
+def open_model(model: str | os.PathLike, dist: Distributed) -> ModelFiles:
+    def fetch() -> Path:
+        folder = resolve_model(model, weights=False)
+        read_config(folder)  # a model that will be refused is refused before its weights download
+        return resolve_model(model)
+
+    folder = dist.on_main(fetch)
     return ModelFiles(folder if Path(folder, "config.json").exists() else resolve_model(model))  # on another node
 
 
 class Network:
-    def __init__(self, files: ModelFiles, method: str | Method, settings: Settings, world: World) -> None:
-        self.files, self.world = files, world
-        self.device = world.device(settings.device)
+    def __init__(self, files: ModelFiles, method: str | Method, settings: Settings, dist: Distributed) -> None:
+        self.files, self.dist = files, dist
+        self.device = dist.device(settings.device)
         self.precision = choose_precision(settings.precision, self.device, files)
         method = make_method(
-            method, replace(settings, gate_hidden=settings.gate_hidden or (100 if files.is_t5 else 50))
+            method, replace(settings, gate_hidden=settings.gate_hidden or (100 if files.is_encoder_decoder else 50))
         )
         if settings.shard and method.trains_backbone:
             raise MiniclError("--shard spreads frozen weights only, and this method trains them. Drop --shard.")
-        self.is_sharded = settings.shard and world.size > 1
+        self.is_sharded = settings.shard and dist.size > 1
         if settings.shard and not self.is_sharded:
             warn("--shard does nothing with one process. Start several with torchrun --nproc-per-node.")
         home = torch.device("cpu") if self.is_sharded else self.device
-        self.backbone = backbone = load_backbone(files, DTYPES[self.precision], home, method.trains_backbone)
+        self.backbone = backbone = load_backbone(
+            files, DTYPES[self.precision], home, method.trains_backbone, settings.quantize
+        )
         backbone.checkpointing = settings.grad_checkpointing
         if settings.dropout is not None:
             backbone.dropout = settings.dropout
-        self.settings, self.encoder = settings, self._make_encoder(settings)
+        self.settings = settings
+        self.encoder = make_encoder(
+            load_tokenizer(files.folder),
+            settings,
+            backbone.is_encoder_decoder,
+            backbone.stop_ids,
+            backbone.context_length,
+        )
         self.new_rows = grow_vocabulary(backbone, self.encoder.tokenizer.size, settings.seed)
         if self.is_sharded:
-            shard(backbone, self.device, world.size)
+            shard(backbone, self.device, dist.size)
         options = AdapterSettings.among(vars(settings)).saved()
         options["targets"] = settings.targets or backbone.query_and_value
         self.adapters = Adapters(backbone, method, feature_width=backbone.width, **options)
-        copies = 4 if method.trains_backbone else 1 / world.size if self.is_sharded else 1  # 4: with gradient and AdamW
+        copies = 4 if method.trains_backbone else 1 / dist.size if self.is_sharded else 1  # 4: with gradient and AdamW
         self.token_budget = settings.token_budget or default_token_budget(backbone, self.device, copies)
-
-    def _make_encoder(self, settings: Settings) -> Encoder:
-        tokenizer, context = load_tokenizer(self.files.folder), self.backbone.context_length
-        stop_ids = self.backbone.stop_ids
-        if tokenizer.eos_id is not None:
-            stop_ids.insert(0, tokenizer.eos_id)
-        if not stop_ids:
-            raise MiniclError(f"{self.files.folder} names no EOS token. Set eos_token_id in its config.json.")
-        length = settings.max_source_length
-        if self.files.is_t5:
-            if length > max(context, Settings.max_source_length):
-                warn(f"This T5 was trained on {context} tokens. Prompts of {length} work, but it may read them worse.")
-            return Encoder(tokenizer, settings, [], stop_ids[:1], stop_ids[0], None)
-        start = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
-        encoder = Encoder(tokenizer, settings, start, [], stop_ids[0], context)
-        if length > Settings.max_source_length:  # with the default, only a prompt that is too long is refused
-            encoder.check_context(length)
-        return encoder
 
     def features(self, prompts: Sequences) -> Tensor:
         """What gates read, the mean frozen input embedding of each prompt: [prompts, width]."""
@@ -93,33 +89,33 @@ class Network:
         """[prompts, branches], or None for all ones."""
         return self.adapters.gates(self.features(prompts), task) if self.adapters.method.has_gates else None
 
-    def states(self, pairs: Sequence[Pair], task: int | None, shortcuts: bool = True) -> Tensor:
+    def states(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
         prompts, answers = zip(*pairs)
-        return self.backbone(prompts, answers, self.adapters.per_rank(self.gates(prompts, task)), shortcuts)
+        return self.backbone(prompts, answers, self.adapters.per_rank(self.gates(prompts, task)), all_tokens)
 
-    def token_losses(self, pairs: Sequence[Pair], task: int | None, shortcuts: bool = True) -> Tensor:
+    def token_losses(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
         labels = torch.tensor([token for pair in pairs for token in pair.answer], device=self.device)
-        return token_losses(self.states(pairs, task, shortcuts), self.backbone.head, labels)
+        return token_losses(self.states(pairs, task, all_tokens), self.backbone.head, labels)
 
-    def example_losses(self, pairs: Sequence[Pair], task: int | None, shortcuts: bool = True) -> Tensor:
+    def example_losses(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
         """The mean over each answer's tokens."""
         lengths = torch.tensor([len(pair.answer) for pair in pairs], device=self.device)
-        return torch.segment_reduce(self.token_losses(pairs, task, shortcuts), "mean", lengths=lengths)
+        return torch.segment_reduce(self.token_losses(pairs, task, all_tokens), "mean", lengths=lengths)
 
     def in_step(self, work: Sequence[T], stand_in: T) -> Iterator[tuple[T, bool]]:
         """Each item, and whether it is real. Sharded processes must all run the backbone equally often."""
-        rounds = self.world.largest(len(work)) if self.is_sharded else len(work)
+        rounds = self.dist.all_max(len(work)) if self.is_sharded else len(work)
         for index in range(max(rounds, 1)):
             yield (work[index], True) if index < len(work) else (stand_in, False)
 
     def micro_batches(
-        self, pairs: Sequence[Pair], task: int | None, shortcuts: bool = True
+        self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False
     ) -> list[tuple[list[int], list[Pair]]]:
         """This process's part of the pairs, in groups that fit the token budget, each with its indices."""
         lengths = [len(pair.prompt) + len(pair.answer) for pair in pairs]
-        mine = self.world.share(sorted(range(len(pairs)), key=lengths.__getitem__))
+        mine = self.dist.share(sorted(range(len(pairs)), key=lengths.__getitem__))
         shared = 0
-        if shortcuts and mine and not self.files.is_t5:
+        if not all_tokens and mine and not self.files.is_encoder_decoder:
             prompts = [pairs[index].prompt for index in mine[:: 1 + len(mine) // 256]]
             shared = min(self.backbone.shareable(prompts, self.gates(prompts, task)), lengths[mine[0]] - 1)
         shared -= shared // 8  # each row still keeps its own copy of the prefix's keys and values
@@ -136,7 +132,7 @@ class Network:
 
     def in_order(self, found: list[tuple[int, T]]) -> list[T]:
         """All processes' results, by index."""
-        return [value for _, value in sorted(chain.from_iterable(self.world.gather(found)))]
+        return [value for _, value in sorted(chain.from_iterable(self.dist.all_gather(found)))]
 
     def task_data(self, pairs: Sequence[Pair]) -> TaskData:
         """What the method may ask of the newest task."""
@@ -145,15 +141,15 @@ class Network:
 
         def moments(chunks: Mapping[str, int]) -> list[Moment]:
             recorder, task = Recorder(lora, chunks), lora.task_count - 1
-            work = self.micro_batches(pairs, task, shortcuts=False)
+            work = self.micro_batches(pairs, task, all_tokens=True)
             with recorder.recording():
                 for (_, batch), is_real in progress(
                     self.in_step(work, ([], [STAND_IN])), "statistics", total=len(work), delay=2
                 ):
                     recorder.is_counting = is_real
-                    self.states(batch, task, shortcuts=False)
+                    self.states(batch, task, all_tokens=True)
             for moment in recorder.moments():
-                self.world.add_up(moment.total, moment.count)
+                self.dist.all_reduce(moment.total, moment.count)
             return recorder.moments()
 
         def loss(task: int) -> float:
@@ -161,7 +157,7 @@ class Network:
 
         return TaskData(lambda: self.features([pair.prompt for pair in pairs]), moments, loss)
 
-    def agree(self) -> None:
+    def broadcast_state(self) -> None:
         """Gives every process the first one's state: on unlike hardware, a decomposition rounds differently."""
-        if self.world.size > 1 and not self.adapters.method.trains_backbone:
-            self.adapters.load_state_dict(self.world.on_main(self.adapters.state_dict))
+        if self.dist.size > 1 and not self.adapters.method.trains_backbone:
+            self.adapters.load_state_dict(self.dist.on_main(self.adapters.state_dict))
