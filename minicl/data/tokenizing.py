@@ -61,6 +61,18 @@ class Encoder:
                 warn(f"{where}: {count} of {len(examples)} {what}.")
         return pairs
 
+    def encode_answer(self, example: Example, text: str) -> list[int]:
+        """The ids of one answer to `example`, with its end token. It is never cut."""
+        return [*self._ids(text), self.eos_id]
+
+    def chat_template_for(self, examples: Sequence[Example]) -> bool:
+        """Whether any of these examples is rendered with the model's chat template."""
+        return False
+
+    def stop_ids_for(self, examples: Sequence[Example]) -> list[int]:
+        """The tokens that end an answer to these examples in generation."""
+        return self.stop_ids
+
     def show(self, example: Example) -> str:
         """The prompt as the model reads it."""
         return example.prompt

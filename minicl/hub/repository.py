@@ -14,7 +14,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from ..messages import MiniclError
-from ..utils.files import PARTIAL_SUFFIX, atomic, read_json, write_file
+from ..utils.files import PARTIAL_SUFFIX, atomic, read_json, sha256, write_file
 from .download import StatusError, download, request, retrying
 
 SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -69,6 +69,15 @@ def weight_files(folder: Path, source: str | None = None) -> list[Path]:
     return [folder / shard for shard in sorted(set(shards.values()))]
 
 
+def blob_hash(path: Path) -> str:
+    """The id that git gives to a file's content."""
+    digest = hashlib.sha1(b"blob %d\0" % path.stat().st_size)
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
 def setting(*names: str) -> str:
     return next((value for name in names if (value := os.environ.get(name, "").strip())), "")
 
@@ -108,11 +117,8 @@ class RemoteFile(NamedTuple):
             raise MiniclError(f"{self.url} came with {size:,} bytes, not {self.size:,}. Check any proxy and try again.")
         if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", self.etag):
             # Large files go by their SHA-256, small ones by their git object id.
-            digest = hashlib.sha256() if len(self.etag) == 64 else hashlib.sha1(b"blob %d\0" % size)
-            with path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
-            if digest.hexdigest() != self.etag:
+            digest = sha256(path) if len(self.etag) == 64 else blob_hash(path)
+            if digest != self.etag:
                 raise MiniclError(f"{self.url} came damaged: its hash is wrong. Check any proxy and try again.")
 
 
