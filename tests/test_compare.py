@@ -111,7 +111,7 @@ def test_bad_requests_are_refused(run, tmp_path):
     with pytest.raises(MiniclError, match=r"absent.results\.json"):
         compare_runs([tmp_path / "absent"])
     with pytest.raises(MiniclError, match="Upgrade"):
-        compare_runs([run(format=2)])
+        compare_runs([run(format=3)])
 
 
 def test_a_damaged_field_is_named_or_harmless(run):

@@ -4,7 +4,8 @@ import html
 import math
 from collections.abc import Sequence
 
-from .matrix import Matrix, display_width, format_number, printable, shorten
+from .matrix import Matrix
+from .text import display_width, format_number, printable, shorten
 
 BLUE, GREEN, GREY, INK = (28, 84, 168), (10, 112, 92), "#667085", "#1d2433"
 Point = tuple[float, float]

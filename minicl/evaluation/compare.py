@@ -12,7 +12,9 @@ from typing import Any
 
 from ..messages import MiniclError, warn
 from ..utils.files import read_json
-from .matrix import FIGURES, format_number, format_table, printable
+from .text import format_number, format_table, printable
+
+FIGURES = ("ap", "ft", "bwt")
 
 Results = dict[str, Any]
 Row = dict[str, Any]
@@ -49,8 +51,8 @@ def read_results(folder: Path) -> Results:
     if not path.exists():
         raise MiniclError(f"Cannot read {path}: there is none. train.py writes it after each task, and on resuming.")
     run = read_json(path)
-    if run.get("format", 1) != 1:
-        raise MiniclError(f"{path} has format {run['format']!r:.20}, and this minicl reads format 1. Upgrade minicl.")
+    if run.get("format", 1) not in (1, 2):
+        raise MiniclError(f"{path} has format {run['format']!r:.20}, and this minicl reads 1 and 2. Upgrade minicl.")
     optional: Results = {"complete": True, "metrics": [], "untrained": [], "gates": []}
     optional |= {"settings": {}, "versions": {}, "fingerprints": {}}
     run |= {key: empty for key, empty in optional.items() if run.get(key) is None}
@@ -63,8 +65,7 @@ def read_results(folder: Path) -> Results:
         "untrained": lambda value: each(value, score),
         "gates": lambda rows: each(rows, lambda row: row is None or each(row, score)),
         "matrix": lambda rows: (
-            each(rows, lambda row: each(row, score))
-            and [len(row) - 1 for row in rows] == list(range(len(run["tasks"])))
+            each(rows, lambda row: each(row, score)) and len(rows) >= len(run["tasks"]) and all(rows)
         ),
         "fingerprints": lambda value: (
             isinstance(value, dict)

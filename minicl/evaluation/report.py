@@ -10,8 +10,8 @@ from typing import Any
 from ..messages import MiniclError, warn
 from ..utils.files import write_file
 from .charts import BLUE, GREEN, Point, escape, heat_map, line_chart, round_up
-from .compare import Results, format_setting, is_number, read_results
-from .matrix import FIGURES, format_number
+from .compare import FIGURES, Results, format_setting, is_number, read_results
+from .text import format_number
 
 MOST_POINTS, WRONG_PER_TASK, LONGEST_TEXT = 120, 3, 500
 MEANINGS = {"ap": "mean final score", "ft": "forgetting: lower is better", "bwt": "change since each task was learned"}
@@ -101,7 +101,7 @@ def scores(run: Results) -> str:
     heat = heat_map("Score matrix", [name for name, _ in rows], names, [row for _, row in rows], 100, BLUE)
     charts = []
     for i, (name, level) in enumerate(zip(names, untrained + [None] * len(names))):
-        points = [(j + 1, row[i]) for j, row in enumerate(matrix) if j >= i and row[i] is not None]
+        points = [(j + 1, row[i]) for j, row in enumerate(matrix) if i < len(row) and row[i] is not None]
         charts.append((name, line_chart(f"Score on {name}", points, (1, len(names)), 100, dots=True, level=level)))
     over_time = "Each task's score against the number of tasks learned."
     over_time += " Dashed: the untrained model." if untrained else ""
