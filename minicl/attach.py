@@ -3,18 +3,22 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .adapters.lora import LoRA
-from .adapters.statistics import Moment, Recorder, TaskData
+from .adapters.state import NOTES, MethodState, place_of
+from .adapters.statistics import Moment, Recorder, TaskData, needs_learner
 from .adapters.subspace import Memory
 from .messages import MiniclError
-from .methods import Method, make_method
+from .methods.base import Method, hook_of
+from .methods.registry import make_method, with_options_of
 from .settings import AdapterSettings
 from .utils.options import as_list
+from .utils.seeds import derive_seed, seeded
 
 
 @contextmanager
@@ -36,7 +40,7 @@ class Adapters:
     """
 
     def __init__(self, model: nn.Module, method: str | Method, *, feature_width: int | None = None, **options: Any):
-        settings = AdapterSettings.of(options)
+        settings = AdapterSettings.of(with_options_of(method, options))
         self.model, self.method, self.feature_width = model, make_method(method, settings), feature_width
         if self.method.is_attached:
             raise MiniclError("This method object holds another model's state. Make a new one.")
@@ -48,7 +52,41 @@ class Adapters:
         self.lora = LoRA(model, targets, settings.lora_rank, settings.lora_alpha, settings.seed)
         self.lora.needs_gates, self.method.is_attached = self.method.has_gates, True
         model.requires_grad_(self.method.trains_backbone)
+        self.observed: dict[str, Tensor] = {}  # by `observe_layer`, since the last step
+        self.is_observing = True
+        self._state = MethodState(self.method)
         self._pass: tuple[Any, ...] | None = None
+        if hook_of(self.method, "adapt_layer") or hook_of(self.method, "observe_layer"):
+            for name, layer in self.lora.projections.items():
+                self.lora.hooks.append(layer.register_forward_hook(partial(self._after_layer, name)))
+
+    # The life of a task. A `Learner` goes through the same calls, with its own view of the data.
+
+    def open_task(self, data: TaskData) -> None:
+        self.grow()
+        self.consult(self.method.begin_task, data)
+
+    def close_task(self, data: TaskData) -> None:
+        self.consult(self.method.end_task, data)
+
+    def grow(self) -> None:
+        self.lora.task_count += 1
+        self.follow_model()
+        with seeded(self.lora.generator("method").initial_seed(), self.device), self._state.replayable():
+            self.method.grow(self.lora, self.feature_width)
+        self.follow_model()
+        self.method.train(self.model.training)
+
+    def consult(self, hook: Callable[[LoRA, TaskData], None], data: TaskData) -> None:
+        """Calls a hook that reads the task's data: seeded, and with gradients and dropout off."""
+        with self.seeded(getattr(hook, "__name__", "")), torch.no_grad(), in_mode(False, self.model, self.method):
+            hook(self.lora, data)
+
+    def seeded(self, *purpose: int | str) -> AbstractContextManager[None]:
+        """The same random numbers in every process."""
+        return seeded(derive_seed(self.lora.seed, self.lora.task_count, *purpose), self.device)
+
+    # In your own loop
 
     def begin_task(
         self,
@@ -68,22 +106,24 @@ class Adapters:
             raise MiniclError("The batches are read several times: give a list or a DataLoader, not an iterator.")
         if self.method.has_gates and features is None:
             raise MiniclError("This method has gates: give begin_task the function `features`.")
+        if hook_of(self.method, "extra_examples") or hook_of(self.method, "batch_loss"):
+            needs_learner()
         with self.undone_on_error():
-            self.grow()
-            self.consult(self.method.begin_task, self._data(batches, forward or self.model, features, mask))
+            self.open_task(self._data(batches, forward or self.model, features, mask))
         self._pass = batches, forward or self.model, features, mask
         return list(self.trainable().values())
 
     def end_task(self) -> None:
         if self._pass is None:
             raise MiniclError("No task is open: call begin_task first.")
-        self.consult(self.method.end_task, self._data(*self._pass))
+        self.close_task(self._data(*self._pass))
         self._pass = None
 
     def gates(self, features: Tensor, task: int | None = None) -> Tensor | None:
         """[examples, branches], or None for a method without gates."""
         if not self.lora.branch_count:
             return None
+        self._follow_mode()
         with torch.autocast(self.device.type, enabled=False):
             return self.method.gates(features.detach().to(self.device, torch.float32), task)
 
@@ -108,43 +148,59 @@ class Adapters:
 
     def constrain(self) -> AbstractContextManager[None]:
         """Wraps `optimizer.step()`."""
+        self.before_step()
         return self.method.constrain()
+
+    def before_step(self) -> None:
+        observed, self.observed = self.observed, {}
+        if hook := hook_of(self.method, "before_step"):
+            with torch.no_grad():
+                hook(self.lora, observed)
+
+    # State
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of all that was learned, on the CPU, ready for `safetensors`."""
         state = {"task_count": torch.tensor(self.lora.task_count)}
         for name, branches in self.lora.items():
             state[f"lora.{name}.A"], state[f"lora.{name}.B"] = branches.stacked()
-        state |= self._loose_tensors()
+        state |= self._loose_tensors() | self._state.notes()
         return {name: x.detach().to("cpu", copy=True).contiguous() for name, x in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor], with_memory: bool = True) -> None:
-        def take(name: str, like: Tensor | None) -> Tensor:
+        """If the state is refused, nothing changes."""
+
+        def check(name: str, like: Tensor | None) -> None:
             if name not in state or (like is not None and like.shape != state[name].shape):
                 raise MiniclError(f"The saved tensor {name} is missing or has another shape: the settings differ.")
-            return state[name]
 
-        count = int(take("task_count", None))
+        check("task_count", None)
+        count = int(state["task_count"])
         if count < self.lora.task_count:
             raise MiniclError(f"The state has {count} tasks, fewer than these adapters. Load it into new ones.")
-        while self.lora.task_count < count:
-            self.grow()
-        absent = [] if with_memory else self.memory_names()
-        own = {name: tensor for name, tensor in self._loose_tensors().items() if name not in absent}
-        with torch.no_grad():
-            for name, branches in self.lora.items():
-                A, B = branches.stacked()
-                branches.assign(take(f"lora.{name}.A", A), take(f"lora.{name}.B", B))
+        with self.undone_on_error(backbone=False):
+            while self.lora.task_count < count:
+                self.grow()
+            self._state.load_notes(state, self.device)
+            absent = [] if with_memory else self.memory_names()
+            own = {name: tensor for name, tensor in self._loose_tensors().items() if name not in absent}
             for name, tensor in own.items():
-                if isinstance(tensor, nn.Parameter):
-                    tensor.copy_(take(name, tensor))
-                else:  # a buffer may have grown
-                    owner, _, attribute = name.removeprefix("method").rpartition(".")
-                    grown = take(name, None).to(tensor.device, copy=True).contiguous()
-                    setattr(self.method.get_submodule(owner[1:]), attribute, grown)
-        adapted = {f"lora.{name}.{part}" for name in self.lora.projections for part in "AB"}
-        if unused := state.keys() - own.keys() - adapted - {"task_count"}:
-            raise MiniclError(f"The saved tensor {min(unused)} has no place here: the method or the targets differ.")
+                check(name, tensor if isinstance(tensor, nn.Parameter) else None)  # a buffer may have grown
+            known = {"task_count", *own}
+            for name, branches in self.lora.items():
+                for part, tensor in zip("AB", branches.stacked()):
+                    check(f"lora.{name}.{part}", tensor)
+                    known.add(f"lora.{name}.{part}")
+            if unused := [name for name in state if name not in known and name.partition(".")[0] != NOTES]:
+                raise MiniclError(f"The saved tensor {min(unused)} has no place here: the method or targets differ.")
+        for name, branches in self.lora.items():
+            branches.assign(state[f"lora.{name}.A"], state[f"lora.{name}.B"])
+        for name, tensor in own.items():
+            if isinstance(tensor, nn.Parameter):
+                tensor.detach().copy_(state[name])
+            else:
+                grown = state[name].to(tensor.device, copy=True).contiguous()
+                setattr(*place_of(self.method, name.removeprefix("method.")), grown)
 
     @property
     def device(self) -> torch.device:
@@ -161,18 +217,6 @@ class Adapters:
         for hook in self.lora.hooks:
             hook.remove()
 
-    def grow(self) -> None:
-        self.lora.task_count += 1
-        self.follow_model()
-        with torch.random.fork_rng([]):  # a user's method may draw from torch's own generator
-            torch.default_generator.manual_seed(self.lora.generator("method").initial_seed())
-            self.method.grow(self.lora, self.feature_width)
-        self.follow_model()
-
-    def consult(self, hook: Callable[[LoRA, TaskData], None], data: TaskData) -> None:
-        with torch.no_grad(), in_mode(False, self.model, self.method):
-            hook(self.lora, data)
-
     def trainable(self) -> dict[str, nn.Parameter]:
         named = {f"lora.{name}.{part}": getattr(owner, part) for name, owner in self.lora.items() for part in "AB"}
         named |= self._loose_tensors()
@@ -182,29 +226,55 @@ class Adapters:
         """The tensors that only further learning needs."""
         return [f"{name}.basis" for name, part in self.method.named_modules(prefix="method") if type(part) is Memory]
 
-    def snapshot(self) -> Callable[[], None]:
-        """A function that puts everything back as it is now."""
-        method, count = copy.deepcopy(self.method), self.lora.task_count
-        stacks = [[part.detach().clone() for part in branches.stacked()] for branches in self.lora]
-        weights = [(weight, weight.detach().to("cpu", copy=True)) for weight in self._backbone_weights().values()]
+    def snapshot(self, backbone: bool = True) -> Callable[[], None]:
+        """A function that puts everything back as it is now. Parameters stay the same objects."""
+        weights = [*self.method.parameters(), *self.lora.parameters()]
+        values = [weight.detach().clone() for weight in weights]
+        if backbone:
+            weights += self._backbone_weights().values()
+            values += [weight.detach().to("cpu", copy=True) for weight in self._backbone_weights().values()]
+        were_trained = [weight.requires_grad for weight in weights]
+        method = copy.deepcopy(self.method, {id(weight): weight for weight in weights})
+        stacks = [(part.old_A.clone(), part.old_B.clone(), part.A, part.B) for part in self.lora]
+        count, replayed = self.lora.task_count, self._state.replayed
 
         def undo() -> None:
-            self.method.__dict__, self.lora.task_count = method.__dict__, count
-            for branches, stack in zip(self.lora, stacks):
-                branches.assign(*stack)
-            for weight, old in weights:
-                weight.detach().copy_(old)
+            self.method.__dict__, self.lora.task_count, self._state.replayed = method.__dict__, count, replayed
+            for part, stack in zip(self.lora, stacks):
+                part.old_A, part.old_B, part.A, part.B = stack
+            for weight, value, was_trained in zip(weights, values, were_trained):
+                weight.requires_grad_(was_trained).detach().copy_(value)
+                weight.grad = None
 
         return undo
 
     @contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        undo = self.snapshot()
+    def undone_on_error(self, backbone: bool = True) -> Iterator[None]:
+        undo = self.snapshot(backbone)
         try:
             yield
         except BaseException:
             undo()
             raise
+
+    def _follow_mode(self) -> None:
+        if self.method.training != self.model.training:
+            self.method.train(self.model.training)
+
+    def _after_layer(self, name: str, _: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
+        if not self.lora.task_count:
+            return output
+        self._follow_mode()
+        x, y = inputs[0].reshape(-1, inputs[0].shape[-1]).float(), output.reshape(-1, output.shape[-1])
+        if adapt := hook_of(self.method, "adapt_layer"):
+            y = adapt(name, x, y).to(y.dtype)
+        is_recomputing = torch._C._current_graph_task_id() != -1  # under activation checkpointing
+        observe = hook_of(self.method, "observe_layer")
+        if observe and torch.is_grad_enabled() and self.model.training and not is_recomputing:
+            with torch.no_grad():
+                found = observe(name, x, y.float()) * self.is_observing
+            self.observed[name] = self.observed.get(name, 0) + found
+        return y.view_as(output)
 
     def _backbone_weights(self) -> dict[str, Any]:
         return dict(self.model.named_parameters("model")) if self.method.trains_backbone else {}

@@ -19,6 +19,7 @@ from .engine.network import Network, open_model
 from .generation.generate import generate, mean_score
 from .messages import MiniclError, warn
 from .methods import DEFAULT_METHOD, Method
+from .methods.registry import with_options_of
 from .metrics.scores import warn_about_labels
 from .settings import Decoding, Settings, Training
 from .training.prepare import join, prepare
@@ -42,7 +43,7 @@ class Learner:
         distributed: bool = False,
         **options: Any,
     ) -> None:
-        self.settings, dist = Settings.of(options), Distributed(distributed)
+        self.settings, dist = Settings.of(with_options_of(method, options)), Distributed(distributed)
         dist.device(self.settings.device)  # NCCL must know it before the first message
         self.network = Network(open_model(model, dist), method, self.settings, dist)
         self.adapters = self.network.adapters

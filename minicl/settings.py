@@ -4,27 +4,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from .messages import MiniclError
+from .methods.registry import MethodOptions
 from .utils.options import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, TWO_OR_MORE, Options, option
 
 RULES = 2  # of reading, tokenising and scoring. A task keeps those that it was learned under.
 
 
 @dataclass(frozen=True)
-class AdapterSettings(Options):
-    """The branches and the method."""
+class AdapterSettings(MethodOptions):
+    """The branches. Each method's own options are in its file."""
 
     seed: int = option(0, int, "fixes initial weights, samples, data order and dropout")
     lora_rank: int = option(4, int, "rank of a branch", POSITIVE)
     lora_alpha: float = option(32.0, float, "branches are scaled by alpha / rank", POSITIVE)
-    targets: str | list[str] | None = option(None, str, "the projections to adapt (default: q and v)", many=True)
-    lambda1: float | list[float] = option(0.5, float, "O-LoRA: orthogonality, or one per task", NOT_NEGATIVE, many=True)
-    lambda2: float | list[float] = option(0.0, float, "O-LoRA: weight norm, or one per task", NOT_NEGATIVE, many=True)
-    memory_eps: float = option(0.995, float, "InfLoRA, GainLoRA: the share of a task that the memory covers", SHARE)
-    memory_horizon: int = option(15, int, "the task from which that share stops rising", POSITIVE)
-    chunks: int | None = option(None, int, "InfLoRA: parts of an input (default: 4 above width 2048, else 1)", POSITIVE)
-    gate_hidden: int | None = option(None, int, "GainLoRA: width of a gate (default: 50 on LLaMA, else 100)", POSITIVE)
-    reject_margin: float = option(1.1, float, "routed_lora: how far a task reaches; 0 for no limit", NOT_NEGATIVE)
-    warm_start: bool = option(False, bool, "routed_lora: start a branch from the most useful earlier one")
+    targets: str | list[str] | None = option(None, str, "projections, or all-linear (default: q and v)", many=True)
 
 
 @dataclass(frozen=True)

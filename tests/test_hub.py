@@ -126,7 +126,7 @@ def test_other_architectures_are_refused_before_the_weights(hub, config, message
     hub.files["config.json"] = json.dumps(config).encode()
     with pytest.raises(MiniclError, match=message):
         Learner(MODEL)
-    assert all(path.endswith("/config.json") for _, path, _ in hub.seen)
+    assert hub.seen and not any("safetensors" in path for _, path, _ in hub.seen)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from minicl import Learner, MiniclError, Task
 from minicl.adapters.gate import Gate
 from minicl.adapters.subspace import Coverage, Memory
-from minicl.methods import METHODS
+from minicl.methods import METHODS, SeqLoRA
 
 
 def split(name, count=8, seed=2):
@@ -27,7 +27,8 @@ def test_every_method_learns_and_reloads(tmp_path, model, method):
     assert np.mean(learner.nll(prompts, answers, task="farm")) < 0.9 * before
     assert_same_state(learner.adapters.state_dict(), resumed.adapters.state_dict())
     assert learner.evaluate(make_task("pets")) == resumed.evaluate(make_task("pets"))
-    assert learner.gates(prompts, task="farm").shape == (13, {"seqlora": 1, "finetune": 0}.get(method, 2))
+    branches = 0 if method == "finetune" else 1 if isinstance(learner.adapters.method, SeqLoRA) else 2
+    assert learner.gates(prompts, task="farm").shape == (13, branches)
 
 
 @pytest.mark.parametrize("method", [*PAPER_METHODS[1:], "routed_lora", "separate"])

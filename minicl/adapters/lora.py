@@ -7,12 +7,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from ..messages import MiniclError
-from ..models.layers import Linear
+from ..models.layers import Backbone, Linear
 from ..models.packing import Routing
 from ..models.products import product
 from ..utils.seeds import derive_seed
+
+ALL_LINEAR = "all-linear"  # as a target: every projection but the head
 
 
 class Branches(nn.Module):
@@ -71,6 +74,7 @@ class _AddBranches(torch.autograd.Function):
         return product(low if gates is None else (low * gates).to(x.dtype), B, plus=y)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, low, gates, A, B = ctx.saved_tensors
         of_low, of_gates = product(grad, B.T), None
@@ -109,6 +113,7 @@ class LoRA(nn.Module):
         self.branches = nn.ModuleList(
             Branches(layer.in_features, layer.out_features, rank, alpha / rank) for layer in self.projections.values()
         )
+        self.is_decoder_only = isinstance(model, Backbone) and not model.is_encoder_decoder
         self.needs_gates = False
         self.scoped_gates: Tensor | None = None  # for models whose forward pass has no argument for them
         self.hooks = [
@@ -184,6 +189,9 @@ def find_projections(model: nn.Module, targets: Sequence[str]) -> dict[str, Any]
         for name, layer in model.named_modules()
         if isinstance(layer, Linear | nn.Linear) and layer not in never_called
     }
+    if ALL_LINEAR in targets:
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+        return {name: layer for name, layer in linears.items() if layer is not head and name != "lm_head"}
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in linears):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in linears}))

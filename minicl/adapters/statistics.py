@@ -4,17 +4,22 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..messages import MiniclError, warn
+from ..models.packing import Pair
 from ..models.products import product
 from .lora import LoRA
 
 MOST_EXAMPLES = 32_000
+
+
+def needs_learner(*arguments: Any) -> NoReturn:
+    raise MiniclError("This method needs examples or logits, which Adapters cannot see in your loop. Use a Learner.")
 
 
 @dataclass
@@ -32,11 +37,14 @@ class Moment:
 
 @dataclass
 class TaskData:
-    """Each call is one pass over the data, with dropout off."""
+    """What a method may ask of a task's training data. Each call is one pass over it, with dropout off."""
 
     features: Callable[[], Tensor]  # [examples, width]: what the gates read
     moments: Callable[[Mapping[str, int]], list[Moment]]  # takes each projection's number of chunks
     loss: Callable[[int], float] | None = None  # on a small sample, as if it belonged to the task of that index
+    examples: Callable[[], list[Pair]] = needs_learner
+    # Takes a function f. For each trained weight: the mean over examples of f(that example's gradient).
+    gradients: Callable[[Callable[[Tensor], Tensor]], dict[Tensor, Tensor]] = needs_learner
 
 
 class Recorder:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..engine.network import Network
 from ..messages import MiniclError
+from ..methods.base import hook_of
 from ..utils.files import PARTIAL_SUFFIX, read_json, write_json
 
 SHARD_BYTES = 2 << 30
@@ -26,6 +27,8 @@ def exporting(network: Network, folder: Path) -> Iterator[Path]:
             "A gated method cannot be merged or exported: its gates weigh the branches anew for every prompt. "
             "Use Learner.load to run it, or train with an ungated method such as olora."
         )
+    if hook_of(network.adapters.method, "adapt_layer"):
+        raise MiniclError("This method has modules of its own, which no adapter holds. Use Learner.load to run it.")
     if network.is_sharded or not network.adapters.lora.task_count:
         raise MiniclError("To export, the model must have learned a task, and be loaded without sharding.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

@@ -3,20 +3,15 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ..messages import MiniclError, warn
+from ..models.packing import Pair
 from ..settings import Settings
 from ..tokenizers import Tokenizer
 from ..utils.seeds import derive_seed
 from .task import Example
 
 LONGEST_CUE = 40  # characters
-
-
-class Pair(NamedTuple):
-    prompt: Sequence[int]
-    answer: Sequence[int]  # ends in EOS; empty where only generation is wanted
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """A backbone with its adapters and its tokenizer, on the processes of a run. It works on token ids."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import TypeVar
@@ -12,19 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..adapters.statistics import MOST_EXAMPLES, Moment, Recorder, TaskData
 from ..attach import Adapters
-from ..data.tokenizing import Pair, make_encoder
+from ..data.tokenizing import make_encoder
 from ..hub import resolve_model
-from ..messages import MiniclError, progress, warn
+from ..messages import MiniclError, warn
 from ..methods import Method, make_method
 from ..models.kernels import token_losses
 from ..models.loading import ModelFiles, grow_vocabulary, load_backbone, read_config
-from ..models.packing import Sequences, group_by_length
+from ..models.packing import Pair, Sequences, group_by_length
 from ..models.placement import DTYPES, choose_precision, default_token_budget, shard
 from ..settings import AdapterSettings, Settings
 from ..tokenizers import load_tokenizer
-from ..utils.seeds import sample
 from .distributed import Distributed
 
 T = TypeVar("T")
@@ -46,9 +44,7 @@ class Network:
         self.files, self.dist = files, dist
         self.device = dist.device(settings.device)
         self.precision = choose_precision(settings.precision, self.device, files)
-        method = make_method(
-            method, replace(settings, gate_hidden=settings.gate_hidden or (100 if files.is_encoder_decoder else 50))
-        )
+        method = make_method(method, settings)
         if settings.shard and method.trains_backbone:
             raise MiniclError("--shard spreads frozen weights only, and this method trains them. Drop --shard.")
         self.is_sharded = settings.shard and dist.size > 1
@@ -87,15 +83,20 @@ class Network:
 
     def gates(self, prompts: Sequences, task: int | None) -> Tensor | None:
         """[prompts, branches], or None for all ones."""
-        return self.adapters.gates(self.features(prompts), task) if self.adapters.method.has_gates else None
+        if not self.adapters.method.has_gates:
+            return None
+        with nullcontext() if self.backbone.training else self.adapters.seeded("gates"):
+            return self.adapters.gates(self.features(prompts), task)
 
     def states(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
         prompts, answers = zip(*pairs)
         return self.backbone(prompts, answers, self.adapters.per_rank(self.gates(prompts, task)), all_tokens)
 
+    def labels(self, pairs: Sequence[Pair]) -> Tensor:
+        return torch.tensor([token for pair in pairs for token in pair.answer], device=self.device)
+
     def token_losses(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
-        labels = torch.tensor([token for pair in pairs for token in pair.answer], device=self.device)
-        return token_losses(self.states(pairs, task, all_tokens), self.backbone.head, labels)
+        return token_losses(self.states(pairs, task, all_tokens), self.backbone.head, self.labels(pairs))
 
     def example_losses(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
         """The mean over each answer's tokens."""
@@ -114,14 +115,19 @@ class Network:
         """This process's part of the pairs, in groups that fit the token budget, each with its indices."""
         lengths = [len(pair.prompt) + len(pair.answer) for pair in pairs]
         mine = self.dist.share(sorted(range(len(pairs)), key=lengths.__getitem__))
-        shared = 0
-        if not all_tokens and mine and not self.files.is_encoder_decoder:
-            prompts = [pairs[index].prompt for index in mine[:: 1 + len(mine) // 256]]
-            shared = min(self.backbone.shareable(prompts, self.gates(prompts, task)), lengths[mine[0]] - 1)
+        shared = 0  # leading tokens that are computed once for all rows
+        if mine and not all_tokens and not self.backbone.is_encoder_decoder:
+            stride = 1 + len(mine) // 256  # a sample is enough for an estimate
+            prompts = [pairs[index].prompt for index in mine[::stride]]
+            shared = self.backbone.shareable(prompts, self.gates(prompts, task))
+            shared = min(shared, lengths[mine[0]] - 1)
         shared -= shared // 8  # each row still keeps its own copy of the prefix's keys and values
         budget = max(self.token_budget - shared, self.token_budget // 2)
-        groups = [[mine[i] for i in group] for group in group_by_length([lengths[i] - shared for i in mine], budget)]
-        return [(group, [pairs[index] for index in group]) for group in groups]
+        batches = []
+        for places in group_by_length([lengths[index] - shared for index in mine], budget):
+            indices = [mine[place] for place in places]
+            batches.append((indices, [pairs[index] for index in indices]))
+        return batches
 
     @torch.no_grad()
     def nll(self, pairs: Sequence[Pair], task: int | None) -> list[float]:
@@ -133,29 +139,6 @@ class Network:
     def in_order(self, found: list[tuple[int, T]]) -> list[T]:
         """All processes' results, by index."""
         return [value for _, value in sorted(chain.from_iterable(self.dist.all_gather(found)))]
-
-    def task_data(self, pairs: Sequence[Pair]) -> TaskData:
-        """What the method may ask of the newest task."""
-        lora, seed = self.adapters.lora, self.settings.seed
-        pairs = [pairs[index] for index in sample(len(pairs), MOST_EXAMPLES, seed, "statistics")]
-
-        def moments(chunks: Mapping[str, int]) -> list[Moment]:
-            recorder, task = Recorder(lora, chunks), lora.task_count - 1
-            work = self.micro_batches(pairs, task, all_tokens=True)
-            with recorder.recording():
-                for (_, batch), is_real in progress(
-                    self.in_step(work, ([], [STAND_IN])), "statistics", total=len(work), delay=2
-                ):
-                    recorder.is_counting = is_real
-                    self.states(batch, task, all_tokens=True)
-            for moment in recorder.moments():
-                self.dist.all_reduce(moment.total, moment.count)
-            return recorder.moments()
-
-        def loss(task: int) -> float:
-            return float(np.mean(self.nll([pairs[index] for index in sample(len(pairs), 32, seed, "probe")], task)))
-
-        return TaskData(lambda: self.features([pair.prompt for pair in pairs]), moments, loss)
 
     def broadcast_state(self) -> None:
         """Gives every process the first one's state: on unlike hardware, a decomposition rounds differently."""

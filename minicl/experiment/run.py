@@ -15,12 +15,12 @@ from ..evaluation.matrix import format_matrix
 from ..generation.generate import generate, mean_score
 from ..learner import Learner
 from ..messages import MiniclError, log, warn
-from ..methods.olora import value_for_task
 from ..metrics.scores import warn_about_labels
 from ..settings import Settings, Training, paper_preset
 from ..training.prepare import PreparedTask, join, prepare
 from ..training.privacy import make_trainer, plan_budget, refuse_idle_privacy
 from ..training.trainer import Trainer
+from ..utils.options import value_for_task
 from .outputs import versions, write_outputs
 from .plan import Plan, data_options, gather_tasks, recorded, refuse_differences, store_task
 from .stopping import Stopped, deferred_signals

@@ -1,42 +1,28 @@
-"""The methods by name."""
+"""The methods, one file each."""
 
-from collections.abc import Callable
-
-from ..messages import MiniclError
-from ..settings import AdapterSettings
 from .base import Method
-from .baselines import Finetune, IncLoRA, Joint, Separate, SeqLoRA
+from .baselines import IncLoRA, SeqLoRA
+from .ewc import EWC
 from .gainlora import GainLoRA
 from .inflora import InfLoRA
+from .lwf import LwF
 from .olora import OLoRA
+from .registry import DEFAULT_METHOD, METHODS, make_method
+from .replay import Replay
 from .routed import RoutedLoRA
 
-__all__ = ["METHODS", "GainLoRA", "IncLoRA", "InfLoRA", "Method", "OLoRA", "RoutedLoRA", "SeqLoRA", "make_method"]
-
-DEFAULT_METHOD = "routed_lora"
-
-
-def gained(inner: str) -> Callable[[AdapterSettings], Method]:
-    return lambda s: GainLoRA(METHODS[inner](s), s.gate_hidden or 100, s.memory_eps, s.memory_horizon)
-
-
-METHODS: dict[str, Callable[[AdapterSettings], Method]] = {
-    "seqlora": lambda s: SeqLoRA(),
-    "inclora": lambda s: IncLoRA(),
-    "olora": lambda s: OLoRA(s.lambda1, s.lambda2),
-    "inflora": lambda s: InfLoRA(s.memory_eps, s.memory_horizon, s.chunks),
-    "gainlora_olora": gained("olora"),
-    "gainlora_inflora": gained("inflora"),
-    "routed_lora": lambda s: RoutedLoRA(s.reject_margin, s.warm_start),
-    "separate": lambda s: Separate(),
-    "joint": lambda s: Joint(),
-    "finetune": lambda s: Finetune(),
-}
-
-
-def make_method(method: str | Method, settings: AdapterSettings) -> Method:
-    if isinstance(method, Method):
-        return method
-    if not isinstance(method, str) or method not in METHODS:
-        raise MiniclError(f"Unknown method {method!r}. Choose from {', '.join(METHODS)}, or pass a Method object.")
-    return METHODS[method](settings)
+__all__ = [
+    "DEFAULT_METHOD",
+    "EWC",
+    "METHODS",
+    "GainLoRA",
+    "IncLoRA",
+    "InfLoRA",
+    "LwF",
+    "Method",
+    "OLoRA",
+    "Replay",
+    "RoutedLoRA",
+    "SeqLoRA",
+    "make_method",
+]

@@ -41,6 +41,7 @@ class Separate(Method):
     """A branch per task, used alone, and chosen by a task id that the caller gives."""
 
     needs_task_id = uses_one_branch = True
+    transient: tuple[str, ...] = ("branch_count",)
     branch_count = 0
 
     def grow(self, lora: LoRA, feature_width: int | None) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,28 +11,48 @@ from ..adapters.gate import Gate
 from ..adapters.lora import LoRA, uniform
 from ..adapters.statistics import TaskData
 from ..adapters.subspace import Coverage, Memory, second_moment
+from ..messages import MiniclError
+from ..utils.keywords import Flag
+from ..utils.options import within
 from .base import Method
+from .baselines import SeqLoRA
+from .inflora import Eps, Horizon
+
+Hidden = Annotated[
+    int | None, Flag("GainLoRA: width of a gate (default: 50 on LLaMA, else 100)", within(1, 65536), "gate_hidden")
+]
 
 
 class GainLoRA(Method):
-    """`inner` is a method that adds one branch per task."""
+    """`inner` is a method that adds one branch per task, and has no gates of its own."""
 
-    def __init__(self, inner: Method, hidden: int = 100, eps: float = 0.995, horizon: int = 15) -> None:
+    _wraps = "inner"
+
+    def __init__(self, inner: Method, hidden: Hidden = None, eps: Eps = 0.995, horizon: Horizon = 15) -> None:
         super().__init__()
-        self.inner, self.hidden, self.coverage = inner, hidden, Coverage(eps, horizon)
+        if not isinstance(inner, Method) or inner.has_gates or isinstance(inner, SeqLoRA) or inner.trains_backbone:
+            raise MiniclError(
+                f"GainLoRA cannot wrap {type(inner).__name__}. It needs a method that adds one branch per task and "
+                "has no gates of its own, such as OLoRA() or InfLoRA()."
+            )
+        self.inner, self.hidden, self.eps, self.horizon = inner, hidden, eps, horizon
+        self.coverage = Coverage(eps, horizon)
         self.task_gates: Any = nn.ModuleList()
         self.memories: Any = nn.ModuleList()  # of the inputs of G1, G2 and the key
 
     def grow(self, lora: LoRA, feature_width: int | None) -> None:
         assert feature_width is not None
         self.inner.grow(lora, feature_width)
+        if lora.branch_count != lora.task_count:
+            raise MiniclError(f"GainLoRA needs one branch per task, which {type(self.inner).__name__} does not add.")
         if self.task_gates:
             previous = self.task_gates[-1].requires_grad_(False)
             self.task_gates.append(Gate(previous.G1, previous.G2))
         else:
-            generator, shape = lora.generator("gate"), (self.hidden, feature_width)
+            hidden = self.hidden or (50 if lora.is_decoder_only else 100)  # as in the paper
+            generator, shape = lora.generator("gate"), (hidden, feature_width)
             self.task_gates.append(Gate(uniform(shape, generator), uniform(shape[::-1], generator)))
-            widths = {"G1": feature_width, "G2": self.hidden, "key": feature_width}
+            widths = {"G1": feature_width, "G2": hidden, "key": feature_width}
             self.memories.extend(Memory(width, f"the gate's {name}") for name, width in widths.items())
 
     def begin_task(self, lora: LoRA, data: TaskData) -> None:

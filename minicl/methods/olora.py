@@ -1,19 +1,23 @@
 """O-LoRA (Wang et al., 2023): a penalty keeps the new branch's A orthogonal to all old ones."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from ..adapters.lora import LoRA
-from ..messages import MiniclError
+from ..utils.keywords import Flag
+from ..utils.options import NOT_NEGATIVE, value_for_task
 from .baselines import IncLoRA
+
+PerTask = float | Sequence[float]
+Lambda1 = Annotated[PerTask, Flag("O-LoRA: orthogonality, or one per task", NOT_NEGATIVE, per_task=True)]
+Lambda2 = Annotated[PerTask, Flag("O-LoRA: weight norm, or one per task", NOT_NEGATIVE, per_task=True)]
 
 
 class OLoRA(IncLoRA):
-    """Each lambda is one value, or a value per task."""
-
-    def __init__(self, lambda1: float | Sequence[float] = 0.5, lambda2: float | Sequence[float] = 0.0) -> None:
+    def __init__(self, lambda1: Lambda1 = 0.5, lambda2: Lambda2 = 0.0) -> None:
         super().__init__()
         self.lambda1, self.lambda2 = lambda1, lambda2
 
@@ -24,11 +28,3 @@ class OLoRA(IncLoRA):
             # norm() has a zero gradient at B = 0, where the root of a sum of squares has NaN.
             penalty = penalty + lambda2 * torch.stack([part.A.norm() + part.B.norm() for part in lora]).sum()
         return penalty
-
-
-def value_for_task(name: str, values: float | Sequence[float], task_number: int) -> float:
-    if not isinstance(values, Sequence):
-        return values
-    if task_number > len(values):
-        raise MiniclError(f"{name} has {len(values)} values, but there are {task_number} tasks. Give one per task.")
-    return values[task_number - 1]

@@ -1,25 +1,32 @@
 """Routed LoRA: a frozen branch per task, used alone, and a router that needs no training and keeps no examples."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 
 from ..adapters.lora import LoRA
 from ..adapters.statistics import TaskData
-from ..messages import warn
+from ..messages import MiniclError, warn
+from ..utils.keywords import Flag
+from ..utils.options import NOT_NEGATIVE
 from .baselines import Separate
 
 RIDGE = 0.01
+Margin = Annotated[float, Flag("routed_lora: how far a task reaches; 0 for no limit", NOT_NEGATIVE)]
+WarmStart = Annotated[bool, Flag("routed_lora: start a branch from the most useful earlier one")]
 
 
 class RoutedLoRA(Separate):
     """A prompt farther from its nearest task's mean than `reject_margin` times that task's radius gets no branch."""
 
     needs_task_id = False
+    transient = ("branch_count", "_solved")
     means: Tensor  # [tasks, width]
     radii: Tensor  # [tasks]
     scatter: Tensor  # [width, width]: the pooled covariance, times a count that no comparison depends on
 
-    def __init__(self, reject_margin: float = 1.1, warm_start: bool = False) -> None:
+    def __init__(self, reject_margin: Margin = 1.1, warm_start: WarmStart = False) -> None:
         super().__init__()
         self.reject_margin, self.warm_start = reject_margin, warm_start
         self._solved: tuple[Tensor, Tensor] | None = None
@@ -33,6 +40,8 @@ class RoutedLoRA(Separate):
             self.register_buffer("scatter", torch.zeros(feature_width, feature_width, dtype=torch.float64))
 
     def begin_task(self, lora: LoRA, data: TaskData) -> None:
+        if self.warm_start and data.loss is None:
+            raise MiniclError("warm_start compares the branches' losses, which Adapters cannot see. Use a Learner.")
         features = data.features().double()
         mean = features.mean(0, keepdim=True)
         offsets, count = features - mean, len(features)

@@ -1,14 +1,23 @@
 """Packed tokens: sequences end to end, with no padding. Only attention regroups them into rows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 Sequences = Sequence[Sequence[int]]
+
+
+class Pair(NamedTuple):
+    """An example as token ids."""
+
+    prompt: Sequence[int]
+    answer: Sequence[int]  # ends in EOS; empty where only generation is wanted
 
 
 @dataclass
@@ -64,7 +73,8 @@ def group_by_length(lengths: Sequence[int], budget: int, most_rows: int | None =
     while start < len(order):
         left = len(order) - start
         rows = max(1, min(budget // lengths[order[start]], most_rows or left))
-        rows = -(-left // -(-left // rows))  # even sizes: a tiny last group would run slowly
+        group_count = math.ceil(left / rows)
+        rows = math.ceil(left / group_count)  # even sizes: a tiny last group would run slowly
         groups.append(order[start : start + rows])
         start += rows
     return groups

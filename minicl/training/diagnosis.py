@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.tokenizing import Pair
 from ..engine.network import Network
 from ..messages import MiniclError
+from ..models.packing import Pair
 
 
 def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
@@ -43,9 +43,11 @@ def first_bad_tensor(network: Network, compute: Callable[[], Any]) -> str:
     return f"the gradient of {name}" if (name := first_not_finite(gradients)) else "the loss"
 
 
-def check_before_task(network: Network, name: str, pairs: Sequence[Pair]) -> None:
+def check_before_task(
+    network: Network, name: str, pairs: Sequence[Pair], task: int, loss_of: Callable[[Sequence[Pair]], Tensor]
+) -> None:
     """One forward and backward pass that changes nothing. Every process runs the same examples."""
-    adapters, task = network.adapters, network.adapters.lora.task_count - 1
+    adapters = network.adapters
     weights = adapters.trainable()
 
     def fail(cause: str) -> MiniclError:
@@ -54,7 +56,7 @@ def check_before_task(network: Network, name: str, pairs: Sequence[Pair]) -> Non
     def compute() -> Tensor:
         for weight in weights.values():
             weight.grad = None
-        loss = network.token_losses(pairs, task).mean() + adapters.penalty()
+        loss = loss_of(pairs) / sum(len(pair.answer) for pair in pairs) + adapters.penalty()
         if not loss.requires_grad:
             raise fail("no gradient reaches the adapters, since the loss depends on no trainable weight")
         loss.backward()

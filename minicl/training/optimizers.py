@@ -17,12 +17,20 @@ class Optimizer:
     """All gradients are views of `gradient`, so that summing, clipping and checking them is one operation each."""
 
     def __init__(self, weights: Sequence[nn.Parameter]) -> None:
+        self.parameters = weights
         self.weights = [weight.detach() for weight in weights]
         self.gradient = self.weights[0].new_zeros(sum(weight.numel() for weight in weights))
         self.gradients = self.views(self.gradient)
         for weight, gradient in zip(weights, self.gradients):
             weight.grad = gradient
         self.state: dict[str, Tensor] = {}
+
+    def adopt_gradients(self) -> None:
+        """Takes back the gradients that a method replaced, rather than changed in place."""
+        for weight, gradient in zip(self.parameters, self.gradients):
+            if weight.grad is not gradient:
+                gradient.copy_(gradient.new_zeros(()) if weight.grad is None else weight.grad)
+                weight.grad = gradient
 
     def views(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split([weight.numel() for weight in self.weights])

@@ -55,12 +55,12 @@ def choose_dev(task: Task, training: Training, seed: int) -> tuple[list[Example]
     return [task.train[i] for i in sorted(set(range(len(task.train))) - set(held))], [task.train[i] for i in held]
 
 
-def join(lessons: Sequence[PreparedTask]) -> PreparedTask:
+def join(tasks: Sequence[PreparedTask]) -> PreparedTask:
     """All tasks as one. ROUGE-L scores a mixed dev split, since it also rewards a right label."""
-    metrics = {lesson.metric for lesson in lessons}
-    joint = PreparedTask("joint", metrics.pop() if len(metrics) == 1 else "rouge_l", lessons[0].training, [], [], [])
-    for lesson in lessons:
-        joint.train += lesson.train
-        joint.dev += lesson.dev
-        joint.dev_examples += lesson.dev_examples
+    metrics = {prepared.metric for prepared in tasks}
+    joint = PreparedTask("joint", metrics.pop() if len(metrics) == 1 else "rouge_l", tasks[0].training, [], [], [])
+    for prepared in tasks:
+        joint.train += prepared.train
+        joint.dev += prepared.dev
+        joint.dev_examples += prepared.dev_examples
     return joint

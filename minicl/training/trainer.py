@@ -5,20 +5,25 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..adapters.batch import Batch
 from ..adapters.statistics import TaskData
 from ..attach import in_mode
-from ..data.tokenizing import Pair
 from ..engine.network import STAND_IN, Network
 from ..generation.generate import generate, mean_score
 from ..messages import MiniclError, progress, warn
-from ..utils.seeds import derive_seed, shuffled
+from ..methods.base import hook_of
+from ..models.kernels import token_losses
+from ..models.packing import Pair
+from ..utils.seeds import derive_seed, seeded, shuffled
 from .diagnosis import check_before_task, checksum, first_bad_tensor, first_not_finite
 from .optimizers import OPTIMIZERS, rate_at
+from .passes import states_with, task_data
 from .prepare import PreparedTask
 
 FIRST_LOSS_SCALE = 1024.0
@@ -40,30 +45,34 @@ class Position:
 
 class Trainer:
     def __init__(
-        self, network: Network, lesson: PreparedTask, saved: tuple[dict, dict[str, Tensor]] | None = None
+        self, network: Network, prepared: PreparedTask, saved: tuple[dict, dict[str, Tensor]] | None = None
     ) -> None:
         """Begins the task. With `saved`, from `state`, the adapters must already be as they were then."""
-        self.network, self.lesson, self.training = network, lesson, lesson.training
-        self.adapters, self.name, self.pairs = network.adapters, lesson.name, lesson.train
+        self.network, self.prepared, self.training = network, prepared, prepared.training
+        self.adapters, self.name = network.adapters, prepared.name
+        self.task = self.adapters.lora.task_count - (saved is not None)
+        if saved is None:
+            self.adapters.open_task(self.task_data())
+            network.broadcast_state()
+        self.pairs = list(prepared.train)
+        if extra_examples := hook_of(self.adapters.method, "extra_examples"):
+            with self.adapters.seeded("extra_examples"):
+                self.pairs += extra_examples()
         self.steps_per_epoch = math.ceil(len(self.pairs) / self.training.batch_size)
         self.total_steps = self.training.epochs * self.steps_per_epoch
-        if saved is None:
-            self.adapters.grow()
-            self.adapters.consult(self.adapters.method.begin_task, self.task_data())
-            network.broadcast_state()
-        self.task = self.adapters.lora.task_count - 1
         with self.training_mode("check"):
-            check_before_task(network, self.name, self.probe())
+            check_before_task(network, self.name, self.probe(), self.task, self.summed_loss)
         self.weights = self.adapters.trainable()
         self.optimizer = OPTIMIZERS[self.training.optimizer](list(self.weights.values()))
         self.at = Position(checksum(self.optimizer.weights), FIRST_LOSS_SCALE if network.precision == "fp16" else 1.0)
         self.best: dict[str, Tensor] = {}
-        self.order: tuple[int, list[int]] = (-1, [])
+        self.order: tuple[int, list[int]] = (-1, [])  # an epoch, and its order of examples
         if saved is not None:
-            self.at = Position(**saved[0])
+            position, tensors = saved
+            self.at = Position(**position)
             for name, tensor in self.optimizer.state.items():
-                tensor.copy_(saved[1][f"optimizer.{name}"])
-            self.best = {name: tensor for name, tensor in saved[1].items() if name.startswith("best.")}
+                tensor.copy_(tensors[f"optimizer.{name}"])
+            self.best = {name: tensor for name, tensor in tensors.items() if name.startswith("best.")}
 
     def state(self) -> tuple[dict, dict[str, Tensor]]:
         return asdict(self.at), self.best | {f"optimizer.{name}": x.cpu() for name, x in self.optimizer.state.items()}
@@ -75,7 +84,7 @@ class Trainer:
                 record = self.take_step()
                 epochs, is_mid_epoch = divmod(self.at.step, self.steps_per_epoch)
                 is_due = epochs % self.training.dev_every == 0 or epochs == self.training.epochs
-                if self.lesson.dev and is_due and not is_mid_epoch:
+                if self.prepared.dev and is_due and not is_mid_epoch:
                     record["dev"] = self.keep_if_best()
                 shown = {key: record.get(key) for key in ("loss", "penalty", "skipped")}
                 bar.set_postfix({key: value for key, value in shown.items() if value}, refresh=False)
@@ -83,28 +92,44 @@ class Trainer:
                 yield record
 
     def take_step(self) -> dict[str, Any]:
-        started, at, gradient = time.perf_counter(), self.at, self.optimizer.gradient
-        batch, rate = self.next_batch(), rate_at(at.step, self.total_steps, self.training)
+        started, at = time.perf_counter(), self.at
+        batch = self.next_batch()
+        rate = rate_at(at.step, self.total_steps, self.training)
         loss, penalty = self.compute_gradient(batch)
-        norm = float(gradient.norm(dtype=torch.float64))
+
+        # fp16 gradients overflow now and then, and such a step is skipped. Anything else that is not finite is a fault.
+        norm = float(self.optimizer.gradient.norm(dtype=torch.float64))
         is_overflow = not math.isfinite(norm) and self.network.precision == "fp16"
         if not math.isfinite((loss or 0) + penalty) or (not math.isfinite(norm) and not is_overflow):
             raise self.not_finite(first_bad_tensor(self.network, lambda: self.compute_gradient(batch)))
         if is_overflow:
             self.skip_step()
         else:
-            gradient.mul_(min(1.0, self.training.max_grad_norm / (norm + 1e-6)))
-            updates, at.skipped_in_a_row = at.step - at.skipped + 1, 0
-            with torch.no_grad(), self.adapters.constrain():
-                self.optimizer.update(rate, updates)
-            if not math.isfinite(checksum(self.optimizer.weights)):
-                raise self.not_finite(f"{first_not_finite(self.weights)}, after the update")
-            if self.network.precision == "fp16" and updates % STEPS_TO_DOUBLE_SCALE == 0:
-                at.loss_scale *= 2
+            self.update(rate, norm)
+
         at.step += 1
         record = {"task": self.name, "step": at.step, "epoch": math.ceil(at.step / self.steps_per_epoch)}
-        record |= {"loss": loss, "penalty": penalty, "lr": rate} | ({"skipped": at.skipped} if at.skipped else {})
+        record |= {"loss": loss, "penalty": penalty, "lr": rate}
+        if at.skipped:
+            record["skipped"] = at.skipped
         return record | {"seconds": round(time.perf_counter() - started, 4)}
+
+    def update(self, rate: float, norm: float) -> None:
+        at, gradient, method = self.at, self.optimizer.gradient, self.adapters.method
+        updates = at.step - at.skipped + 1
+        with self.adapters.seeded("update", at.step), torch.no_grad():
+            if hook_of(method, "before_step"):
+                self.adapters.before_step()
+                self.optimizer.adopt_gradients()
+                norm = float(gradient.norm(dtype=torch.float64))
+            gradient.mul_(min(1.0, self.training.max_grad_norm / (norm + 1e-6)))
+            with method.constrain():
+                self.optimizer.update(rate, updates)
+        if not math.isfinite(checksum(self.optimizer.weights)):
+            raise self.not_finite(f"{first_not_finite(self.weights)}, after the update")
+        at.skipped_in_a_row = 0
+        if self.network.precision == "fp16" and updates % STEPS_TO_DOUBLE_SCALE == 0:
+            at.loss_scale *= 2
 
     def next_batch(self) -> list[Pair]:
         epoch, place = divmod(self.at.step, self.steps_per_epoch)
@@ -116,27 +141,51 @@ class Trainer:
     def compute_gradient(self, batch: Sequence[Pair]) -> tuple[float | None, float]:
         """Leaves the same gradient in every process. Returns the loss and the penalty."""
         self.optimizer.gradient.zero_()
+        self.adapters.observed = {}
         with self.training_mode(self.at.step):
             loss = self.data_gradient(batch)
-            penalty = self.adapters.penalty()
-            if penalty.requires_grad:
-                penalty.backward()
+            if not hook_of(self.adapters.method, "penalty"):
+                return loss, 0.0
+            # Every process adds the same penalty, after the sum over processes.
+            with self.adapters.seeded("penalty", self.at.step):
+                penalty = self.adapters.penalty()
+                if penalty.requires_grad:
+                    penalty.backward()
         return loss, float(penalty.detach())
 
     def data_gradient(self, batch: Sequence[Pair]) -> float | None:
         network, gradient = self.network, self.optimizer.gradient
         tokens = sum(len(pair.answer) for pair in batch)  # of the whole step, however it is split
         total = gradient.new_zeros(1)
-        for (_, pairs), is_real in network.in_step(network.micro_batches(batch, self.task), ([], [STAND_IN])):
-            loss = network.token_losses(pairs, self.task).sum() * (is_real / tokens)
+        work = network.micro_batches(batch, self.task, self.sees_all_tokens)
+        for (_, pairs), is_real in network.in_step(work, ([], [STAND_IN])):
+            self.adapters.is_observing = is_real
+            loss = self.summed_loss(pairs) * (is_real / tokens)
             (loss * self.at.loss_scale).backward()
             total += loss.detach()
-        network.dist.all_reduce(gradient, total)
+        network.dist.all_reduce(gradient, total, *self.adapters.observed.values())
         gradient.div_(self.at.loss_scale)
         return float(total)
 
+    def summed_loss(self, pairs: Sequence[Pair]) -> Tensor:
+        """Over the answers' tokens, with the method's own loss."""
+        network = self.network
+        states = network.states(pairs, self.task, self.sees_all_tokens)  # [answer tokens, width]
+        head, labels = network.backbone.head, network.labels(pairs)
+        loss = token_losses(states, head, labels).sum()
+        if batch_loss := hook_of(self.adapters.method, "batch_loss"):
+            batch = Batch(pairs, labels, states, head, partial(states_with, network, pairs, self.task))
+            extra = batch_loss(self.adapters.lora, batch)
+            loss = loss if extra is None else loss + extra
+        return loss
+
+    @property
+    def sees_all_tokens(self) -> bool:
+        """A method that observes layers must see each token, so none is shared between examples or skipped."""
+        return hook_of(self.adapters.method, "observe_layer") is not None
+
     def task_data(self) -> TaskData:
-        return self.network.task_data(self.pairs)
+        return task_data(self.network, self.prepared.train, self.task)
 
     def probe(self) -> Sequence[Pair]:
         """Examples for the check before the task."""
@@ -148,14 +197,11 @@ class Trainer:
     @contextmanager
     def training_mode(self, moment: int | str) -> Iterator[None]:
         """Dropout and gradients on. The caller's random state is left as it was."""
-        gpus, seed = [self.network.device.index] * (self.network.device.type == "cuda"), self.dropout_seed(moment)
         with (
-            torch.random.fork_rng(gpus),
+            seeded(self.dropout_seed(moment), self.network.device),
             torch.enable_grad(),
             in_mode(True, self.network.backbone, self.adapters.method),
         ):
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
-                generator.manual_seed(seed)
             yield
 
     def skip_step(self) -> None:
@@ -174,8 +220,8 @@ class Trainer:
         )
 
     def keep_if_best(self) -> float:
-        answers = generate(self.network, [pair.prompt for pair in self.lesson.dev], self.task)
-        score = mean_score(self.lesson.metric, self.lesson.dev_examples, answers)
+        answers = generate(self.network, [pair.prompt for pair in self.prepared.dev], self.task)
+        score = mean_score(self.prepared.metric, self.prepared.dev_examples, answers)
         if self.at.best_score is None or score >= self.at.best_score:
             self.at.best_score = score
             self.best = {f"best.{name}": weight.detach().to("cpu", copy=True) for name, weight in self.weights.items()}
@@ -193,6 +239,6 @@ class Trainer:
             raise MiniclError(f"Task {self.name!r} changed no weight. {cause}.")
         if self.at.skipped:
             warn(f"Task {self.name!r}: {skips}.")
-        self.adapters.consult(self.adapters.method.end_task, self.task_data())
+        self.adapters.close_task(self.task_data())
         self.network.broadcast_state()
         return None

@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -21,11 +21,15 @@ KINDS = {int: (Integral, "a whole number"), float: (Real, "a number"), str: (str
 Self = TypeVar("Self", bound="Options")
 
 
+def within(lowest: float, highest: float) -> Limit:
+    return f"from {lowest:,} to {highest:,}", lambda value: lowest <= value <= highest
+
+
 def option(default: Any, kind: type, help: str, limit: Limit | None = None, **traits: Any) -> Any:
     """A field of `Options`, with these traits:
 
     choices   the values that it may take
-    many      one value, or a list
+    many      one value, or a list; with `always_list`, one value becomes a list
     local     a run neither saves nor compares it
     per_task  each task of a run may have its own value
     hidden    it has no flag
@@ -41,7 +45,7 @@ def checked(name: str, value: Any, about: Mapping[str, Any]) -> Any:
     if about["limit"]:
         expected, is_valid = f"{expected} {about['limit'][0]}", is_valid and about["limit"][1](value)
     if "choices" in about:
-        expected, is_valid = f"one of {', '.join(about['choices'])}", is_valid and value in about["choices"]
+        expected, is_valid = f"one of {', '.join(map(str, about['choices']))}", is_valid and value in about["choices"]
     if is_valid and kind is str and not about.get("local") and re.search("[\ud800-\udfff]", value):
         # Bytes that are not valid in the terminal's encoding reach Python as surrogates, which no tokenizer takes.
         expected, is_valid = "valid Unicode", False
@@ -63,6 +67,7 @@ class Options:
                 value = [checked(entry.name, item, entry.metadata) for item in value]
             elif value is not None or entry.default is not None:
                 value = checked(entry.name, value, entry.metadata)
+                value = [value] if entry.metadata.get("always_list") else value
             object.__setattr__(self, entry.name, value)
 
     @classmethod
@@ -85,3 +90,12 @@ class Options:
 
 def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def value_for_task(name: str, values: Any, task_number: int) -> Any:
+    """`values` is one value for all tasks, or a list with one for each."""
+    if not isinstance(values, Sequence):
+        return values
+    if task_number > len(values):
+        raise MiniclError(f"{name} has {len(values)} values, but there are {task_number} tasks. Give one per task.")
+    return values[task_number - 1]

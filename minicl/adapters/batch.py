@@ -1,0 +1,28 @@
+"""What a method's `batch_loss` sees of a micro-batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from ..models.packing import Pair
+from ..models.products import linear
+
+
+@dataclass
+class Batch:
+    examples: Sequence[Pair]
+    labels: Tensor  # [answer tokens], of all examples end to end
+    states: Tensor  # [answer tokens, width]
+    head: Tensor  # [vocabulary, width]
+    states_with: Callable[[Mapping[Tensor, Tensor]], Tensor]
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """[answer tokens, vocabulary]"""
+        return linear(self.states, self.head).float()
+
+    def logits_with(self, weights: Mapping[Tensor, Tensor]) -> Tensor:
+        """The logits if each of these parameters had that value, with no dropout and no gradient."""
+        return linear(self.states_with(weights), self.head.detach()).float()
