@@ -8,6 +8,7 @@ from minicl import Learner
 from minicl.data.benchmarks import ORDERS
 from minicl.data.loading import DataOptions, TaskNotFound, find_task, load_task
 from minicl.data.task import Task
+from minicl.training.passes import task_data
 
 
 def load_order(order: str, data: Path, no_instruction: bool) -> list[Task]:
@@ -26,7 +27,7 @@ def routing_row(model: str, data: Path, order: str, other: str, no_instruction: 
     network, adapters = learner.network, learner.adapters
     for task in tasks:
         adapters.grow()
-        adapters.consult(adapters.method.begin_task, network.task_data(network.encoder.encode(task.train, None)))
+        adapters.consult(adapters.method.begin_task, task_data(network, network.encoder.encode(task.train, None), 0))
 
     def routes(task: Task) -> torch.Tensor:
         gates = learner.gates([example.prompt for example in task.test])

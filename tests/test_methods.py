@@ -10,6 +10,7 @@ from minicl import Learner, MiniclError, Task
 from minicl.adapters.gate import Gate
 from minicl.adapters.subspace import Coverage, Memory
 from minicl.methods import METHODS, SeqLoRA
+from minicl.training.passes import task_data
 
 
 def split(name, count=8, seed=2):
@@ -64,7 +65,7 @@ def test_statistics_cover_real_tokens_however_they_are_batched(model):
     learner = trained(model, "gainlora_inflora", dropout=0.5)
     network, rows = learner.network, {name: [] for name in learner.adapters.lora.projections}
     pairs = learner._encode(*split("yard"))
-    moments = network.task_data(pairs).moments(dict.fromkeys(rows, 1))
+    moments = task_data(network, pairs, network.adapters.lora.task_count - 1).moments(dict.fromkeys(rows, 1))
     for name, layer in learner.adapters.lora.projections.items():
         layer.register_forward_pre_hook(lambda _, inputs, name=name: rows[name].append(inputs[0].detach().double()))
     for pair in pairs:

@@ -95,7 +95,7 @@ def test_a_resumed_run_spends_what_it_reports_and_shows_nothing_else(t5, tasks, 
 @pytest.mark.parametrize("method", ["inflora", "gainlora_olora", "gainlora_inflora", "routed_lora", "finetune"])
 def test_methods_outside_the_accounting_are_refused(t5, tasks, tmp_path, capsys, method):
     flags = train_flags(t5, tasks, tmp_path / "run", method, "pets", "--dp-epsilon", 8)
-    assert "activation statistics" in run_cli(capsys, *flags, status=1)[1] and not (tmp_path / "run").exists()
+    assert "outside the privacy accounting" in run_cli(capsys, *flags, status=1)[1] and not (tmp_path / "run").exists()
 
 
 def test_other_reads_of_private_data_are_refused(t5):

@@ -18,7 +18,7 @@ from ..hub import resolve_model
 from ..messages import MiniclError, warn
 from ..methods import Method, make_method
 from ..models.kernels import token_losses
-from ..models.loading import ModelFiles, grow_vocabulary, load_backbone, read_config
+from ..models.loading import ModelFiles, check_architecture, grow_vocabulary, load_backbone, read_config
 from ..models.packing import Pair, Sequences, group_by_length
 from ..models.placement import DTYPES, choose_precision, default_token_budget, shard
 from ..settings import AdapterSettings, Settings
@@ -29,14 +29,16 @@ T = TypeVar("T")
 STAND_IN = Pair([0], [0])
 
 
-def open_model(model: str | os.PathLike, dist: Distributed) -> ModelFiles:
+def open_model(model: str | os.PathLike, dist: Distributed, revision: str | None = None) -> ModelFiles:
     def fetch() -> Path:
-        folder = resolve_model(model, weights=False)
-        read_config(folder)  # a model that will be refused is refused before its weights download
-        return resolve_model(model)
+        # A model that will be refused is refused before its weights download.
+        folder = resolve_model(model, weights=False, revision=revision, check=check_architecture)
+        read_config(folder)
+        load_tokenizer(folder)
+        return resolve_model(model, revision=revision).absolute()
 
     folder = dist.on_main(fetch)
-    return ModelFiles(folder if Path(folder, "config.json").exists() else resolve_model(model))  # on another node
+    return ModelFiles(folder if Path(folder, "config.json").exists() else fetch())  # on another node
 
 
 class Network:

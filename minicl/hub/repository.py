@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from email.message import Message
 from pathlib import Path
@@ -21,10 +21,20 @@ SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "special_to
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 REPO_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 COMMIT = re.compile(r"[0-9a-f]{40}")
+Check = Callable[[dict, str], None]
 
 
-def resolve_model(id_or_folder: str | os.PathLike, *, weights: bool = True, revision: str | None = None) -> Path:
-    """A folder with the model's configuration, its tokenizer and, if `weights`, its safetensors."""
+def resolve_model(
+    id_or_folder: str | os.PathLike,
+    *,
+    weights: bool = True,
+    revision: str | None = None,
+    check: Check = lambda config, name: None,
+) -> Path:
+    """A folder with the model's configuration, its tokenizer and, if `weights`, its safetensors.
+
+    `check` may refuse a configuration before anything else is downloaded.
+    """
     name = os.fspath(id_or_folder)
     folder = Path(os.path.expanduser(name))
     if name and os.path.isdir(folder):
@@ -38,7 +48,7 @@ def resolve_model(id_or_folder: str | os.PathLike, *, weights: bool = True, revi
     if not isinstance(id_or_folder, str) or not REPO_ID.fullmatch(name):
         raise MiniclError(f"There is no folder {name!r}. Give a model's folder, or an id such as google/flan-t5-small.")
     try:
-        return Repository(name, revision).complete(weights)
+        return Repository(name, revision, check).complete(weights)
     except OSError as error:
         raise MiniclError(f"Cannot use the cache {cache_folder()}: {error}. Set HF_HOME to another folder.") from error
 
@@ -125,8 +135,8 @@ class RemoteFile(NamedTuple):
 class Repository:
     """One model in the cache. It stays at the commit of its first file, so that its files belong together."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name = name
+    def __init__(self, name: str, revision: str | None = None, check: Check = lambda config, name: None) -> None:
+        self.name, self.check = name, check
         self.endpoint = (setting("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self.root = cache_folder() / f"models--{name.replace('/', '--')}"
         ref = self.root / "refs" / "main"
@@ -140,6 +150,7 @@ class Repository:
     def complete(self, weights: bool) -> Path:
         self.require("config.json")
         config = read_json(self.snapshot / "config.json")
+        self.check(config, self.name)
         vocabularies = ("tokenizer.json", "spiece.model" if config.get("model_type") == "t5" else "tokenizer.model")
         has_tokenizer = self.has(vocabularies[1]) or (
             self.has(vocabularies[0]) and b'"ByteLevel"' in (self.snapshot / vocabularies[0]).read_bytes()

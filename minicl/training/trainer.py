@@ -2,6 +2,7 @@
 
 import math
 import time
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -57,7 +58,7 @@ class Trainer:
         self.pairs = list(prepared.train)
         if extra_examples := hook_of(self.adapters.method, "extra_examples"):
             with self.adapters.seeded("extra_examples"):
-                self.pairs += extra_examples()
+                self.pairs += [Pair(array("i", prompt), array("i", answer)) for prompt, answer in extra_examples()]
         self.steps_per_epoch = math.ceil(len(self.pairs) / self.training.batch_size)
         self.total_steps = self.training.epochs * self.steps_per_epoch
         with self.training_mode("check"):
