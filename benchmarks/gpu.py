@@ -90,7 +90,7 @@ def compare(name: str, data: Path, folder: Path) -> Iterator[tuple[str, float]]:
         gap = max(abs(mine / theirs - 1) for mine, theirs in zip(network.nll(pairs[:4], None), losses))
         if gap > 0.02:  # bf16 keeps three digits, and the peer rounds its residual stream too
             raise SystemExit(f"The two sides compute different things on {name} {task}; a loss is {gap:.1%} off.")
-        ours, _ = measure(f"{task} generation", lambda part: generate(network, [x.prompt for x in part], None), pairs)
+        ours, _ = measure(f"{task} generation", lambda part: generate(network, part, None), pairs)
         theirs, _ = measure(f"{task} generation, peer", partial(peer_answers, other), plain[task])
         yield "generation, times the peer's speed", theirs / ours
     trainers = {"olora": our_training(learner, pairs), "gainlora_olora": our_training(gated, pairs)}

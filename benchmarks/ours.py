@@ -27,7 +27,7 @@ def timed(work: Callable[[], Any]) -> float:
 
 def start_training(learner: Learner, pairs: list[Pair], **options: Any) -> Trainer:
     training = Training(**{"epochs": 100, "batch_size": 32, "lr": 3e-4} | options)
-    return make_trainer(learner.network, PreparedTask("speed", "rouge_l", training, pairs, [], []))
+    return make_trainer(learner.network, PreparedTask("speed", [], training, learner.network.encoder, pairs, [], []))
 
 
 def first_answer(job: Job) -> Job:
@@ -37,7 +37,7 @@ def first_answer(job: Job) -> Job:
 def inference(job: Job) -> Job:
     network, pairs, answers = Learner.load(job["run"], device="cpu").network, [Pair(*x) for x in job["pairs"]], []
     losses = network.nll(pairs[:4], None)
-    seconds = timed(lambda: answers.extend(generate(network, [pair.prompt for pair in pairs], None)))
+    seconds = timed(lambda: answers.extend(generate(network, pairs, None)))
     return {"losses": losses, "answers": answers, "seconds": seconds}
 
 

@@ -54,7 +54,7 @@ class Adapters:
         model.requires_grad_(self.method.trains_backbone)
         self.observed: dict[str, Tensor] = {}  # by `observe_layer`, since the last step
         self.is_observing = True
-        self._state = MethodState(self.method)
+        self._state, self._blank = MethodState(self.method), copy.deepcopy(self.method)
         self._pass: tuple[Any, ...] | None = None
         if hook_of(self.method, "adapt_layer") or hook_of(self.method, "observe_layer"):
             for name, layer in self.lora.projections.items():
@@ -62,12 +62,36 @@ class Adapters:
 
     # The life of a task. A `Learner` goes through the same calls, with its own view of the data.
 
-    def open_task(self, data: TaskData) -> None:
-        self.grow()
-        self.consult(self.method.begin_task, data)
+    def open_task(self, data: TaskData, into: int | None = None) -> None:
+        """With `into`, that task's branch trains further, and none is added."""
+        if into is None:
+            self.grow()
+            self.consult(self.method.begin_task, data)
+        else:
+            self.consult(lambda lora, data: self.method.extend_task(lora, data, into), data)
+            self.lora.swap_with_newest(into)
+            self.lora.reopened = into
 
     def close_task(self, data: TaskData) -> None:
-        self.consult(self.method.end_task, data)
+        if self.lora.reopened is None:
+            self.consult(self.method.end_task, data)
+        else:
+            self.lora.swap_with_newest(self.lora.reopened)
+            self.lora.reopened = None
+
+    def forget(self, task: int) -> None:
+        with self.seeded("forget"), torch.no_grad():
+            self.method.forget(self.lora, task)
+        self.lora.task_count -= 1
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """In this block the model computes as it did without adapters."""
+        self.lora.is_on = False
+        try:
+            yield
+        finally:
+            self.lora.is_on = True
 
     def grow(self) -> None:
         self.lora.task_count += 1
@@ -121,14 +145,19 @@ class Adapters:
 
     def gates(self, features: Tensor, task: int | None = None) -> Tensor | None:
         """[examples, branches], or None for a method without gates."""
-        if not self.lora.branch_count:
+        if not (self.lora.is_on and self.lora.branch_count):
             return None
         self._follow_mode()
         with torch.autocast(self.device.type, enabled=False):
             return self.method.gates(features.detach().to(self.device, torch.float32), task)
 
     def per_rank(self, gates: Tensor | None) -> Tensor | None:
-        return None if gates is None else gates.repeat_interleave(self.lora.rank, 1)
+        if gates is None:
+            return None
+        if (index := self.lora.reopened) is not None:
+            gates = gates.clone()
+            gates[:, [index, -1]] = gates[:, [-1, index]]
+        return gates.repeat_interleave(self.lora.rank, 1)
 
     @contextmanager
     def gated(self, features: Tensor, task: int | None = None) -> Iterator[None]:
@@ -236,10 +265,11 @@ class Adapters:
         were_trained = [weight.requires_grad for weight in weights]
         method = copy.deepcopy(self.method, {id(weight): weight for weight in weights})
         stacks = [(part.old_A.clone(), part.old_B.clone(), part.A, part.B) for part in self.lora]
-        count, replayed = self.lora.task_count, self._state.replayed
+        count, reopened, replayed = self.lora.task_count, self.lora.reopened, self._state.replayed
 
         def undo() -> None:
-            self.method.__dict__, self.lora.task_count, self._state.replayed = method.__dict__, count, replayed
+            self.method.__dict__, self._state.replayed = method.__dict__, replayed
+            self.lora.task_count, self.lora.reopened = count, reopened
             for part, stack in zip(self.lora, stacks):
                 part.old_A, part.old_B, part.A, part.B = stack
             for weight, value, was_trained in zip(weights, values, were_trained):
@@ -257,12 +287,19 @@ class Adapters:
             undo()
             raise
 
+    def reset(self) -> None:
+        """As before the first task, so that an earlier state can be loaded."""
+        self.method.__dict__, self.lora.task_count = copy.deepcopy(self._blank).__dict__, 0
+        self._state.replayed = self._state.summaries()
+        for branches in self.lora:
+            branches.assign(branches.A[:0], branches.B[:, :0])
+
     def _follow_mode(self) -> None:
         if self.method.training != self.model.training:
             self.method.train(self.model.training)
 
     def _after_layer(self, name: str, _: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
-        if not self.lora.task_count:
+        if not (self.lora.is_on and self.lora.task_count):
             return output
         self._follow_mode()
         x, y = inputs[0].reshape(-1, inputs[0].shape[-1]).float(), output.reshape(-1, output.shape[-1])

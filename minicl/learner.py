@@ -1,7 +1,8 @@
-"""A model and a method: the Python face of minicl."""
+"""A model, a method, and what they have been through: the Python face of minicl."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +10,32 @@ import torch
 from torch import Tensor
 
 from .checkpoint import export
-from .checkpoint.folder import Manifest, RunFolder
+from .checkpoint.folder import RunFolder
+from .checkpoint.history import History
+from .checkpoint.manifest import Manifest, Progress, Stage, TaskRecord
 from .checkpoint.official import official_tasks, read_official
-from .data.finding import match_name
-from .data.task import Example, Task, as_examples
-from .data.tokenizing import Pair
+from .checkpoint.outputs import make_results, write_log, write_outputs
+from .checkpoint.scoring import score_missing
+from .checkpoint.weights import forget_task, restore_weights, store_weights
+from .data.finding import match_name, match_whole_name
+from .data.task import Example, Task, as_examples, fingerprint
+from .data.tokenizing import Encoder
 from .engine.distributed import Distributed
 from .engine.network import Network, open_model
-from .generation.generate import generate, mean_score
-from .messages import MiniclError, warn
+from .generation.generate import generate
+from .hub import revision_of
+from .messages import MiniclError, log
 from .methods import DEFAULT_METHOD, Method
-from .methods.registry import with_options_of
-from .metrics.scores import warn_about_labels
-from .settings import Decoding, Settings, Training
-from .training.prepare import join, prepare
-from .training.privacy import make_trainer, refuse_idle_privacy, total_budget
+from .methods.registry import held_options, own_options, with_options_of
+from .models.packing import Pair
+from .settings import PER_TASK, Decoding, Settings, Training, task_settings
+from .training.prepare import PreparedTask, join, prepare
+from .training.privacy import make_trainer, plan_budget, refuse_idle_privacy, total_budget
 from .training.trainer import Trainer
 
 DEFAULT_MODEL = "google/flan-t5-small"
 Folder = str | os.PathLike
-FIXED_BY_TRAINING = ("lora_rank", "lora_alpha", "targets", "chunks", "gate_hidden")
+FIXED_BY_TRAINING = ("lora_rank", "lora_alpha", "targets", "chunks", "gate_hidden", "quantize")
 
 
 class Learner:
@@ -41,102 +48,192 @@ class Learner:
         method: str | Method = DEFAULT_METHOD,
         *,
         distributed: bool = False,
+        revision: str | None = None,
         **options: Any,
     ) -> None:
         self.settings, dist = Settings.of(with_options_of(method, options)), Distributed(distributed)
         dist.device(self.settings.device)  # NCCL must know it before the first message
-        self.network = Network(open_model(model, dist), method, self.settings, dist)
+        files = open_model(model, dist, revision)
+        self.network = Network(files, method, self.settings, dist)
         self.adapters = self.network.adapters
         is_folder = os.path.isdir(os.path.expanduser(model))
         self.model = os.path.abspath(os.path.expanduser(model)) if is_folder else str(model)
         self.method = method if isinstance(method, str) else type(method).__name__
-        self.tasks: list[str] = []
-        self.privacy: list[dict[str, Any] | None] = []  # for each task; None if it was not private
-        self._has_own_method = not isinstance(method, str)
-        self._has_memory = True
+        fingerprints, is_own = dist.on_main(files.take_fingerprints), not isinstance(method, str)
+        manifest = Manifest(self.model, *fingerprints, self.method, is_own, self.settings.saved())
+        manifest.method_options = own_options(self.adapters.method)
+        manifest.revision = None if is_folder else revision_of(files.folder)
+        self.history = History(manifest)
+        self._overrides: dict[str, Any] = {}  # given to `load`, and so stronger than the tasks' own settings
+        self._learning: tuple[Stage, Trainer, list[dict]] | None = None  # with its log so far
+
+    @property
+    def tasks(self) -> list[str]:
+        """In the order of their branches."""
+        return [stage.name for stage in self.history.manifest.stages if stage.is_new]
+
+    @property
+    def privacy(self) -> list[dict[str, Any] | None]:
+        """What each stage spent; None if it was not private."""
+        return [stage.privacy for stage in self.history.manifest.stages]
 
     @property
     def privacy_total(self) -> dict[str, float] | None:
         return total_budget(self.privacy)
 
-    def learn(self, task: Task | list[Task], callback: Callable[[dict], Any] | None = None, **options: Any) -> None:
-        """`options` are the fields of `Training`. After an error, the learner is as it was before the call.
+    # Learning
 
-        `callback` gets a dict whose "event" is "task_begin", "step" or "task_end". `joint` takes a list of tasks.
-        """
-        refuse_idle_privacy(options)
-        training, tasks = Training.of(options), task if isinstance(task, list) else [task]
-        is_joint = self.adapters.method.learns_jointly
-        if not tasks or not all(isinstance(each, Task) for each in tasks) or (len(tasks) > 1 and not is_joint):
+    def prepare(self, task: Task | list[Task], *, into: str | None = None, **options: Any) -> PreparedTask:
+        """Checks and tokenises what `learn` would be given, and changes nothing."""
+        tasks, method = task if isinstance(task, list) else [task], self.adapters.method
+        if not tasks or not all(isinstance(each, Task) for each in tasks) or (tasks[1:] and not method.learns_jointly):
             raise MiniclError("learn takes one Task(name, train=[(prompt, answer), ...]), or a list of them for joint.")
-        if is_joint and self.tasks:
+        if method.learns_jointly and self.tasks:
             raise MiniclError("The method joint learns once, from all tasks: give a new Learner the whole list.")
-        self._require_idle()
-        if self.adapters.method.uses_one_branch and tasks[0].name in self.tasks:
-            raise MiniclError(f"{tasks[0].name!r} already has its branch. To learn it anew, call forget first.")
-        if not self._has_memory:
+        if method.uses_one_branch and into is None and tasks[0].name in self.tasks:
+            raise MiniclError(
+                f"{tasks[0].name!r} already has its branch. To train that further, give into={tasks[0].name!r}. "
+                "To learn it anew, call forget first."
+            )
+        if self.history.lacks_memory:
             raise MiniclError(
                 "This model cannot learn more: an official checkpoint, or a run as it was after an earlier task, "
                 "lacks the subspace memory that protects old tasks."
             )
-        lessons = [prepare(each, training, self.network.encoder) for each in tasks]
-        notify = callback or (lambda event: None)
-        with self.adapters.undone_on_error():
-            trainer = make_trainer(self.network, join(lessons) if is_joint else lessons[0])
-            notify({"event": "task_begin", "task": trainer.name, "steps": trainer.total_steps})
-            for record in trainer.steps():
-                notify({"event": "step", **record})
-            self._finish(trainer)
-        notify({"event": "task_end", "task": trainer.name})
+        own: dict[str, Any] = {}
+        if into is not None:
+            record = self._record(self.tasks[find_name(into, self.tasks, match_whole_name)])
+            tasks, own = [self.history.task(record).with_more(tasks[0])], record.settings
+        refuse_idle_privacy({"dp_epsilon": own.get("dp_epsilon")} | options)
+        values = own | options
+        training = Training.of({name: value for name, value in values.items() if name not in PER_TASK})
+        encoder = self.network.encoder_for(values)
+        parts = [prepare(each, training, encoder) for each in tasks]
+        prepared = join(parts) if method.learns_jointly else replace(parts[0], is_more=into is not None)
+        if training.dp_epsilon is not None:
+            plan_budget(self.network, prepared)
+        return prepared
+
+    def learn(
+        self,
+        task: Task | list[Task] | PreparedTask,
+        callback: Callable[[dict], Any] | None = None,
+        *,
+        into: str | None = None,
+        **options: Any,
+    ) -> None:
+        """`options` are the fields of `Training`, and a task's own lengths. `into` names an old task to train further.
+
+        After an error, the learner is as it was before the call. `callback` gets a dict whose "event" is
+        "task_begin", "step" or "task_end". `joint` takes a list of tasks.
+        """
+        self._require_idle()
+        prepared = task if isinstance(task, PreparedTask) else self.prepare(task, into=into, **options)
+        notify, history = callback or (lambda event: None), self.history
+        score_missing(self.network, history, is_last=False)
+        store_weights(self.network, history, only_if_missing=True)
+        stage, progress = self._new_stage(prepared), history.manifest.progress
+        if progress and progress.stage.tasks != stage.tasks:
+            raise MiniclError(f"{progress.stage.name!r} is unfinished. Learn that first, or load without resume.")
+        branch = None if stage.is_new else self.tasks.index(stage.name)
+        try:
+            with self.adapters.undone_on_error():
+                saved, lines = self._resume()
+                trainer = make_trainer(self.network, prepared, saved, branch)
+                self._learning = stage, trainer, lines
+                notify({"event": "task_begin", "task": stage.name, "steps": trainer.total_steps})
+                for line in trainer.steps():
+                    lines.append(line)
+                    notify({"event": "step", **line})
+                stage.privacy = trainer.finish()
+        except BaseException:
+            history.manifest.progress = progress  # a checkpoint of this call must not outlive it in memory
+            raise
+        finally:
+            self._learning = None
+        history.add_stage(stage, lines, [self.describe(each, stage.settings) for each in prepared.tasks])
+        notify({"event": "task_end", "task": stage.name})
+
+    def describe(self, task: Task, settings: dict[str, Any]) -> TaskRecord:
+        """What the run will remember of a task. Nothing of it depends on private training data."""
+        is_private = settings.get("dp_epsilon") is not None
+        prints = {split: fingerprint(getattr(task, split)) for split in ("train", "dev", "test")}
+        test = self.history.put_json("test", task.test_rows())
+        fingerprints = None if is_private else prints | {"held_out": task.held_out}
+        return TaskRecord(task.name, task.describe(is_private), task_settings(settings), test, fingerprints)
+
+    def forget(self, task: str) -> None:
+        """Removes the task's branch, its place in the router, and its examples. docs/runs.md says what remains."""
+        self._require_idle()
+        forget_task(self.network, self.history, self.tasks[find_name(task, self.tasks, match_whole_name)])
+
+    # Using
 
     def evaluate(self, task: Task, **options: Any) -> float:
         """The score on the task's test split, from 0 to 100. `options` are those of `generate`."""
         if not isinstance(task, Task):
             raise MiniclError("evaluate takes a Task(name, test=[(prompt, answer), ...]).")
-        examples = task.require("test")
-        warn_about_labels(task.metric, (answer for example in examples for answer in example.answers), task.name)
-        pairs = self.network.encoder.encode(examples, f"Task {task.name!r}, test", answers=False)
-        prompts, decoding = [pair.prompt for pair in pairs], Decoding.of(options)
-        return mean_score(task.metric, examples, generate(self.network, prompts, self._hint(task.name), decoding))
+        examples, encoder = task.require("test"), self._encoder(task.name)
+        task.warn_about_scores()
+        pairs = encoder.encode(examples, f"Task {task.name!r}, test", answers=False)
+        is_told = self.adapters.method.needs_task_id and self.tasks
+        index = find_name(task.name, self.tasks, match_whole_name) if is_told else None
+        return task.mean_score(examples, generate(self.network, pairs, index, Decoding.of(options), encoder))
 
     def generate(self, prompts: Iterable[str], *, task: str | None = None, **options: Any) -> list[str]:
         """`options` are the fields of `Decoding`. `task` names the branch for `separate` and `routed_lora`."""
-        prompts_ids = [pair.prompt for pair in self._encode(prompts)]
-        return generate(self.network, prompts_ids, self._index(task), Decoding.of(options))
+        pairs = self._encode(prompts, task=task)
+        return generate(self.network, pairs, self._index(task), Decoding.of(options), self._encoder(task))
 
     def nll(self, prompts: Iterable[str], answers: Iterable[str], *, task: str | None = None) -> list[float]:
         """Each answer's mean loss per token, EOS included."""
-        return self.network.nll(self._encode(prompts, answers), self._index(task))
+        return self.network.nll(self._encode(prompts, answers, task), self._index(task))
 
     @torch.no_grad()
     def gates(self, prompts: Iterable[str], *, task: str | None = None) -> Tensor:
         """[prompts, branches], oldest first. All ones for a method without gates."""
-        ids = [pair.prompt for pair in self._encode(prompts)]
+        ids = [pair.prompt for pair in self._encode(prompts, task=task)]
         gates = self.network.gates(ids, self._index(task))
         return torch.ones(len(ids), self.adapters.lora.branch_count) if gates is None else gates.cpu()
 
-    def forget(self, task: str) -> None:
-        """Removes the task's branch and its place in the router. docs/methods.md says what remains."""
+    def results(self) -> dict[str, Any]:
+        """The content of a run's `results.json`."""
+        return make_results(self.history)
+
+    def export_peft(self, folder: Folder) -> None:
+        """All branches as one adapter that `peft` loads. For methods without gates."""
+        self.network.dist.on_main(lambda: export.export_peft(self.network, self.model, Path(folder).expanduser()))
+
+    def merge(self, folder: Folder) -> None:
+        """A plain model folder with the branches added into the weights. For methods without gates."""
+        self.network.dist.on_main(lambda: export.merge(self.network, Path(folder).expanduser()))
+
+    # Saving and loading
+
+    def save(self, folder: Folder, overwrite: bool = False, *, outputs: bool = True) -> None:
+        """Replaces an earlier `save`, or the run that this learner continues. Another run needs `overwrite`.
+
+        A learner that came from a run of train.py keeps that run's scores up to date, and with `outputs` its report.
+        """
         self._require_idle()
-        index = find_name(task, self.tasks)
-        self.adapters.method.forget(self.adapters.lora, index)
-        self.adapters.lora.task_count -= 1
-        del self.tasks[index], self.privacy[index]
+        score_missing(self.network, self.history, is_last=not self.history.manifest.planned)
+        if not self.history.manifest.progress:  # which is stored as a difference from the weights as they are
+            store_weights(self.network, self.history)
+        self._write(folder, overwrite, write_outputs if outputs else None)
 
-    def save(self, folder: Folder, overwrite: bool = False) -> None:
-        """Replaces an earlier `save`. A run that train.py wrote, with its scores, is replaced only if `overwrite`."""
-        self._require_idle()
-        run = RunFolder(folder)
-
-        def write() -> None:
-            with run.locked(), run.writing():
-                if run.has_run and not overwrite and "run" in run.read():
-                    raise MiniclError(f"{run.path} holds a run of train.py. Use another folder, or overwrite=True.")
-                if run.has_run and overwrite:
-                    run.remove_outputs()
-                run.commit(self._describe() | {"state": self._put_state(run)})
-
-        self.network.dist.on_main(write)
+    def checkpoint(self, folder: Folder, overwrite: bool = False) -> None:
+        """Saves from inside `learn`, so that `load(folder, resume=True)` and the same `learn` go on from this step."""
+        if self._learning is None:
+            raise MiniclError("checkpoint is for the callback of learn. Between tasks, call save.")
+        history, (stage, trainer, lines) = self.history, self._learning
+        if not lines and not history.manifest.progress:
+            # The log counts private steps, so an older run's log must be gone before any progress is recorded.
+            self._write(folder, overwrite, write_outputs if history.is_new_here(folder) else None)
+        stage = replace(stage, log=history.put_json("log", lines), log_lines=len(lines))
+        position, tensors = trainer.state()
+        stage.weights, memory = store_weights(self.network, history, in_progress=True)
+        history.manifest.progress = Progress(stage, memory, history.put_tensors("trainer", tensors), position)
+        self._write(folder, overwrite, write_log if history.is_new_here(folder) else None)
 
     @classmethod
     def load(
@@ -146,32 +243,47 @@ class Learner:
         after: str | None = None,
         model: Folder | None = None,
         method: Method | None = None,
+        resume: bool = False,
         **options: Any,
     ) -> "Learner":
-        """`after` names a task of a train.py run, and gives the model as it was then.
+        """`after` names a task, and gives the model as it was then. With `resume`, `learn` finishes an unfinished task.
 
         `model` is where the base model is now, if it moved. `method` is a new object like the one the run was given.
         """
-        run = RunFolder(folder)
-        manifest = run.read()
-        if manifest["has_own_method"] and method is None:
-            raise MiniclError(f"{run.path} was saved with a {manifest['method']} object. Pass a new one as method=.")
-        if model is None and os.path.isabs(manifest["model"]) and not os.path.isdir(manifest["model"]):
-            raise MiniclError(f"The run's base model is no longer at {manifest['model']}. Give its place with --model.")
+
+        def stage_count(manifest: Manifest) -> int:
+            names = [stage.name for stage in manifest.stages]
+            return len(names) if after is None else find_name(after, names) + 1
+
+        run, dist = RunFolder(folder), Distributed(options.get("distributed", False))
+        dist.device(options.get("device"))
+        history = dist.on_main(lambda: History.read(run, stage_count))
+        history.go_back_to(stage_count(history.manifest), keep_progress=resume)
+        return cls.from_history(history, model, method, **options)
+
+    @classmethod
+    def from_history(cls, history: History, model: Folder | None, method: Method | None, **options: Any) -> "Learner":
+        old, settings = history.manifest, Settings.among(history.manifest.settings).saved()
+        if old.has_own_method and method is None:
+            raise MiniclError(
+                f"{history.source} was saved with a {old.method} object, and holds no code. "
+                f"Pass a new one as method=, or name it with --method FILE.py:{old.method}."
+            )
+        if model is None and os.path.isabs(old.model) and not os.path.isdir(old.model):
+            raise MiniclError(f"The run's base model is no longer at {old.model}. Give its place with --model.")
         for name in FIXED_BY_TRAINING:
-            if options.get(name, trained_with := manifest["settings"][name]) != trained_with:
-                raise MiniclError(f"{run.path} was trained with {name} {trained_with}, which cannot be changed.")
-        learner = cls(model or manifest["model"], method or manifest["method"], **manifest["settings"] | options)
-        learner._check_base(manifest)
-        count = len(manifest["tasks"])
-        if after is not None:
-            count = find_name(after, manifest["tasks"]) + 1
-        state = manifest["state"]
-        if count < len(manifest["tasks"]):
-            if "run" not in manifest:
-                raise MiniclError(f"{run.path} holds the final model only. train.py keeps one for each task.")
-            state = {"weights": manifest["run"]["snapshots"][count - 1], "memory": None}
-        learner._restore(run, state, manifest["tasks"][:count], manifest["privacy"][:count])
+            if options.get(name, settings[name]) != settings[name]:
+                raise MiniclError(
+                    f"{history.source} was trained with {name} {settings[name]}, which cannot be changed."
+                )
+        for name, part, attribute in held_options(method) if isinstance(method, Method) else []:
+            if getattr(part, attribute) is not None:
+                settings.pop(name, None)  # the object has the last word
+        revision = old.revision if model is None or str(model) == old.model else None
+        learner = cls(model or old.model, method or old.method, revision=revision, **settings | options)
+        history.adopt_base(learner.history.manifest)
+        learner.history, learner._overrides = history, {name: options[name] for name in PER_TASK if name in options}
+        restore_weights(learner.network, history, history.manifest.stages, history.manifest.memory)
         return learner
 
     @classmethod
@@ -191,85 +303,83 @@ class Learner:
             learner.adapters.load_state_dict(state, with_memory=False)
         except MiniclError as error:
             raise MiniclError(f"{folder} does not fit the model {model}. {error}") from error
-        learner.tasks, learner.privacy, learner._has_memory = names[:count], [None] * count, False
+        for name in names[:count]:
+            learner.history.add_stage(Stage(name, [name]), [], [learner.describe(Task(name), {})])
+        learner.history.lacks_memory = True
         return learner
 
-    def export_peft(self, folder: Folder) -> None:
-        """All branches as one adapter that `peft` loads. For methods without gates."""
-        self.network.dist.on_main(lambda: export.export_peft(self.network, self.model, Path(folder).expanduser()))
+    def _write(self, folder: Folder, overwrite: bool, publish: Callable[[RunFolder, History], None] | None) -> None:
+        run = folder if isinstance(folder, RunFolder) else RunFolder(folder)
 
-    def merge(self, folder: Folder) -> None:
-        """A plain model folder with the branches added into the weights. For methods without gates."""
-        self.network.dist.on_main(lambda: export.merge(self.network, Path(folder).expanduser()))
+        def write() -> None:
+            with run.locked(), run.writing():
+                self.history.write(run, overwrite)
+                if publish and self.history.manifest.run:
+                    publish(run, self.history)
+                    self.history.published_in = run.path.absolute()
+
+        self.network.dist.on_main(write)
+
+    def _new_stage(self, prepared: PreparedTask) -> Stage:
+        settings = task_settings(vars(prepared.encoder.settings) | vars(prepared.training))
+        is_new = not (prepared.is_more and self.adapters.method.uses_one_branch)
+        return Stage(prepared.name, [task.name for task in prepared.tasks], is_new, settings, prepared.data)
+
+    def _resume(self) -> tuple[Any, list[dict]]:
+        """The trainer's state and the log of an unfinished stage. The adapters become as they were then."""
+        history, progress = self.history, self.history.manifest.progress
+        if progress is None:
+            return None, []
+        restore_weights(self.network, history, history.manifest.begun_stages, progress.memory)
+        log.info(f"Resuming after step {progress.position['step']}.")
+        return (progress.position, history.get_tensors(progress.trainer)), history.get_json(progress.stage.log, [])
 
     def _require_idle(self) -> None:
-        if self.adapters.lora.task_count != len(self.tasks):
-            raise MiniclError('A task is half learned. Wait for the event "task_end"; train.py can save inside a task.')
+        if self._learning or self.adapters.lora.task_count != len(self.tasks):
+            raise MiniclError('A task is half learned. Wait for the event "task_end", or call checkpoint.')
 
-    def _finish(self, trainer: Trainer) -> None:
-        self.privacy.append(trainer.finish())
-        self.tasks.append(trainer.name)
+    def _record(self, name: str) -> TaskRecord:
+        return next(record for record in self.history.manifest.tasks if record.name == name)
 
     def _index(self, task: str | None) -> int | None:
         return None if task is None else find_name(task, self.tasks)
 
-    def _hint(self, task: str) -> int | None:
-        """Only a method that needs the task id gets it at test time."""
-        return self._index(task) if self.adapters.method.needs_task_id and self.tasks else None
+    def _encoder(self, task: str | None) -> Encoder:
+        """With that task's own settings. For an unknown task, the lengths are the longest of any."""
+        records = self.history.manifest.tasks
+        index = match_name(task, [record.name for record in records]) if isinstance(task, str) else None
+        if index is not None:
+            return self.network.encoder_for(records[index].settings | self._overrides)
+        return self.network.encoder_for(common_settings(records) | self._overrides)
 
-    def _encode(self, prompts: Iterable[str], answers: Iterable[str] | None = None) -> list[Pair]:
-        if any(
-            isinstance(texts, str) or not isinstance(texts, Iterable)
-            for texts in (prompts, [] if answers is None else answers)
-        ):
-            raise MiniclError("Give a list of strings, even for one: [text].")
+    def _encode(
+        self, prompts: Iterable[str], answers: Iterable[str] | None = None, task: str | None = None
+    ) -> list[Pair]:
+        for texts in (prompts, [] if answers is None else answers):
+            if isinstance(texts, str) or not isinstance(texts, Iterable):
+                raise MiniclError("Give a list of strings, even for one: [text].")
         items = list(prompts)
         targets = [""] * len(items) if answers is None else list(answers)
         if len(items) != len(targets):
             raise MiniclError(f"There are {len(items)} prompts but {len(targets)} answers. Give one for each.")
         pairs = [item if isinstance(item, Example) else (item, target) for item, target in zip(items, targets)]
-        return self.network.encoder.encode(as_examples(pairs, "Input"), "Input", answers is not None)
-
-    def _describe(self) -> Manifest:
-        files = self.network.files
-        base = {"model": self.model, "model_fingerprint": files.fingerprint, "model_files": files.small_fingerprints}
-        method = {"method": self.method, "has_own_method": self._has_own_method, "settings": self.settings.saved()}
-        return base | method | {"tasks": list(self.tasks), "privacy": list(self.privacy)}
-
-    def _check_base(self, manifest: Manifest) -> None:
-        if self.network.dist.on_main(lambda: self.network.files.fingerprint) != manifest["model_fingerprint"]:
-            raise MiniclError(
-                f"The weights of {self.model} are not those that the run was trained on ({manifest['model']}, as it "
-                "was then). Give the original model with --model."
-            )
-        # Only a warning, since a library that saves the model again rewrites these without changing their meaning.
-        now, then = self.network.files.small_fingerprints, manifest["model_files"]
-        if changed := sorted(name for name in now.keys() | then.keys() if now.get(name) != then.get(name)):
-            warn(f"{', '.join(changed)} of {self.model} changed since the run was trained. Its answers may differ.")
-
-    def _put_state(self, run: RunFolder) -> dict[str, str | None]:
-        """The memory has a file of its own, since only the newest is worth keeping."""
-        weights = self.adapters.state_dict()
-        memory = {name: weights.pop(name) for name in self.adapters.memory_names()}
-        weights |= {f"vocabulary.{name}": rows.to("cpu", copy=True) for name, rows in self.network.new_rows.items()}
-        memory_file = run.put_tensors("memory", memory) if self._has_memory else None
-        return {"weights": run.put_tensors("weights", weights), "memory": memory_file}
-
-    @torch.inference_mode(False)
-    def _restore(self, run: RunFolder, state: dict[str, Any], tasks: list[str], privacy: list[Any]) -> None:
-        def read() -> dict[str, Tensor]:
-            return run.get_tensors(state["weights"]) | (run.get_tensors(state["memory"]) if state["memory"] else {})
-
-        tensors = self.network.dist.on_main(read)
-        for name, rows in self.network.new_rows.items():
-            rows.copy_(tensors.pop(f"vocabulary.{name}", rows))
-        self.adapters.load_state_dict(tensors, with_memory=bool(state["memory"]))
-        self.tasks, self.privacy = list(tasks), list(privacy)
-        self._has_memory = bool(state["memory"]) or not self.adapters.memory_names()
+        return self._encoder(task).encode(as_examples(pairs, "Input"), "Input", answers is not None)
 
 
-def find_name(name: str, names: list[str]) -> int:
-    index = match_name(name, names) if isinstance(name, str) else None
+def common_settings(records: Sequence[TaskRecord]) -> dict[str, Any]:
+    """The longest lengths of any task, and whatever else all tasks agree on."""
+    common = {}
+    for name in PER_TASK:
+        values = [record.settings[name] for record in records if name in record.settings]
+        if values and name.endswith("_length"):
+            common[name] = max(values)
+        elif len(set(values)) == 1:
+            common[name] = values[0]
+    return common
+
+
+def find_name(name: str, names: list[str], match: Callable[[str, list[str]], int | None] = match_name) -> int:
+    index = match(name, names) if isinstance(name, str) else None
     if index is None:
         raise MiniclError(f"{name!r} does not name one learned task. The tasks are: {', '.join(names) or 'none yet'}.")
     return index

@@ -27,4 +27,5 @@ def progress(items: Iterable[Any] | None = None, description: str = "", **option
     """A bar on standard error, shown when the package's logger is at INFO, as the command line sets it."""
     interval = 0.2 if sys.stderr.isatty() else 30  # a log file needs few updates
     hidden = not log.isEnabledFor(logging.INFO)
+    description = description if description.isprintable() else ascii(description)
     return tqdm(items, description, leave=False, disable=hidden, mininterval=interval, maxinterval=30, **options)

@@ -1,13 +1,16 @@
 """Every setting, with its default, its limits and its help. Each is a keyword in Python and a flag of the same name."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 from .messages import MiniclError
-from .methods.registry import MethodOptions
-from .utils.options import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, TWO_OR_MORE, Options, option
+from .methods.registry import OPTIONS, MethodOptions
+from .utils.options import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, TWO_OR_MORE, Options, option, within
 
 RULES = 2  # of reading, tokenising and scoring. A task keeps those that it was learned under.
+LONGEST_ANSWER = 32_768
+CHAT = ("auto", "on", "off")
 
 
 @dataclass(frozen=True)
@@ -15,22 +18,22 @@ class AdapterSettings(MethodOptions):
     """The branches. Each method's own options are in its file."""
 
     seed: int = option(0, int, "fixes initial weights, samples, data order and dropout")
-    lora_rank: int = option(4, int, "rank of a branch", POSITIVE)
+    lora_rank: int = option(4, int, "rank of a branch", within(1, 4096))
     lora_alpha: float = option(32.0, float, "branches are scaled by alpha / rank", POSITIVE)
     targets: str | list[str] | None = option(None, str, "projections, or all-linear (default: q and v)", many=True)
 
 
 @dataclass(frozen=True)
 class Settings(AdapterSettings):
-    """What holds for all tasks of a `Learner`."""
+    """A `Learner`. What is marked `per_task` is a default, and `learn` may be given another value."""
 
-    max_source_length: int = option(512, int, "tokens of a prompt", TWO_OR_MORE)
-    max_target_length: int = option(50, int, "tokens of an answer", TWO_OR_MORE)
-    special_tokens: bool = option(False, bool, "read text that spells a special token as that token")
-    chat: str = option("auto", str, "the chat template; auto: for conversations", choices=("auto", "on", "off"))
-    rules: int = option(RULES, int, "the version of the rules of tokenising", hidden=True)
+    max_source_length: int = option(512, int, "tokens of a prompt", TWO_OR_MORE, per_task=True)
+    max_target_length: int = option(50, int, "tokens of an answer", within(2, LONGEST_ANSWER), per_task=True)
+    special_tokens: bool = option(False, bool, "read text that spells a special token as that token", per_task=True)
+    chat: str = option("auto", str, "use the chat template; auto: for conversations", choices=CHAT, per_task=True)
+    rules: int = option(RULES, int, "the version of the rules of tokenising", hidden=True, per_task=True)
     quantize: str | None = option(None, str, "keep the frozen weights in 4 bits", choices=("nf4",))
-    dropout: float | None = option(None, float, "overrides the backbone's dropout", BELOW_ONE)
+    dropout: float | None = option(None, float, "overrides the backbone's dropout", BELOW_ONE, per_task=True)
     precision: str = option("auto", str, "of the backbone's arithmetic", choices=("auto", "fp32", "bf16", "fp16"))
     device: str | None = option(None, str, "cpu, cuda or cuda:N (default: a GPU if there is one)", local=True)
     grad_checkpointing: bool = option(False, bool, "recompute activations to save memory", local=True)
@@ -54,15 +57,15 @@ class Training(Options):
     trust_dev: bool = option(False, bool, "select on dev even if it is a copy of test, as the papers do")
     dp_epsilon: float | None = option(None, float, "train privately, with this budget per task", POSITIVE)
     dp_delta: float = option(1e-5, float, "the budget's delta", ("between 0 and 1", lambda value: 0 < value < 1))
-    dp_clip: float = option(1.0, float, "the longest gradient that one example may add", POSITIVE)
+    dp_clip: float = option(1.0, float, "the longest gradient that one example may add", within(1e-12, 1_000_000))
 
 
 @dataclass(frozen=True)
 class Decoding(Options):
     """How answers are generated."""
 
-    max_new_tokens: int | None = option(None, int, "tokens to generate (default: the target length)", POSITIVE)
-    num_beams: int = option(1, int, "above 1: beam search", POSITIVE)
+    max_new_tokens: int | None = option(None, int, "default: the target length", within(1, LONGEST_ANSWER))
+    num_beams: int = option(1, int, "above 1: beam search", within(1, 256))
     temperature: float | None = option(None, float, "above 0: sample (default: 1 with top-k or top-p)", NOT_NEGATIVE)
     top_k: int | None = option(None, int, "sample among this many tokens", POSITIVE)
     top_p: float | None = option(None, float, "sample among the tokens that hold this probability", SHARE)
@@ -79,6 +82,15 @@ class Decoding(Options):
             raise MiniclError("Beam search does not sample. Give num_beams, or temperature, top_k and top_p.")
 
 
+# What each task keeps for itself. Of `Settings`, the rest holds for a whole run.
+PER_TASK = [entry.name for entry in fields(Settings) if entry.metadata.get("per_task") and entry.name not in OPTIONS]
+TASK_SETTINGS = [*PER_TASK, *(entry.name for entry in fields(Training))]
+
+
+def task_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in TASK_SETTINGS if name in values}
+
+
 def paper_preset(is_t5: bool, layouts: set[str | None]) -> dict[str, Any]:
     """The GainLoRA paper's settings for a backbone and a benchmark."""
     common = {"lora_alpha": 32, "batch_size": 32, "max_target_length": 50, "select": "best", "dev_every": 5}
@@ -93,3 +105,6 @@ def paper_preset(is_t5: bool, layouts: set[str | None]) -> dict[str, Any]:
         "--preset paper has settings for T5 on SuperNI or Long Sequence, and for LLaMA on SuperNI. "
         "This model and these tasks are none of those: drop the preset and give --epochs, --lr and so on."
     )
+
+
+PRESETS = {"paper": paper_preset}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from minicl.cli import main
 
-WATCHED = ("files.py", "folder.py", "run.py", "outputs.py", "trainer.py")
+WATCHED = ("files.py", "folder.py", "run.py", "history.py", "outputs.py", "trainer.py")
 
 
 def attempt(flags, moment, file, notes):

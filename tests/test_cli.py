@@ -6,8 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from safetensors.torch import load_file
-from tiny import ROOT, make_pairs, outcome, read_lines, run_cli, train_flags, trained, write_tasks
+from tiny import ROOT, assert_same_state, make_pairs, outcome, read_lines, run_cli, train_flags, trained, write_tasks
 
 from minicl import Learner
 
@@ -100,8 +99,7 @@ def test_appending_tasks_equals_one_longer_run_and_needs_no_old_data(model, meth
 def test_the_command_line_and_python_train_alike(t5, tasks, tmp_path, capsys):
     run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run"))
     state = trained(t5, "gainlora_inflora", learn={"epochs": 2, "lr": 0.003}).adapters.state_dict()
-    saved = load_file(tmp_path / "run" / outcome(tmp_path / "run")["state"]["weights"])
-    assert all(state[name].equal(tensor) for name, tensor in saved.items())
+    assert_same_state(state, Learner.load(tmp_path / "run").adapters.state_dict())
 
 
 def test_a_lambda_per_task_may_grow_with_the_tasks(t5, tasks, tmp_path, capsys):

@@ -69,7 +69,7 @@ def test_formats_escape_names(run):
         ({"seed": 1, "data": {"test": "y"}}, "data for a", "data 2"),
         ({"seed": 1, "data": {"train": "x", "test": "y", "held_out": False}}, "data for a", "data 2"),
         ({"settings": {"lr": 0.01}}, "settings (lr: 0.001 / 0.01)", "lr=0.01"),
-        ({"settings": {"epochs": [1, 2]}}, "epochs: none / 1,2", "epochs=1,2"),
+        ({"settings": {"epochs": [1, 2]}}, "epochs: 6 / 1,2", "epochs=1,2"),
         ({"complete": False}, "Unfinished", "unfinished"),
     ],
 )

@@ -70,6 +70,6 @@ def test_sharded_blocks_give_the_same_results_over_nccl(model, precision):
             learner.learn(make_task("farm"), epochs=1, batch_size=5)
         tolerance = 1e-3 if precision == "fp32" else 0.05
         assert sharded.nll(PROMPTS, ANSWERS) == pytest.approx(whole.nll(PROMPTS, ANSWERS), abs=tolerance)
-        assert sharded.generate(PROMPTS) == whole.generate(PROMPTS) or precision == "bf16"
+        assert sharded.generate(PROMPTS) == whole.generate(PROMPTS)
     finally:
         dist.destroy_process_group()

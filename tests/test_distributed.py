@@ -23,6 +23,7 @@ from minicl.training.privacy import make_trainer
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 GAINED = [f"{family}-{method}" for family, method in product(["t5", "llama"], PAPER_METHODS[-2:])]
 OTHERS = ["t5-seqlora", "llama-inclora", "llama-olora", "t5-inflora", "llama-routed_lora", "t5-separate", "t5-joint"]
+HOOKED = ["t5-ewc", "llama-lwf", "t5-replay", "llama-migu"]
 # Farm has fewer examples than there are processes, and 13, 7 and 5 divide by nothing.
 SIZES = ["--dropout", 0, "--token-budget", 50, "--skip-untrained", "--max-target-length", 8]
 
@@ -97,7 +98,7 @@ def runs(tmp_path_factory, t5, llama):
 
 @pytest.mark.parametrize(("nodes", "each"), [(1, 2), (1, 3), (2, 1)])
 def test_the_number_of_processes_changes_nothing(runs, nodes, each):
-    name, cases = f"{nodes}x{each}", GAINED + ["t5-finetune"] * (each == 2)
+    name, cases = f"{nodes}x{each}", GAINED + ["t5-finetune"] * (each == 2) + HOOKED * (each == 3)
     runs.launch(nodes, each, [runs.flags(case, name) for case in cases])
     for case in cases:
         runs.assert_as_on_one_process(case, name, nodes * each)
@@ -116,8 +117,8 @@ def test_sharding_changes_nothing(runs, capsys):
 @pytest.mark.slow
 def test_sharding_works_for_the_other_methods(runs):
     half = runs.flags("t5-gainlora_olora", "half", "--shard", "--precision", "fp16")
-    runs.launch(1, 2, [half, *(runs.flags(case, "shard", "--shard") for case in OTHERS)])
-    for case in OTHERS:
+    runs.launch(1, 2, [half, *(runs.flags(case, "shard", "--shard") for case in OTHERS + HOOKED)])
+    for case in OTHERS + HOOKED:
         runs.assert_as_on_one_process(case, "shard", 2)
 
 

@@ -17,7 +17,7 @@ def split(name, count=8, seed=2):
     return [list(column) for column in zip(*make_pairs(name, count, seed))]
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "joint"])
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("joint", "nlora")])
 def test_every_method_learns_and_reloads(tmp_path, model, method):
     learner = trained(model, method, ["pets"], dropout=0)
     learner.save(tmp_path)

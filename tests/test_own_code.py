@@ -1,5 +1,6 @@
 """The methods on a user's own module, the manual's examples, and the package away from its checkout."""
 
+import ast
 import copy
 import os
 import re
@@ -15,6 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from minicl import Adapters, IncLoRA, Learner, MiniclError
+from minicl.methods import METHODS
 
 ORACLES = ["transformers", "peft", "tokenizers", "rouge_score", "opacus", "huggingface_hub", "requests", "scipy"]
 
@@ -189,3 +191,19 @@ def test_an_installed_package_works_outside_the_checkout(source, t5, tasks, tmp_
     flags = ["--model", t5, "--data", tasks, "--tasks", "pets", "--max-target-length", 9]
     run(site / "bin/minicl", "train", *flags, cwd=tmp_path, PYTHONPATH=str(site))
     assert "AP" in run(sys.executable, "-m", "minicl", "eval", "ckpt", cwd=tmp_path, PYTHONPATH=str(site))
+
+
+LAYERS = "version messages utils metrics hub tokenizers models adapters methods settings data attach engine generation"
+LAYERS = [*LAYERS.split(), "training", "evaluation", "checkpoint", "learner", "experiment", "cli"]
+
+
+def test_imports_run_one_way_and_only_methods_know_a_method_by_name():
+    package = ROOT / "minicl"
+    for path in set(package.rglob("*.py")) - set(package.glob("__*")):
+        parts = path.relative_to(package).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                assert LAYERS.index(node.module.partition(".")[0]) < LAYERS.index(parts[0]), (path, node.module)
+            # Files that others wrote, or that an earlier release did, name their methods.
+            if isinstance(node, ast.Compare) and parts[0] != "methods" and parts[-1] not in ("migration", "official"):
+                assert not {getattr(side, "value", None) for side in node.comparators} & METHODS.keys(), path

@@ -12,10 +12,20 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
-from tiny import ROOT, edit_weights, make_model, make_task, outcome, read_lines, run_cli, train_flags, trained
+from tiny import (
+    ROOT,
+    edit_weights,
+    file_names,
+    make_model,
+    make_task,
+    outcome,
+    read_lines,
+    run_cli,
+    train_flags,
+    trained,
+)
 
 from minicl import Learner, MiniclError
-from minicl.checkpoint.folder import RunFolder
 from minicl.training.trainer import Trainer
 
 SAVED_RUNS = Path(__file__).parent / "saved_runs"
@@ -46,7 +56,7 @@ def test_a_run_killed_at_20_moments_resumes_bit_identically(t5, tasks, tmp_path)
     for number in range(20):
         resumed = tmp_path / f"run.{number}"
         assert outcome(resumed) == outcome(unbroken), number
-        assert {p.name for p in resumed.rglob("*")} == {p.name for p in unbroken.rglob("*")}
+        assert file_names(resumed) == file_names(unbroken)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +158,7 @@ def test_an_unfinished_task_is_reported_and_can_start_again_on_corrected_data(t5
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 
-def test_a_lost_log_or_a_changed_configuration_gives_a_warning(tasks, tmp_path, capsys):
+def test_a_lost_log_is_written_again_and_a_changed_configuration_gives_a_warning(tasks, tmp_path, capsys):
     model = make_model(tmp_path / "model", "t5")
     flags = train_flags(model, tasks, tmp_path / "run")
     run_cli(capsys, *flags, "--tasks", "pets")
@@ -156,7 +166,8 @@ def test_a_lost_log_or_a_changed_configuration_gives_a_warning(tasks, tmp_path, 
     (tasks / "pets/train.jsonl").unlink()
     make_model(model, "t5", layer_norm_epsilon=1e-3)
     _, err = run_cli(capsys, *flags)
-    assert "has lost 6 lines" in err and "config.json of" in err and "no longer a whole task" in err
+    assert len(read_lines(tmp_path / "run/log.jsonl")) == 12
+    assert "config.json of" in err and "no longer a whole task" in err
 
 
 @pytest.mark.parametrize("more", [[], ["--overwrite"]])
@@ -176,7 +187,7 @@ def test_overwrite_removes_only_what_minicl_wrote(t5, tasks, tmp_path, capsys):
     for out in (run, fresh):
         run_cli(capsys, *train_flags(t5, tasks, out, "olora", "yard", "--overwrite"))
     assert outcome(run) == outcome(fresh)
-    assert {p.name for p in run.rglob("*")} - {p.name for p in fresh.rglob("*")} == {path.name for path in theirs}
+    assert file_names(run) - file_names(fresh) == {path.name for path in theirs}
     (tasks / "results.json").write_text("mine")
     assert "no minicl.json" in run_cli(capsys, *train_flags(t5, tasks, tasks), "--overwrite", status=1)[1]
 
@@ -195,22 +206,23 @@ def test_save_replaces_a_save_but_not_a_run(t5, tasks, tmp_path, capsys):
 
 def test_a_newer_format_is_refused(t5, tmp_path):
     Learner(t5).save(tmp_path)
-    (tmp_path / "minicl.json").write_text(json.dumps({"format": 2}))
+    (tmp_path / "minicl.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(MiniclError, match="Upgrade minicl"):
         Learner.load(tmp_path)
 
 
 @pytest.mark.parametrize("method", ["gainlora_inflora", "routed_lora"])
-def test_a_saved_run_of_format_1_opens_and_goes_on(tasks, tmp_path, capsys, method):
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_saved_run_of_each_format_opens_and_goes_on(tasks, tmp_path, capsys, method, version):
     """The runs were stopped in their third task. They must never be made again: see docs/runs.md."""
-    run, model = shutil.copytree(SAVED_RUNS / "1" / method, tmp_path / "run"), SAVED_RUNS / "1/model"
+    run, model = shutil.copytree(SAVED_RUNS / version / method, tmp_path / "run"), SAVED_RUNS / "1/model"
     expected = json.loads((SAVED_RUNS / "1/expected.json").read_text())[method]
-    RunFolder(run).verify(RunFolder(run).read())
     for after, losses in expected["nll"].items():
         learner = Learner.load(run, model=model, after=after)
         assert learner.nll(expected["prompts"], expected["answers"]) == pytest.approx(losses, abs=1e-4)
     scores = json.loads(run_cli(capsys, "eval", run, "--model", model, "--json")[0])["scores"]
-    assert list(scores.values()) == outcome(run)["results"]["matrix"][-1]
+    assert list(scores.values()) == json.loads((run / "results.json").read_text())["matrix"][-1]
+    assert file_names(run) == file_names(SAVED_RUNS / version / method)
     flags = train_flags(model, tasks, run, method, "pets,farm,yard", "--dropout", 0)
     assert "Resuming after step 2" in run_cli(capsys, *flags)[1]
     assert [line["loss"] for line in outcome(run)["log"]] == pytest.approx(expected["losses"], abs=1e-3)

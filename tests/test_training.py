@@ -11,6 +11,7 @@ from minicl import GainLoRA, IncLoRA, Learner, MiniclError, MiniclWarning, OLoRA
 from minicl.models.loading import ModelFiles
 from minicl.models.placement import choose_precision, default_token_budget
 from minicl.training import trainer as loop
+from minicl.training.prepare import PreparedTask
 
 
 def losses(model, method="gainlora_olora", learn=None, **options):
@@ -186,7 +187,7 @@ def test_a_gpus_token_budget_follows_the_room_beside_the_weights(model, monkeypa
 
 def test_the_best_weights_on_dev_are_kept(t5, monkeypatch):
     scores = iter([10.0, 30.0, 20.0])
-    monkeypatch.setattr(loop, "mean_score", lambda *arguments: next(scores))
+    monkeypatch.setattr(PreparedTask, "dev_score", lambda *arguments: next(scores))
     task = Task("pets", train=make_pairs("pets", 13), dev=make_pairs("pets", 3, seed=5))
     best, second = (Learner(t5, "gainlora_inflora", device="cpu") for _ in range(2))
     best.learn(task, epochs=3, select="best")
@@ -196,7 +197,9 @@ def test_the_best_weights_on_dev_are_kept(t5, monkeypatch):
 
 def test_a_dev_split_that_copies_test_is_not_selected_on(t5, monkeypatch):
     scored, test = [], make_pairs("farm", 4)
-    monkeypatch.setattr(loop, "mean_score", lambda metric, examples, answers: scored.append(examples) or 0.0)
+    monkeypatch.setattr(
+        PreparedTask, "dev_score", lambda self, _: scored.append([x for _, x in self.dev_examples]) or 0
+    )
     task = Task("pets", train=make_pairs("pets", 20), test=test, dev=test)
     for trust in (False, True):
         with pytest.warns(MiniclWarning, match="dev is a copy of test"):
@@ -207,7 +210,7 @@ def test_a_dev_split_that_copies_test_is_not_selected_on(t5, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"lora_rank": 0}, "lora_rank .* above 0, not 0"),
+        ({"lora_rank": 0}, "lora_rank .* from 1 to 4,096, not 0"),
         ({"lora_rank": 2.5}, "whole number"),
         ({"lora_alpha": math.nan}, "lora_alpha"),
         ({"precision": "fp8"}, "one of auto, fp32"),

@@ -105,12 +105,19 @@ def outcome(run):
     """All that a run produced, timings aside. The state's files are named by the hash of their content."""
     manifest = json.loads((run / "minicl.json").read_text())
     return {
-        "state": manifest["state"],
-        "snapshots": manifest["run"]["snapshots"],
+        "memory": manifest["memory"],
+        "weights": [stage["weights"] for stage in manifest["stages"]],
         "results": json.loads((run / "results.json").read_text()),
         "log": [{**line, "seconds": None} for line in read_lines(run / "log.jsonl")],
         "predictions": read_lines(run / "predictions.jsonl"),
     }
+
+
+def file_names(run):
+    """A log's name follows from its timings, so only their number counts."""
+    names = {path.name for path in run.rglob("*")}
+    logs = {name for name in names if name.startswith("log-")}
+    return names - logs | {f"{len(logs)} logs"}
 
 
 def assert_same_state(one, other):

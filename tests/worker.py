@@ -9,20 +9,19 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from minicl.cli.commands import evaluate, train
-from minicl.cli.flags import make_parser
+from minicl.cli.flags import parse
 from minicl.engine.distributed import Distributed
 from minicl.experiment.stopping import Stopped
-from minicl.learner import Learner
 from minicl.training.privacy import PrivateTrainer
 from minicl.training.trainer import Trainer
 
-dist, finish, take_step = Distributed(distributed=True), Learner._finish, Trainer.take_step
+dist, finish, take_step = Distributed(distributed=True), Trainer.finish, Trainer.take_step
 
 
-def finish_and_record(learner, trainer):
-    finish(learner, trainer)
-    save_file(learner.adapters.state_dict(), f"{values['out']}.rank{dist.rank}")
-    weights = [weight for block in learner.network.backbone.blocks() for weight in block.parameters()]
+def finish_and_record(trainer):
+    finish(trainer)
+    save_file(trainer.adapters.state_dict(), f"{values['out']}.rank{dist.rank}")
+    weights = [weight for block in trainer.network.backbone.blocks() for weight in block.parameters()]
     held = sum(getattr(weight, "_local_tensor", weight).numel() for weight in weights)
     Path(f"{values['out']}.share{dist.rank}").write_text(str(held / sum(weight.numel() for weight in weights)))
 
@@ -44,9 +43,9 @@ def record_private_gradient(trainer):
     save_file(found, f"{values['out']}.gradient{dist.rank}")
 
 
-Learner._finish, Trainer.take_step = finish_and_record, step_or_stop
+Trainer.finish, Trainer.take_step = finish_and_record, step_or_stop
 for flags in json.loads(Path(sys.argv[1]).read_text()):
-    values = vars(make_parser().parse_args(flags))
+    values = parse(flags)
     try:
         {"train": train, "eval": evaluate}[values.pop("command")](values, dist)
     except Stopped:

@@ -114,6 +114,8 @@ class LoRA(nn.Module):
             Branches(layer.in_features, layer.out_features, rank, alpha / rank) for layer in self.projections.values()
         )
         self.is_decoder_only = isinstance(model, Backbone) and not model.is_encoder_decoder
+        self.reopened: int | None = None  # the branch that is in the newest one's place
+        self.is_on = True
         self.needs_gates = False
         self.scoped_gates: Tensor | None = None  # for models whose forward pass has no argument for them
         self.hooks = [
@@ -147,6 +149,15 @@ class LoRA(nn.Module):
             branches.A.detach().copy_(A[rows])
             branches.B.detach().copy_(B[:, rows])
 
+    def swap_with_newest(self, index: int) -> None:
+        """Only the newest place trains, so an old branch trains further by changing places with that one."""
+        order = list(range(self.branch_count))
+        order[index], order[-1] = order[-1], order[index]
+        rows = [place * self.rank + row for place in order for row in range(self.rank)]
+        for branches in self:
+            A, B = branches.stacked()
+            branches.assign(A[rows], B[:, rows])
+
     def remove_branch(self, index: int) -> None:
         kept = [row for row in range(self.branch_count * self.rank) if row // self.rank != index]
         for branches in self:
@@ -154,7 +165,7 @@ class LoRA(nn.Module):
             branches.assign(A[kept], B[:, kept])
 
     def _add_branches(self, name: str, branches: Branches, _: nn.Module, inputs: tuple[Any, ...], y: Tensor) -> Tensor:
-        if not len(branches.A):
+        if not (self.is_on and len(branches.A)):
             return y
         if isinstance(inputs[-1], Routing):
             return branches(inputs[0], y, inputs[-1])

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,14 +13,16 @@ import torch
 from tqdm import tqdm
 
 from ..engine.distributed import Distributed
+from ..evaluation.text import as_text
 from ..experiment.stopping import Stopped, handling, stop_now
 from ..messages import MiniclError, MiniclWarning, log
+from ..methods.loading import USERS_FILES
 from .commands import evaluate, train
-from .flags import make_parser
+from .flags import parse
 
 
 def say(message: str) -> None:
-    tqdm.write(message, sys.stderr)
+    tqdm.write(as_text(message, sys.stderr.encoding), sys.stderr)
 
 
 class AboveBars(logging.Handler):
@@ -56,7 +59,10 @@ def leave_dead_run() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    values = vars(make_parser().parse_args(arguments))
+    try:
+        values = parse(arguments)
+    except Exception as error:
+        return report(error, is_main=os.environ.get("RANK", "0") == "0")
     dist = Distributed(distributed=True)
     status = run_command(values, dist)
     if dist.left_alone:
@@ -70,15 +76,30 @@ def run_command(values: dict[str, Any], dist: Distributed) -> int:
     try:
         with speaking(dist.is_main), handling(stop_now), dist.heartbeat(leave_dead_run):
             command(values, dist)
-    except (MiniclError, OSError) as error:
-        if dist.is_main or dist.left_alone:
-            say(f"error: {error}" if dist.is_main else f"error in process {dist.rank}: {error}")
-        return 1
-    except (torch.OutOfMemoryError, MemoryError):
-        say("error: Out of memory. Lower --token-budget, or add --grad-checkpointing or --shard. No result changes.")
-        return 1
+    except Exception as error:
+        return report(error, dist.is_main, f" in process {dist.rank}" if dist.left_alone and not dist.is_main else "")
     except Stopped as stop:
         if dist.is_main:
             say("Stopped." + " The same command resumes from the last checkpoint." * (command is train))
         return 128 + stop.number
     return 0
+
+
+def report(error: Exception, is_main: bool, where: str = "") -> int:
+    """A fault in a user's own method is shown with its traceback. One in minicl is raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [index for index, frame in enumerate(frames) if frame.filename in USERS_FILES]
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        say(
+            "error: Out of memory. Add --grad-checkpointing or --shard, or lower --token-budget. "
+            "That last one changes the dropout masks, as another seed would."
+        )
+    elif (own or isinstance(error, SyntaxError)) and not isinstance(error, MiniclError):
+        lines = traceback.format_list(frames[own[0] :] if own else []) + traceback.format_exception_only(error)
+        place = f" in {frames[own[0]].name}, at {frames[own[-1]].filename}:{frames[own[-1]].lineno}" if own else ""
+        say(f"Traceback (most recent call last):\n{''.join(lines)}error: Your method failed{place}. See above.")
+    elif not isinstance(error, MiniclError | OSError):
+        raise error
+    elif is_main or where:
+        say(f"error{where}: {error}")
+    return 1

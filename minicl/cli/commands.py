@@ -1,12 +1,13 @@
 """What `train` and `eval` do with their flags."""
 
 import json
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..checkpoint.folder import RunFolder
+from ..checkpoint.folder import REPORT, RunFolder
 from ..checkpoint.official import official_tasks
 from ..data.finding import match_name
 from ..data.loading import cut_down
@@ -14,27 +15,40 @@ from ..data.task import Task
 from ..engine.distributed import Distributed
 from ..evaluation.compare import compare_runs
 from ..evaluation.matrix import format_scores
-from ..experiment.plan import data_options, open_task, stored_task
+from ..evaluation.text import as_text
+from ..experiment.plan import data_options, open_task
 from ..experiment.run import Run
+from ..experiment.setup import Setup
 from ..learner import Learner
 from ..messages import MiniclError, log, warn
-from ..settings import Decoding
+from ..methods import Method
+from ..methods.loading import build_method
+from ..settings import RULES, Decoding
+from ..utils.keywords import keywords_of
 from ..utils.options import as_list, flag
 from .flags import EVAL_SETTINGS
 
 READING_FLAGS = {"input_field", "output_field", "instruction", "template", "no_instruction", "one_reference"}
 
 
+def show(text: str) -> None:
+    print(as_text(text, sys.stdout.encoding))
+
+
 def train(values: dict[str, Any], dist: Distributed) -> None:
     with ExitStack() as stack:
-        run = Run(values, dist, stack)
-        if not run.plan.dry_run:
-            run.execute()
-            log.info(f"The run is in {run.folder.path}. Open {run.folder.path / 'report.html'} to look at it.")
+        setup = Setup(values, dist, stack)
+        if not setup.plan.dry_run:
+            Run(setup).execute()
+            report = setup.folder.path / REPORT
+            log.info(
+                f"The run is in {setup.folder.path}." + (f" Open {report} to look at it." if report.exists() else "")
+            )
         elif dist.is_main:
-            for task in run.tasks:
-                example = (task.test if run.is_private else task.train or task.test)[0]
-                print(f"=== {task!r}\n{example.prompt}\n--- answer\n{example.answers[0]}\n")
+            for found in setup.found:
+                task, is_private = found.task, setup.settings_of(found)["dp_epsilon"] is not None
+                example = (task.test if is_private else task.train or task.test)[0]
+                show(f"=== {task!r}\n{example.prompt}\n--- answer\n{example.answers[0]}\n")
             log.info("All checks passed. Nothing was written.")
 
 
@@ -47,7 +61,7 @@ def evaluate(values: dict[str, Any], dist: Distributed) -> None:
     else:
         table = use_run(RunFolder(values["runs"][0]), values, dist)
     if dist.is_main and table is not None:
-        print(table.encode(errors="replace").decode())
+        show(table)
 
 
 def use_run(folder: RunFolder, values: dict[str, Any], dist: Distributed) -> str | None:
@@ -76,10 +90,11 @@ def open_learner(folder: RunFolder, values: dict[str, Any]) -> Learner:
     if "merge" in values:
         options["precision"] = "fp32"
     if folder.has_run or not official_tasks(folder.path):
-        learner = Learner.load(folder.path, distributed=True, **options)
-        run = folder.read().get("run")
-        if run and len(run["matrix"]) < len(run["tasks"]):
-            warn(f"{folder.path} has finished {len(run['matrix'])} of {len(run['tasks'])} tasks. train.py resumes it.")
+        learner = Learner.load(folder.path, method=own_method(folder, values), distributed=True, **options)
+        manifest = learner.history.manifest
+        if manifest.planned:
+            done = len(manifest.tasks)
+            warn(f"{folder.path} has finished {done} of {done + len(manifest.planned)} tasks. train.py resumes it.")
         return learner
     if "model" not in values:
         raise MiniclError(
@@ -88,35 +103,48 @@ def open_learner(folder: RunFolder, values: dict[str, Any]) -> Learner:
     return Learner.load_official(folder.path, distributed=True, **options)
 
 
+def own_method(folder: RunFolder, values: dict[str, Any]) -> Method | None:
+    """Made as the run made it, unless flags say otherwise."""
+    cls, stored = values.get("method"), folder.read()
+    name = cls.__name__ if isinstance(cls, type) else cls
+    if cls is not None and name != stored["method"]:
+        raise MiniclError(f"{folder.path} was trained with {stored['method']}, not {name}.")
+    if not isinstance(cls, type):
+        return None
+    known = stored["settings"] | stored.get("method_options", {}) | values
+    return build_method(cls, {name: known[name] for name in keywords_of(cls) if known.get(name) is not None})
+
+
 def tasks_to_score(folder: RunFolder, learner: Learner, values: dict[str, Any]) -> list[Task]:
     """The run's own test splits, or files read as the run read its own."""
-    run = folder.read().get("run", {}) if folder.has_run else {}
-    entries = {entry["name"]: entry for entry in run.get("tasks", [])}
-    is_joint = learner.adapters.method.learns_jointly
-    names = as_list(values.get("tasks")) or (
-        list(entries) if run and (is_joint or not learner.tasks) else learner.tasks
-    )
-    if not names or not (run or values.keys() & {"data", "tasks"}):
+    history, manifest = learner.history, learner.history.manifest
+    every = [*manifest.tasks, *manifest.planned, *manifest.watched]
+    records = {record.name: record for record in every if history.get_json(record.test)}
+    learned = [task.name for task in manifest.tasks or manifest.planned]
+    names = as_list(values.get("tasks")) or [name for name in learned if "data" in values or name in records]
+    if not names:
         raise MiniclError(f"{folder.path} holds no test data. Give --data and --tasks, or ask with --prompt.")
     data, tasks = Path(values["data"]).expanduser() if "data" in values else None, list[Task]()
-    reading = dict(run.get("settings", {}))
-    if values.keys() & {"instruction", "no_instruction"}:
-        reading |= {"instruction": None, "no_instruction": False}
-    options = data_options(reading | {name: value for name, value in values.items() if name != "seed"})
     for name in names:
-        own = None if data else match_name(name, list(entries))
-        if own is not None:
+        index = match_name(name, list(records))
+        record = None if index is None else list(records.values())[index]
+        reading = (manifest.run or {}) | {"rules": RULES} | (record.description["options"] if record else {})
+        if values.keys() & {"instruction", "no_instruction"}:
+            reading |= {"instruction": None, "no_instruction": False}
+        options = data_options(reading | {key: value for key, value in values.items() if key != "seed"})
+        if record and not data:
             if given := values.keys() & READING_FLAGS:
                 raise MiniclError(f"{flag(min(given))} needs --data: the run keeps its test prompts as they were.")
-            task = stored_task(folder, list(entries.values())[own])
+            task = history.task(record)
             cut_down(task, options)
         else:
             task = open_task(name, data, options, need_train=False)
-            if (entries.get(task.name, {}).get("fingerprints") or {}).get("held_out"):
+            record = records.get(task.name)
+            if record and (record.fingerprints or {}).get("held_out"):
                 warn(f"Task {task.name!r} is scored on the whole file, which may hold what the run trained on.")
             if options.max_test == len(task.test) and "max_test" not in values:
                 log.info(f"Task {task.name!r} is scored on {options.max_test} examples, the run's --max-test.")
-        task.metric = values.get("metric") or entries.get(task.name, {}).get("metric") or task.metric
+        task.metric = values.get("metric") or (record.description["metric"] if record else task.metric)
         if any(task.name == other.name for other in tasks):
             raise MiniclError(f"Two tasks are named {task.name!r}. Rename a file or a folder.")
         tasks.append(task)

@@ -1,14 +1,18 @@
 """The flags, most of them made from the fields of the settings."""
 
 import argparse
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
 
 from ..data.options import DataOptions
 from ..evaluation.compare import FORMATS
-from ..experiment.plan import Plan
+from ..evaluation.text import as_text
+from ..experiment.config import read_config
+from ..experiment.plan import OPTION_NAMES, Plan
+from ..methods.loading import import_method, is_own, own_keywords
 from ..settings import Decoding, Settings, Training
+from ..utils.keywords import options_class
 from ..utils.options import Options, flag
 from ..version import __version__
 
@@ -30,7 +34,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(**options, argument_default=argparse.SUPPRESS, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}. See --help.\n")
+        self.exit(2, f"error: {as_text(message)}. See --help.\n")
 
 
 def one_or_many(kind: type) -> Callable[[str], Any]:
@@ -42,29 +46,35 @@ def one_or_many(kind: type) -> Callable[[str], Any]:
     return comma_separated
 
 
-def add_options(parser: Parser, title: str, options: type[Options], only: Collection[str] | None = None) -> None:
+def add_options(
+    parser: Parser, title: str, options: type[Options], only: Collection[str] | None = None, negatable: bool = False
+) -> None:
     group = parser.add_argument_group(title)
     for entry in fields(options):
         about, is_shown = entry.metadata, entry.default is not None and only is None
         if about.get("hidden") or (only is not None and entry.name not in only):
             continue
         if about["kind"] is bool:
-            group.add_argument(flag(entry.name), action="store_true", help=about["help"])
+            action: Any = argparse.BooleanOptionalAction if negatable else "store_true"
+            group.add_argument(flag(entry.name), action=action, help=about["help"].replace("%", "%%"))
             continue
         kind, name = about["kind"], {int: "N", float: "X", str: "TEXT"}[about["kind"]]
         if about.get("many"):
             kind, name = one_or_many(kind), f"{name}[,{name}]"
         text = about["help"] + f" (default: {entry.default})" * is_shown
-        group.add_argument(flag(entry.name), type=kind, metavar="|".join(about.get("choices", [name])), help=text)
+        metavar = "|".join(map(str, about.get("choices", [name])))
+        group.add_argument(flag(entry.name), type=kind, metavar=metavar, help=text.replace("%", "%%"))
 
 
-def make_parser() -> Parser:
+def make_parser(own_options: type[Options] | None = None) -> Parser:
+    """`own_options` are those of a user's method."""
     parser = Parser(prog="minicl", description="Continual learning with LoRA on T5 and LLaMA.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     about = "Learns tasks one after another. The same command resumes, and learns tasks added at the end."
     train = commands.add_parser("train", help="learn tasks", description=about, usage="%(prog)s [flags]")
     add_options(train, "the run", Plan)
+    train.add_argument("--config", metavar="FILE.toml", help="flags as keys, and a [[task]] table per task; flags win")
     add_options(train, "training", Training)
     add_options(train, "model and method", Settings)
     add_options(train, "reading data", DataOptions)
@@ -77,6 +87,7 @@ def make_parser() -> Parser:
     add("--format", choices=FORMATS, help="print the table that compares runs, in this format")
     add("--after", metavar="TASK", help="the model as it was after that task")
     add("--model", metavar="ID_OR_FOLDER", help="the base model, if it has moved or the checkpoint is official")
+    add("--method", metavar="FILE.py:CLASS", help="your own method, if the run was trained with one")
     action = evaluate.add_mutually_exclusive_group().add_argument
     action("--prompt", metavar="TEXT", help="print the answer to this, and the gates on standard error")
     action("--export-peft", metavar="DIR", help="write an adapter for peft")
@@ -85,4 +96,27 @@ def make_parser() -> Parser:
     add_options(evaluate, "reading data", DataOptions)
     add_options(evaluate, "generation", Decoding)
     add_options(evaluate, "model (default: as in the run)", Settings, EVAL_SETTINGS)
+    for command in (train, evaluate) if own_options else ():
+        add_options(command, "your method", own_options or Options, negatable=True)
     return parser
+
+
+def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    """A user's method is imported first, since its keywords are flags too."""
+    first = Parser(add_help=False)
+    first.add_argument("--method")
+    first.add_argument("--config")
+    known = vars(first.parse_known_args(arguments)[0])
+    if "config" in known:
+        known = read_config(known.pop("config"), known)
+    parser = make_parser()
+    if is_own(known.get("method")):
+        cls = import_method(known["method"])
+        parser = make_parser(options_class(cls.__name__, own_keywords(cls, flag_names(parser))))
+        return vars(parser.parse_args(arguments)) | {"method": cls}
+    return vars(parser.parse_args(arguments))
+
+
+def flag_names(parser: Parser) -> set[str]:
+    (commands,) = (action.choices for action in parser._actions if isinstance(action.choices, dict))
+    return {"command", *OPTION_NAMES, *(action.dest for command in commands.values() for action in command._actions)}

@@ -97,6 +97,13 @@ def match_name(name: str, names: Sequence[str]) -> int | None:
     return None
 
 
+def match_whole_name(name: str, names: Sequence[str]) -> int | None:
+    """Like `match_name`, but the only start of a name that counts is a SuperNI id such as task363."""
+    index = match_name(name, names)
+    is_whole = index is not None and simplified(names[index]) == simplified(name)
+    return index if is_whole or re.fullmatch(r"task\d+", name) else None
+
+
 def find_task(name: str, data: Path | None) -> Path:
     """A name is looked up under `data`. Failing that, it is a path: from `data`, or from the current folder."""
     if not name.strip():

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..messages import MiniclError, warn
 from ..utils.seeds import derive_seed, sample
@@ -19,9 +20,22 @@ HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 1000
 
 
-def load_task(path: Path, options: DataOptions = DEFAULTS, *, need_train: bool = True) -> Task:
-    """Without `need_train`, a folder's train file is not read, and a single file is all test."""
-    path = Path(path)
+def load_task(
+    path: str | os.PathLike,
+    options: DataOptions = DEFAULTS,
+    *,
+    need_train: bool = True,
+    need_test: bool = True,
+    name: str | None = None,
+    **keywords: Any,
+) -> Task:
+    """A file, or a folder of splits. `keywords` are the fields of `DataOptions`.
+
+    Without `need_train`, a folder's train file is not read, and a single file is all test. Without `need_test`,
+    nothing is held out.
+    """
+    options = DataOptions.of(vars(options) | keywords)
+    path = find_task(os.fspath(path), None)
     needed = "train" if need_train else "test"
     files = split_files(path) if os.path.isdir(path) else {needed: path}
     if needed not in files:
@@ -41,10 +55,11 @@ def load_task(path: Path, options: DataOptions = DEFAULTS, *, need_train: bool =
     for split, file in files.items():
         if splits[split] and layouts[split] != layout:
             raise MiniclError(f"{file} and {files[needed]} are in different layouts, so their prompts would differ.")
-    if "test" not in files:
+    held_out = need_test and "test" not in files
+    if held_out:
         splits["train"], splits["test"] = hold_out(splits["train"], path, options.seed)
     metric = options.metric or METRIC_OF_LAYOUT.get(layout or "")
-    task = Task(task_name(path), **splits, metric=metric, layout=layout, held_out="test" not in files, options=options)
+    task = Task(name or task_name(path), **splits, metric=metric, layout=layout, held_out=held_out, options=options)
     cut_down(task, options)
     return task
 

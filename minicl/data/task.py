@@ -1,5 +1,6 @@
 """A task: named splits of prompts with their answers."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from ..messages import MiniclError
+from ..messages import MiniclError, warn
 from ..metrics.scores import METRICS, MOST_LABELS, score, warn_about_labels
 from .options import DataOptions
 
@@ -62,6 +63,18 @@ class Task:
         if not examples:
             raise MiniclError(f"The {split} split of task {self.name!r} is empty. Give it at least one example.")
         return examples
+
+    def with_more(self, more: "Task") -> "Task":
+        """This task, to be trained on the other's examples. Its test split stays, so its scores stay comparable."""
+        tested = {example.prompt for example in self.test}
+        examples = more.require("train") + (more.test if more.held_out else [])
+        task = copy.copy(self)
+        task.train, task.dev = [example for example in examples if example.prompt not in tested], more.dev
+        if len(task.train) < len(examples):
+            warn(f"Task {self.name!r}: new examples that are in its test split are left out.")
+        if more.test and not more.held_out:
+            warn(f"Task {self.name!r} keeps its test split. The new test examples are not used.")
+        return task
 
     def score(self, example: Example, prediction: str) -> float:
         return score(self.metric, prediction, example.answers)

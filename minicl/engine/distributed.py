@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +25,6 @@ LONGEST_SILENCE = timedelta(minutes=5)
 _own_groups: "WeakValueDictionary[str, c10d.ProcessGroup]" = WeakValueDictionary()
 
 
-@atexit.register
 def _end_own_group() -> None:
     if "cpu" in _own_groups and c10d.is_initialized():
         c10d.destroy_process_group(_own_groups.pop("cpu"))
@@ -40,6 +40,7 @@ class Distributed:
         self.rank, self.size = (c10d.get_rank(), c10d.get_world_size()) if is_joined else (0, 1)
         if self.size > 1 and "cpu" not in _own_groups:
             _own_groups["cpu"] = c10d.new_group(backend="gloo", timeout=LONGEST_WAIT)
+            atexit.register(_end_own_group)
         self.is_main = self.rank == 0
         self.left_alone = False  # whether the heartbeat ended while other processes went on
 
@@ -51,6 +52,10 @@ class Distributed:
         if device.type not in ("cpu", "cuda"):
             raise MiniclError(f"The device {name!r} is not supported. Choose cpu, cuda or cuda:N.")
         if device.type == "cuda":
+            if device.index is not None and self.size > 1 and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+                asked = self.all_gather((platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), device.index))
+                if len(set(asked)) < len(asked):
+                    raise MiniclError(f"--device {name} puts several processes on one GPU. Give --device cuda.")
             index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
             if index >= torch.cuda.device_count():
                 raise MiniclError(

@@ -1,11 +1,12 @@
 """A backbone with its adapters and its tokenizer, on the processes of a run. It works on token ids."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..attach import Adapters
-from ..data.tokenizing import make_encoder
+from ..data.tokenizing import Encoder, make_encoder
 from ..hub import resolve_model
 from ..messages import MiniclError, warn
 from ..methods import Method, make_method
@@ -21,7 +22,7 @@ from ..models.kernels import token_losses
 from ..models.loading import ModelFiles, check_architecture, grow_vocabulary, load_backbone, read_config
 from ..models.packing import Pair, Sequences, group_by_length
 from ..models.placement import DTYPES, choose_precision, default_token_budget, shard
-from ..settings import AdapterSettings, Settings
+from ..settings import PER_TASK, AdapterSettings, Settings
 from ..tokenizers import load_tokenizer
 from .distributed import Distributed
 
@@ -57,17 +58,10 @@ class Network:
             files, DTYPES[self.precision], home, method.trains_backbone, settings.quantize
         )
         backbone.checkpointing = settings.grad_checkpointing
-        if settings.dropout is not None:
-            backbone.dropout = settings.dropout
-        self.settings = settings
-        self.encoder = make_encoder(
-            load_tokenizer(files.folder),
-            settings,
-            backbone.is_encoder_decoder,
-            backbone.stop_ids,
-            backbone.context_length,
-        )
-        self.new_rows = grow_vocabulary(backbone, self.encoder.tokenizer.size, settings.seed)
+        self.own_dropout = backbone.dropout
+        self.settings, self.tokenizer = settings, load_tokenizer(files.folder)
+        self.encoder = self.encoder_for({})
+        self.new_rows = grow_vocabulary(backbone, self.tokenizer.size, settings.seed)
         if self.is_sharded:
             shard(backbone, self.device, dist.size)
         options = AdapterSettings.among(vars(settings)).saved()
@@ -75,6 +69,18 @@ class Network:
         self.adapters = Adapters(backbone, method, feature_width=backbone.width, **options)
         copies = 4 if method.trains_backbone else 1 / dist.size if self.is_sharded else 1  # 4: with gradient and AdamW
         self.token_budget = settings.token_budget or default_token_budget(backbone, self.device, copies)
+
+    def encoder_for(self, values: Mapping[str, Any]) -> Encoder:
+        """With a task's own settings, where `values` has them."""
+        settings = replace(self.settings, **{name: values[name] for name in PER_TASK if name in values})
+        backbone = self.backbone
+        return make_encoder(
+            self.tokenizer, settings, backbone.is_encoder_decoder, backbone.stop_ids, backbone.context_length
+        )
+
+    def restore_vocabulary(self, saved: Mapping[str, Tensor]) -> None:
+        for name, rows in self.new_rows.items():
+            rows.copy_(saved.get(f"vocabulary.{name}", rows))
 
     def features(self, prompts: Sequences) -> Tensor:
         """What gates read, the mean frozen input embedding of each prompt: [prompts, width]."""

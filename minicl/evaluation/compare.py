@@ -6,13 +6,16 @@ import json
 import re
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from ..data.options import DataOptions
 from ..messages import MiniclError, warn
+from ..settings import Settings, Training
 from ..utils.files import read_json
-from .text import format_number, format_table, printable
+from .text import format_number, format_setting, format_table, printable
 
 FIGURES = ("ap", "ft", "bwt")
 
@@ -39,7 +42,14 @@ def is_number(value: Any) -> bool:
 
 
 def read_results(folder: Path) -> Results:
-    """A run's results.json, checked as far as the comparison and the report rely on it."""
+    path = Path(folder) / "results.json"
+    if not path.exists():
+        raise MiniclError(f"Cannot read {path}: there is none. train.py writes it after each task, and on resuming.")
+    return checked(read_json(path), path)
+
+
+def checked(results: Results, path: Path) -> Results:
+    """As far as the comparison and the report rely on them, and with absent parts filled in."""
 
     def score(value: Any) -> bool:
         return value is None or is_number(value)
@@ -47,20 +57,18 @@ def read_results(folder: Path) -> Results:
     def each(items: Any, check: Callable[[Any], bool]) -> bool:
         return isinstance(items, list) and all(map(check, items))
 
-    path = Path(folder) / "results.json"
-    if not path.exists():
-        raise MiniclError(f"Cannot read {path}: there is none. train.py writes it after each task, and on resuming.")
-    run = read_json(path)
+    run = dict(results)
     if run.get("format", 1) not in (1, 2):
         raise MiniclError(f"{path} has format {run['format']!r:.20}, and this minicl reads 1 and 2. Upgrade minicl.")
     optional: Results = {"complete": True, "metrics": [], "untrained": [], "gates": []}
-    optional |= {"settings": {}, "versions": {}, "fingerprints": {}}
+    optional |= {"settings": {}, "task_settings": {}, "versions": {}, "fingerprints": {}}
     run |= {key: empty for key, empty in optional.items() if run.get(key) is None}
     checks: dict[str, Callable[[Any], bool]] = {
         **dict.fromkeys(("method", "model"), lambda value: isinstance(value, str)),
         **dict.fromkeys(("tasks", "metrics"), lambda value: each(value, lambda name: isinstance(name, str))),
         **dict.fromkeys(("settings", "versions"), lambda value: isinstance(value, dict)),
         **dict.fromkeys(FIGURES, score),
+        "task_settings": lambda value: isinstance(value, dict) and all(isinstance(x, dict) for x in value.values()),
         "complete": lambda value: isinstance(value, bool),
         "untrained": lambda value: each(value, score),
         "gates": lambda rows: each(rows, lambda row: row is None or each(row, score)),
@@ -79,8 +87,9 @@ def read_results(folder: Path) -> Results:
     return run
 
 
-def format_setting(value: Any) -> str:
-    return ",".join(map(format_setting, value)) if isinstance(value, list) else "none" if value is None else str(value)
+@cache
+def default_settings() -> dict[str, Any]:
+    return DataOptions().saved() | Settings().saved() | Training().saved() | {"score": "all"}
 
 
 def differing_data(first: Results, second: Results) -> set[str]:
@@ -104,15 +113,22 @@ def differing_data(first: Results, second: Results) -> set[str]:
 def describe(runs: list[Results]) -> list[dict[str, Any]]:
     """For each run, whatever must be equal for scores to be comparable, the data aside."""
     keys = sorted({key for run in runs for key in run["settings"]} - UNCOMPARED_SETTINGS)
+    absent = default_settings() | {"rules": 1}  # a run from before a setting existed had its default
+    owns = [
+        {f"{key} of {task}": value for task, values in run["task_settings"].items() for key, value in values.items()}
+        for run in runs
+    ]
+    own_keys = sorted({key for own in owns for key in own if not key.startswith("seed ")})
     # One model may go by several paths, and one path may have held several models.
     weights = [str(run["fingerprints"].get("model") or run["model"]) for run in runs]
     names = {digest: run["model"] for digest, run in reversed(list(zip(weights, runs)))}
     ambiguous = len(set(names.values())) < len(names)
     return [
-        {key: run["settings"].get(key) for key in keys}
+        {key: run["settings"].get(key, absent.get(key)) for key in keys}
+        | {key: own.get(key, "as the run") for key in own_keys}
         | {"model": f"{names[digest]}@{digest[:8]}" if ambiguous else names[digest]}
         | {"tasks": run["tasks"], "metrics": run["metrics"], "complete": run["complete"]}
-        for digest, run in zip(weights, runs)
+        for digest, run, own in zip(weights, runs, owns)
     ]
 
 
@@ -164,6 +180,8 @@ def find_notes(runs: list[Results], rows: list[Row]) -> list[str]:
         causes.append(f"metrics for {', '.join(sorted(tasks))}")
     if tasks := {task for first in runs for second in runs for task in differing_data(first, second)}:
         causes.append(f"data for {', '.join(sorted(tasks))}")
+    if differing.pop("rules", None):
+        causes.append("rules of reading and scoring, since one was begun by an earlier minicl")
     if differing:
         named = (f"{key}: {' / '.join(map(format_setting, values))}" for key, values in differing.items())
         causes.append(f"settings ({'; '.join(named)})")

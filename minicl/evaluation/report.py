@@ -10,8 +10,9 @@ from typing import Any
 from ..messages import MiniclError, warn
 from ..utils.files import write_file
 from .charts import BLUE, GREEN, Point, escape, heat_map, line_chart, round_up
-from .compare import FIGURES, Results, format_setting, is_number, read_results
-from .text import format_number
+from .compare import FIGURES, Results, checked, is_number, read_results
+from .matrix import MOST_ROWS, references, score_at, when_learned
+from .text import format_number, format_setting
 
 MOST_POINTS, WRONG_PER_TASK, LONGEST_TEXT = 120, 3, 500
 MEANINGS = {"ap": "mean final score", "ft": "forgetting: lower is better", "bwt": "change since each task was learned"}
@@ -93,37 +94,54 @@ def header(run: Results) -> str:
     return f'<h1>{escape(run["method"])}</h1><p>{escape(" · ".join(facts))}</p><div class="cards">{cards}</div>\n'
 
 
+def stage_names(run: Results) -> list[str]:
+    names, stages = numbered(run["tasks"]), run.get("stages") or range(len(run["tasks"]))
+    return [names[task] + (" (more)" if task in stages[:row] else "") for row, task in enumerate(stages)]
+
+
 def scores(run: Results) -> str:
     names, matrix, untrained = numbered(run["tasks"]), run["matrix"], run["untrained"]
     if not names:
         return ""
-    rows = [("untrained", untrained)] * bool(untrained) + list(zip(names, matrix))
+    if len(matrix) > MOST_ROWS:
+        columns = references(run) | {"when learned": when_learned(matrix, run.get("stages")), "now": matrix[-1]}
+        values = [[score_at(column, index) for column in columns.values()] for index in range(len(names))]
+        explanation = "The whole matrix is too large to show, and is in results.json. A dash was not scored."
+        return section("Scores", explanation, heat_map("Scores", names, list(columns), values, 100, BLUE))
+    rows = [*references(run).items(), *zip(stage_names(run), matrix)]
     heat = heat_map("Score matrix", [name for name, _ in rows], names, [row for _, row in rows], 100, BLUE)
+    curves = [(name, [score_at(untrained, i), *(score_at(row, i) for row in matrix)]) for i, name in enumerate(names)]
+    curves += [(f"watched: {name}", values) for name, values in (run.get("watched") or {}).items()]
     charts = []
-    for i, (name, level) in enumerate(zip(names, untrained + [None] * len(names))):
-        points = [(j + 1, row[i]) for j, row in enumerate(matrix) if i < len(row) and row[i] is not None]
-        charts.append((name, line_chart(f"Score on {name}", points, (1, len(names)), 100, dots=True, level=level)))
+    for name, (level, *later) in curves:
+        points = [(row, value) for row, value in enumerate(later, 1) if value is not None]
+        charts.append((name, line_chart(f"Score on {name}", points, (1, len(matrix)), 100, dots=True, level=level)))
     over_time = "Each task's score against the number of tasks learned."
     over_time += " Dashed: the untrained model." if untrained else ""
     explanation = "A row is the model after a task; a column is the task it is scored on. A dash was not scored."
     return section("Score matrix", explanation, heat) + section(
-        "Scores over time", over_time, panels(charts) if len(names) > 1 else ""
+        "Scores over time", over_time, panels(charts) if len(curves) > 1 or len(matrix) > 1 else ""
     )
 
 
 def losses(folder: Path, run: Results) -> str:
     curves: dict[str, list[Point]] = {}
+    before: dict[str, float] = {}
     for record in read_records(folder / "log.jsonl", lambda record: is_number(record.get("step"))):
         if is_number(record.get("loss")):
-            curves.setdefault(record["task"], []).append((record["step"], record["loss"]))
+            curve = curves.setdefault(record["task"], [])
+            if curve and record["step"] == 1:  # more data for an old task continues its curve
+                before[record["task"]] = curve[-1][0]
+            curve.append((before.get(record["task"], 0) + record["step"], record["loss"]))
     names, charts = dict(zip(run["tasks"], numbered(run["tasks"]))), []
-    for task, steps in curves.items():
+    for task, steps in list(curves.items())[-MOST_ROWS:]:
         size = math.ceil(len(steps) / MOST_POINTS)
         bins = (steps[start : start + size] for start in range(0, len(steps), size))
         points = [(fmean(step for step, _ in part), fmean(loss for _, loss in part)) for part in bins]
         span, top = (min(steps)[0], max(steps)[0]), round_up(max(loss for _, loss in points))
         charts.append((names.get(task, task), line_chart(f"Loss on {task}", points, span, top)))
     explanation = "By optimiser step, without penalties. In a long task, neighbouring steps are averaged."
+    explanation += f" Only the last {MOST_ROWS} tasks are shown." if len(curves) > MOST_ROWS else ""
     return section("Training loss", explanation, panels(charts))
 
 
@@ -131,6 +149,12 @@ def gates(run: Results) -> str:
     rows = [row or [] for row in run["gates"][: len(run["tasks"])]]
     if not any(rows):
         return ""
+    if len(rows) > MOST_ROWS:
+        own = [score_at(row, index) or 0 for index, row in enumerate(rows)]
+        values = [[gate, sum(filter(None, row)) - gate] for gate, row in zip(own, rows)]
+        heat = heat_map("Mean gates", numbered(run["tasks"]), ["own branch", "all others"], values, 1, GREEN)
+        body = f"<details><summary>Show</summary>{heat}</details>"
+        return section("Gates", "The final model's mean gates on each task's prompts.", body)
     branches = [f"branch {number + 1}" for number in range(max(map(len, rows)))]
     explanation = "The final model's mean gate for each branch (columns, oldest first) on each task's prompts (rows)."
     return section("Gates", explanation, heat_map("Mean gates", numbered(run["tasks"]), branches, rows, 1, GREEN))
@@ -165,7 +189,11 @@ def wrong_answers(folder: Path) -> str:
 def privacy(run: Results) -> str:
     keys = ("epsilon", "delta", "noise_multiplier", "sample_rate", "steps")
     costs = run.get("privacy")
-    entries = [*zip(run["tasks"], costs), ("all tasks", run.get("privacy_total"))] if isinstance(costs, list) else []
+    entries = (
+        [*zip((name.partition(". ")[2] for name in stage_names(run)), costs), ("all tasks", run.get("privacy_total"))]
+        if isinstance(costs, list)
+        else []
+    )
     rows = [
         [name, *(f"{cost[key]:.6g}" if is_number(cost.get(key)) else "" for key in keys)]
         for name, cost in entries
@@ -181,14 +209,15 @@ def settings(run: Results) -> str:
         return f"<dl>{''.join(items)}</dl>" if values else ""
 
     metrics = dict(zip(numbered(run["tasks"]), run["metrics"]))
-    groups = {"Settings": run["settings"], "Metrics": metrics, "Versions": run["versions"]}
+    own = {f"{task}: {key}": x for task, values in run["task_settings"].items() for key, x in values.items()}
+    groups = {"Settings": run["settings"], "Tasks' own settings": own, "Metrics": metrics, "Versions": run["versions"]}
     return "".join(section(title, "", listing(values)) for title, values in groups.items())
 
 
-def write_report(folder: Path) -> Path:
+def write_report(folder: Path, results: Results | None = None) -> Path:
     """Writes `report.html` into a run's folder. A section with nothing to show is left out."""
     folder = Path(folder)
-    run = read_results(folder)
+    run = read_results(folder) if results is None else checked(results, folder)
     body = [header(run), scores(run), losses(folder, run), gates(run), privacy(run), wrong_answers(folder)]
     title = escape(f"{run['method']} on {run['model']}")
     path = folder / "report.html"

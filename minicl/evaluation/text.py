@@ -28,6 +28,12 @@ def printable(text: str) -> str:
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in hidden or c in DISRUPTIVE else c for c in text)
 
 
+def as_text(text: str, encoding: str | None = None) -> str:
+    """Lines for a terminal, which must neither obey them nor fail to encode them."""
+    lines = ("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+    return "\n".join(lines).encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
+
+
 def display_width(text: str) -> int:
     if text.isascii():
         return len(text)

@@ -1,17 +1,16 @@
-"""One generation loop for both backbones, and the scoring of its answers."""
+"""One generation loop for both backbones."""
 
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
+from dataclasses import replace
 
 import torch
 
-from ..data.task import Example
+from ..data.tokenizing import Encoder
 from ..engine.network import STAND_IN, Network
 from ..messages import MiniclError, progress
-from ..metrics.scores import score
 from ..models.cache import Cache
-from ..models.packing import Sequences, group_by_length
+from ..models.packing import Pair, Sequences, group_by_length
 from ..models.products import product
 from ..settings import Decoding
 from ..utils.options import as_list
@@ -23,14 +22,19 @@ CPU_CACHE_BYTES = 1 << 30
 GREEDY = Decoding()
 
 
-def mean_score(metric: str, examples: Sequence[Example], answers: Sequence[str]) -> float:
-    return fmean(score(metric, answer, example.answers) for example, answer in zip(examples, answers))
-
-
 @torch.no_grad()
-def generate(network: Network, prompts: Sequences, task: int | None, decoding: Decoding = GREEDY) -> list[str]:
-    steps = decoding.max_new_tokens or network.settings.max_target_length
-    network.encoder.check_context(max(map(len, prompts), default=0) + steps)
+def generate(
+    network: Network,
+    pairs: Sequence[Pair],
+    task: int | None,
+    decoding: Decoding = GREEDY,
+    encoder: Encoder | None = None,
+) -> list[str]:
+    """`encoder` is the one that made the pairs, if it is not the network's."""
+    encoder, prompts = encoder or network.encoder, [pair.prompt for pair in pairs]
+    steps = decoding.max_new_tokens or encoder.settings.max_target_length
+    encoder.check_context(max(map(len, prompts), default=0) + steps)
+    decoding = replace(decoding, stop_ids=[*encoder.stop_ids, *as_list(decoding.stop_ids)])
     seeds, occurrences = [], Counter[tuple[int, ...]]()
     for prompt in map(tuple, prompts if decoding.temperature else []):
         occurrences[prompt] += 1  # a repeated prompt gets a new sample
@@ -76,7 +80,7 @@ def generate_batch(
     if decoding.repetition_penalty != 1:
         marks = [torch.bincount(torch.tensor(history), minlength=len(head)) for history in histories]
         seen = torch.stack(marks).bool().to(device)  # [rows, vocabulary]
-    stop_ids = {*network.encoder.stop_ids, *as_list(decoding.stop_ids)}
+    stop_ids = set(as_list(decoding.stop_ids))
     search = (BeamSearch if decoding.num_beams > 1 else SinglePath)(seeds, decoding, stop_ids)
     tokens = torch.tensor([history[-1] for history in histories], device=device)
     for step in range(steps):

@@ -50,6 +50,9 @@ class Method(nn.Module):
     def end_task(self, lora: LoRA, data: TaskData) -> None:
         """Remembers what later tasks must respect."""
 
+    def extend_task(self, lora: LoRA, data: TaskData, task: int) -> None:
+        """With `uses_one_branch`, this stands for the hooks above when an old task gets more data."""
+
     def forget(self, lora: LoRA, task: int) -> None:
         raise MiniclError(
             "This method cannot forget a task, because later tasks were trained on top of it. "

@@ -3,17 +3,21 @@
 import importlib
 import os
 import sys
+from collections.abc import Collection
 from dataclasses import MISSING
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from inspect import Parameter, signature
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ..messages import MiniclError
-from ..utils.keywords import keywords_of, options_class
+from ..utils.keywords import Keyword, keywords_of, options_class
 from ..utils.options import flag
 from .base import Method
+from .registry import OPTIONS
+
+USERS_FILES: set[str | None] = set()  # those imported here, so that an error in one can be told from ours
 
 
 def is_own(method: Any) -> bool:
@@ -31,6 +35,7 @@ def import_method(place: str) -> type[Method]:
         raise MiniclError(f"{source} has no class {name}. Its methods are: {', '.join(own) or 'none'}.")
     if not issubclass(classes[name], Method):
         raise MiniclError(f"{name} in {source} is not a method. Make it a subclass of minicl.Method.")
+    USERS_FILES.add(getattr(sys.modules.get(classes[name].__module__), "__file__", None))
     return classes[name]
 
 
@@ -41,6 +46,7 @@ def import_file(path: Path) -> ModuleType:
     assert spec and spec.loader
     add_to_path(path.resolve().parent)  # so that it can import the files beside it
     sys.modules[spec.name] = module = module_from_spec(spec)
+    USERS_FILES.add(spec.origin)
     spec.loader.exec_module(module)
     return module
 
@@ -50,6 +56,8 @@ def import_by_name(name: str) -> ModuleType:
         raise MiniclError(f"{name} is neither a .py file nor a module's name.")
     add_to_path(Path(os.getcwd()))
     try:
+        spec = find_spec(name)
+        USERS_FILES.add(spec.origin if spec else None)
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
@@ -62,8 +70,18 @@ def add_to_path(folder: Path) -> None:
         sys.path.append(str(folder))
 
 
-def build_method(cls: type[Method], values: dict[str, Any]) -> Method:
+def own_keywords(cls: type[Method], taken: Collection[str]) -> dict[str, Keyword]:
+    """The class's keywords that are not minicl's own options, inherited with a constructor."""
+    keywords = {name: keyword for name, keyword in keywords_of(cls).items() if OPTIONS.get(name) != keyword}
+    for name in keywords:
+        if name in taken:
+            raise MiniclError(f"The keyword {name} of {cls.__name__} clashes with minicl's {flag(name)}. Rename it.")
+    return keywords
+
+
+def build_method(cls: type[Method], values: dict[str, Any], taken: Collection[str] = ()) -> Method:
     """Checks the values, which are named as options, and makes the method."""
+    own_keywords(cls, taken)
     keywords = keywords_of(cls)
     checked = vars(options_class(cls.__name__, {name: keywords[name] for name in values})(**values))
     for name, keyword in keywords.items():

@@ -12,10 +12,13 @@ from ..utils.keywords import keywords_of, options_class
 from ..utils.options import as_list
 from .base import Method
 from .baselines import Finetune, IncLoRA, Joint, Separate, SeqLoRA
+from .ella import ELLA
 from .ewc import EWC
 from .gainlora import GainLoRA
 from .inflora import InfLoRA
 from .lwf import LwF
+from .migu import MIGU
+from .nlora import NLoRA
 from .olora import OLoRA
 from .replay import Replay
 from .routed import RoutedLoRA
@@ -44,6 +47,9 @@ METHODS: dict[str, Callable[[Any], Method]] = {
     "replay": Maker(Replay),
     "ewc": Maker(EWC),
     "lwf": Maker(LwF),
+    "ella": Maker(ELLA),
+    "migu": Maker(MIGU),
+    "nlora": Maker(NLoRA),
     "separate": Maker(Separate),
     "joint": Maker(Joint),
     "finetune": Maker(Finetune),

@@ -17,6 +17,13 @@ Margin = Annotated[float, Flag("routed_lora: how far a task reaches; 0 for no li
 WarmStart = Annotated[bool, Flag("routed_lora: start a branch from the most useful earlier one")]
 
 
+def radius_of(offsets: Tensor, mean: Tensor) -> Tensor:
+    # A few prompts lie nearer to their own mean than new ones will, and one says nothing about the spread.
+    count = len(offsets)
+    radius = offsets.norm(dim=1).quantile(0.99) * (count + 4) / (count - 1) if count > 1 else 2 * mean.norm()
+    return radius.clamp(min=1e-4 * mean.norm())
+
+
 class RoutedLoRA(Separate):
     """A prompt farther from its nearest task's mean than `reject_margin` times that task's radius gets no branch."""
 
@@ -29,6 +36,7 @@ class RoutedLoRA(Separate):
     def __init__(self, reject_margin: Margin = 1.1, warm_start: WarmStart = False) -> None:
         super().__init__()
         self.reject_margin, self.warm_start = reject_margin, warm_start
+        self.counts: dict[int, int] = {}  # of each task's prompts
         self._solved: tuple[Tensor, Tensor] | None = None
 
     def grow(self, lora: LoRA, feature_width: int | None) -> None:
@@ -44,17 +52,28 @@ class RoutedLoRA(Separate):
             raise MiniclError("warm_start compares the branches' losses, which Adapters cannot see. Use a Learner.")
         features = data.features().double()
         mean = features.mean(0, keepdim=True)
-        offsets, count = features - mean, len(features)
-        # A few prompts lie nearer to their own mean than new ones will, and one says nothing about the spread.
-        radius = offsets.norm(dim=1).quantile(0.99) * (count + 4) / (count - 1) if count > 1 else 2 * mean.norm()
+        offsets = features - mean
         if torch.isclose(self.means, mean).all(1).any():
             warn("This task has the same prompts as an earlier one, so the router cannot tell them apart.")
         self.means = torch.cat([self.means, mean])
-        self.radii = torch.cat([self.radii, radius.clamp(min=1e-4 * mean.norm())[None]])
+        self.radii = torch.cat([self.radii, radius_of(offsets, mean)[None]])
         self.scatter = self.scatter + offsets.T @ offsets
+        self.counts[len(self.means) - 1] = len(features)
         if self.warm_start and data.loss and self.branch_count > 1:
             # The new branch is still zero, so its loss is the base model's.
             lora.copy_branch(min(range(self.branch_count), key=data.loss))
+
+    def extend_task(self, lora: LoRA, data: TaskData, task: int) -> None:
+        """The mean and the covariance become those of all the task's prompts so far."""
+        features, old_mean = data.features().double(), self.means[task]
+        old_count = self.counts.get(task, len(features))  # format 1 did not count
+        self.counts[task] = old_count + len(features)
+        mean = (old_count * old_mean + features.sum(0)) / self.counts[task]
+        offsets, shift = features - mean, old_mean - mean
+        self.scatter = self.scatter + offsets.T @ offsets + old_count * torch.outer(shift, shift)
+        # The old prompts are gone, so their whole ball is kept inside the new one.
+        self.radii[task] = max(self.radii[task] + shift.norm(), offsets.norm(dim=1).quantile(0.99))
+        self.means = torch.cat([self.means[:task], mean[None], self.means[task + 1 :]])
 
     def choose(self, features: Tensor) -> Tensor:
         """The nearest task by Mahalanobis distance, or -1."""
@@ -72,5 +91,6 @@ class RoutedLoRA(Separate):
         super().forget(lora, task)
         kept = [index for index in range(len(self.means)) if index != task]
         self.means, self.radii = self.means[kept], self.radii[kept]
+        self.counts = {place: self.counts[index] for place, index in enumerate(kept) if index in self.counts}
         if not kept:
             del self.means, self.radii, self.scatter

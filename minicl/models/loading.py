@@ -1,7 +1,6 @@
 """Strict loading of a Hugging Face folder: every parameter comes from the files, and every tensor is accounted for."""
 
 import re
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -74,13 +73,10 @@ class ModelFiles:
         except (OSError, SafetensorError) as error:
             raise MiniclError(f"{path} is missing or damaged ({error}). Download or copy it again.") from error
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return sha256(*self.paths)
-
-    @cached_property
-    def small_fingerprints(self) -> dict[str, str]:
-        return {name: sha256(self.folder / name) for name in SMALL_FILES if (self.folder / name).is_file()}
+    def take_fingerprints(self) -> tuple[str, dict[str, str]]:
+        """Call this on loading: by the time of a save, the files may be others."""
+        small = [self.folder / name for name in SMALL_FILES]
+        return sha256(*self.paths), {path.name: sha256(path) for path in small if path.is_file()}
 
     def mapped(self, name: str) -> Tensor:
         """The tensor as stored, read from the disk only when it is used."""

@@ -63,7 +63,7 @@ def check_before_task(
         return loss
 
     gates = network.gates([pair.prompt for pair in pairs], task)
-    if gates is not None and not bool(gates[:, -1].any()):
+    if gates is not None and not bool(gates[:, min(task, gates.shape[1] - 1)].any()):
         zeros = [name for name, weight in weights.items() if name.startswith("method.") and not bool(weight.any())]
         raise fail("the new branch's gate is 0" + (f", and the weights {', '.join(zeros)} are all 0" if zeros else ""))
     loss = compute()

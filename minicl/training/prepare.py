@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from ..data.task import Example, Task
-from ..data.tokenizing import Encoder, Pair
+from ..data.tokenizing import Encoder
 from ..messages import MiniclError, warn
+from ..models.packing import Pair
 from ..settings import Training
 from ..utils.seeds import sample
 
@@ -16,11 +18,17 @@ MOST_DEV = 200
 @dataclass
 class PreparedTask:
     name: str
-    metric: str
+    tasks: list[Task]  # only `joint` has several
     training: Training
+    encoder: Encoder  # with the task's own settings
     train: list[Pair]
     dev: list[Pair]  # empty unless the best weights are selected
-    dev_examples: list[Example]
+    dev_examples: list[tuple[Task, Example]]
+    is_more: bool = False  # more data for a task that was learned
+    data: str | None = None  # what tells that data from other data
+
+    def dev_score(self, answers: Sequence[str]) -> float:
+        return fmean(task.score(example, answer) for (task, example), answer in zip(self.dev_examples, answers))
 
 
 def prepare(task: Task, training: Training, encoder: Encoder) -> PreparedTask:
@@ -35,7 +43,7 @@ def prepare(task: Task, training: Training, encoder: Encoder) -> PreparedTask:
         train, dev = choose_dev(task, training, encoder.settings.seed)
     pairs = encoder.encode(train, None if is_private else f"Task {task.name!r}, train")
     dev_pairs = encoder.encode(dev, f"Task {task.name!r}, dev", answers=False)
-    return PreparedTask(task.name, task.metric, training, pairs, dev_pairs, dev)
+    return PreparedTask(task.name, [task], training, encoder, pairs, dev_pairs, [(task, example) for example in dev])
 
 
 def choose_dev(task: Task, training: Training, seed: int) -> tuple[list[Example], list[Example]]:
@@ -55,12 +63,12 @@ def choose_dev(task: Task, training: Training, seed: int) -> tuple[list[Example]
     return [task.train[i] for i in sorted(set(range(len(task.train))) - set(held))], [task.train[i] for i in held]
 
 
-def join(tasks: Sequence[PreparedTask]) -> PreparedTask:
-    """All tasks as one. ROUGE-L scores a mixed dev split, since it also rewards a right label."""
-    metrics = {prepared.metric for prepared in tasks}
-    joint = PreparedTask("joint", metrics.pop() if len(metrics) == 1 else "rouge_l", tasks[0].training, [], [], [])
-    for prepared in tasks:
-        joint.train += prepared.train
-        joint.dev += prepared.dev
-        joint.dev_examples += prepared.dev_examples
+def join(parts: Sequence[PreparedTask]) -> PreparedTask:
+    """All tasks as one."""
+    joint = PreparedTask("joint", [], parts[0].training, parts[0].encoder, [], [], [])
+    for part in parts:
+        joint.tasks += part.tasks
+        joint.train += part.train
+        joint.dev += part.dev
+        joint.dev_examples += part.dev_examples
     return joint

@@ -17,7 +17,7 @@ from ..models.packing import Pair
 from .accountant import epsilon, find_noise
 from .passes import example_gradients
 from .prepare import PreparedTask
-from .trainer import Trainer
+from .trainer import Saved, Trainer
 
 
 def uniforms(count: int) -> np.ndarray:
@@ -67,10 +67,10 @@ def total_budget(budgets: Sequence[dict[str, Any] | None]) -> dict[str, float] |
 
 class PrivateTrainer(Trainer):
     def __init__(
-        self, network: Network, prepared: PreparedTask, saved: tuple[dict, dict[str, Tensor]] | None = None
+        self, network: Network, prepared: PreparedTask, saved: Saved | None = None, into: int | None = None
     ) -> None:
         self.budget = plan_budget(network, prepared)
-        super().__init__(network, prepared, saved)
+        super().__init__(network, prepared, saved, into)
 
     def next_batch(self) -> list[Pair]:
         chosen = self.network.dist.on_main(lambda: uniforms(len(self.pairs)) < self.budget["sample_rate"])
@@ -112,8 +112,15 @@ class PrivateTrainer(Trainer):
         super().finish()
         return self.budget
 
+    def on_no_change(self, mend: str) -> None:
+        # Refusing would strand the run, since a private task cannot start again.
+        warn(
+            f"Task {self.name!r} changed no weight, perhaps because none of its steps was saved. Its budget of epsilon "
+            f"{self.budget['epsilon']:.3g} counts as spent. To spend more on it, give its data again with --into."
+        )
+
 
 def make_trainer(
-    network: Network, prepared: PreparedTask, saved: tuple[dict, dict[str, Tensor]] | None = None
+    network: Network, prepared: PreparedTask, saved: Saved | None = None, into: int | None = None
 ) -> Trainer:
-    return (Trainer if prepared.training.dp_epsilon is None else PrivateTrainer)(network, prepared, saved)
+    return (Trainer if prepared.training.dp_epsilon is None else PrivateTrainer)(network, prepared, saved, into)

@@ -16,7 +16,7 @@ from ..adapters.batch import Batch
 from ..adapters.statistics import TaskData
 from ..attach import in_mode
 from ..engine.network import STAND_IN, Network
-from ..generation.generate import generate, mean_score
+from ..generation.generate import generate
 from ..messages import MiniclError, progress, warn
 from ..methods.base import hook_of
 from ..models.kernels import token_losses
@@ -30,6 +30,8 @@ from .prepare import PreparedTask
 FIRST_LOSS_SCALE = 1024.0
 STEPS_TO_DOUBLE_SCALE = 500
 MOST_SKIPS_IN_A_ROW = 12  # by then the first scale has halved to below 1
+LARGEST_WEIGHT = 1e8
+Saved = tuple[dict, dict[str, Tensor]]  # a `Position`, and the optimiser's and best weights' tensors
 
 
 @dataclass
@@ -46,15 +48,16 @@ class Position:
 
 class Trainer:
     def __init__(
-        self, network: Network, prepared: PreparedTask, saved: tuple[dict, dict[str, Tensor]] | None = None
+        self, network: Network, prepared: PreparedTask, saved: Saved | None = None, into: int | None = None
     ) -> None:
-        """Begins the task. With `saved`, from `state`, the adapters must already be as they were then."""
+        """Begins the task, or goes on in the branch `into`. With `saved`, the adapters must be as they were then."""
         self.network, self.prepared, self.training = network, prepared, prepared.training
         self.adapters, self.name = network.adapters, prepared.name
-        self.task = self.adapters.lora.task_count - (saved is not None)
+        self.task = self.adapters.lora.task_count - (saved is not None) if into is None else into
         if saved is None:
-            self.adapters.open_task(self.task_data())
+            self.adapters.open_task(self.task_data(), into)
             network.broadcast_state()
+        self.adapters.lora.reopened = into
         self.pairs = list(prepared.train)
         if extra_examples := hook_of(self.adapters.method, "extra_examples"):
             with self.adapters.seeded("extra_examples"):
@@ -75,7 +78,7 @@ class Trainer:
                 tensor.copy_(tensors[f"optimizer.{name}"])
             self.best = {name: tensor for name, tensor in tensors.items() if name.startswith("best.")}
 
-    def state(self) -> tuple[dict, dict[str, Tensor]]:
+    def state(self) -> Saved:
         return asdict(self.at), self.best | {f"optimizer.{name}": x.cpu() for name, x in self.optimizer.state.items()}
 
     def steps(self) -> Iterator[dict[str, Any]]:
@@ -198,6 +201,8 @@ class Trainer:
     @contextmanager
     def training_mode(self, moment: int | str) -> Iterator[None]:
         """Dropout and gradients on. The caller's random state is left as it was."""
+        backbone, dropout = self.network.backbone, self.prepared.encoder.settings.dropout
+        backbone.dropout = self.network.own_dropout if dropout is None else dropout
         with (
             seeded(self.dropout_seed(moment), self.network.device),
             torch.enable_grad(),
@@ -221,8 +226,9 @@ class Trainer:
         )
 
     def keep_if_best(self) -> float:
-        answers = generate(self.network, [pair.prompt for pair in self.prepared.dev], self.task)
-        score = mean_score(self.prepared.metric, self.prepared.dev_examples, answers)
+        prepared = self.prepared
+        answers = generate(self.network, prepared.dev, self.task, encoder=prepared.encoder)
+        score = prepared.dev_score(answers)
         if self.at.best_score is None or score >= self.at.best_score:
             self.at.best_score = score
             self.best = {f"best.{name}": weight.detach().to("cpu", copy=True) for name, weight in self.weights.items()}
@@ -236,10 +242,17 @@ class Trainer:
                 weight.detach().copy_(self.best[f"best.{name}"])
         skips = f"{self.at.skipped} of {self.total_steps} steps were skipped, because the gradient overflowed fp16"
         if checksum(self.optimizer.weights) == self.at.first_checksum:
-            cause = f"{skips}. Use a higher --precision" if self.at.skipped else "Check --lr and the data"
-            raise MiniclError(f"Task {self.name!r} changed no weight. {cause}.")
+            self.on_no_change(f"{skips}. Use a higher --precision" if self.at.skipped else "Check --lr and the data")
+        largest = max(float(weight.abs().max()) for weight in self.optimizer.weights)
+        if largest > LARGEST_WEIGHT or not all(map(math.isfinite, self.network.nll(self.probe(), self.task))):
+            raise MiniclError(
+                f"Task {self.name!r} has diverged: its weights reach {largest:.3g}. It was not learned. Lower --lr."
+            )
         if self.at.skipped:
             warn(f"Task {self.name!r}: {skips}.")
         self.adapters.close_task(self.task_data())
         self.network.broadcast_state()
         return None
+
+    def on_no_change(self, mend: str) -> None:
+        raise MiniclError(f"Task {self.name!r} changed no weight. {mend}.")

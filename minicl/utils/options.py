@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -54,6 +54,14 @@ def checked(name: str, value: Any, about: Mapping[str, Any]) -> Any:
     return kind(value)
 
 
+def refuse_unknown(given: Iterable[str], names: Sequence[str]) -> None:
+    for name in given:
+        if name not in names:
+            close = difflib.get_close_matches(name, names, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"The options here are {', '.join(names)}."
+            raise MiniclError(f"Unknown option {name!r}. {hint}")
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -72,12 +80,7 @@ class Options:
 
     @classmethod
     def of(cls: type[Self], values: Mapping[str, Any]) -> Self:
-        names = [entry.name for entry in fields(cls)]
-        for name in values:
-            if name not in names:
-                close = difflib.get_close_matches(name, names, 1)
-                hint = f"Did you mean {close[0]}?" if close else f"The options here are {', '.join(names)}."
-                raise MiniclError(f"Unknown option {name!r}. {hint}")
+        refuse_unknown(values, [entry.name for entry in fields(cls)])
         return cls(**values)
 
     @classmethod
