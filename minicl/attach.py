@@ -16,6 +16,7 @@ from .adapters.subspace import Memory
 from .messages import MiniclError
 from .methods.base import Method, hook_of
 from .methods.registry import make_method, with_options_of
+from .models.packing import Sequences
 from .settings import AdapterSettings
 from .utils.options import as_list
 from .utils.seeds import derive_seed, seeded
@@ -143,13 +144,15 @@ class Adapters:
         self.close_task(self._data(*self._pass))
         self._pass = None
 
-    def gates(self, features: Tensor, task: int | None = None) -> Tensor | None:
+    def gates(self, features: Tensor, task: int | None = None, prompts: Sequences | None = None) -> Tensor | None:
         """[examples, branches], or None for a method without gates."""
         if not (self.lora.is_on and self.lora.branch_count):
             return None
         self._follow_mode()
         with torch.autocast(self.device.type, enabled=False):
-            return self.method.gates(features.detach().to(self.device, torch.float32), task)
+            features = features.detach().to(self.device, torch.float32)
+            hook = hook_of(self.method, "gates_from_tokens") if task is None and prompts is not None else None
+            return hook(prompts, features) if hook else self.method.gates(features, task)
 
     def per_rank(self, gates: Tensor | None) -> Tensor | None:
         if gates is None:

@@ -18,13 +18,14 @@ from .checkpoint.outputs import make_results, write_log, write_outputs
 from .checkpoint.scoring import score_missing
 from .checkpoint.weights import forget_task, restore_weights, store_weights
 from .data.finding import match_name, match_whole_name
-from .data.task import Example, Task, as_examples, fingerprint
+from .data.task import MOST_CHOICES, Prompt, Task, as_prompts, fingerprint
 from .data.tokenizing import Encoder
 from .engine.distributed import Distributed
 from .engine.network import Network, open_model
+from .generation.choices import choice_scores
 from .generation.generate import generate
 from .hub import revision_of
-from .messages import MiniclError, log
+from .messages import MiniclError, log, warn
 from .methods import DEFAULT_METHOD, Method
 from .methods.registry import held_options, own_options, with_options_of
 from .models.packing import Pair
@@ -158,9 +159,27 @@ class Learner:
         """What the run will remember of a task. Nothing of it depends on private training data."""
         is_private = settings.get("dp_epsilon") is not None
         prints = {split: fingerprint(getattr(task, split)) for split in ("train", "dev", "test")}
+        task = self.network.encoder_for(settings).scorable(task)
         test = self.history.put_json("test", task.test_rows())
         fingerprints = None if is_private else prints | {"held_out": task.held_out}
         return TaskRecord(task.name, task.describe(is_private), task_settings(settings), test, fingerprints)
+
+    def keep_base(self, prompts: Iterable[Prompt]) -> None:
+        """For `routed_lora`: from now on, prompts like these get the untouched model."""
+        self._require_idle()
+        method, manifest = self.adapters.method, self.history.manifest
+        if not hasattr(method, "keep_base"):
+            raise MiniclError(f"{self.method} has no router to send prompts to the base model. Use routed_lora.")
+        ids = [pair.prompt for pair in self._encode(prompts)]
+        with self.adapters.undone_on_error():
+            is_new = method.keep_base(self.adapters.lora, self.network.features(ids))  # type: ignore[operator]
+            if is_new and manifest.progress:
+                raise MiniclError(f"Finish {manifest.progress.stage.name!r} before giving other prompts to keep.")
+        if is_new:
+            self.network.broadcast_state()
+            store_weights(self.network, self.history)
+            for stage in manifest.stages[-1:]:
+                stage.scores = {}
 
     def forget(self, task: str) -> None:
         """Removes the task's branch, its place in the router, and its examples. docs/runs.md says what remains."""
@@ -173,40 +192,67 @@ class Learner:
         """The score on the task's test split, from 0 to 100. `options` are those of `generate`."""
         if not isinstance(task, Task):
             raise MiniclError("evaluate takes a Task(name, test=[(prompt, answer), ...]).")
-        examples, encoder = task.require("test"), self._encoder(task.name)
+        encoder = self.encoder(task.name)
+        task = encoder.scorable(task)
+        examples = task.require("test")
         task.warn_about_scores()
         pairs = encoder.encode(examples, f"Task {task.name!r}, test", answers=False)
         is_told = self.adapters.method.needs_task_id and self.tasks
         index = find_name(task.name, self.tasks, match_whole_name) if is_told else None
         return task.mean_score(examples, generate(self.network, pairs, index, Decoding.of(options), encoder))
 
-    def generate(self, prompts: Iterable[str], *, task: str | None = None, **options: Any) -> list[str]:
+    def generate(self, prompts: Iterable[Prompt], *, task: str | None = None, **options: Any) -> list[str]:
         """`options` are the fields of `Decoding`. `task` names the branch for `separate` and `routed_lora`."""
-        pairs = self._encode(prompts, task=task)
-        return generate(self.network, pairs, self._index(task), Decoding.of(options), self._encoder(task))
+        encoder = self.encoder(task)
+        pairs = encoder.encode(as_prompts(prompts), "Input", answers=False)
+        return generate(self.network, pairs, self.branch_of(task), Decoding.of(options), encoder)
 
-    def nll(self, prompts: Iterable[str], answers: Iterable[str], *, task: str | None = None) -> list[float]:
+    def classify(self, prompts: Iterable[Prompt], choices: Iterable[str], task: str | None = None) -> Tensor:
+        """[prompts, choices]: the softmax of the choices' summed log-probabilities, with the end token."""
+        examples, encoder = as_prompts(prompts), self.encoder(task)
+        texts = [] if isinstance(choices, str) or not isinstance(choices, Iterable) else list(choices)
+        if not (0 < len(texts) <= MOST_CHOICES and all(isinstance(text, str) for text in texts)):
+            raise MiniclError(f"The choices must be a list of 1 to {MOST_CHOICES:,} texts.")
+        pairs, scores = encoder.encode(examples, "Input", answers=False), torch.zeros(len(examples), len(texts))
+        for is_chat in (False, True):  # an answer is spelled and ended otherwise in a chat
+            places = [place for place, each in enumerate(examples) if bool(encoder.turns_of(each)) == is_chat]
+            if places:
+                ids = [encoder.answer_ids(examples[places[0]], text) for text in texts]
+                prompt_ids = [pairs[place].prompt for place in places]
+                encoder.check_ids(ids)
+                encoder.check_context(max(map(len, prompt_ids)) + max(map(len, ids)))
+                if len(set(map(tuple, ids))) < len(ids):
+                    twin = next(text for text, each in zip(texts, ids) if ids.count(each) > 1)
+                    warn(f"The model cannot tell the choice {twin!r} from another one: their tokens are the same.")
+                scores[places] = choice_scores(self.network, prompt_ids, ids, self.branch_of(task))
+        return scores.softmax(1)
+
+    def nll(self, prompts: Iterable[Prompt], answers: Iterable[str], *, task: str | None = None) -> list[float]:
         """Each answer's mean loss per token, EOS included."""
-        return self.network.nll(self._encode(prompts, answers, task), self._index(task))
+        return self.network.nll(self._encode(prompts, answers, task), self.branch_of(task))
 
     @torch.no_grad()
-    def gates(self, prompts: Iterable[str], *, task: str | None = None) -> Tensor:
+    def gates(self, prompts: Iterable[Prompt], *, task: str | None = None) -> Tensor:
         """[prompts, branches], oldest first. All ones for a method without gates."""
         ids = [pair.prompt for pair in self._encode(prompts, task=task)]
-        gates = self.network.gates(ids, self._index(task))
+        gates = self.network.gates(ids, self.branch_of(task))
         return torch.ones(len(ids), self.adapters.lora.branch_count) if gates is None else gates.cpu()
 
     def results(self) -> dict[str, Any]:
         """The content of a run's `results.json`."""
         return make_results(self.history)
 
-    def export_peft(self, folder: Folder) -> None:
-        """All branches as one adapter that `peft` loads. For methods without gates."""
-        self.network.dist.on_main(lambda: export.export_peft(self.network, self.model, Path(folder).expanduser()))
+    def export_peft(self, folder: Folder, task: str | None = None) -> None:
+        """An adapter that `peft` loads. `routed_lora` and `separate` give a folder for each task, or that one."""
+        self._export(export.write_adapter, folder, task)
 
-    def merge(self, folder: Folder) -> None:
-        """A plain model folder with the branches added into the weights. For methods without gates."""
-        self.network.dist.on_main(lambda: export.merge(self.network, Path(folder).expanduser()))
+    def merge(self, folder: Folder, task: str | None = None) -> None:
+        """A plain model folder with the branches added into the weights. `task` is as in `export_peft`."""
+        self._export(export.write_merged, folder, task)
+
+    def _export(self, write: export.Writer, folder: Folder, task: str | None) -> None:
+        manifest, path, index = self.history.manifest, Path(folder).expanduser(), self.branch_of(task)
+        self.network.dist.on_main(lambda: export.export(write, self.network, manifest, path, index))
 
     # Saving and loading
 
@@ -341,10 +387,11 @@ class Learner:
     def _record(self, name: str) -> TaskRecord:
         return next(record for record in self.history.manifest.tasks if record.name == name)
 
-    def _index(self, task: str | None) -> int | None:
-        return None if task is None else find_name(task, self.tasks)
+    def branch_of(self, task: str | None) -> int | None:
+        is_joint = self.adapters.method.learns_jointly and task and self.history.manifest.task(task)
+        return None if task is None or is_joint else find_name(task, self.tasks)
 
-    def _encoder(self, task: str | None) -> Encoder:
+    def encoder(self, task: str | None = None) -> Encoder:
         """With that task's own settings. For an unknown task, the lengths are the longest of any."""
         records = self.history.manifest.tasks
         index = match_name(task, [record.name for record in records]) if isinstance(task, str) else None
@@ -353,17 +400,9 @@ class Learner:
         return self.network.encoder_for(common_settings(records) | self._overrides)
 
     def _encode(
-        self, prompts: Iterable[str], answers: Iterable[str] | None = None, task: str | None = None
+        self, prompts: Iterable[Prompt], answers: Iterable[str] | None = None, task: str | None = None
     ) -> list[Pair]:
-        for texts in (prompts, [] if answers is None else answers):
-            if isinstance(texts, str) or not isinstance(texts, Iterable):
-                raise MiniclError("Give a list of strings, even for one: [text].")
-        items = list(prompts)
-        targets = [""] * len(items) if answers is None else list(answers)
-        if len(items) != len(targets):
-            raise MiniclError(f"There are {len(items)} prompts but {len(targets)} answers. Give one for each.")
-        pairs = [item if isinstance(item, Example) else (item, target) for item, target in zip(items, targets)]
-        return self._encoder(task).encode(as_examples(pairs, "Input"), "Input", answers is not None)
+        return self.encoder(task).encode(as_prompts(prompts, answers), "Input", answers is not None)
 
 
 def common_settings(records: Sequence[TaskRecord]) -> dict[str, Any]:

@@ -204,6 +204,10 @@ def test_imports_run_one_way_and_only_methods_know_a_method_by_name():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 assert LAYERS.index(node.module.partition(".")[0]) < LAYERS.index(parts[0]), (path, node.module)
-            # Files that others wrote, or that an earlier release did, name their methods.
-            if isinstance(node, ast.Compare) and parts[0] != "methods" and parts[-1] not in ("migration", "official"):
+            # Files that others wrote, or that an earlier release did, name their methods or their layouts.
+            if (
+                isinstance(node, ast.Compare)
+                and parts[0] != "methods"
+                and parts[-1] not in ("migration", "official", "reading")
+            ):
                 assert not {getattr(side, "value", None) for side in node.comparators} & METHODS.keys(), path

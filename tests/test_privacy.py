@@ -87,7 +87,7 @@ def test_a_resumed_run_spends_what_it_reports_and_shows_nothing_else(t5, tasks, 
     assert [steps for _, _, steps in history] == [6, 6]
     assert results["privacy_total"] == {"epsilon": epsilon(history, 1e-5), "delta": 1e-5}
     assert results["fingerprints"]["data"] is None
-    entries = json.loads((tmp_path / "minicl.json").read_text())["run"]["tasks"]
+    entries = json.loads((tmp_path / "minicl.json").read_text())["tasks"]
     assert [entry["fingerprints"] for entry in entries] == [None, None]
     assert json.loads(run_cli(capsys, "eval", tmp_path, "--json")[0])["ap"] == results["ap"]
 

@@ -127,6 +127,9 @@ class History:
                 known = manifest.task(record.name)
                 is_same = known and (known.test, known.fingerprints) == (record.test, record.fingerprints)
                 manifest.tasks.append(known if known and is_same else record)
+            elif (old := manifest.task(record.name)) and old.description.get("labels") and record.fingerprints:
+                # More data may bring more labels.
+                old.description["labels"] = sorted({*old.description["labels"], *(record.description["labels"] or [])})
         manifest.planned = [task for task in manifest.planned if task.name not in stage.tasks]
         manifest.watched = [task for task in manifest.watched if task.name not in stage.tasks]
         manifest.stages.append(stage)

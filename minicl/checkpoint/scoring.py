@@ -5,7 +5,9 @@ from contextlib import nullcontext
 import torch
 
 from ..engine.network import Network
+from ..evaluation.matrix import is_no_better
 from ..generation.generate import generate
+from ..messages import warn
 from ..methods import Method
 from .history import History
 from .manifest import TaskRecord
@@ -39,6 +41,12 @@ def score_missing(network: Network, history: History, is_last: bool) -> None:
             stage.scores[record.name] = value
             if record in manifest.tasks:
                 newest[record.name] = [answers, gates]
+            baseline = record.description.get("baseline")
+            if baseline and record.name in stage.tasks and is_no_better(value, baseline["score"]):
+                warn(
+                    f"Task {record.name!r} scores {value:.1f}, no better than always answering "
+                    f"{baseline['answer']!r:.60} ({baseline['score']:.1f}). Check it with --dry-run, or train longer."
+                )
     manifest.answers = history.put_json("answers", dict(sorted(newest.items())))
 
 

@@ -1,5 +1,6 @@
 """What `train` and `eval` do with their flags."""
 
+import csv
 import json
 import sys
 from contextlib import ExitStack
@@ -11,12 +12,15 @@ from ..checkpoint.folder import REPORT, RunFolder
 from ..checkpoint.official import official_tasks
 from ..data.finding import match_name
 from ..data.loading import cut_down
-from ..data.task import Task
+from ..data.task import Example, Task
+from ..data.unlabelled import prompt_of
 from ..engine.distributed import Distributed
 from ..evaluation.compare import compare_runs
 from ..evaluation.matrix import format_scores
 from ..evaluation.text import as_text
 from ..experiment.plan import data_options, open_task
+from ..experiment.predicting import Choices, Predictor, check_output
+from ..experiment.preview import preview
 from ..experiment.run import Run
 from ..experiment.setup import Setup
 from ..learner import Learner
@@ -29,6 +33,7 @@ from ..utils.options import as_list, flag
 from .flags import EVAL_SETTINGS
 
 READING_FLAGS = {"input_field", "output_field", "instruction", "template", "no_instruction", "one_reference"}
+ACTIONS = ("prompt", "input", "predict", "export_peft", "merge")
 
 
 def show(text: str) -> None:
@@ -46,9 +51,8 @@ def train(values: dict[str, Any], dist: Distributed) -> None:
             )
         elif dist.is_main:
             for found in setup.found:
-                task, is_private = found.task, setup.settings_of(found)["dp_epsilon"] is not None
-                example = (task.test if is_private else task.train or task.test)[0]
-                show(f"=== {task!r}\n{example.prompt}\n--- answer\n{example.answers[0]}\n")
+                settings = setup.settings_of(found)
+                show(preview(found.task, setup.learner.network.encoder_for(settings), bool(settings["dp_epsilon"])))
             log.info("All checks passed. Nothing was written.")
 
 
@@ -64,25 +68,64 @@ def evaluate(values: dict[str, Any], dist: Distributed) -> None:
         show(table)
 
 
+def check_flags(values: dict[str, Any]) -> None:
+    action = next((name for name in ACTIONS if name in values), None)
+    allowed = {"input_field", "no_header", "encoding", "skip_incomplete"} if action == "predict" else set()
+    if action and (unused := values.keys() & {"data", *READING_FLAGS} - allowed):
+        why = "--prompt takes the whole prompt, as it is" if action == "prompt" else "The run knows its own template"
+        raise MiniclError(f"{flag(min(unused))} is for scoring files. {why}.")
+    if ("predict" in values) != ("output" in values):
+        raise MiniclError("--predict IN and --output OUT go together.")
+    if "choices" in values and action not in ("predict", "input", "prompt"):
+        raise MiniclError("--choices goes with --predict, --input or --prompt. Scores always come from free answers.")
+    if "task" in values and not action:
+        values["tasks"] = values.pop("task")
+
+
+def choices_of(values: dict[str, Any]) -> Choices:
+    if "choices" not in values:
+        return None if "prompt" in values else "own"
+    choices = [choice.strip() for choice in next(csv.reader([values["choices"]], skipinitialspace=True), [])]
+    if not choices or not all(choices) or len(set(choices)) < len(choices):
+        raise MiniclError("--choices takes different answers with commas between, or none.")
+    return None if choices == ["none"] else choices
+
+
 def use_run(folder: RunFolder, values: dict[str, Any], dist: Distributed) -> str | None:
-    if values.keys() & {"prompt", "export_peft", "merge"} and (unused := values.keys() & {"data", *READING_FLAGS}):
-        raise MiniclError(f"{flag(min(unused))} is for scoring files. --prompt takes the whole prompt, as it is.")
-    decoding, learner = vars(Decoding.among(values)), open_learner(folder, values)
+    check_flags(values)
+    if "predict" in values:
+        source, target = Path(values["predict"]).expanduser(), Path(values["output"]).expanduser()
+        dist.on_main(lambda: check_output(source, target, folder.path))
+    decoding, choices, learner = Decoding.among(values), choices_of(values), open_learner(folder, values)
+    task = values.get("task") or next(iter(as_list(values.get("tasks"))), None)
     if "export_peft" in values or "merge" in values:
-        target = values.get("export_peft", values.get("merge", ""))
-        (learner.merge if "merge" in values else learner.export_peft)(target)
-        log.info(f"Wrote {target}.")
+        place = values.get("export_peft", values.get("merge", ""))
+        (learner.merge if "merge" in values else learner.export_peft)(place, values.get("task"))
+        log.info(f"Wrote {place}.")
         return None
-    if "prompt" in values:
-        task = next(iter(as_list(values.get("tasks"))), None)
-        answer = learner.generate([values["prompt"]], task=task, **decoding)[0]
-        gates = learner.gates([values["prompt"]], task=task)[0].tolist()
-        names = learner.tasks if len(gates) == len(learner.tasks) else ["all tasks"]
-        log.info("gates: " + (", ".join(f"{name} {gate:.3f}" for name, gate in zip(names, gates)) or "none"))
-        return json.dumps({"answer": answer, "gates": gates}) if "json" in values else answer
+    if "predict" in values:
+        count = Predictor(learner, task, choices, decoding).label_file(source, target, values)
+        log.info(f"Wrote {count:,} rows to {target}.")
+        return None
+    if "prompt" in values or "input" in values:
+        return answer_one(Predictor(learner, task, choices, decoding), values)
     tasks = dist.on_main(lambda: tasks_to_score(folder, learner, values))
-    scores = {task.name: learner.evaluate(task, **decoding) for task in tasks}
-    return json.dumps({"scores": scores, "ap": fmean(scores.values())}) if "json" in values else format_scores(scores)
+    scores = {task.name: learner.evaluate(task, **vars(decoding)) for task in tasks}
+    if "json" in values:
+        return json.dumps({"scores": scores, "ap": fmean(scores.values())})
+    is_as_in_the_run = not values.keys() & {"data", "max_test", "metric"}
+    return format_scores(scores, learner.results()["baselines"] if is_as_in_the_run and learner.tasks else None)
+
+
+def answer_one(predictor: Predictor, values: dict[str, Any]) -> str:
+    learner = predictor.learner
+    example = prompt_of(values["input"], predictor.recipe()) if "input" in values else Example(values["prompt"], ("",))
+    (found,), gates = predictor.predict([example]), learner.gates([example], task=predictor.named)[0].tolist()
+    names = learner.tasks if len(gates) == len(learner.tasks) else ["all tasks"]
+    shown = [f"{name} {gate:.3f}" for name, gate in zip(names, gates) if gate or len(gates) <= 20]
+    log.info(f"gates: {', '.join(shown) or 'none'}\nconfidence: {found.confidence:.3g}")
+    result = {"answer": found.text, "gates": gates, "task": found.task, "confidence": found.confidence}
+    return json.dumps(result) if "json" in values else found.text or ""
 
 
 def open_learner(folder: RunFolder, values: dict[str, Any]) -> Learner:
@@ -136,6 +179,7 @@ def tasks_to_score(folder: RunFolder, learner: Learner, values: dict[str, Any]) 
             if given := values.keys() & READING_FLAGS:
                 raise MiniclError(f"{flag(min(given))} needs --data: the run keeps its test prompts as they were.")
             task = history.task(record)
+            task.options = options
             cut_down(task, options)
         else:
             task = open_task(name, data, options, need_train=False)

@@ -1,6 +1,7 @@
 """The flags, most of them made from the fields of the settings."""
 
 import argparse
+import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
@@ -25,6 +26,7 @@ EVAL_SETTINGS = (
     "max_target_length",
     "lora_alpha",
     "reject_margin",
+    "chat",
 )
 
 
@@ -37,9 +39,20 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {as_text(message)}. See --help.\n")
 
 
+def rejoin_paths(parts: list[str]) -> list[str]:
+    """A comma inside the name of a file that exists separates nothing."""
+    joined = []
+    while parts:
+        count = next((n for n in range(min(len(parts), 8), 1, -1) if os.path.exists(",".join(parts[:n]))), 1)
+        joined.append(",".join(parts[:count]))
+        parts = parts[count:]
+    return joined
+
+
 def one_or_many(kind: type) -> Callable[[str], Any]:
     def comma_separated(text: str) -> Any:
-        values = [kind(part.strip()) for part in text.split(",")]
+        parts = rejoin_paths(text.split(",")) if kind is str else text.split(",")
+        values = [kind(part.strip()) for part in parts]
         return values if len(values) > 1 else values[0]
 
     comma_separated.__name__ = f"comma-separated {kind.__name__}"  # argparse shows it in errors
@@ -90,6 +103,11 @@ def make_parser(own_options: type[Options] | None = None) -> Parser:
     add("--method", metavar="FILE.py:CLASS", help="your own method, if the run was trained with one")
     action = evaluate.add_mutually_exclusive_group().add_argument
     action("--prompt", metavar="TEXT", help="print the answer to this, and the gates on standard error")
+    action("--input", metavar="TEXT", help="the same, with this put into the task's template")
+    action("--predict", metavar="IN", help="answer each row of this file")
+    add("--output", metavar="OUT", help="where --predict writes, as CSV or JSON Lines")
+    add("--task", metavar="NAME", help="use that task's branch, fields and template")
+    add("--choices", metavar="A,B|none", help="answer with the likeliest of these (default: the task's labels)")
     action("--export-peft", metavar="DIR", help="write an adapter for peft")
     action("--merge", metavar="DIR", help="write a plain model folder")
     add_options(evaluate, "other data", Plan, ("data", "tasks"))

@@ -3,10 +3,12 @@
 import difflib
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..messages import MiniclError, warn
+from ..settings import RULES
 from .benchmarks import LABELS_FILE
 from .text import FOREIGN_SUFFIXES
 
@@ -20,7 +22,10 @@ class TaskNotFound(MiniclError):
 
 
 def task_name(path: Path) -> str:
-    return Path(os.path.abspath(path)).name if os.path.isdir(path) else Path(path).stem
+    """A file such as `reviews/train.csv` goes by its folder's name."""
+    path = Path(os.path.abspath(path))
+    name = path.name if os.path.isdir(path) else (split_of(path) and path.parent.name) or path.stem
+    return unicodedata.normalize("NFC", name)
 
 
 def entries(folder: Path) -> list[Path]:
@@ -48,11 +53,17 @@ def split_of(path: Path) -> str | None:
     return SPLIT_OF_STEM.get(path.stem.strip().lower())
 
 
-def split_files(folder: Path) -> dict[str, Path]:
+def split_files(folder: Path, rules: int = RULES) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for path in data_files(folder):
         if (split := split_of(path)) and files.setdefault(split, path) != path:
             raise MiniclError(f"{folder} has two {split} files, {files[split].name} and {path.name}. Keep one.")
+    others = [path for path in data_files(folder) if path not in files.values()]
+    for path in others:
+        if path.stem.lower() == "eval" and "dev" not in files and rules > 1:
+            files["dev"] = path
+    if "train" in files and (unused := [path.name for path in others if path not in files.values()]):
+        warn(f"{folder}: only train, dev and test files are read, and so not {', '.join(unused[:10])}.")
     return files
 
 
@@ -81,7 +92,7 @@ def list_tasks(data: Path) -> list[Path]:
 
 
 def simplified(name: str) -> str:
-    name = re.sub(r"[\s_-]", "", name.casefold())
+    name = re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name.casefold()))
     return OTHER_SPELLINGS.get(name, name)
 
 
@@ -123,10 +134,11 @@ def find_task(name: str, data: Path | None) -> Path:
             raise MiniclError(f"The task {name!r} could be any of: {choices}. {mend}")
         if matches:
             return matches[0]
-    path = Path(os.path.expanduser(name))
-    for candidate in (Path(data, path), path) if data and not name.startswith(".") else (path,):
-        if os.path.exists(candidate):
-            return candidate
+    for spelling in (name, unicodedata.normalize("NFD", name), unicodedata.normalize("NFC", name)):
+        path = Path(os.path.expanduser(spelling))
+        for candidate in (Path(data, path), path) if data and not name.startswith(".") else (path,):
+            if os.path.exists(candidate):
+                return candidate
     if not data:
         raise TaskNotFound(
             f"There is no file or folder {name!r}. Give a path, or --data with the folder of your tasks."

@@ -1,7 +1,7 @@
 """From a file or a folder to a `Task`: its splits, its metric and its seeded samples."""
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from ..utils.seeds import derive_seed, sample
 from .benchmarks import METRIC_OF_LAYOUT
 from .finding import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, split_of, task_name
 from .options import DataOptions
-from .reading import read_examples
-from .task import Example, Task, count_shared
+from .reading import read_split
+from .task import Example, Task, are_labels, count_shared
 
 __all__ = ["DataOptions", "TaskNotFound", "find_task", "list_tasks", "load_task", "task_name", "warn_about_overlap"]
 
@@ -35,9 +35,9 @@ def load_task(
     nothing is held out.
     """
     options = DataOptions.of(vars(options) | keywords)
-    path = find_task(os.fspath(path), None)
+    path = Path(path).expanduser()
     needed = "train" if need_train else "test"
-    files = split_files(path) if os.path.isdir(path) else {needed: path}
+    files = split_files(path, options.rules) if os.path.isdir(path) else {needed: path}
     if needed not in files:
         raise MiniclError(
             f"{path} has no {needed} file ({', '.join(SUFFIXES)}). "
@@ -45,35 +45,55 @@ def load_task(
         )
     if not need_train:
         files.pop("train", None)
+    name = name or task_name(path)
     home = path.parent if path in files.values() and split_of(path) else path  # one split keeps its task's layout
-    splits, layouts = {}, {}
+    first = read_split(files[needed], home, options)
+    splits = {"train": [], "dev": [], "test": [], needed: first.examples}
     for split, file in files.items():
-        splits[split], layouts[split] = read_examples(file, home, options)
-        if not splits[split] and split != "dev":
-            raise MiniclError(f"{file} has no examples: the {split} split of task {task_name(path)!r} is empty.")
-    layout = layouts[needed]
-    for split, file in files.items():
-        if splits[split] and layouts[split] != layout:
+        found = first if split == needed else read_split(file, home, options, first.recipe)
+        if found.lacks_answers:
+            warn(f"{file} has no answers, so it is not scored. Label it after training, with eval.py --predict.")
+        elif not found.examples and split != "dev":
+            raise MiniclError(f"{file} has no examples: the {split} split of task {name!r} is empty.")
+        elif found.examples and found.layout != first.layout:
             raise MiniclError(f"{file} and {files[needed]} are in different layouts, so their prompts would differ.")
-    held_out = need_test and "test" not in files
+        splits[split] = found.examples
+    if not first.layout and options.rules > 1:
+        splits["test"] = [] if hides_labels(name, splits["train"], splits["test"]) else splits["test"]
+        if splits["dev"] and not splits["test"] and "test" in files:
+            warn(f"Task {name!r} is scored on {files['dev'].name}, which has answers.")
+            splits["test"], splits["dev"] = splits["dev"], []
+    held_out = need_test and not splits["test"]
     if held_out:
-        splits["train"], splits["test"] = hold_out(splits["train"], path, options.seed)
-    metric = options.metric or METRIC_OF_LAYOUT.get(layout or "")
-    task = Task(name or task_name(path), **splits, metric=metric, layout=layout, held_out=held_out, options=options)
+        splits["train"], splits["test"] = hold_out(splits["train"], path, name, options.seed)
+    metric = options.metric or METRIC_OF_LAYOUT.get(first.layout or "")
+    task = Task(name, **splits, metric=metric, layout=first.layout, held_out=held_out, options=options)
+    task.recipe, task.unused = asdict(first.recipe) if first.recipe else None, first.unused
     cut_down(task, options)
     return task
 
 
-def hold_out(examples: list[Example], path: Path, seed: int) -> tuple[list[Example], list[Example]]:
-    # A repeated prompt goes wholly to one side, or the test would reward remembering it.
-    prompts = list(dict.fromkeys(example.prompt for example in examples))
-    if len(prompts) < 2:
+def hides_labels(name: str, train: list[Example], test: list[Example]) -> bool:
+    """Whether the test answers are one placeholder, as GLUE's -1 is."""
+    known, tested = ({answer for example in split for answer in example.answers} for split in (train, test))
+    if not (known and tested) or known & tested or not (are_labels(train) or tested <= {"-1", "-1.0"}):
+        return False
+    is_hidden = len(tested) == 1 and (len(test) > 1 or tested <= {"-1", "-1.0"})
+    effect = "They look like placeholders, and are not scored" if is_hidden else "Check that both spell them alike"
+    warn(f"Task {name!r}: no test label ({', '.join(sorted(tested)[:5]):.80}) occurs in train. {effect}.")
+    return is_hidden
+
+
+def hold_out(examples: list[Example], path: Path, name: str, seed: int) -> tuple[list[Example], list[Example]]:
+    # A repeated prompt, or a conversation, goes wholly to one side, or the test would reward remembering it.
+    groups = list(dict.fromkeys(example.group for example in examples))
+    if len(groups) < 2:
         raise MiniclError(f"{path} has one distinct prompt and no test file, so none can be held out. Add examples.")
-    count = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(prompts))))
-    held = {prompts[index] for index in sample(len(prompts), count, seed, "held out")}
-    test = [example for example in examples if example.prompt in held]
-    warn(f"Task {task_name(path)!r} has no test file, so {len(test)} of its examples are held out for testing.")
-    return [example for example in examples if example.prompt not in held], test
+    count = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(groups))))
+    held = {groups[index] for index in sample(len(groups), count, seed, "held out")}
+    test = [example for example in examples if example.group in held]
+    warn(f"Task {name!r} has no test file, so {len(test)} of its examples are held out for testing.")
+    return [example for example in examples if example.group not in held], test
 
 
 def cut_down(task: Task, options: DataOptions) -> None:

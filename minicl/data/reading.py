@@ -1,60 +1,157 @@
 """From one file, in any format or benchmark layout, to its examples."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import shlex
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 from ..messages import MiniclError, warn
 from .benchmarks import LABELS_FILE, PROMPTS, layout_of_instances
+from .chats import WHOLE_CHATS, is_messages, messages_of, read_turns
+from .fields import USUAL_OUTPUTS, advice_on_unused, candidate_pairs, choose_recipe, unused_fields
 from .options import DataOptions
-from .prompts import Recipe, as_text, candidate_pairs, choose_recipe, flatten_chat
-from .records import Record, as_records, parse_json, unwrap
+from .prompts import TURNS, Incomplete, Recipe, as_text
+from .records import Record, as_records, field_name, parse_json, unwrap
 from .tables import read_table
 from .task import Example
 from .text import fault, read_text
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-PARTS_OF_PROMPTS = {"context", "passage", "instruction", "input"}  # fields that are rarely meant to be left out
 T = TypeVar("T")
 
 
-def read_examples(path: Path, task: Path, options: DataOptions) -> tuple[list[Example], str | None]:
-    """The examples in `path`, a file of `task`, and the name of their benchmark layout, if they have one."""
-    records = read_records(path, options)
+@dataclass
+class Split:
+    examples: list[Example] = field(default_factory=list)
+    layout: str | None = None  # the benchmark that the file is from
+    recipe: Recipe | None = None
+    unused: list[str] = field(default_factory=list)  # fields
+    lacks_answers: bool = False
+
+
+def read_split(path: Path, task: Path, options: DataOptions, train: Recipe | None = None) -> Split:
+    """`path` is a file of `task`. If `train` says how that split was read, this one may lack the answers."""
+
+    def is_header(names: Collection[str]) -> bool:
+        return bool(candidate_pairs(names, options)) or bool(train and set(train.template[1::2]) <= set(names))
+
+    records, is_table = read_records(path, options, is_header)
     layout, definition = None, ""
     if len(records) == 1 and {"instances", "definition"} <= records[0].keys():
         definition = located(first_definition, records, path)[0]
         layout = layout_of_instances(task, bool(definition), "categories" in records[0])
         records = as_records(records[0]["instances"], path, records[0].line)
-    elif len(records) == 1 and "messages" not in records[0] and not candidate_pairs(records[0], options):
+    elif len(records) == 1 and not is_header(list(records[0].names())) and not located(messages_of, records, path)[0]:
         records = unwrap(records[0], path)
     if not records:
-        return [], None
+        return Split()
     if not layout and {"sentence", "label"} <= records[0].keys() and (task / LABELS_FILE).is_file():
         layout, definition = "olora", read_choices(task / LABELS_FILE)
-    if not layout and "messages" in records[0] and not candidate_pairs(records[0], options):
-        records = located(flatten_chat, records, path)
-    names = dict.fromkeys(name for record in records for name in record)
+    if not layout and holds_chats(records, options, path):
+        records = [turn for turns in located(split_chat, records, path) for turn in turns]
+    names = names_of(records)
+    if train and not layout and train.source in names and not any(map(has_answer(train, names, options), records)):
+        return Split(lacks_answers=True)
     try:
-        recipe = benchmark_recipe(layout, definition, options) if layout else choose_recipe(names, options)
+        recipe = benchmark_recipe(layout, definition, options) if layout else choose_recipe(names, options, is_table)
     except MiniclError as error:
         raise MiniclError(f"{path}: {error}") from None
-    used = {recipe.source, recipe.target, *(["instruction"] if recipe.own_instruction else [])}
-    if not (options.template or options.input_field) and (unused := names.keys() & (PARTS_OF_PROMPTS - used)):
-        warn(f"{path}: the prompt is the field {recipe.source!r}, without {min(unused)!r}. --template can join them.")
-    examples = located(recipe.example, records, path)
-    blank = [record.line for record, example in zip(records, examples) if not "".join(example.answers).strip()]
-    if blank and not layout:
-        warn(f"{path}, line {blank[0]}: the answer is blank, in {len(blank)} of {len(examples)} examples.")
-    return examples, layout
+    if layout:
+        return Split(make_examples(recipe, records, path, options), layout, recipe)
+    filled = {name for record in records for name in record.names() if record.find(name) not in (None, "", [])}
+    unused = [name for name in unused_fields(names, recipe) if name in filled]
+    if recipe.target not in filled:
+        likely = [name for name in unused if name in USUAL_OUTPUTS] or unused
+        mend = f"If the answers are in {likely[0]!r}, add --output-field {shlex.quote(likely[0])}" if likely else ""
+        raise MiniclError(f"{path}: the field {recipe.target!r} is empty in every row. {mend or 'Fill it in.'}")
+    examples = make_examples(recipe, records, path, options)
+    if unused and not train:
+        warn(f"{path}: {advice_on_unused(unused, recipe, names)}")
+    if (several := sum(len(set(example.answers)) > 1 for example in examples)) and recipe.target != "answers":
+        warn(
+            f"{path}: {several} of {len(examples)} answers are lists, and are read as alternatives: one is trained on, "
+            "and any one scores. If all the items belong to the answer, join them into one text."
+        )
+    return Split(examples, None, recipe, unused)
 
 
-def read_records(path: Path, options: DataOptions) -> list[Record]:
-    text = read_text(path)
+def read_records(
+    path: Path, options: DataOptions, is_header: Callable[[Collection[str]], bool], lone_column: bool = False
+) -> tuple[list[Record], bool]:
+    """The records, and whether the file is a table."""
+    text = read_text(path, options.encoding)
     if path.suffix.lower() in JSON_SUFFIXES or text.lstrip().startswith(('{"', "[{", "[\n", "{\n")):
-        return [record for line, value in parse_json(text, path) for record in as_records(value, path, line)]
-    return read_table(text, path, lambda names: bool(candidate_pairs(names, options)))
+        return [record for line, value in parse_json(text, path) for record in as_records(value, path, line)], False
+    return read_table(text, path, None if options.no_header else is_header, lone_column), True
+
+
+def names_of(records: Sequence[Record]) -> dict[str, None]:
+    """In the file's order. A table's rows all share one header, which is read once."""
+    headers = {id(record.spelled): record.spelled for record in records}.values()
+    names = dict.fromkeys(field_name(name) for header in headers for name in header)
+    return names | dict.fromkeys(name for record in records for name in record.names())
+
+
+def has_answer(train: Recipe, names: Collection[str], options: DataOptions) -> Callable[[Record], bool]:
+    targets = [train.target, *(target for _, target in candidate_pairs(names, options))]
+    return lambda record: any(record.find(target) not in (None, "", []) for target in targets)
+
+
+def holds_chats(records: list[Record], options: DataOptions, path: Path) -> bool:
+    first = records[0]
+    pairs = candidate_pairs(first, options)
+    is_plain = any(not is_messages(first[source]) and not is_messages(first[target]) for source, target in pairs)
+    return not is_plain and located(messages_of, [first], path)[0] is not None
+
+
+def split_chat(record: Record, keep_last_prompt: bool = False) -> list[Record]:
+    """A record for each answer that is learned, with the turns before it. Templates see the last as `input`."""
+    messages, context = messages_of(record) or ([], 0)
+    turns = read_turns(messages)
+    places = [
+        place
+        for place, (role, _) in enumerate(turns)
+        if role == "assistant" and place >= max(context, 1) and turns[place - 1][0] != "system"
+        if str(messages[place].get("weight", 1)).lower() not in ("0", "0.0", "false")
+    ]
+    if keep_last_prompt:
+        places = [len(turns) - (turns[-1][0] == "assistant" and len(turns) > 1)]
+    elif not any(role == "assistant" for role, _ in turns[1:]):
+        places = [len(turns)]  # an incomplete row, which is counted like any other
+    own = (*WHOLE_CHATS, "prompt", "completion", "chosen", "input", "output", "instruction")
+    others = [pair for pair in record.items() if pair[0] not in own]
+    system = [("instruction", turns[0][1])] if turns[0][0] == "system" else []
+    records = []
+    for place in places:
+        texts = [("input", turns[place - 1][1]), ("output", turns[place][1] if place < len(turns) else None)]
+        records.append(Record.of([*others, *system, *texts, (TURNS, turns[:place])], record.line))
+    return records
+
+
+def make_examples(recipe: Recipe, records: list[Record], path: Path, options: DataOptions) -> list[Example]:
+    examples, incomplete, blank = [], [], []
+    for record in records:
+        try:
+            example = recipe.example(record)
+            if not recipe.benchmark and not "".join(example.answers).strip():
+                if options.skip_incomplete:
+                    raise Incomplete(f"the field {recipe.target!r} is empty.")
+                blank.append(record.line)
+            examples.append(example)
+        except Incomplete as error:
+            incomplete.append((record.line, str(error)))
+        except MiniclError as error:
+            raise fault(path, record.line, str(error)) from None
+    if incomplete:
+        count = f"{len(incomplete):,} of {len(records):,} rows lack an input or an answer"
+        if not options.skip_incomplete:
+            line, cause = incomplete[0]
+            raise fault(path, line, f"{cause} {count}. Fill them in, or leave them out with --skip-incomplete.")
+        warn(f"{path}: {count}, and are left out. The first is on line {incomplete[0][0]}.")
+    if blank:
+        warn(f"{path}, line {blank[0]}: the answer is blank, in {len(blank)} of {len(examples)} examples.")
+    return examples
 
 
 def located(convert: Callable[[Record], T], records: list[Record], path: Path) -> list[T]:

@@ -3,7 +3,9 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +17,65 @@ STRING = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?')
 NEXT_VALUE = re.compile(r"[^\s,]")
 
 
+@lru_cache(1 << 14)
 def field_name(name: str) -> str:
     return unicodedata.normalize("NFC", " ".join(name.split()).casefold())
 
 
+class Number(str):
+    """A JSON number, as it was written."""
+
+    __slots__ = ()
+
+
 class Record(dict[str, Any]):
-    """A table's row or a JSON object. Names lose their letter case and outer spaces."""
+    """A table's row or a JSON object. Names lose their letter case and outer spaces; `spelled` keeps them."""
 
-    __slots__ = ("line",)
+    __slots__ = ("cells", "line", "spelled")
 
-    def __init__(self, pairs: Iterable[tuple[str, Any]], line: int) -> None:
-        self.line = line
-        for name, value in pairs:
-            name = field_name(name)
+    def __init__(self, spelled: Sequence[str], cells: Sequence[Any], line: int) -> None:
+        self.spelled, self.cells, self.line = spelled, cells, line  # a short row has fewer cells than names
+        for name, value in zip(map(field_name, spelled), cells):
             self[name] = REPEATED if name in self else value
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[str, Any]], line: int) -> "Record":
+        pairs = list(pairs)
+        return cls([name for name, _ in pairs], [value for _, value in pairs], line)
+
+    def find(self, name: str) -> Any:
+        """`a.b` is the field `b` of the object `a`, unless a field has that whole name."""
+        if name in self or "." not in name:
+            return self.get(name)
+        outer, _, inner = name.partition(".")
+        value = self.get(outer)
+        return value.find(inner) if isinstance(value, Record) else None
+
+    def names(self) -> Iterator[str]:
+        """With those of nested fields."""
+        for name, value in self.items():
+            yield name
+            if isinstance(value, Record):
+                yield from (f"{name}.{inner}" for inner in value.names())
+
+
+def as_json(value: Any) -> str:
+    """The value as it was in its file."""
+    if isinstance(value, Record):
+        pairs = zip_longest(value.spelled, value.cells)
+        return "{" + ", ".join(f"{as_json(name)}: {as_json(cell)}" for name, cell in pairs) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_json, value))}]"
+    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
 
 
 def parse_json(text: str, path: Path) -> list[tuple[int, Any]]:
     """Each top-level value with its line, so JSON and JSON Lines need not be told apart. Numbers stay as written."""
     lines = iter(object_lines(text, path))
     decoder = json.JSONDecoder(
-        object_pairs_hook=lambda pairs: Record(pairs, next(lines)),
-        parse_int=str,
-        parse_float=str,
+        object_pairs_hook=lambda pairs: Record.of(pairs, next(lines)),
+        parse_int=Number,
+        parse_float=Number,
         parse_constant=lambda _: None,  # NaN is how pandas writes a missing value
     )
     values, line, start, end = [], 1, 0, 0
@@ -100,4 +138,14 @@ def unwrap(record: Record, path: Path) -> list[Record]:
     lists = [name for name, value in record.items() if isinstance(value, list) and value and type(value[0]) is Record]
     if len(lists) > 1:
         raise fault(path, record.line, f"several lists could be the examples: {', '.join(lists)}. Give each a file.")
-    return as_records(record[lists[0]], path, record.line) if lists else [record]
+    records = as_records(record[lists[0]], path, record.line) if lists else [record]
+    for level in ("paragraphs", "qas"):  # SQuAD: each question gets its paragraph's fields
+        if records and all(isinstance(each.get(level), list) for each in records):
+            records = [
+                Record.of(
+                    [*(pair for pair in outer.items() if pair[0] not in (level, *inner)), *inner.items()], inner.line
+                )
+                for outer in records
+                for inner in as_records(outer[level], path, outer.line)
+            ]
+    return records

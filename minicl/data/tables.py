@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from itertools import islice, zip_longest
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from .text import fault
 
 DELIMITERS = ",\t;|"
 MOST_ROWS_ABOVE_HEADER = 50
+MOST_COLUMNS = 16_384  # as in a spreadsheet
 
 
 class Row(NamedTuple):
@@ -22,19 +23,48 @@ class Row(NamedTuple):
     width: int  # with its empty last cells
 
 
-def read_table(text: str, path: Path, is_header: Callable[[Collection[str]], bool]) -> list[Record]:
+def read_table(
+    text: str, path: Path, is_header: Callable[[Collection[str]], bool] | None, lone_column: bool = False
+) -> list[Record]:
+    """Without `is_header` the table has none, and its columns are 1, 2, ... If no row is one, only names are read.
+
+    With `lone_column`, a header of one name makes each line one cell, whatever it holds.
+    """
     delimiters = DELIMITERS
     if declared := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text, re.IGNORECASE):
         delimiters, text = declared[1], text[declared.end() :]
-    delimiter, header_line, header = find_header(text, path, delimiters, is_header)
+    starts = {delimiter: first_rows(text, path, delimiter) for delimiter in delimiters}
+    headers = [
+        (row.line, -len(row.cells), delimiters.index(delimiter), row.cells)
+        for delimiter, rows in starts.items()
+        for row in rows
+        if is_header and is_header([field_name(cell) for cell in row.cells])
+    ]
+    if headers:
+        header_line, _, place, header = min(headers)
+        delimiter = delimiters[place]
+    else:
+        delimiter = max(delimiters, key=lambda each: regularity(starts[each], each, path))
+        first = next((row for row in starts[delimiter] if row.width > 1), next(iter(starts[delimiter]), None))
+        if first and is_header:
+            return [Record(first.cells, [None] * len(first.cells), first.line)]  # for the message to show
+        header_line, header = 0, [str(column + 1) for column in range(first.width if first else 0)]
+    if lone_column and len(header) == 1 and delimiter not in text.split("\n", header_line)[header_line - 1]:
+        delimiter = "\0"  # which no text holds
+    if len(header) > MOST_COLUMNS:
+        raise fault(path, header_line, f"{len(header):,} columns, and the limit is {MOST_COLUMNS:,}.")
     rows = split_tabs(text, path) if delimiter == "\t" else split_rows(text, path, delimiter)
-    body = [row for row in rows if row.line > header_line and row.cells != header]  # joined files repeat the header
+    body = [row for row in rows if row.line > header_line]
+    if is_header:
+        body = [row for row in body if row.cells != header]  # joined files repeat the header
     records = []
     for line, cells, _ in body:
         if len(cells) > len(header):
             cause = f"{len(cells)} cells under a header of {len(header)}. Put text that holds {delimiter!r} in quotes."
             raise fault(path, line, cause)
-        records.append(Record(((name, cell or None) for name, cell in zip_longest(header, cells) if name), line))
+        records.append(Record(header, [cell or None for cell in cells], line))
+    if swallowing := [row.line for row in body if any(holds_rows(cell, delimiter, len(header)) for cell in row.cells)]:
+        warn(f"{path}, line {swallowing[0]}: a quoted cell holds lines that look like rows. Is its quote just text?")
     if shifted := shifted_lines(body, len(header)):
         warn(
             f"{path}, line {shifted[0]}: more cells than the header and the other rows (rows like it: {len(shifted)}). "
@@ -51,18 +81,26 @@ def shifted_lines(rows: list[Row], columns: int) -> list[int]:
     return [row.line for row in rows if row.width > max(width, columns) and len(row.cells) > filled]
 
 
-def find_header(
-    text: str, path: Path, delimiters: str, is_header: Callable[[Collection[str]], bool]
-) -> tuple[str, int, list[str]]:
-    """The first row with the wanted names, under any delimiter. Else the likeliest row, for the message to show."""
+def holds_rows(cell: str, delimiter: str, columns: int) -> bool:
+    if delimiter not in cell or "\n" not in cell:
+        return False
+    inner = cell.split("\n")[1:-1]
+    return delimiter == "\t" or (len(inner) > 1 and all(line.count(delimiter) == columns - 1 for line in inner))
+
+
+def first_rows(text: str, path: Path, delimiter: str) -> list[Row]:
     rows = []
-    for delimiter in delimiters:
-        with suppress(MiniclError):  # quotes look broken under the wrong delimiter
-            for line, cells, _ in islice(split_rows(text, path, delimiter), MOST_ROWS_ABOVE_HEADER + 1):
-                rows.append((delimiter, line, cells))
-    if headers := [row for row in rows if is_header([field_name(cell) for cell in row[2]])]:
-        return min(headers, key=lambda row: (row[1], -len(row[2])))
-    return min(rows, key=lambda row: (len(row[2]) < 2, row[1], -len(row[2])), default=(delimiters[0], 0, []))
+    with suppress(MiniclError):  # quotes look broken under the wrong delimiter
+        for row in islice(split_rows(text, path, delimiter), MOST_ROWS_ABOVE_HEADER + 1):
+            rows.append(row)
+    return rows
+
+
+def regularity(rows: list[Row], delimiter: str, path: Path) -> tuple[bool, int, int]:
+    """Under the right delimiter, many rows have the same number of cells."""
+    widths = Counter(row.width for row in rows if row.width > 1).most_common(1)
+    width, count = widths[0] if widths else (0, 0)
+    return bool(count) and delimiter == "\t" and path.suffix.lower() == ".tsv", count, width
 
 
 def split_rows(text: str, path: Path, delimiter: str, quoting: bool = True) -> Iterator[Row]:
@@ -91,7 +129,8 @@ def split_rows(text: str, path: Path, delimiter: str, quoting: bool = True) -> I
 def split_tabs(text: str, path: Path) -> list[Row]:
     """Spreadsheets quote the cells of a TSV file. Many scripts do not, and their quotes are just text."""
     plain = list(split_rows(text, path, "\t", quoting=False))
-    every_line_is_a_row = len({len(row.cells) for row in plain if len(row.cells) > 1}) == 1
+    filled, widths = {len(row.cells) for row in plain} - {1}, {row.width for row in plain} - {1}
+    every_line_is_a_row = len(filled) == 1 or len(widths) == 1
     try:
         rows = list(split_rows(text, path, "\t"))
     except MiniclError:

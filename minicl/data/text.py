@@ -22,7 +22,7 @@ def fault(path: Path, line: int, cause: str) -> MiniclError:
     return MiniclError(f"{path}, line {line}: {cause}")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, with `\\n` for every kind of line end."""
     try:
         if path.stat().st_size > MOST_BYTES:
@@ -34,7 +34,7 @@ def read_text(path: Path) -> str:
         raise MiniclError(f"Cannot read {path}: {error.strerror}.") from error
     if path.suffix.lower() in FOREIGN_SUFFIXES or content.startswith(FOREIGN_SIGNATURES):
         raise MiniclError(f"{path} is a workbook, an archive or a database. Save its table as CSV UTF-8.")
-    text = decode(content, path).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = decode(content, path, encoding).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined keep their byte order marks, and some Windows tools end a file with Ctrl-Z.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
     if "\0" in text:
@@ -46,7 +46,14 @@ def read_text(path: Path) -> str:
     return text
 
 
-def decode(content: bytes, path: Path) -> str:
+def decode(content: bytes, path: Path, given: str | None) -> str:
+    if given:
+        try:
+            return content.decode(given)
+        except LookupError:
+            raise MiniclError(f"--encoding {given} is not known. Try cp1252, cp1251, gbk or shift_jis.") from None
+        except UnicodeError as error:
+            raise MiniclError(f"{path} is not in {given}: {error}. Give another --encoding.") from error
     encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if content.startswith(mark)), None)
     if not encoding and content[:4].count(0) == 2:
         encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
@@ -55,10 +62,11 @@ def decode(content: bytes, path: Path) -> str:
     except UnicodeDecodeError as error:
         line = content[: error.start].decode(encoding or "utf-8", "replace").count("\n") + 1
         if encoding or not looks_western(content):
-            raise fault(path, line, "the encoding is unknown, mixed or damaged. Save the file as UTF-8.") from error
+            cause = "the encoding is unknown, mixed or damaged. Save the file as UTF-8, or name it with --encoding."
+            raise fault(path, line, cause) from error
         # Other one-byte encodings cannot be told from this one, so show the guess.
         excerpt = content[max(0, error.start - 15) : error.start + 15].decode("cp1252")
-        warn(f"{path} was read as Windows-1252: line {line} has {excerpt!r}. If that is wrong, save it as UTF-8.")
+        warn(f"{path} was read as Windows-1252: line {line} has {excerpt!r}. If that is wrong, give --encoding.")
         return content.decode("cp1252")
 
 

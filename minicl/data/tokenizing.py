@@ -1,15 +1,20 @@
 """From text to the token ids that a backbone reads, cut to length."""
 
+import copy
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ..messages import MiniclError, warn
 from ..models.packing import Pair
 from ..settings import Settings
 from ..tokenizers import Tokenizer
 from ..utils.seeds import derive_seed
-from .task import Example
+from .chats import Turns
+from .chatting import ChatFormat
+from .task import Example, Task
 
 LONGEST_CUE = 40  # characters
 
@@ -23,61 +28,123 @@ class Encoder:
     eos_id: int  # ends an answer in training
     stop_ids: list[int]  # end an answer in generation
     context_length: int | None  # for prompt and answer together
+    on_new_token: Callable[[], None] | None = None  # called for an id that the model's table lacks
+    rows: int = 0  # of that table
+    is_chatting: bool = False  # whether a prompt has gone through the chat template
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer, self.settings.special_tokens)
+
+    def turns_of(self, example: Example) -> Turns | None:
+        """None unless the example goes through the chat template."""
+        mode = self.settings.chat
+        if mode == "on" and not self.chat.source:
+            raise MiniclError("--chat on needs a chat template, and this model has none. Choose an instruction model.")
+        if mode == "off" or not (example.messages or mode == "on") or not self.chat.source:
+            return None
+        if not self.is_chatting:
+            self.is_chatting = True
+            self.stop_ids = [*self.stop_ids, self.end_id(is_chat=True)]
+        return example.messages or (("user", example.prompt),)
+
+    def end_id(self, is_chat: bool) -> int:
+        own = self.chat.around_answer[3] if is_chat else None
+        return self.eos_id if own is None else own
 
     def encode(self, examples: Sequence[Example], where: str | None, answers: bool = True) -> list[Pair]:
         """Warns, naming `where`, of what was lost. With None it is silent, since counts are not private."""
-        pairs = []
-        cut_prompts = cut_instructions = cut_answers = unknown = 0
-        room = self.settings.max_source_length - len(self.before) - len(self.after)
+        pairs, losses = self.measure(examples, answers)
+        for what, count in losses.items() if where is not None else ():
+            warn(f"{where}: {count} of {len(examples)} {what}.")
+        return pairs
+
+    def measure(self, examples: Sequence[Example], answers: bool = True) -> tuple[list[Pair], Counter[str]]:
+        """The pairs, and how many examples lost what."""
+        pairs, losses, answer_lengths = [], Counter[str](), []
+        special, target = self.settings.special_tokens, self.settings.max_target_length
+        loses_line_breaks = "\n" not in self.tokenizer.decode(self.tokenizer.encode("a\nb"))
         for example in examples:
-            prompt, answer, texts = self._ids(example.prompt), [], [example.prompt]
-            if len(prompt) > room:
-                prompt, lost_instruction = self._cut(prompt, example, room)
-                cut_prompts, cut_instructions = cut_prompts + 1, cut_instructions + lost_instruction
+            prompt, answer, texts = self.prompt_ids(example, losses), [], [example.prompt]
             if answers:
                 # Drawn by the prompt, so that no other example has a say.
                 draw = derive_seed(self.settings.seed, "answer", example.prompt) % len(example.answers)
                 texts.append(example.answers[draw])
-                answer = self._ids(texts[1])
-                cut_answers += len(answer) >= self.settings.max_target_length
-                answer = [*answer[: self.settings.max_target_length - 1], self.eos_id]
-            unknown += any(map(self.tokenizer.count_unknown, texts))
-            prompt = self.before + prompt + self.after or [self.eos_id]
+                *answer, end = self.answer_ids(example, texts[1])
+                answer_lengths.append(len(answer) + 1)
+                answer = [*answer[: target - 1], end]
+                losses["answers lose their line breaks, for which this model has no token"] += (
+                    loses_line_breaks and "\n" in texts[1].strip()
+                )
+            is_unknown = any(self.tokenizer.count_unknown(text, special) for text in texts)
+            losses["examples hold characters that the model's vocabulary cannot represent"] += is_unknown
+            if not special and any(map(self.tokenizer.special_in, texts)):
+                losses["examples spell a special token, which stays text unless you give --special-tokens"] += 1
             pairs.append(Pair(array("i", prompt), array("i", answer)))
+        if cut := sum(length > target for length in answer_lengths):
+            mend = f" {max(answer_lengths)} would fit all" if 2 * cut > len(examples) else ""
+            losses[f"answers were cut to {target} tokens (--max-target-length{mend})"] = cut
+        self.check_ids([ids for pair in pairs for ids in pair])
         self.check_context(max((len(pair.prompt) + len(pair.answer) for pair in pairs), default=0))
-        source, target = self.settings.max_source_length, self.settings.max_target_length
-        for count, what in (
-            (cut_prompts, f"prompts were cut to {source} tokens (--max-source-length)"),
-            (cut_instructions, "prompts lost part of their instruction too"),
-            (cut_answers, f"answers were cut to {target} tokens (--max-target-length)"),
-            (unknown, "examples hold characters that the model's vocabulary cannot represent"),
-        ):
-            if count and where is not None:
-                warn(f"{where}: {count} of {len(examples)} {what}.")
-        return pairs
+        return pairs, +losses
 
-    def encode_answer(self, example: Example, text: str) -> list[int]:
-        """The ids of one answer to `example`, with its end token. It is never cut."""
-        return [*self._ids(text), self.eos_id]
+    def prompt_ids(self, example: Example, losses: Counter[str]) -> list[int]:
+        length = self.settings.max_source_length
+        was_cut = f"prompts were cut to {length} tokens (--max-source-length)"
+        if turns := self.turns_of(example):
+            ids = self.chat.prompt_ids(turns)
+            losses[was_cut] += len(ids) > length
+            return ids if len(ids) <= length else self.chat.fit(turns, length)
+        ids, room = self._ids(example.prompt), length - len(self.before) - len(self.after)
+        if len(ids) > room:
+            ids, lost_instruction = self._cut(ids, example, room)
+            losses[was_cut] += 1
+            losses["prompts lost part of their instruction too"] += lost_instruction
+        if self.settings.rules > 1:  # the text may spell these tokens itself
+            ids = ids[1:] if self.before and ids[:1] == self.before else ids
+            ids = ids[:-1] if self.after and ids[-1:] == self.after else ids
+        return self.before + ids + self.after or [self.eos_id]
 
-    def chat_template_for(self, examples: Sequence[Example]) -> bool:
-        """Whether any of these examples is rendered with the model's chat template."""
-        return False
+    def answer_ids(self, example: Example, text: str) -> list[int]:
+        """With the end token, and never cut."""
+        is_chat, text = self.turns_of(example) is not None, self.without_end(text)
+        return [*(self.chat.answer_ids(text) if is_chat else self._ids(text)), self.end_id(is_chat)]
 
-    def stop_ids_for(self, examples: Sequence[Example]) -> list[int]:
-        """The tokens that end an answer to these examples in generation."""
-        return self.stop_ids
+    def without_end(self, text: str) -> str:
+        """An answer may spell its own end token, which training adds and generation never shows."""
+        if self.settings.special_tokens and self.settings.rules > 1:
+            start = text.rstrip().rfind("<")
+            if start >= 0 and self.tokenizer.token_id(text[start:].rstrip()) in self.stop_ids:
+                return text[:start].rstrip()
+        return text
+
+    def scorable(self, task: Task) -> Task:
+        """With answers as the model can give them."""
+        if not self.settings.special_tokens:
+            return task
+        task = copy.copy(task)
+        for split in ("train", "dev", "test"):
+            examples = getattr(task, split)
+            setattr(task, split, [replace(x, answers=tuple(map(self.without_end, x.answers))) for x in examples])
+        task.labels = task.labels and sorted(set(map(self.without_end, task.labels)))
+        return task
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text = self.tokenizer.decode(ids)
+        return self.chat.answer_text(text) if self.is_chatting else text
 
     def show(self, example: Example) -> str:
-        """The prompt as the model reads it."""
-        return example.prompt
+        """The prompt as the model reads it, before any cut."""
+        turns = self.turns_of(example)
+        return self.chat.render(turns) if turns else example.prompt
 
-    def count_cut(self, examples: Sequence[Example]) -> tuple[int, int]:
-        """How many prompts, and how many answers, are too long."""
-        room = self.settings.max_source_length - len(self.before) - len(self.after)
-        prompts = sum(len(self._ids(example.prompt)) > room for example in examples)
-        answers = sum(len(self._ids(example.answers[0])) >= self.settings.max_target_length for example in examples)
-        return prompts, answers
+    def check_ids(self, sequences: Sequence[Sequence[int]]) -> None:
+        if (
+            self.on_new_token
+            and self.tokenizer.size > self.rows
+            and any(max(ids, default=0) >= self.rows for ids in sequences)
+        ):
+            self.on_new_token()
 
     def check_context(self, length: int) -> None:
         if self.context_length is not None and length > self.context_length:

@@ -19,7 +19,7 @@ from ..hub import resolve_model
 from ..messages import MiniclError, warn
 from ..methods import Method, make_method
 from ..models.kernels import token_losses
-from ..models.loading import ModelFiles, check_architecture, grow_vocabulary, load_backbone, read_config
+from ..models.loading import ModelFiles, check_architecture, check_config, grow_vocabulary, load_backbone
 from ..models.packing import Pair, Sequences, group_by_length
 from ..models.placement import DTYPES, choose_precision, default_token_budget, shard
 from ..settings import PER_TASK, AdapterSettings, Settings
@@ -34,7 +34,7 @@ def open_model(model: str | os.PathLike, dist: Distributed, revision: str | None
     def fetch() -> Path:
         # A model that will be refused is refused before its weights download.
         folder = resolve_model(model, weights=False, revision=revision, check=check_architecture)
-        read_config(folder)
+        check_config(folder)
         load_tokenizer(folder)
         return resolve_model(model, revision=revision).absolute()
 
@@ -50,6 +50,9 @@ class Network:
         method = make_method(method, settings)
         if settings.shard and method.trains_backbone:
             raise MiniclError("--shard spreads frozen weights only, and this method trains them. Drop --shard.")
+        if settings.quantize and (settings.shard or method.trains_backbone):
+            cause = "--shard" if settings.shard else "a method that trains the backbone"
+            raise MiniclError(f"--quantize {settings.quantize} cannot be used with {cause}. Drop one of them.")
         self.is_sharded = settings.shard and dist.size > 1
         if settings.shard and not self.is_sharded:
             warn("--shard does nothing with one process. Start several with torchrun --nproc-per-node.")
@@ -61,7 +64,7 @@ class Network:
         self.own_dropout = backbone.dropout
         self.settings, self.tokenizer = settings, load_tokenizer(files.folder)
         self.encoder = self.encoder_for({})
-        self.new_rows = grow_vocabulary(backbone, self.tokenizer.size, settings.seed)
+        self.new_rows: dict[str, Tensor] = {}
         if self.is_sharded:
             shard(backbone, self.device, dist.size)
         options = AdapterSettings.among(vars(settings)).saved()
@@ -74,11 +77,19 @@ class Network:
         """With a task's own settings, where `values` has them."""
         settings = replace(self.settings, **{name: values[name] for name in PER_TASK if name in values})
         backbone = self.backbone
-        return make_encoder(
+        encoder = make_encoder(
             self.tokenizer, settings, backbone.is_encoder_decoder, backbone.stop_ids, backbone.context_length
         )
+        encoder.rows, encoder.on_new_token = len(backbone.embedding.weight), self.grow_vocabulary
+        return encoder
+
+    def grow_vocabulary(self) -> None:
+        """Only once a token past the table is used, since new rows move every loss and rule out an adapter."""
+        self.new_rows |= grow_vocabulary(self.backbone, self.tokenizer.size, self.settings.seed)
 
     def restore_vocabulary(self, saved: Mapping[str, Tensor]) -> None:
+        if saved:
+            self.grow_vocabulary()
         for name, rows in self.new_rows.items():
             rows.copy_(saved.get(f"vocabulary.{name}", rows))
 
@@ -94,7 +105,7 @@ class Network:
         if not self.adapters.method.has_gates:
             return None
         with nullcontext() if self.backbone.training else self.adapters.seeded("gates"):
-            return self.adapters.gates(self.features(prompts), task)
+            return self.adapters.gates(self.features(prompts), task, prompts)
 
     def states(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
         prompts, answers = zip(*pairs)

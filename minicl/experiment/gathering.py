@@ -51,9 +51,10 @@ class Gatherer:
         if isinstance(request.source, Task):
             return request.source
         values = self.values_for(request, record)
-        task = open_task(request.source, self.data, data_options(values), name=request.name, **keywords)
+        name = record.name if record and record.asked_as == request.asked_as and not request.name else request.name
+        task = open_task(request.source, self.data, data_options(values), name=name, **keywords)
         if values.get("dp_epsilon") is not None and not task.options.metric and not task.layout:
-            task.metric = suitable_metric(task.test)  # the private answers must have no say
+            task.metric = suitable_metric(task.test, task.options)  # the private answers must have no say
         return task
 
     def gather(self, asked: list[Request] | None, watched: list[Request]) -> tuple[list[Found], list[Found]]:
@@ -77,6 +78,10 @@ class Gatherer:
         for index, request in enumerate(requests):
             record = [*finished, *unfinished][index] if index < len(finished) + len(unfinished) else None
             is_learned = index < len(finished)
+            is_file = not isinstance(request.source, Task)
+            if record and is_file and matching.is_named(request, record) and not (self.plan.add and is_learned):
+                reading = data_options(self.values_for(request, record)).saved()
+                matching.refuse_differences(self.folder, record.description["options"], reading, task=record.name)
             task = self.reopen(request, finished[index]) if is_learned else self.open(request, record)
             if task is None:
                 assert self.old and record

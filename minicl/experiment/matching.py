@@ -7,7 +7,7 @@ from typing import Any
 from ..checkpoint.folder import LOG, RunFolder
 from ..checkpoint.history import History
 from ..checkpoint.manifest import Manifest, TaskRecord
-from ..data.finding import SUFFIXES, TaskNotFound, match_name, match_whole_name
+from ..data.finding import SUFFIXES, TaskNotFound, match_name, match_whole_name, split_of, task_name
 from ..data.task import Task, fingerprint
 from ..messages import MiniclError, warn
 from ..methods.registry import OPTIONS
@@ -66,6 +66,8 @@ def refuse_other_task(folder: RunFolder, number: int, record: TaskRecord, task: 
 
 def stem_of(asked_as: str) -> str:
     path = Path(asked_as)
+    if path.suffix.lower() in SUFFIXES and split_of(path):
+        return task_name(path)
     return path.stem if path.suffix.lower() in SUFFIXES else path.name
 
 

@@ -36,6 +36,7 @@ class Plan(Options):
     name: str | None = option(None, str, "of the task that --add gives (default: its file's)", NOT_BLANK, local=True)
     forget: str | None = option(None, str, "remove this task from the run in --out", local=True)
     watch: str | list[str] | None = option(None, str, "tasks to score, and never learn", many=True, local=True)
+    keep_base: str | None = option(None, str, "routed_lora: prompts like these get no branch", local=True)
     preset: str | None = option(None, str, "a set of settings; explicit flags win", choices=tuple(PRESETS))
     out: str = option("ckpt", str, "the run's folder", local=True)
     score: str = option("all", str, "ends: the new task and the last row; full: unlearned ones too", choices=SCORING)
@@ -45,6 +46,7 @@ class Plan(Options):
     dry_run: bool = option(False, bool, "check everything, show what the model will see, write nothing", local=True)
     restart_task: bool = option(False, bool, "drop the unfinished task's steps; keep finished tasks", local=True)
     overwrite: bool = option(False, bool, "start again in a used --out", local=True)
+    amends: bool = option(False, bool, "the command names no task, and changes the run", local=True, hidden=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,7 +61,7 @@ class Plan(Options):
 
     @property
     def changes_a_run(self) -> bool:
-        return self.add is not None or self.forget is not None
+        return self.add is not None or self.forget is not None or self.amends
 
 
 OPTION_NAMES = [entry.name for cls in (Plan, Settings, Training, DataOptions) for entry in fields(cls)]

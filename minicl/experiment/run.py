@@ -50,7 +50,7 @@ class Run:
         self.dist.on_main(self.setup.lock)
         if self.plan.forget is not None:
             self.forget(self.plan.forget)
-        elif not self.setup.work:
+        elif not self.setup.work and not self.plan.amends:
             log.info(f"{self.folder.path} has already learned these tasks.")
         while self.setup.work:
             self.learn(self.setup.work.pop(0))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,10 @@ from ..checkpoint.folder import RunFolder
 from ..checkpoint.history import History
 from ..checkpoint.manifest import TaskRecord
 from ..data.loading import warn_about_overlap
-from ..data.task import Task
+from ..data.options import DataOptions
+from ..data.prompts import Recipe
+from ..data.task import Example, Task
+from ..data.unlabelled import read_unlabelled
 from ..engine.distributed import Distributed
 from ..engine.network import Network, open_model
 from ..learner import Learner
@@ -62,6 +66,8 @@ class Setup:
         self.learner = self.open_learner()
         self.work = self.prepare_work()
         self.record_run()
+        if self.plan.keep_base:
+            self.learner.keep_base(dist.on_main(self.read_kept))
 
     # The command
 
@@ -78,6 +84,8 @@ class Setup:
         values |= {key: os.fspath(value) for key, value in values.items() if isinstance(value, os.PathLike)}
         self.plan = Plan.among(values)
         self.folder = RunFolder(self.plan.out)
+        if self.plan.keep_base and not values.keys() & {"tasks", "order", "data", "overwrite"}:
+            self.plan = replace(self.plan, amends=self.folder.has_run)
         self.asked, self.watched = lists.get("tasks") or lists.get("add"), lists.get("watch", [])
 
     def choose_method(self, method: Any, values: dict[str, Any]) -> str | Method:
@@ -185,9 +193,8 @@ class Setup:
         settings = task_settings(vars(Settings.among(values)) | vars(Training.among(values)))
         progress = self.learner.history.manifest.progress
         if record and not self.plan.into:
-            reading = {} if isinstance(found.request.source, Task) else data_options(values).saved()
-            then = record.description["options"] | record.settings
-            matching.refuse_differences(self.folder, then, reading | settings, task=record.name)
+            if not (self.plan.add and found.is_learned):
+                matching.refuse_differences(self.folder, record.settings, settings, task=record.name)
         elif record and progress:
             matching.refuse_differences(self.folder, progress.stage.settings, settings, task=record.name)
         return settings
@@ -235,6 +242,20 @@ class Setup:
         pairs = encoder.encode(task.test, f"Task {task.name!r}, test", answers=False)
         encoder.check_context(max((len(pair.prompt) for pair in pairs), default=0) + settings["max_target_length"])
         return record
+
+    def read_kept(self) -> list[Example]:
+        """Whole prompts, so no template is added."""
+        path, recipe = (
+            Path(self.plan.keep_base or "").expanduser(),
+            Recipe("input", "", ("", "input", ""), ("instruction", "input")),
+        )
+        options = DataOptions(skip_incomplete=True, encoding=self.given.get("encoding"))
+        try:
+            return list(filter(None, read_unlabelled(path, recipe, options)[1]))
+        except MiniclError:
+            if "input_field" not in self.given:
+                raise
+        return list(filter(None, read_unlabelled(path, recipe, options, self.given["input_field"])[1]))
 
     def record_run(self) -> None:
         history = self.learner.history

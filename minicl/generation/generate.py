@@ -22,7 +22,6 @@ CPU_CACHE_BYTES = 1 << 30
 GREEDY = Decoding()
 
 
-@torch.no_grad()
 def generate(
     network: Network,
     pairs: Sequence[Pair],
@@ -31,7 +30,16 @@ def generate(
     encoder: Encoder | None = None,
 ) -> list[str]:
     """`encoder` is the one that made the pairs, if it is not the network's."""
-    encoder, prompts = encoder or network.encoder, [pair.prompt for pair in pairs]
+    encoder = encoder or network.encoder
+    return [encoder.decode(ids) for ids in generate_ids(network, pairs, task, decoding, encoder)]
+
+
+@torch.no_grad()
+def generate_ids(
+    network: Network, pairs: Sequence[Pair], task: int | None, decoding: Decoding, encoder: Encoder
+) -> list[list[int]]:
+    """Without the end token."""
+    prompts = [pair.prompt for pair in pairs]
     steps = decoding.max_new_tokens or encoder.settings.max_target_length
     encoder.check_context(max(map(len, prompts), default=0) + steps)
     decoding = replace(decoding, stop_ids=[*encoder.stop_ids, *as_list(decoding.stop_ids)])
@@ -42,14 +50,14 @@ def generate(
     mine = network.dist.share(sorted(range(len(prompts)), key=lambda index: len(prompts[index])))
     lengths = [decoding.num_beams * (len(prompts[index]) + steps) for index in mine]
     groups = group_by_length(lengths, cache_budget(network), decoding.batch_size or MOST_ROWS)
-    found: list[tuple[int, str]] = []
+    found: list[tuple[int, list[int]]] = []
     with progress(None, "generating", total=len(mine), delay=2) as bar:
         for group, is_real in network.in_step(groups, []):
             indices = [mine[place] for place in group]
             batch = [prompts[index] for index in indices] if is_real else [STAND_IN.prompt]
             batch_seeds = [seeds[index] for index in indices] if seeds and is_real else [0] * len(batch)
             answers = generate_batch(network, batch, batch_seeds, task, decoding, steps)
-            found += zip(indices, map(network.encoder.tokenizer.decode, answers))
+            found += zip(indices, answers)
             bar.update(len(indices))
     return network.in_order(found)
 

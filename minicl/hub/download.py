@@ -3,6 +3,7 @@
 import http.client
 import math
 import os
+import re
 import ssl
 import time
 import urllib.request
@@ -17,7 +18,7 @@ from ..messages import MiniclError, log, progress
 from ..utils.files import atomic
 
 RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0)  # seconds
-LONGEST_PAUSE = 60  # however long a server asks us to wait
+LONGEST_PAUSE = 300  # however long a server asks us to wait
 MAX_REDIRECTS = 10
 TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 REDIRECT_STATUSES = {301, 302, 303, 307, 308}
@@ -82,7 +83,7 @@ def receive(url: str, file: BinaryIO, token: str | None) -> None:
             if total is not None and file.tell() != total:
                 raise TransientFault(f"the connection closed after {file.tell():,} of {total:,} bytes")
 
-    retrying(url, attempt)
+    retrying(url, attempt, file.tell)
 
 
 def blocks(response: http.client.HTTPResponse) -> Iterator[bytes]:
@@ -91,12 +92,15 @@ def blocks(response: http.client.HTTPResponse) -> Iterator[bytes]:
             yield block
 
 
-def retrying(url: str, attempt: Callable[[], T]) -> T:
-    pauses = list(RETRY_PAUSES)
+def retrying(url: str, attempt: Callable[[], T], position: Callable[[], int] = lambda: 0) -> T:
+    """The count of tries starts again whenever `position` gets further than it has been."""
+    pauses, furthest = list(RETRY_PAUSES), 0
     while True:
         try:
             return attempt()
         except TransientFault as fault:
+            if position() > furthest:
+                pauses, furthest = list(RETRY_PAUSES), position()
             if not pauses:
                 raise MiniclError(
                     f"Cannot download {url} after {len(RETRY_PAUSES) + 1} tries: {fault}. "
@@ -129,13 +133,19 @@ def request(
         response.close()
         status = f"HTTP {response.status} {response.reason}".strip()
         if response.status in TRANSIENT_STATUSES:
-            raise TransientFault(status, response.headers.get("Retry-After", ""))
+            raise TransientFault(status, asked_pause(response.headers))
         if not redirected:
             error = StatusError(f"Cannot download {url}: {status}. Check the address, and that you have access.")
             error.status, error.headers = response.status, response.headers
             raise error
         location = urljoin(location, response.headers["Location"])
     raise MiniclError(f"Cannot download {url}: more than {MAX_REDIRECTS} redirects. Check the address and any proxy.")
+
+
+def asked_pause(headers: Message) -> str:
+    """In seconds. The hub gives it as the `t` of `RateLimit`."""
+    limit = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
+    return headers.get("Retry-After", str(int(limit[1]) + 1) if limit else "")
 
 
 def origin(url: str) -> tuple[str, str, int]:

@@ -18,9 +18,15 @@ from ..utils.files import PARTIAL_SUFFIX, atomic, read_json, sha256, write_file
 from .download import StatusError, download, request, retrying
 
 SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 REPO_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 COMMIT = re.compile(r"[0-9a-f]{40}")
+NO_CONFIG = "has no config.json. Give the folder that holds the model's own files."
+NOT_MODELS = {
+    "adapter_config.json": "is a PEFT adapter, not a model. Give its base model, or merge the two with peft first.",
+    "minicl.json": "is a minicl run, not a model. Teach it more with --out and --add, or use eval.py --merge.",
+}
 Check = Callable[[dict, str], None]
 
 
@@ -39,7 +45,8 @@ def resolve_model(
     folder = Path(os.path.expanduser(name))
     if name and os.path.isdir(folder):
         if not (folder / "config.json").is_file():
-            raise MiniclError(f"{folder} has no config.json. Give the folder that holds the model's own files.")
+            what = next((text for file, text in NOT_MODELS.items() if (folder / file).is_file()), NO_CONFIG)
+            raise MiniclError(f"{folder} {what}")
         if weights and (missing := [file.name for file in weight_files(folder) if not file.is_file()]):
             raise MiniclError(f"{folder} lacks {', '.join(missing)}, which {INDEX} lists. Copy the whole model again.")
         return folder
@@ -104,14 +111,20 @@ def cache_folder() -> Path:
     return expand(setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or home_folder() / "hub")
 
 
+def is_set(*names: str) -> bool:
+    return setting(*names).lower() in ("1", "true", "yes", "on")
+
+
 def is_offline() -> bool:
-    return setting("HF_HUB_OFFLINE").lower() in ("1", "true", "yes", "on")
+    return is_set("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
 
 
 def access_token() -> str | None:
+    if is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        return None
     with suppress(OSError, UnicodeError):
         file = expand(setting("HF_TOKEN_PATH") or home_folder() / "token")
-        return setting("HF_TOKEN") or file.read_text(encoding="utf-8").strip() or None
+        return setting("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN") or file.read_text(encoding="utf-8").strip() or None
     return None
 
 
@@ -136,7 +149,8 @@ class Repository:
     """One model in the cache. It stays at the commit of its first file, so that its files belong together."""
 
     def __init__(self, name: str, revision: str | None = None, check: Check = lambda config, name: None) -> None:
-        self.name, self.check = name, check
+        self.name, self.check, self.token = name, check, access_token()
+        self.refusal = ""  # what the hub said of the token
         self.endpoint = (setting("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self.root = cache_folder() / f"models--{name.replace('/', '--')}"
         ref = self.root / "refs" / "main"
@@ -148,12 +162,15 @@ class Repository:
         return self.root / "snapshots" / self.revision
 
     def complete(self, weights: bool) -> Path:
+        if not self.fetch("config.json") and self.fetch("adapter_config.json"):
+            raise MiniclError(f"{self.name} {NOT_MODELS['adapter_config.json']}")
         self.require("config.json")
         config = read_json(self.snapshot / "config.json")
         self.check(config, self.name)
         vocabularies = ("tokenizer.json", "spiece.model" if config.get("model_type") == "t5" else "tokenizer.model")
         has_tokenizer = self.has(vocabularies[1]) or (
-            self.has(vocabularies[0]) and b'"ByteLevel"' in (self.snapshot / vocabularies[0]).read_bytes()
+            self.has(vocabularies[0])
+            and (is_offline() or b'"ByteLevel"' in (self.snapshot / vocabularies[0]).read_bytes())
         )
         has_weights = self.has(WEIGHTS) or (
             self.has(INDEX) and all(file.is_file() for file in weight_files(self.snapshot))
@@ -161,7 +178,7 @@ class Repository:
         if has_tokenizer and (has_weights or not weights):
             return self.snapshot
         # Optional files come first: a run that stops half way must not leave a snapshot that looks complete.
-        for file in SETTINGS_FILES:
+        for file in (*SETTINGS_FILES, CHAT_TEMPLATE):
             if not is_offline():
                 self.fetch(file)
         if not has_tokenizer and not [file for file in vocabularies if self.fetch(file)]:
@@ -178,7 +195,7 @@ class Repository:
 
     def require(self, file: str) -> None:
         if not self.fetch(file):
-            raise MiniclError(f"{self.name} has no {file} at {self.endpoint}. Choose a complete T5 or LLaMA model.")
+            raise MiniclError(f"{self.name} has no {file} at {self.endpoint}. Choose a complete model.")
 
     def fetch(self, file: str) -> bool:
         """Brings `file` into the snapshot. False if the repository has no such file."""
@@ -200,10 +217,13 @@ class Repository:
             with locked(self.root.parent / ".locks" / self.root.name / f"{remote.etag}.lock"):
                 if not blob.is_file() or remote.size not in (None, blob.stat().st_size):
                     remove_abandoned_parts(blob)
-                    download(self.url(file), blob, token=access_token(), verify=remote.verify)
+                    download(self.url(file), blob, token=self.token, verify=remote.verify)
                 link(blob, self.snapshot / file)
         except StatusError as error:
             code = error.headers.get("X-Error-Code", "")
+            if error.status == 401 and self.token:  # a public model needs no token, and an expired one is refused
+                self.token, self.refusal = None, error.headers.get("X-Error-Message", "")
+                return self.fetch(file)
             if code == "EntryNotFound" and self.revision != "main":
                 write_file(self.root / ".no_exist" / self.revision / file, "")
             # A mirror's bare 404 is not recorded, as it may only mean "not here yet".
@@ -222,7 +242,7 @@ class Repository:
             hops.append(headers)
             return "X-Linked-Etag" not in headers
 
-        with retrying(url, lambda: request(url, access_token(), "HEAD", follow=follow)) as response:
+        with retrying(url, lambda: request(url, self.token, "HEAD", follow=follow)) as response:
             headers = response.headers
             size = headers.get("X-Linked-Size") or (headers.get("Content-Length", "") if response.status == 200 else "")
         etag = (headers.get("X-Linked-Etag") or headers.get("ETag", "")).removeprefix("W/").strip('"')
@@ -234,6 +254,8 @@ class Repository:
 
     def explain(self, error: StatusError, code: str) -> str:
         token = "check that HF_TOKEN is valid and has access" if access_token() else "set HF_TOKEN to your access token"
+        if said := self.refusal or error.headers.get("X-Error-Message"):
+            token += f" (the hub says: {said:.200})"
         if code == "GatedRepo":
             return f"{self.name} is gated. Accept its licence at {self.endpoint}/{self.name}, and {token}."
         if code == "RevisionNotFound" and self.revision != "main":
@@ -276,4 +298,7 @@ def link(blob: Path, entry: Path) -> None:
     except OSError:  # a file system without links, or a dead link in the way
         if not entry.is_file():
             with atomic(entry) as partial:
-                shutil.copyfile(blob, partial)
+                try:
+                    os.link(blob, partial)  # a second name for the same bytes
+                except OSError:
+                    shutil.move(blob, partial)

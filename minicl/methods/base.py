@@ -10,7 +10,7 @@ from ..adapters.batch import Batch
 from ..adapters.lora import LoRA
 from ..adapters.statistics import TaskData
 from ..messages import MiniclError
-from ..models.packing import Pair
+from ..models.packing import Pair, Sequences
 
 
 class Method(nn.Module):
@@ -63,6 +63,10 @@ class Method(nn.Module):
 
     def gates(self, features: Tensor, task: int | None) -> Tensor | None:
         """[examples, width] -> [examples, branches], or None for all ones. `task` is its index, where known."""
+        return None
+
+    def gates_from_tokens(self, prompts: Sequences, features: Tensor) -> Tensor | None:
+        """Stands for `gates` at test time where no task is named, for a method that needs the prompts' token ids."""
         return None
 
     def adapt_layer(self, name: str, x: Tensor, y: Tensor) -> Tensor:

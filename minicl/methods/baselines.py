@@ -53,7 +53,10 @@ class Separate(Method):
 
     def gates(self, features: Tensor, task: int | None) -> Tensor:
         chosen = self.choose(features) if task is None else features.new_full((len(features),), task)
-        return (chosen[:, None] == torch.arange(self.branch_count, device=features.device)).float()
+        return self.one_hot(chosen)
+
+    def one_hot(self, chosen: Tensor) -> Tensor:
+        return (chosen[:, None] == torch.arange(self.branch_count, device=chosen.device)).float()
 
     def forget(self, lora: LoRA, task: int) -> None:
         lora.remove_branch(task)

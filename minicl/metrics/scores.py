@@ -1,14 +1,14 @@
-"""Exact match and ROUGE-L, from 0 to 100, as the benchmarks define them."""
+"""Scores from 0 to 100. The benchmarks' own ignore punctuation; the strict ones keep labels and numbers apart."""
 
 import re
 import string
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
 
 from ..messages import MiniclError, warn
 from .stemmer import stem
 
-METRICS = ("exact_match", "rouge_l")
 MOST_LABELS = 20
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 ASCII_WORD = re.compile(r"[a-z0-9]+")
@@ -16,14 +16,55 @@ ASCII_WORD = re.compile(r"[a-z0-9]+")
 UNSPACED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
 
-def score(metric: str, prediction: str, references: Sequence[str]) -> float:
+NUMBER = re.compile(r"(?:(?<![\w.)])[-\u2212]\$?)?(?:\d+(?:[.,/:]\d+)*|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}\b)?")
+PLAIN_NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
+AS_LETTERS = str.maketrans({"-": "m", "\u2212": "m", ".": "p", ",": "c", "/": "o", ":": "t", "+": "", "$": ""})
+
+
+def score(metric: str, prediction: str, references: Sequence[str], strict: bool = False) -> float:
     """The best score of `prediction` against any of the references."""
     if metric not in METRICS:
         raise MiniclError(f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}.")
     if isinstance(references, str) or not references:
         raise MiniclError(f"The references must be a list of at least one text, not {references!r:.80}.")
-    compare = exact_match if metric == "exact_match" else rouge_l
-    return max(compare(prediction, reference) for reference in references)
+    return max(METRICS[metric][strict](prediction, reference) for reference in references)
+
+
+def plain(text: str) -> str:
+    """Without letter case, outer quotes and a sentence's last mark. Signs, as in -5 or C++, stay."""
+    text = " ".join(unicodedata.normalize("NFC", text).casefold().replace("\u2212", "-").split())
+    return text.rstrip(".!?,;: ").strip("\"'").rstrip(".!?,;: ") or text
+
+
+def strict_match(prediction: str, reference: str) -> float:
+    return 100.0 * (plain(prediction) == plain(reference))
+
+
+def strict_rouge_l(prediction: str, reference: str) -> float:
+    """A number is one word, with its sign and its point."""
+    if strict_match(prediction, reference):
+        return 100.0
+    texts = [NUMBER.sub(lambda found: found[0].translate(AS_LETTERS), text) for text in (prediction, reference)]
+    value = rouge_l(*texts)
+    # Single words that differ only in their signs, such as A+ and A-, are different labels.
+    return (
+        0.0 if len(reference.split()) == len(prediction.split()) == 1 and value == 100 and is_signed(*texts) else value
+    )
+
+
+def is_signed(*texts: str) -> bool:
+    return len({re.sub(r"\w", "", plain(text)) for text in texts}) > 1
+
+
+def number_in(text: str) -> Decimal | None:
+    """The one number in a text."""
+    found = [each.replace("\u2212", "-").replace("$", "") for each in NUMBER.findall(text)]
+    return Decimal(found[0].replace(",", "")) if len(found) == 1 and PLAIN_NUMBER.fullmatch(found[0]) else None
+
+
+def same_number(prediction: str, reference: str) -> float:
+    expected = number_in(reference)
+    return strict_match(prediction, reference) if expected is None else 100.0 * (number_in(prediction) == expected)
 
 
 def normalize(text: str) -> str:
@@ -76,6 +117,14 @@ def longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> i
         for index, other in enumerate(second):
             lengths.append(previous[index] + 1 if word == other else max(previous[index + 1], lengths[-1]))
     return lengths[-1]
+
+
+# Each metric as the benchmarks define it, and strictly.
+METRICS: dict[str, tuple[Callable[[str, str], float], Callable[[str, str], float]]] = {
+    "exact_match": (exact_match, strict_match),
+    "rouge_l": (rouge_l, strict_rouge_l),
+    "number": (same_number, same_number),
+}
 
 
 def warn_about_labels(metric: str, answers: Iterable[str], task_name: str) -> None:

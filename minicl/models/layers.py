@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from . import kernels
 from .cache import Cache
-from .packing import Routing, Sequences
+from .nf4 import NF4Product
+from .packing import Routing, Sequences, Tree
 from .products import linear
 
 
@@ -29,9 +30,14 @@ class Linear(Layer):
         self.in_features, self.out_features = in_features, out_features
         self.weight = placeholder(out_features, in_features)
         self.bias = placeholder(out_features) if bias else None
+        self.absmax: nn.Parameter | None = None  # with it, `weight` holds NF4 codes
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        y = linear(x.to(self.compute_dtype), self.weight.to(self.compute_dtype))
+        x = x.to(self.compute_dtype)
+        if self.absmax is None:
+            y = linear(x, self.weight.to(self.compute_dtype))
+        else:
+            y = NF4Product.apply(x, self.weight, self.absmax, (self.out_features, self.in_features))
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
@@ -108,6 +114,10 @@ class Backbone(nn.Module):
 
         With `all_tokens`, every projection sees every token of every example.
         """
+        raise NotImplementedError
+
+    def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
+        """The state at each node of a tree of answers, after each prompt, which runs once: [prompts, nodes, width]."""
         raise NotImplementedError
 
     def split_prompt(self, prompt: list[int]) -> tuple[list[int], list[int]]:

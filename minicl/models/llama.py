@@ -1,7 +1,7 @@
-"""LLaMA 1, 2 and 3."""
+"""LLaMA 1, 2 and 3, and the families that differ little from it: Mistral, Qwen2 and Qwen3."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,22 +11,53 @@ from torch import Tensor, nn
 
 from ..messages import MiniclError
 from .cache import Cache
-from .kernels import attend, causal_bias, padding_bias
+from .config import Config
 from .layers import Backbone, Embedding, Linear, RMSNorm
-from .packing import Packed, Routing, Sequences, shared_prefix
+from .layouts import Layout, Rows, Step, TreeRows
+from .packing import Packed, Routing, Sequences, Tree, shared_prefix
 
 
-def rope_frequencies(config: dict[str, Any], head_size: int) -> tuple[Tensor, int]:
+@dataclass(kw_only=True)
+class LLaMAConfig(Config):
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int = 0  # 0: one for each head
+    head_dim: int = 0  # 0: the width, shared out
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_dropout: float = 0.0
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    max_position_embeddings: int = 2048
+    rope_theta: float = 10000.0
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None
+    partial_rotary_factor: float = 1
+    rope_interleaved: bool = False
+    # What sets the families apart. No file has these keys.
+    qkv_bias: bool = False
+    head_norms: bool = False
+    windows: list[int | None] | None = None  # for each layer, how many tokens one attends to, itself included
+
+    def __post_init__(self) -> None:
+        if self.hidden_act != "silu":
+            raise MiniclError(f"The activation {self.hidden_act!r} is not supported, only silu.")
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+
+
+def rope_frequencies(config: LLaMAConfig) -> tuple[Tensor, int]:
     """The angle per position of each pair of channels, and the context length."""
-    rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+    rope = {**(config.rope_parameters or {}), **(config.rope_scaling or {})}
     kind = rope.get("rope_type", rope.get("type", "default"))
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+    if rope.get("partial_rotary_factor", config.partial_rotary_factor) not in (None, 1):
         raise MiniclError("RoPE with partial_rotary_factor is not supported.")
-    if config.get("rope_interleaved"):
+    if config.rope_interleaved:
         raise MiniclError("RoPE with rope_interleaved is not supported.")
-    theta = rope.get("rope_theta", config.get("rope_theta", 10000.0))
-    frequencies = 1.0 / theta ** (torch.arange(0, head_size, 2).float() / head_size)
-    context = config.get("max_position_embeddings", 2048)
+    theta, context = rope.get("rope_theta", config.rope_theta), config.max_position_embeddings
+    frequencies = 1.0 / theta ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
     if kind == "default":
         return frequencies, context
     if kind == "linear":
@@ -39,56 +70,63 @@ def rope_frequencies(config: dict[str, Any], head_size: int) -> tuple[Tensor, in
 
 
 @dataclass
-class Context:
-    """What the blocks know of their tokens."""
-
-    routing: Routing
+class Rotation:
     cos: Tensor  # [tokens, 1, head size]
     sin: Tensor  # the same, with its first half negated
-    mix: Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]  # attention over [tokens, heads, size]
 
-    def rotate(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
 
 
-class Block(nn.Module):
-    def __init__(self, config: dict[str, Any], heads: int, key_heads: int, head_size: int) -> None:
+class Attention(nn.Module):
+    def __init__(self, config: LLaMAConfig, window: int | None) -> None:
         super().__init__()
-        self.head_size = head_size
-        width, inner, eps = config["hidden_size"], config["intermediate_size"], config.get("rms_norm_eps", 1e-6)
-        bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
-        self.input_layernorm, self.post_attention_layernorm = RMSNorm(width, eps), RMSNorm(width, eps)
-        self.self_attn = nn.ModuleDict(
-            {
-                "q_proj": Linear(width, heads * head_size, bias),
-                "k_proj": Linear(width, key_heads * head_size, bias),
-                "v_proj": Linear(width, key_heads * head_size, bias),
-                "o_proj": Linear(heads * head_size, width, bias),
-            }
-        )
-        self.mlp = nn.ModuleDict(
-            {
-                "gate_proj": Linear(width, inner, mlp_bias),
-                "up_proj": Linear(width, inner, mlp_bias),
-                "down_proj": Linear(inner, width, mlp_bias),
-            }
-        )
+        width, size, bias = config.hidden_size, config.head_dim, config.attention_bias or config.qkv_bias
+        self.head_size, self.window = size, window
+        self.q_proj = Linear(width, config.num_attention_heads * size, bias)
+        self.k_proj = Linear(width, config.num_key_value_heads * size, bias)
+        self.v_proj = Linear(width, config.num_key_value_heads * size, bias)
+        self.o_proj = Linear(config.num_attention_heads * size, width, config.attention_bias)
+        self.q_norm = RMSNorm(size, config.rms_norm_eps) if config.head_norms else None
+        self.k_norm = RMSNorm(size, config.rms_norm_eps) if config.head_norms else None
 
-    def forward(self, x: Tensor, context: Context, wanted: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, routing: Routing, rotate: Rotation, layout: Layout) -> Tensor:
+        """[tokens, width] -> [tokens, heads * size]. The block applies `o_proj`, perhaps to fewer tokens."""
+        q = self.q_proj(x, routing).unflatten(1, (-1, self.head_size))  # [tokens, heads, size]
+        k = self.k_proj(x, routing).unflatten(1, (-1, self.head_size))
+        v = self.v_proj(x, routing).unflatten(1, (-1, self.head_size))
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q.float()), self.k_norm(k.float())
+        return layout.attend(self, rotate(q), rotate(k), v, self.window)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: LLaMAConfig) -> None:
+        super().__init__()
+        self.gate_proj = Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.up_proj = Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
+
+    def forward(self, x: Tensor, routing: Routing) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x, routing)) * self.up_proj(x, routing), routing)
+
+
+class Block(nn.Module):
+    def __init__(self, config: LLaMAConfig, window: int | None) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config, window)
+        self.mlp = FeedForward(config)
+
+    def forward(self, x: Tensor, routing: Routing, rotate: Rotation, layout: Layout, wanted: Tensor | None) -> Tensor:
         """x: [tokens, width]. With `wanted`, only those tokens go on after attention."""
-        routing, normed = context.routing, self.input_layernorm(x)
-        q, k, v = (
-            self.self_attn[name](normed, routing).unflatten(1, (-1, self.head_size))
-            for name in ("q_proj", "k_proj", "v_proj")
-        )
-        mixed = context.mix(self, context.rotate(q), context.rotate(k), v)
+        mixed = self.self_attn(self.input_layernorm(x), routing, rotate, layout)
         if wanted is not None:
             gates = None if routing.gates is None else routing.gates[wanted]
             x, mixed, routing = x[wanted], mixed[wanted], Routing(routing.owner[wanted], gates)
-        x = x + self.self_attn["o_proj"](mixed, routing)
-        normed = self.post_attention_layernorm(x)
-        inner = F.silu(self.mlp["gate_proj"](normed, routing)) * self.mlp["up_proj"](normed, routing)
-        return x + self.mlp["down_proj"](inner, routing)
+        x = x + self.self_attn.o_proj(mixed, routing)
+        return x + self.mlp(self.post_attention_layernorm(x), routing)
 
 
 class LLaMA(Backbone):
@@ -97,35 +135,34 @@ class LLaMA(Backbone):
     leftovers = r".*\.rotary_emb\.inv_freq"
     query_and_value = ("q_proj", "v_proj")
 
-    def __init__(self, config: dict[str, Any], has_own_head: bool) -> None:
+    def __init__(self, values: dict[str, Any], has_own_head: bool) -> None:
         super().__init__()
-        if config.get("hidden_act", "silu") != "silu":
-            raise MiniclError(f"The activation {config['hidden_act']!r} is not supported, only silu.")
-        self.width, self.dropout = config["hidden_size"], config.get("attention_dropout", 0.0)
-        heads, depth = config["num_attention_heads"], config["num_hidden_layers"]
-        self.key_heads = config.get("num_key_value_heads") or heads
-        head_size = config.get("head_dim") or self.width // heads
-        self.scale = head_size**-0.5
-        self.frequencies, self.context_length = rope_frequencies(config, head_size)
-        self.cached_per_token = 2 * depth * self.key_heads * head_size
+        config = LLaMAConfig.of(values | self.differences(values))
+        self.width, self.dropout = config.hidden_size, config.attention_dropout
+        self.frequencies, self.context_length = rope_frequencies(config)
+        self.cached_per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        windows = config.windows or [None] * config.num_hidden_layers
         self.model: Any = nn.Module()
-        self.model.embed_tokens = Embedding(config["vocab_size"], self.width)
-        self.model.layers = nn.ModuleList(Block(config, heads, self.key_heads, head_size) for _ in range(depth))
-        self.model.norm = RMSNorm(self.width, config.get("rms_norm_eps", 1e-6))
-        self.lm_head = Embedding(config["vocab_size"], self.width) if has_own_head else None
+        self.model.embed_tokens = Embedding(config.vocab_size, self.width)
+        self.model.layers = nn.ModuleList(Block(config, window) for window in windows)
+        self.model.norm = RMSNorm(self.width, config.rms_norm_eps)
+        self.lm_head = Embedding(config.vocab_size, self.width) if has_own_head else None
+
+    def differences(self, values: dict[str, Any]) -> dict[str, Any]:
+        """From LLaMA, as fields of `LLaMAConfig`."""
+        return {}
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.layers
 
-    def _run(
-        self, ids: Tensor, positions: Tensor, routing: Routing, mix: Callable[..., Tensor], wanted: Tensor | None
-    ) -> Tensor:
+    def _run(self, ids: Tensor, positions: Tensor, routing: Routing, layout: Layout, wanted: Tensor | None) -> Tensor:
         angles = positions[:, None, None] * self.frequencies.to(self.device)
         cos, sin = (part.to(self.embedding.compute_dtype) for part in (angles.cos(), angles.sin()))
-        context = Context(routing, torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), mix)
+        rotate = Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
         x = self.embedding(ids)
         for block in self.model.layers:
-            x = self.run_block(block, x, context, wanted if block is self.model.layers[-1] else None)
+            # Nothing reads the last block's other tokens.
+            x = self.run_block(block, x, routing, rotate, layout, wanted if block is self.model.layers[-1] else None)
         return self.model.norm(x)
 
     def _read(
@@ -135,7 +172,7 @@ class LLaMA(Backbone):
         shared: int,
         gates: Tensor | None,
         all_tokens: bool = False,
-        remember: Callable[[nn.Module, Tensor, Tensor], None] | None = None,
+        store: tuple[Cache, slice] | None = None,
     ) -> Tensor:
         """The states of each sequence from its `first_wanted` on. The `shared` leading tokens run once for all."""
         own = Packed([sequence[shared:] for sequence in sequences], self.device)
@@ -145,27 +182,10 @@ class LLaMA(Backbone):
         routing = Routing.of(F.pad(own.owner, (shared, 0)), gates)
         is_wanted = own.positions + shared >= torch.tensor(first_wanted, device=self.device)[own.owner]
         wanted = is_wanted.nonzero().squeeze(1) + shared
-        rate = self.dropout_rate
-        # Padding follows the real tokens, so being causal hides it.
-        bias = causal_bias(own.width, shared + own.width, self.device).to(self.embedding.compute_dtype)
-
-        def mix(block: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            if shared:
-                (first_q, q), (first_k, k), (first_v, v) = (x.split([shared, len(x) - shared]) for x in (q, k, v))
-                first_q, first_k, first_v = (x.transpose(0, 1)[None] for x in (first_q, first_k, first_v))
-                first = attend(first_q, first_k, first_v, None, self.scale, causal=True)[0].transpose(0, 1).flatten(1)
-                k = torch.cat([first_k.expand(own.rows, -1, -1, -1), own.pad(k)], 2)
-                v = torch.cat([first_v.expand(own.rows, -1, -1, -1), own.pad(v)], 2)
-            else:
-                k, v = own.pad(k), own.pad(v)
-            if remember is not None:
-                remember(block, k, v)
-            mixed = own.unpad(attend(own.pad(q), k, v, bias if shared else None, self.scale, rate, causal=not shared))
-            return torch.cat([first, mixed]) if shared else mixed
-
-        if not all_tokens:
-            return self._run(ids, positions, routing, mix, wanted)
-        return self._run(ids, positions, routing, mix, None)[wanted]
+        layout = Rows(own, shared, self.dropout_rate, store)
+        if all_tokens:
+            return self._run(ids, positions, routing, layout, None)[wanted]
+        return self._run(ids, positions, routing, layout, wanted)
 
     def shareable(self, prompts: Sequences, gates: Tensor | None) -> int:
         # Equal tokens have equal states only under equal gates and without dropout.
@@ -180,23 +200,52 @@ class LLaMA(Backbone):
         shared = self.shareable(prompts, gates) if not all_tokens else 0
         return self._read(sequences, [len(prompt) - 1 for prompt in prompts], shared, gates, all_tokens)
 
+    def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
+        contexts = [list(prompt[:-1]) for prompt in prompts]
+        cache = Cache(list(map(len, contexts)), 0, self.device)
+        self.prefill(contexts, gates, cache, slice(None))
+        tokens = Packed([[prompt[-1], *tree.tokens] for prompt in prompts], self.device)
+        positions = cache.lengths[:, None] + tree.depths  # [prompts, nodes]
+        layout = TreeRows(tokens, cache, positions, tree.sees)
+        states = self._run(tokens.ids, positions.flatten(), Routing.of(tokens.owner, gates), layout, None)
+        return states.unflatten(0, (len(prompts), -1))
+
     def split_prompt(self, prompt: list[int]) -> tuple[list[int], list[int]]:
         return prompt[:-1], prompt
 
     def prefill(self, prompts: Sequences, gates: Tensor | None, cache: Cache, rows: slice) -> None:
-        def remember(block: nn.Module, k: Tensor, v: Tensor) -> None:
-            cache.fill(block, rows, k, v, will_grow=True)
-
         prompts = [prompt or [0] for prompt in prompts]  # the cache masks the stand-in of an empty one
-        self._read(prompts, list(map(len, prompts)), self.shareable(prompts, gates), gates, remember=remember)
+        self._read(prompts, list(map(len, prompts)), self.shareable(prompts, gates), gates, store=(cache, rows))
 
     def step(self, tokens: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
-        bias = padding_bias(cache.real_columns(cache.steps + 1), self.embedding.compute_dtype)
-
-        def mix(block: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            k, v = cache.append(block, k[:, :, None], v[:, :, None])
-            # Heads that share a key head act as its several queries, so the cache is read once.
-            return attend(q.unflatten(1, (self.key_heads, -1)), k, v, bias, self.scale).flatten(1)
-
         routing = Routing(torch.arange(len(tokens), device=self.device), gates)
-        return self._run(tokens, cache.lengths + cache.steps, routing, mix, None)
+        return self._run(tokens, cache.lengths + cache.steps, routing, Step(cache), None)
+
+
+class Mistral(LLaMA):
+    """A window in every layer."""
+
+    def differences(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {"windows": [values.get("sliding_window", 4096)] * values["num_hidden_layers"]}
+
+
+class Qwen2(LLaMA):
+    """Biases on q, k and v, and perhaps windows in the later layers."""
+
+    def differences(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {"qkv_bias": True, "attention_bias": False, "windows": qwen_windows(values)}
+
+
+class Qwen3(LLaMA):
+    """A norm over each head of q and k."""
+
+    def differences(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {"head_norms": True, "head_dim": values.get("head_dim", 128), "windows": qwen_windows(values)}
+
+
+def qwen_windows(values: dict[str, Any]) -> list[int | None]:
+    window = values.get("sliding_window", 4096) if values.get("use_sliding_window") else None
+    if kinds := values.get("layer_types"):
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+    first = values.get("max_window_layers", 28)
+    return [window if layer >= first else None for layer in range(values["num_hidden_layers"])]

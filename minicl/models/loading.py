@@ -8,12 +8,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from ..hub import weight_files
 from ..messages import MiniclError, warn
 from ..utils.files import read_json, sha256
 from ..utils.seeds import derive_seed
-from .layers import Backbone, Embedding, Layer
-from .llama import LLaMA
-from .t5 import T5
+from .layers import Backbone, Embedding, Layer, Linear
+from .nf4 import quantize as to_nf4
+from .registry import ARCHITECTURES
 
 HEAD = "lm_head.weight"
 SMALL_FILES = ("config.json", "spiece.model", "tokenizer.model", "tokenizer.json")
@@ -25,8 +26,8 @@ RATE_KEY = re.compile(r"dropout_rate|attention_dropout|layer_norm_epsilon|rms_no
 
 def check_architecture(config: dict[str, Any], source: str) -> None:
     kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in ("t5", "llama"):
-        raise MiniclError(f"{source} has model_type {kind!r}, which is not supported. Choose a 't5' or 'llama' model.")
+    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+        raise MiniclError(f"{source} has model_type {kind!r}, which is not supported, only {', '.join(ARCHITECTURES)}.")
     if (quantization := config.get("quantization_config")) is not None:
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise MiniclError(
@@ -38,28 +39,33 @@ def check_architecture(config: dict[str, Any], source: str) -> None:
 def read_config(folder: Path) -> dict[str, Any]:
     """Refuses whatever can be refused without the weights."""
     path = folder / "config.json"
-    config = {key: value for key, value in read_json(path).items() if value is not None}
+    # A null is as good as absent, except that it switches a window off.
+    config = {key: value for key, value in read_json(path).items() if value is not None or key == "sliding_window"}
     for key, value in config.items():
         is_wrong_size = SIZE_KEY.fullmatch(key) and not (type(value) is int and value > 0)
         if is_wrong_size or (RATE_KEY.fullmatch(key) and not (type(value) in (int, float) and value >= 0)):
             raise MiniclError(f"{path} gives {key} as {value!r}, which is not a valid number for it.")
     check_architecture(config, str(folder))
-    return config
+    return {"tie_word_embeddings": ARCHITECTURES[config["model_type"]].is_encoder_decoder} | config
+
+
+def empty_backbone(folder: Path, config: dict[str, Any], has_own_head: bool) -> Backbone:
+    try:
+        return ARCHITECTURES[config["model_type"]](config, has_own_head)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise MiniclError(f"{folder / 'config.json'} lacks a setting or has a wrong one: {error}.") from error
+
+
+def check_config(folder: Path) -> None:
+    empty_backbone(folder, read_config(folder), has_own_head=False)
 
 
 class ModelFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = read_config(folder)
-        self.is_encoder_decoder = self.config["model_type"] == "t5"
-        self.config.setdefault("tie_word_embeddings", self.is_encoder_decoder)
-        index = folder / "model.safetensors.index.json"
-        if (folder / "model.safetensors").exists():
-            self.paths = [folder / "model.safetensors"]
-        elif index.exists():
-            self.paths = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
-        else:
-            raise MiniclError(f"{folder} has no model.safetensors. Save the model in the safetensors format.")
+        self.is_encoder_decoder = ARCHITECTURES[self.config["model_type"]].is_encoder_decoder
+        self.paths = weight_files(folder)
         self.handles = {path: self._open(path) for path in self.paths}
         self.path_of = {name: path for path, handle in self.handles.items() for name in list(handle.keys())}
 
@@ -84,11 +90,11 @@ class ModelFiles:
             raise MiniclError(f"The tensor {name} is missing from {self.folder}. Its files do not match config.json.")
         return self.handles[self.path_of[name]].get_tensor(name)
 
-    def read(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def read(self, name: str, dtype: torch.dtype, device: torch.device, will_be_dropped: bool = False) -> Tensor:
         tensor = self.mapped(name)
         if tensor.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
             raise MiniclError(f"The tensor {name} in {self.folder} is {tensor.dtype}: quantised models are refused.")
-        if (tensor.dtype, tensor.device) == (dtype, device):
+        if (tensor.dtype, tensor.device) == (dtype, device) and not will_be_dropped:
             return tensor
         # A mapping of its own is released after the copy, so the model is never in memory twice.
         return self._open(self.path_of[name]).get_tensor(name).to(device, dtype)
@@ -106,16 +112,13 @@ def load_backbone(
     files: ModelFiles, dtype: torch.dtype, device: torch.device, trainable: bool = False, quantize: str | None = None
 ) -> Backbone:
     """Computes in `dtype`, except where that overflows. Trainable weights are stored in fp32."""
-    kind = T5 if files.is_encoder_decoder else LLaMA
+    kind = ARCHITECTURES[files.config["model_type"]]
     is_tied = files.config["tie_word_embeddings"]
     # Tied tensors are saved under any one of their names, or under several.
     aliases = [name for name in (*kind.embedding_names, *[HEAD] * is_tied) if name in files.path_of]
     embedding = aliases[0] if aliases else kind.embedding_names[0]
     has_own_head = not is_tied or (HEAD in aliases[1:] and not torch.equal(files.mapped(HEAD), files.mapped(embedding)))
-    try:
-        backbone = kind(files.config, has_own_head)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise MiniclError(f"{files.folder / 'config.json'} lacks a setting or has a wrong one: {error}.") from error
+    backbone = empty_backbone(files.folder, files.config, has_own_head)
 
     expected = dict(backbone.named_parameters())
     for name in files.path_of:
@@ -127,12 +130,17 @@ def load_backbone(
         layer.compute_dtype = torch.float32 if layer.overflows_fp16 and dtype == torch.float16 else dtype
         for name, blank in list(layer.named_parameters(prefix)):
             stored_as = embedding if name == kind.embedding_names[0] else name
-            tensor = files.read(stored_as, torch.float32 if trainable else layer.compute_dtype, device)
+            is_quantized = bool(quantize) and isinstance(layer, Linear) and name.endswith(".weight")
+            stored_dtype = torch.float32 if trainable or is_quantized else layer.compute_dtype
+            tensor = files.read(stored_as, stored_dtype, device, will_be_dropped=is_quantized)
             if tensor.shape != blank.shape:
                 raise MiniclError(
                     f"The tensor {stored_as} in {files.folder} has shape {list(tensor.shape)}, "
                     f"but config.json asks for {list(blank.shape)}."
                 )
+            if is_quantized:
+                tensor, absmax = to_nf4(tensor)
+                layer.absmax = nn.Parameter(absmax, requires_grad=False)
             setattr(layer, name.rpartition(".")[2], nn.Parameter(tensor.clone() if trainable else tensor, trainable))
     backbone.stop_ids = files.stop_ids()
     return backbone.eval()

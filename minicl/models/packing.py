@@ -58,6 +58,28 @@ class Packed:
         return x if self.is_full else x.index_select(0, self.cell_of_token)
 
 
+class Tree:
+    """Answers with their common starts merged. Node 0 is the prompt's end, and each other node is a token."""
+
+    def __init__(self, answers: Sequences, device: torch.device) -> None:
+        nodes: dict[tuple[int, ...], int] = {(): 0}
+        edges: dict[tuple[int, int], int] = {}  # (node, the token after it) -> its number
+        paths = []
+        for answer in map(tuple, answers):
+            starts = [nodes.setdefault(answer[:place], len(nodes)) for place in range(len(answer))]
+            paths.append([edges.setdefault(edge, len(edges)) for edge in zip(starts, answer)])
+        self.tokens = [start[-1] for start in nodes if start]  # of the nodes after the first
+        self.depths = torch.tensor([len(start) for start in nodes], device=device)
+        self.edge_nodes, self.edge_tokens = torch.tensor(list(edges), device=device).T
+        self.sees = torch.zeros(len(nodes), len(nodes), dtype=torch.bool)  # itself and its ancestors
+        for start, node in nodes.items():
+            self.sees[node, [nodes[start[:place]] for place in range(len(start) + 1)]] = True
+        self.paths = torch.zeros(len(edges), len(paths))  # [edges, answers]
+        for number, path in enumerate(paths):
+            self.paths[path, number] = 1
+        self.sees, self.paths = self.sees.to(device), self.paths.to(device)
+
+
 def shared_prefix(sequences: Sequences) -> int:
     """How many leading tokens all have in common, leaving each at least one of its own."""
     first, last = min(sequences), max(sequences)  # type: ignore[type-var]

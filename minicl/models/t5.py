@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from ..messages import MiniclError
 from .cache import Cache
+from .config import Config
 from .kernels import attend, causal_bias, dropout, padding_bias
 from .layers import Backbone, Embedding, Linear, RMSNorm
-from .packing import Packed, Routing, Sequences
+from .packing import Packed, Routing, Sequences, Tree
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -22,6 +23,38 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
 }
+
+
+@dataclass(kw_only=True)
+class T5Config(Config):
+    d_model: int
+    d_kv: int
+    d_ff: int
+    num_heads: int
+    num_layers: int
+    num_decoder_layers: int = 0  # 0: as the encoder
+    feed_forward_proj: str = "relu"
+    dense_act_fn: str = ""  # this and the next follow from `feed_forward_proj`, unless the file says otherwise
+    is_gated_act: bool | None = None
+    relative_attention_num_buckets: int = 32
+    relative_attention_max_distance: int = 128
+    layer_norm_epsilon: float = 1e-6
+    dropout_rate: float = 0.1
+    n_positions: int = 512
+    decoder_start_token_id: int = 0
+    tie_word_embeddings: bool = True
+    scale_decoder_outputs: bool | None = None
+
+    def __post_init__(self) -> None:
+        kind = self.feed_forward_proj
+        self.num_decoder_layers = self.num_decoder_layers or self.num_layers
+        self.dense_act_fn = self.dense_act_fn or ("gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
+        if self.dense_act_fn not in ACTIVATIONS:
+            raise MiniclError(f"The activation {self.dense_act_fn!r} is not supported, only {', '.join(ACTIVATIONS)}.")
+        if self.is_gated_act is None:
+            self.is_gated_act = kind.startswith("gated-")
+        if self.scale_decoder_outputs is None:
+            self.scale_decoder_outputs = self.tie_word_embeddings
 
 
 @dataclass
@@ -41,10 +74,10 @@ class Side:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: T5Config) -> None:
         super().__init__()
-        self.heads = config["num_heads"]
-        width, inner = config["d_model"], self.heads * config["d_kv"]
+        self.heads = config.num_heads
+        width, inner = config.d_model, self.heads * config.d_kv
         self.q, self.k, self.v = (Linear(width, inner) for _ in range(3))
         self.o = Linear(inner, width)
         self.o.overflows_fp16 = True
@@ -61,14 +94,10 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: T5Config) -> None:
         super().__init__()
-        kind = config.get("feed_forward_proj", "relu")
-        name = config.get("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
-        if name not in ACTIVATIONS:
-            raise MiniclError(f"The activation {name!r} is not supported, only {', '.join(ACTIVATIONS)}.")
-        self.activation, self.is_gated = ACTIVATIONS[name], kind.startswith("gated-")
-        width, inner = config["d_model"], config["d_ff"]
+        self.activation, self.is_gated = ACTIVATIONS[config.dense_act_fn], config.is_gated_act
+        width, inner = config.d_model, config.d_ff
         if self.is_gated:
             self.wi_0, self.wi_1 = Linear(width, inner), Linear(width, inner)
         else:
@@ -86,7 +115,7 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: dict[str, Any], is_decoder: bool) -> None:
+    def __init__(self, config: T5Config, is_decoder: bool) -> None:
         super().__init__()
         parts: dict[str, nn.Module] = {"SelfAttention": Attention(config)}
         if is_decoder:
@@ -118,18 +147,18 @@ class Block(nn.Module):
         cache.fill(attention, rows, k, v, will_grow=False)
 
 
-def make_norm(config: dict[str, Any]) -> RMSNorm:
-    return RMSNorm(config["d_model"], config.get("layer_norm_epsilon", 1e-6))
+def make_norm(config: T5Config) -> RMSNorm:
+    return RMSNorm(config.d_model, config.layer_norm_epsilon)
 
 
 class Stack(nn.Module):
-    def __init__(self, config: dict[str, Any], depth: int, is_decoder: bool) -> None:
+    def __init__(self, config: T5Config, depth: int, is_decoder: bool) -> None:
         super().__init__()
         self.is_decoder = is_decoder
-        self.buckets = config.get("relative_attention_num_buckets", 32)
-        self.max_distance = config.get("relative_attention_max_distance", 128)
+        self.buckets = config.relative_attention_num_buckets
+        self.max_distance = config.relative_attention_max_distance
         self.block: Any = nn.ModuleList(Block(config, is_decoder) for _ in range(depth))
-        self.first_attention.relative_attention_bias = Embedding(self.buckets, config["num_heads"])
+        self.first_attention.relative_attention_bias = Embedding(self.buckets, config.num_heads)
         self.final_layer_norm = make_norm(config)
 
     @property
@@ -158,19 +187,17 @@ class T5(Backbone):
     leftovers = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
     query_and_value = ("q", "v")
 
-    def __init__(self, config: dict[str, Any], has_own_head: bool) -> None:
+    def __init__(self, values: dict[str, Any], has_own_head: bool) -> None:
         super().__init__()
-        self.width, self.dropout = config["d_model"], config.get("dropout_rate", 0.1)
-        self.context_length = config.get("n_positions", 512)
-        self.start_id = config.get("decoder_start_token_id") or 0
-        decoder_depth = config.get("num_decoder_layers") or config["num_layers"]
-        self.cached_per_token = 2 * decoder_depth * config["num_heads"] * config["d_kv"]
-        is_scaled = config.get("scale_decoder_outputs", config["tie_word_embeddings"])
-        self.output_scale = self.width**-0.5 if is_scaled else 1.0
-        self.shared = Embedding(config["vocab_size"], self.width)
-        self.encoder = Stack(config, config["num_layers"], is_decoder=False)
-        self.decoder = Stack(config, decoder_depth, is_decoder=True)
-        self.lm_head = Embedding(config["vocab_size"], self.width) if has_own_head else None
+        config = T5Config.of(values)
+        self.width, self.dropout = config.d_model, config.dropout_rate
+        self.context_length, self.start_id = config.n_positions, config.decoder_start_token_id
+        self.cached_per_token = 2 * config.num_decoder_layers * config.num_heads * config.d_kv
+        self.output_scale = self.width**-0.5 if config.scale_decoder_outputs else 1.0  # a tied head expects it
+        self.shared = Embedding(config.vocab_size, self.width)
+        self.encoder = Stack(config, config.num_layers, is_decoder=False)
+        self.decoder = Stack(config, config.num_decoder_layers, is_decoder=True)
+        self.lm_head = Embedding(config.vocab_size, self.width) if has_own_head else None
 
     def blocks(self) -> Iterable[nn.Module]:
         return [*self.encoder.block, *self.decoder.block]
@@ -195,6 +222,15 @@ class T5(Backbone):
         bias = self.decoder.position_bias(tokens.width, tokens.width)  # being causal, it hides the padding too
         side = Side(tokens, Routing.of(tokens.owner, gates), bias, self.dropout_rate)
         return self._run(self.decoder, tokens.ids, side, encoded, source, None) * self.output_scale
+
+    def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
+        encoded, source = self._encode(prompts, gates)
+        tokens = Packed([[self.start_id, *tree.tokens]] * len(prompts), self.device)
+        depth = int(tree.depths.max()) + 1
+        bias = self.decoder.position_bias(depth, depth)[:, :, tree.depths[:, None], tree.depths]
+        side = Side(tokens, Routing.of(tokens.owner, gates), bias.masked_fill(~tree.sees, -torch.inf))
+        states = self._run(self.decoder, tokens.ids, side, encoded, source, None) * self.output_scale
+        return states.unflatten(0, (len(prompts), -1))
 
     def split_prompt(self, prompt: list[int]) -> tuple[list[int], list[int]]:
         return prompt, [self.start_id]

@@ -10,6 +10,8 @@ from ..messages import MiniclError
 from ..utils.files import read_json
 from .unicode import WHITE_SPACE
 
+SHIELD = "\U0010fffe"  # a code point that Unicode keeps for a program's own use
+
 
 class AddedToken(NamedTuple):
     id: int
@@ -54,13 +56,42 @@ class Tokenizer(ABC):
             ids += [part] if isinstance(part, int) else self._encode_plain(part, first=not ids)
         return ids
 
+    def encode_markup(self, text: str) -> list[int]:
+        """Special tokens are read as tokens, except in the stretches that went through `shield`."""
+        ids: list[int] = []
+        for part in self._parts(text, special=True):
+            ids += [part] if isinstance(part, int) else self._encode_plain(part.replace(SHIELD, ""), first=not ids)
+        return ids
+
+    def shield(self, text: str) -> str:
+        """Breaks whatever spells a special token, in a way that `encode_markup` undoes."""
+        return self._special_start.sub(lambda found: found[0] + SHIELD, text)
+
+    def special_in(self, text: str) -> str | None:
+        """The first special token that the text spells."""
+        found = self._special.search(text)
+        return found[0] if found else None
+
+    def token_id(self, token: str) -> int | None:
+        return self._id(token)
+
+    def chat_template(self) -> tuple[str | None, dict[str, str]]:
+        """Its source, and the special tokens that it may name."""
+        source, file = self._settings.get("chat_template"), self._folder / "chat_template.jinja"
+        if file.is_file():
+            source = file.read_text(encoding="utf-8", errors="replace")
+        elif isinstance(source, list):  # several, by name
+            source = next((each.get("template") for each in source if each.get("name") == "default"), None)
+        tokens = {key: content(value) for key, value in self._settings.items() if key.endswith("_token")}
+        return source if isinstance(source, str) else None, {k: v for k, v in tokens.items() if isinstance(v, str)}
+
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens, and ids that have no token, give nothing."""
         return self._decode([id for id in map(int, ids) if 0 <= id < self.size and id not in self._silent])
 
-    def count_unknown(self, text: str) -> int:
+    def count_unknown(self, text: str, special: bool = False) -> int:
         """How many tokens (SentencePiece) or bytes (byte-level BPE) of `text` the vocabulary cannot represent."""
-        return sum(self._count_unknown(part) for part in self._parts(text, False) if isinstance(part, str))
+        return sum(self._count_unknown(part) for part in self._parts(text, special) if isinstance(part, str))
 
     @abstractmethod
     def _encode_plain(self, text: str, first: bool) -> list[int]: ...
@@ -106,6 +137,8 @@ class Tokenizer(ABC):
         self._silent = {token.id for token in self._added.values() if token.special}
         self._added_text = {token.id: text for text, token in self._added.items() if not token.special}
         longest_first = sorted(self._added, key=len, reverse=True)
+        specials = "|".join(re.escape(text) for text in longest_first if self._added[text].special) or "(?!)"
+        self._special, self._special_start = re.compile(specials), re.compile(f"(?={specials}).", re.DOTALL)
         rounds = [[text for text in longest_first if self._added[text].normalized == late] for late in (False, True)]
         self._finders = [re.compile("|".join(map(re.escape, texts))) for texts in rounds if texts]
 

@@ -1,6 +1,7 @@
-"""Byte-level BPE from a tokenizer.json: Llama 3 and SmolLM2."""
+"""Byte-level BPE from a tokenizer.json: Llama 3, SmolLM2 and Qwen."""
 
 import heapq
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ class ByteLevelTokenizer(Tokenizer):
         self._ranks = dict(zip(merges, range(len(merges))))
         if broken := [merge for merge in merges if merge.replace(" ", "", 1) not in self._vocabulary]:
             raise ValueError(f"the merge {broken[0]!r} gives no token of the vocabulary")
+        self._composes = bool(steps(spec.get("normalizer"), "normalizers"))
         self._whole_words = bool(model.get("ignore_merges"))
         self._known_bytes = bytes(byte for byte in SPELLING if SPELLING[byte] in self._vocabulary)
         self._cache: dict[str, list[int]] = {}
@@ -58,7 +60,7 @@ class ByteLevelTokenizer(Tokenizer):
     def _encode_plain(self, text: str, first: bool) -> list[int]:
         ids: list[int] = []
         cached = self._cache.get
-        for word in self._words.split(text):
+        for word in self._words.split(unicodedata.normalize("NFC", text) if self._composes else text):
             ids += cached(word) or self._encode_word(word)
         return ids
 
@@ -111,19 +113,22 @@ def merge(tokens: list[str], ranks: dict[str, int]) -> list[str]:
     return [token for token in tokens if token]
 
 
+def model_kind(model: dict[str, Any]) -> str | None:
+    return model.get("type") or ("BPE" if "merges" in model else "Unigram" if "unk_id" in model else None)
+
+
 def check_supported(path: Path, spec: dict[str, Any]) -> None:
     model = spec["model"]
-    kind = model.get("type") or ("BPE" if "merges" in model else "Unigram" if "unk_id" in model else None)
-    add_model = "If this is a T5 or a LLaMA 1 or 2, copy its spiece.model or tokenizer.model into the folder."
-    if kind != "BPE":
-        raise unsupported(path, f"the model type {kind}", add_model)
+    if (kind := model_kind(model)) != "BPE":
+        raise unsupported(path, f"the model type {kind}")
     if model.get("byte_fallback"):
-        raise unsupported(path, "byte_fallback", add_model)
+        raise unsupported(path, "byte_fallback with ByteLevel")
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(option):
             raise unsupported(path, f"the BPE option {option}")
-    if normalizers := steps(spec.get("normalizer"), "normalizers"):
-        raise unsupported(path, f"the normalizer {normalizers[0]['type']}")
+    for step in steps(spec.get("normalizer"), "normalizers"):
+        if step["type"] != "NFC":
+            raise unsupported(path, f"the normalizer {step['type']}")
     if (decoders := [step["type"] for step in steps(spec.get("decoder"), "decoders")]) not in ([], ["ByteLevel"]):
         raise unsupported(path, f"the decoder {' + '.join(decoders)}")
 

@@ -8,7 +8,8 @@ from ..hub import resolve_model
 from ..messages import MiniclError
 from ..utils.files import read_json
 from .base import Tokenizer
-from .byte_level import ByteLevelTokenizer
+from .byte_level import ByteLevelTokenizer, model_kind
+from .converted import ConvertedTokenizer
 from .sentence_piece import SentencePieceTokenizer
 
 
@@ -28,6 +29,10 @@ def load_tokenizer(id_or_folder: str | os.PathLike) -> Tokenizer:
         # Llama 3 may come with a tokenizer.model too, which is not SentencePiece's.
         if models and "ByteLevel" not in repr(spec.get("pre_tokenizer")):
             return SentencePieceTokenizer(models[0], spec)
+        model = spec["model"]
+        is_converted = model_kind(model) == "Unigram" or model.get("byte_fallback")
+        if is_converted and "ByteLevel" not in repr(spec.get("pre_tokenizer")):
+            return ConvertedTokenizer(description, spec)
         return ByteLevelTokenizer(description, spec)
     except MiniclError:
         raise

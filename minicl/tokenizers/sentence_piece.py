@@ -8,6 +8,7 @@ from sentencepiece import SentencePieceProcessor
 
 from ..messages import MiniclError
 from .base import AddedToken, Tokenizer, read_optional
+from .byte_level import leading_id
 
 # `normalizer_spec { add_dummy_prefix: false }` in protobuf, where a field that is appended overrides the earlier one.
 NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
@@ -28,11 +29,9 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path, spec: dict[str, Any]) -> None:
         super().__init__(path.parent)
         is_t5 = path.name == "spiece.model" or read_optional(path.parent / "config.json").get("model_type") == "t5"
-        self._model = model = read_model(path, self._settings.get("add_prefix_space") is not False)
-        # With "legacy": false, a LLaMA puts its leading space before the whole text only, not after added tokens.
-        self._later_model = read_model(path, False) if self._settings.get("legacy") is False and not is_t5 else model
+        self._model = model = self._load(path, spec, is_t5)
         self._pieces = model.get_piece_size()
-        self._has_leading_space = model.encode("a", out_type=str)[0].startswith("▁")
+        self._has_leading_space = model.id_to_piece(self._encode_plain("a", first=True)[0]).startswith("▁")
         for id in range(self._pieces):
             if model.is_control(id):
                 self._added[model.id_to_piece(id)] = AddedToken(id, special=True)
@@ -43,8 +42,16 @@ class SentencePieceTokenizer(Tokenizer):
             self._add_sentinels(self._settings.get("extra_ids", 100))
         self._finish(self._pieces)
         adds_bos = not is_t5 and self._settings.get("add_bos_token") is not False
+        if adds_bos and "add_bos_token" not in self._settings and spec.get("post_processor"):
+            adds_bos = leading_id(path, spec["post_processor"]) is not None  # where transformers 5 keeps the choice
         self.bos_id = self._role_id("bos_token", model.bos_id()) if adds_bos else None
         self.eos_id = self._role_id("eos_token", model.eos_id())
+
+    def _load(self, path: Path, spec: dict[str, Any], is_t5: bool) -> SentencePieceProcessor:
+        model = read_model(path, self._settings.get("add_prefix_space") is not False)
+        # With "legacy": false, a LLaMA puts its leading space before the whole text only, not after added tokens.
+        self._later_model = read_model(path, False) if self._settings.get("legacy") is False and not is_t5 else model
+        return model
 
     def _add_sentinels(self, count: int) -> None:
         """T5's sentinels follow the pieces, counting down, unless the files place them."""
@@ -64,7 +71,7 @@ class SentencePieceTokenizer(Tokenizer):
         return (self._model if first else self._later_model).encode(text)
 
     def _count_unknown(self, text: str) -> int:
-        return self._model.encode(text).count(self.unk_id)
+        return self._encode_plain(text, first=True).count(self._model.unk_id())
 
     def _decode(self, ids: list[int]) -> str:
         # SentencePiece's own decoder knows no added tokens, and treats spaces and broken bytes unlike transformers.

@@ -32,12 +32,19 @@ class PreparedTask:
 
 
 def prepare(task: Task, training: Training, encoder: Encoder) -> PreparedTask:
+    task = encoder.scorable(task)
     train, dev = task.require("train"), list[Example]()
     is_private = training.dp_epsilon is not None
     if is_private and task.held_out:
         raise MiniclError(
             f"Task {task.name!r} has no test file, and a held-out part of private data would be scored and saved "
             "outside the privacy budget. Give it a test file that is not private."
+        )
+    is_bare = encoder.context_length and not task.layout and not encoder.turns_of(train[0])
+    if is_bare and not is_private and all(example.prompt.endswith(" ") for example in train):
+        warn(
+            f"Task {task.name!r}: the prompts end in a space, which this model reads as a token of its own, where it "
+            "expects the space to begin the answer. End the template without it."
         )
     if training.select == "best":
         train, dev = choose_dev(task, training, encoder.settings.seed)
