@@ -26,6 +26,8 @@ class Handler(BaseHTTPRequestHandler):
         self.server.seen.append((self.command, self.path, self.headers))
         if self.path in hub.redirects:
             return self.answer(302, {"Location": hub.redirects[self.path]})
+        if self.headers.get("Authorization") == "Bearer expired":
+            return self.answer(401, {"X-Error-Message": "Your token has expired"})
         if hub.refusal:
             return self.answer(hub.refusal[0], {"X-Error-Code": hub.refusal[1]})
         *route, revision, name = self.path.split("?")[0].split("/")
@@ -44,6 +46,8 @@ class Handler(BaseHTTPRequestHandler):
         fault = hub.faults[name].pop(0) if hub.faults.get(name) and self.command == "GET" else None
         if isinstance(fault, int):
             return self.answer(fault, {"Retry-After": 7})
+        if fault == "limit":
+            return self.answer(429, {"RateLimit": '"resolvers";r=0;t=55'})
         if fault == "hang up":
             return None
         if fault == "stall":

@@ -16,7 +16,7 @@ from minicl.data.records import MOST_DEPTH
 from minicl.data.tables import MOST_ROWS_ABOVE_HEADER
 from minicl.messages import MiniclError, MiniclWarning
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*(the prompt is made of|no test label|are lists)")
 
 PAIRS = [("The café, really", "good"), ('She said "no"; twice', "bad"), ("One\n\ntwo ’n €3", "NA"), ("007", "1.50")]
 OBJECTS = [{"text": text, "label": label} for text, label in PAIRS]
@@ -181,7 +181,7 @@ ONE = '{"text": "a", "label": "b"}\n'
         ("a.jsonl", ONE + '{"text": "a", "label": []}', 2, "'label' is missing"),
         ("a.jsonl", '{"text": "}{\\"", "label": "b", "x": {"y": {}}}\n{"text": "a"}', 2, "'label' is missing"),
         ("a.jsonl", ONE + '{"text": " ", "label": "b"}', 2, "'text' is empty"),
-        ("a.jsonl", ONE + '{"text": ["a"], "label": "b"}', 2, "a list or an object"),
+        ("a.jsonl", ONE + '{"text": null, "label": "b"}', 2, "1 of 2 rows lack"),
         ("a.jsonl", ONE + '{"text": "\\ud83d", "label": "b"}', 2, "half of a character"),
         ("a.json", json.dumps({"train": OBJECTS, "test": OBJECTS}), 1, "several lists"),
     ],

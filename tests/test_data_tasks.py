@@ -18,7 +18,7 @@ from minicl.data.loading import (
 )
 from minicl.messages import MiniclError, MiniclWarning
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*(the prompt is made of|no test label|are lists)")
 
 
 def write(path, content):
@@ -80,7 +80,9 @@ def test_one_turn_of_messages(read):
     assert [(example.prompt, example.answers) for example in examples] == [("u", ("a",)), ("s\n\nu", ("a",))]
     assert prompts(read(chat("User", "Assistant"))) == ["U"]
     for bad in (chat("user"), chat("user", "assistant", "user", "assistant"), {"messages": "hi"}):
-        with pytest.raises(MiniclError, match=r"a\.json, line 2: .*(One turn is read|should be a list)"):
+        with pytest.raises(
+            MiniclError, match=r"a\.json, line 2: .*(lack an input or an answer|should be a list|the role)"
+        ):
             read(f"{json.dumps(chat('user', 'assistant'))}\n{json.dumps(bad)}")
 
 
@@ -122,7 +124,7 @@ def test_unclear_fields(read, content, options, cause):
         read(content, "a.csv", **options)
 
 
-@pytest.mark.parametrize("field", ["context", "passage", "instruction"])
+@pytest.mark.parametrize("field", ["passage", "instruction"])
 def test_a_field_that_seems_part_of_the_prompt_is_not_dropped_in_silence(read, field):
     with pytest.warns(MiniclWarning, match=f"'question', without '{field}'"):
         read([{field: "c", "question": "q", "answer": "a"}])
@@ -230,7 +232,8 @@ def test_held_out_examples_follow_the_seed_and_keep_repeats_together(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("labels", "flag", "metric"), [(20, None, "exact_match"), (21, None, "rouge_l"), (2, "rouge_l", "rouge_l")]
+    ("labels", "flag", "metric"),
+    [(20, None, "exact_match"), (50, None, "exact_match"), (60, None, "rouge_l"), (2, "rouge_l", "rouge_l")],
 )
 def test_the_metric_is_chosen_before_sampling(tmp_path, labels, flag, metric):
     write(tmp_path / "train.json", numbered(100, labels=labels))

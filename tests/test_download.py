@@ -18,12 +18,24 @@ def test_download_survives_transient_faults(hub, tmp_path, ranges):
     hub.faults[WEIGHTS], hub.ranges = ["cut", 503, "hang up", "cut"], ranges
     download(hub.weights_url, tmp_path / "out" / "file")
     assert contents(tmp_path / "out") == {"file": FILES[WEIGHTS]}
-    assert hub.pauses == [0.5, 7, 2, 4]
+    assert hub.pauses == [0.5, 7, 2, 0.5 if ranges else 4]  # progress starts the count again
     assert hub.cdn.seen[-1][2]["Range"] == f"bytes={76800 if ranges else 51200}-"
 
 
-def test_download_gives_up_and_keeps_the_old_file(hub, tmp_path):
+def test_download_goes_on_while_it_makes_progress(hub, tmp_path):
     hub.faults[WEIGHTS] = ["cut"] * 9
+    download(hub.weights_url, tmp_path / "file")
+    assert contents(tmp_path) == {"file": FILES[WEIGHTS]}
+
+
+def test_download_waits_as_long_as_the_rate_limit_says(hub, tmp_path):
+    hub.faults[WEIGHTS] = ["limit"]
+    download(hub.weights_url, tmp_path / "file")
+    assert hub.pauses == [56]
+
+
+def test_download_gives_up_and_keeps_the_old_file(hub, tmp_path):
+    hub.faults[WEIGHTS], hub.ranges = ["cut"] * 9, False
     (tmp_path / "file").write_bytes(b"old")
     with pytest.raises(MiniclError, match=r"after 5 tries: the connection closed"):
         download(hub.weights_url, tmp_path / "file")

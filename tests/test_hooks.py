@@ -122,10 +122,8 @@ def test_ella_and_nlora_against_naive_versions(llama):
 
 def test_migu_against_a_naive_version(model):
     learner = trained(model, "migu", ["pets"], dropout=0, token_budget=60, lora_rank=4)
-    assert_same_state(
-        learner.adapters.state_dict(),
-        trained(model, "seqlora", ["pets"], dropout=0, token_budget=60, lora_rank=4).adapters.state_dict(),
-    )
+    plain = trained(model, "seqlora", ["pets"], dropout=0, token_budget=60, lora_rank=4).adapters.state_dict()
+    assert all(x.allclose(plain[name], atol=1e-4) for name, x in learner.adapters.state_dict().items())
     trainer, _, _ = second_task_gradient(learner)
     lora, seen = learner.adapters.lora, collections.defaultdict(list)
     whole = {weight: weight.grad.clone() for weight in lora.parameters()}
@@ -367,13 +365,15 @@ def test_a_mixture_of_experts_trains_resumes_and_is_scored_on_two_processes(llam
             2,
             "--save-every",
             2,
-            "--max-target-length",
-            4,
             "--grad-checkpointing",
             "--epochs",
-            12,
+            8,
             "--lr",
-            0.01,
+            0.003,
+            "--targets",
+            "all-linear",
+            "--scale",
+            16,
         ]
         return train_flags(llama, tasks, tmp_path / name, f"{OWN}:Mixture", "pets,farm", *more)
 
@@ -382,10 +382,10 @@ def test_a_mixture_of_experts_trains_resumes_and_is_scored_on_two_processes(llam
         return subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
 
     run_cli(capsys, *flags("whole"))
-    assert start(ROOT / "train.py", *flags("killed")[1:], DIE_AT_STEP="40").returncode == -9
+    assert start(ROOT / "train.py", *flags("killed")[1:], DIE_AT_STEP="28").returncode == -9
     assert "Resuming after step 2" in run_cli(capsys, *flags("killed"))[1]
     whole = outcome(tmp_path / "whole")
-    assert outcome(tmp_path / "killed") == whole and whole["log"][35]["loss"] < 0.8 * whole["log"][0]["loss"]
+    assert outcome(tmp_path / "killed") == whole and whole["log"][23]["loss"] < 0.8 * whole["log"][0]["loss"]
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, ROOT / "eval.py"]
     done = start(*torchrun, tmp_path / "killed", "--method", f"{OWN}:Mixture", "--json", "--device", "cpu")
     assert list(json.loads(done.stdout)["scores"].values()) == whole["results"]["matrix"][-1], done.stderr

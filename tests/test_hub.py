@@ -243,3 +243,44 @@ def test_a_real_download(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     folder = resolve_model("google-t5/t5-small", weights=False)
     assert {"config.json", "generation_config.json", "spiece.model"} <= set(contents(folder))
+
+
+def test_an_expired_token_does_not_hide_a_public_model(hub, monkeypatch):
+    monkeypatch.setenv("HUGGING_FACE_HUB_TOKEN", "expired")
+    hub.refusal = 401, "RepoNotFound"
+    with pytest.raises(MiniclError, match="Your token has expired"):
+        resolve_model(MODEL)
+    hub.refusal = None
+    assert (resolve_model(MODEL) / WEIGHTS).is_file()
+
+
+def test_the_variables_of_other_tools_count(hub, monkeypatch):
+    monkeypatch.setenv("TRANSFORMERS_OFFLINE", "1")
+    with pytest.raises(MiniclError, match="OFFLINE"):
+        resolve_model(MODEL)
+    monkeypatch.delenv("TRANSFORMERS_OFFLINE")
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    resolve_model(MODEL)
+    assert not any("Authorization" in headers for _, _, headers in hub.seen)
+
+
+def test_without_links_a_file_is_stored_once(hub, monkeypatch):
+    monkeypatch.setattr(os, "symlink", lambda *arguments, **options: os.stat("no links here"))
+    weights = resolve_model(MODEL) / WEIGHTS
+    assert not weights.is_symlink() and weights.stat().st_nlink == 2
+
+
+def test_a_run_keeps_the_commit_that_it_trained_on(hub, t5, tmp_path, monkeypatch):
+    hub.files.update(contents(t5))
+    Learner(MODEL).save(tmp_path / "run")
+    (cache_folder() / "models--org--tiny/refs/main").write_text("c" * 40)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert Learner.load(tmp_path / "run").network.files.folder.name == COMMIT
+
+
+@pytest.mark.parametrize(("file", "what"), [("adapter_config.json", "PEFT adapter"), ("minicl.json", "minicl run")])
+def test_what_is_not_a_model_is_named(tmp_path, file, what):
+    (tmp_path / file).write_text("{}")
+    with pytest.raises(MiniclError, match=what):
+        Learner(tmp_path)

@@ -1,13 +1,16 @@
 """The backbones against `transformers`, and strict loading."""
 
 import json
+import shutil
 
 import pytest
 import torch
-from oracle import assert_agrees, load_reference
+from oracle import assert_agrees, load_reference, reference_nll
 from tiny import CONFIGS, add_tokenizer, edit_weights, make_model, make_pairs, make_task, trained
 
 from minicl import Learner, MiniclError, MiniclWarning
+from minicl.generation.choices import choice_scores
+from minicl.models import nf4
 
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
@@ -22,6 +25,15 @@ VARIANTS = {
     "llama biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama3 old": ("llama", {"rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3_ROPE}}),
     "llama3 new": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE}}),
+    "t5 early flan": ("t5", {"feed_forward_proj": "gelu", "is_gated_act": True}),
+    "mistral": ("llama", {"model_type": "mistral", "sliding_window": 5}),
+    "mistral without a window": ("llama", {"model_type": "mistral", "sliding_window": None}),
+    "qwen2": ("llama", {"model_type": "qwen2", "sliding_window": 5, "max_window_layers": 1}),
+    "qwen2 windows": (
+        "llama",
+        {"model_type": "qwen2", "sliding_window": 5, "max_window_layers": 1, "use_sliding_window": True},
+    ),
+    "qwen3": ("llama", {"model_type": "qwen3", "head_dim": 12, "tie_word_embeddings": True}),
     "linear old": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     "linear new": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0}}),
 }
@@ -34,6 +46,13 @@ def test_agrees_with_transformers(tmp_path, variant):
     learner, reference = Learner(folder, device="cpu"), load_reference(folder)
     assert_agrees(learner, reference, EXAMPLES)
     assert_agrees(learner, reference, make_pairs("farm", 3), new_tokens=2)  # these share a prefix
+    prompts, choices = [prompt for prompt, _ in EXAMPLES], ["the cat sat on the mat", "the cat", "the dog", "a", ""]
+    pairs = [learner._encode([prompt] * 5, choices) for prompt in prompts]
+    totals = [[-loss * len(pair.answer) for pair, loss in zip(row, reference_nll(reference, row))] for row in pairs]
+    found = choice_scores(learner.network, [row[0].prompt for row in pairs], [x.answer for x in pairs[0]], None)
+    assert found.allclose(torch.tensor(totals), atol=1e-3) and learner.classify(prompts, choices).equal(
+        found.softmax(1)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -75,7 +94,7 @@ def test_known_leftovers_are_ignored(tmp_path, t5):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mistral"}, "mistral"),
+        ({"model_type": "gemma"}, "gemma"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "yarn"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quant"),
         ({"hidden_act": "relu"}, "relu"),
@@ -135,3 +154,49 @@ def test_past_the_context_of_llama_is_refused(tmp_path, llama):
     with pytest.raises(MiniclError, match="context length of 40"):
         learner.nll(["the dog " * 40], ["a"])
     learner.learn(make_task(train=1), epochs=1)
+
+
+@pytest.mark.parametrize("variant", ["mistral", "qwen2 windows", "qwen3", "t5 v1.1"])
+@pytest.mark.parametrize("method", ["gainlora_inflora", "olora"])
+def test_every_projection_of_every_family_trains(tmp_path, variant, method):
+    folder = make_model(tmp_path / "base", VARIANTS[variant][0], **VARIANTS[variant][1])
+    learner = trained(folder, method, targets="all-linear", memory_eps=0.8, grad_checkpointing=True)
+    assert len(learner.adapters.lora.projections) == (36 if "t5" in variant else 14)
+    assert all(branches.B.any() for branches in learner.adapters.lora)
+    if method == "olora":
+        learner.merge(tmp_path / "merged")
+        assert_agrees(learner, load_reference(tmp_path / "merged"), EXAMPLES, new_tokens=2)
+
+
+def test_nf4_equals_bitsandbytes():
+    functional = pytest.importorskip("bitsandbytes.functional")
+    weight = torch.randn(48, 100, generator=torch.Generator().manual_seed(0))
+    theirs, state = functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
+    packed, absmax = nf4.quantize(weight)
+    assert packed.flatten().equal(theirs.flatten()) and absmax.flatten().equal(state.absmax)
+    ours = nf4.dequantize(packed, absmax, weight.shape, torch.float32)
+    assert ours.allclose(functional.dequantize_4bit(theirs, state), atol=1e-5)
+
+
+def test_nf4_trains_as_the_rounded_model_does_and_keeps_no_whole_weight(model, tmp_path):
+    learner = trained(model, "olora", quantize="nf4")
+    rounded = shutil.copytree(model, tmp_path / "rounded")
+    layers = {name: layer for name, layer in learner.network.backbone.named_modules() if hasattr(layer, "absmax")}
+
+    def to_nf4(weights):
+        for name in layers:
+            weight = weights[f"{name}.weight"]
+            weight.copy_(nf4.dequantize(*nf4.quantize(weight), weight.shape, weight.dtype))
+
+    edit_weights(rounded, to_nf4)
+    prompts, answers = zip(*EXAMPLES[:4])
+    learner.save(tmp_path / "run")
+    expected = trained(rounded, "olora").nll(prompts, answers)
+    assert Learner.load(tmp_path / "run").nll(prompts, answers) == pytest.approx(expected, abs=1e-4)
+    layer, saved = next(iter(layers.values())), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        layer.forward(torch.ones(1, 32, requires_grad=True), None)
+    assert not saved and layer.weight.dtype == torch.uint8
+    for refused in (lambda: learner.merge(tmp_path / "m"), lambda: Learner(model, "finetune", quantize="nf4")):
+        with pytest.raises(MiniclError, match="--quantize"):
+            refused()

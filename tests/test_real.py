@@ -71,3 +71,25 @@ def test_the_readme_example_runs_as_it_stands(tmp_path, monkeypatch):
     for block in python_blocks("README.md"):
         exec(block, names)
     assert names["learner"].evaluate(names["task"]) == 100
+
+
+def test_an_instruction_model_chats_as_in_transformers_learns_and_exports(tmp_path):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer, learner = transformers.AutoTokenizer.from_pretrained(name), Learner(name, device="cpu")
+
+    def answers(model, chats):
+        found = []
+        for chat in chats:
+            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+            new = model.generate(**ids, max_new_tokens=12, do_sample=False)[0, ids.input_ids.shape[1] :]
+            found.append(tokenizer.decode(new, skip_special_tokens=True))
+        return found
+
+    lands = ["France", "Peru", "Japan", "Kenya", "Spain", "Chile", "Egypt", "Nepal", "Italy", "Cuba"]
+    chats = [[{"role": "user", "content": f"What is the capital of {land}?"}] for land in lands]
+    assert learner.generate(chats[:3], max_new_tokens=12) == answers(load_reference(name), chats[:3])
+    learner.learn(Task("refuse", [(chat, "Ask a map.") for chat in chats[2:]]), epochs=15, lr=3e-3)
+    learner.export_peft(tmp_path / "adapter", task="refuse")
+    served = peft.PeftModel.from_pretrained(load_reference(name), tmp_path / "adapter")
+    assert learner.generate(chats[:2], task="refuse") == answers(served, chats[:2]) == ["Ask a map."] * 2

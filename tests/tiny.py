@@ -11,7 +11,7 @@ from tokenizer_samples import sentencepiece_model
 from minicl import Learner, Task
 from minicl.cli import main
 from minicl.models.llama import LLaMA
-from minicl.models.t5 import T5
+from minicl.models.registry import ARCHITECTURES
 
 ROOT = Path(__file__).parents[1]
 PAPER_METHODS = ["seqlora", "inclora", "olora", "inflora", "gainlora_olora", "gainlora_inflora"]
@@ -32,7 +32,7 @@ def add_tokenizer(folder, family):
 
 def make_model(folder, family, **changes):
     config = CONFIGS[family] | changes
-    backbone = (T5 if family == "t5" else LLaMA)(config, not config["tie_word_embeddings"])
+    backbone = ARCHITECTURES.get(config["model_type"], LLaMA)(config, not config["tie_word_embeddings"])
     generator, weights = torch.Generator().manual_seed(0), {}
     for name, blank in backbone.named_parameters():
         noise = torch.randn(blank.shape, generator=generator)

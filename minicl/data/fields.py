@@ -25,6 +25,7 @@ BRACES = re.compile(r"(?<!\{)\{([^{}\n]+)\}")  # `{{name}}` is literal
 PLAIN_NAME = re.compile(r""" *\w[^"':,]*""")  # braces around anything else, such as JSON, are literal too
 IDENTIFIER = re.compile(r"|#|(.*[ _.#-])?(id|idx|index|uid|uuid|guid)|q?id\d*|row|unnamed: \d+|is_impossible")
 MOST_NAMED = 12
+NO_HEADER = "--no-header --input-field 1 --output-field 2"
 
 
 def parse_template(template: str, names: Collection[str] = ()) -> list[str]:
@@ -62,7 +63,7 @@ def choose_recipe(names: Collection[str], options: DataOptions, is_table: bool =
     shown = [name for name in names if name and name != TURNS]
     found = f"The fields are {', '.join(map(repr, shown[:50])):.300}."
     if is_table and not options.no_header:
-        found += " If the header row is missing, add --no-header --input-field 1 --output-field 2, or other numbers."
+        found += " The table needs a header row. If that is missing, number its columns: " + NO_HEADER
     if len(template) == 1:
         raise MiniclError(f"--template {options.template!r} names no field. Write a field as {{name}}. {found}")
     for name in (options.input_field, options.output_field, *(name for name in template[1::2] if name != "input")):
@@ -104,10 +105,12 @@ def unused_fields(names: Collection[str], recipe: Recipe) -> list[str]:
 def advice_on_unused(unused: Sequence[str], recipe: Recipe, names: Collection[str]) -> str:
     named = [name for name in unused[:MOST_NAMED] if not re.search(r"[{}]|\\n", name)]
     more = f" and {len(unused) - len(named):,} more" if len(named) < len(unused) else ""
-    fields = dict.fromkeys([*named, *(name for name in recipe.fields if name in names)])
+    used = [name for name in recipe.fields if name in names]
+    fields = dict.fromkeys([*named, *used])
     template = "".join(f"{name.capitalize()}: {{{name}}}\\n" for name in fields) + "Answer:"
     return (
-        f"the prompt leaves out {', '.join(map(repr, named))}{more}. If one marks rows that should not be learned, "
-        "remove those rows. To put them in the prompt, without any that gives the answer away: "
+        f"the prompt is made of {', '.join(map(repr, used))}, without {', '.join(map(repr, named))}{more}. "
+        "If one of those marks rows that should not be learned, remove the rows. "
+        "To add them to the prompt, all but any that gives the answer away: "
         f"--template {shlex.quote(template)} --output-field {shlex.quote(recipe.target)}"
     )

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +45,10 @@ def read_table(
     else:
         delimiter = max(delimiters, key=lambda each: regularity(starts[each], each, path))
         first = next((row for row in starts[delimiter] if row.width > 1), next(iter(starts[delimiter]), None))
+        if first and is_header and first.width == 1 and len(starts[delimiter]) > MOST_ROWS_ABOVE_HEADER:
+            later = islice(split_rows(text, path, delimiter, quoting=False), 10 * MOST_ROWS_ABOVE_HEADER)
+            if any(is_header([field_name(cell) for cell in row.cells]) for row in later):
+                raise MiniclError(f"{path} needs a header row with at most {MOST_ROWS_ABOVE_HEADER} rows above it.")
         if first and is_header:
             return [Record(first.cells, [None] * len(first.cells), first.line)]  # for the message to show
         header_line, header = 0, [str(column + 1) for column in range(first.width if first else 0)]
@@ -88,11 +91,13 @@ def holds_rows(cell: str, delimiter: str, columns: int) -> bool:
     return delimiter == "\t" or (len(inner) > 1 and all(line.count(delimiter) == columns - 1 for line in inner))
 
 
-def first_rows(text: str, path: Path, delimiter: str) -> list[Row]:
+def first_rows(text: str, path: Path, delimiter: str, quoting: bool = True) -> list[Row]:
     rows = []
-    with suppress(MiniclError):  # quotes look broken under the wrong delimiter
-        for row in islice(split_rows(text, path, delimiter), MOST_ROWS_ABOVE_HEADER + 1):
+    try:
+        for row in islice(split_rows(text, path, delimiter, quoting), MOST_ROWS_ABOVE_HEADER + 1):
             rows.append(row)
+    except MiniclError:  # quotes look broken under the wrong delimiter, and between tabs they may be just text
+        return first_rows(text, path, delimiter, quoting=False) if delimiter == "\t" and not rows else rows
     return rows
 
 

@@ -26,7 +26,8 @@ NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?%?")
 def recipe_of(task: Task) -> Recipe:
     """For a task that did not come from a file, or whose run did not record it, it follows from what is known."""
     if task.recipe:
-        return Recipe(**task.recipe | {key: tuple(task.recipe[key]) for key in ("template", "parts")})
+        recipe = Recipe(**task.recipe)
+        return replace(recipe, template=tuple(recipe.template), parts=tuple(recipe.parts))  # JSON has lists
     options, source = task.options, field_name(task.options.input_field or "input")
     if task.layout and task.test:
         prompt, (start, end) = task.test[0].prompt, task.test[0].input_span or (0, len(task.test[0].prompt))

@@ -112,7 +112,7 @@ class Predictor:
             warn(f"{source}: {len(records) - len(places):,} rows have no input and no prediction, from line {line} on.")
         if self.learner.adapters.method.uses_one_branch and (far := sum(found[place].task is None for place in places)):
             warn(f"{far:,} rows are like no learned task, and the base model answered them. --task forces a branch.")
-        added = {
+        added: dict[str, list[Any]] = {
             "prediction": [each.text for each in found],
             "task": [each.task for each in found],
             "confidence": [None if each.confidence is None else float(f"{each.confidence:.6g}") for each in found],

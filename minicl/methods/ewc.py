@@ -20,7 +20,7 @@ class EWC(SeqLoRA):
     fisher: Tensor | None  # [trained numbers]: squared gradients, summed over the tasks
     anchor: Tensor | None  # [trained numbers]: the weights after the last task
 
-    def __init__(self, ewc_lambda: Strength = 100.0) -> None:
+    def __init__(self, ewc_lambda: Strength = 1e4) -> None:
         super().__init__()
         self.ewc_lambda = ewc_lambda
         self.register_buffer("fisher", None)

@@ -1,0 +1,283 @@
+"""Files in the shapes of well-known data sets, and scores that must not mislead."""
+
+import csv
+import json
+import random
+import shlex
+import tracemalloc
+import unicodedata
+import warnings
+
+import pytest
+from tiny import run_cli
+
+from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
+from minicl.cli.flags import parse
+from minicl.data.loading import find_task
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*held out")
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content if isinstance(content, str) else "\n".join(map(json.dumps, content)), encoding="utf-8")
+    return path
+
+
+def pairs(path, **options):
+    return [(each.prompt, *each.answers) for each in load_task(path, need_train=False, **options).test]
+
+
+def pasted(message, start):
+    flags = parse(["train", *shlex.split(message[message.index(start) :])])
+    return {name: value for name, value in flags.items() if name != "command"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "unused", "prompt"),
+    [
+        ("a.tsv", "idx\tquestion\tsentence\tlabel\n0\tWho?\tAnn.\tyes", "'question'", "Question: Who?\nSentence: Ann."),
+        ("a.jsonl", [{"question": "Q", "options": ["x", "y"], "answer": 1}], "'options'", "Options: x\ny\nQuestion: Q"),
+        ("a.csv", "text,#2 It's,label\na,b,c", '"#2 it\'s"', "#2 it's: b\nText: a"),
+        ("a.jsonl", [{"prompt": "p", "completion": "c", "label": False}], "'label'", "Label: false\nPrompt: p"),
+        ("a.jsonl", [{"text": "t", "label": "l", "meta": {"a": 1}}], "'meta'", 'Meta: {"a": 1}\nText: t'),
+    ],
+)
+def test_an_unused_field_is_named_with_a_template_that_works(tmp_path, name, content, unused, prompt):
+    with pytest.warns(MiniclWarning, match=f"without {unused}\\.") as caught:
+        pairs(write(tmp_path / name, content))
+    assert pairs(tmp_path / name, **pasted(str(caught[0].message), "--template"))[0][0] == prompt + "\nAnswer:"
+
+
+def test_a_rated_conversation_names_its_label(tmp_path):
+    messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "wrong"}]
+    with pytest.warns(MiniclWarning, match="without 'label'"):
+        pairs(write(tmp_path / "a.jsonl", [{"messages": messages, "label": False}]))
+
+
+QUESTION = {"id": "1", "question": "Q", "answers": [{"text": "x", "answer_start": 0}, {"text": "y", "answer_start": 1}]}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "expected"),
+    [
+        (
+            "a.jsonl",
+            [{"instruction": "I", "context": c, "response": "R"} for c in ("C", "")],
+            {},
+            [("I\n\nC", "R"), ("I", "R")],
+        ),
+        ("a.json", [{"data": [{"paragraphs": [{"context": "C", "qas": [QUESTION]}]}]}], {}, [("C\n\nQ", "x", "y")]),
+        (
+            "a.jsonl",
+            [QUESTION | {"context": "C", "answers": {"text": ["x"], "answer_start": [0]}}],
+            {},
+            [("C\n\nQ", "x")],
+        ),
+        ("a.jsonl", [{"t": {"en": "a", "fr": "b"}}], {"input_field": "t.en", "output_field": "T.fr"}, [("a", "b")]),
+        ("a.jsonl", [{"input": "a", "output": {"Name": "é", "n": 1.50}}], {}, [("a", '{"Name": "é", "n": 1.5}')]),
+        (
+            "a.tsv",
+            'ok\t"Hi", you, there\nno\tbye',
+            {"no_header": True, "input_field": "2", "output_field": "1"},
+            [('"Hi", you, there', "ok"), ("bye", "no")],
+        ),
+        (
+            "a.csv",
+            '"1","a, b"\n"2","c"',
+            {"no_header": True, "template": "{2}:", "output_field": "1"},
+            [("a, b:", "1"), ("c:", "2")],
+        ),
+    ],
+)
+def test_layouts(tmp_path, name, content, options, expected):
+    assert pairs(write(tmp_path / name, content), **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message", "start"),
+    [
+        ("a.tsv", 'Fine, "ok", yes\tgood\nsaid,"no" twice\tbad', "needs a header row", "--no-header"),
+        ("a.jsonl", [{"input": "a", "output": "", "answer": "B"}], "empty in every row", "--output-field"),
+        ("a.csv", "text,label\na,b\n,c\nd,", "line 3.*2 of 3 rows", "--skip-incomplete"),
+        ("a.jsonl", [{"id": 1, "text": "Q: a A: b"}], "one field is not enough", None),
+        ("a.tsv", 'text\tlabel\tnote\n"a\tb\t\nc\td\tx\ne"\tf\t', "line 2: a quote", None),
+    ],
+)
+def test_a_refusal_names_its_cause_and_a_mend_that_works(tmp_path, name, content, message, start):
+    with pytest.raises(MiniclError, match=message) as caught:
+        pairs(write(tmp_path / name, content))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert not start or pairs(tmp_path / name, **pasted(str(caught.value).removesuffix("."), start))
+
+
+def test_another_encoding_is_named(tmp_path):
+    (tmp_path / "a.csv").write_bytes("text,label\nхорошая погода,да".encode("cp1251"))
+    with pytest.raises(MiniclError, match="--encoding"):
+        pairs(tmp_path / "a.csv")
+    assert pairs(tmp_path / "a.csv", encoding="cp1251") == [("хорошая погода", "да")]
+
+
+TRAIN = "text,label\n" + "\n".join(f"t{number},{number % 2}" for number in range(20))
+
+
+@pytest.mark.parametrize("has_dev", [False, True])
+@pytest.mark.parametrize(
+    ("test", "message"),
+    [("text,label\na,-1\nb,-1", "no test label"), ("id,text\n1,a", "--predict"), ("text,label\na,", "--predict")],
+)
+def test_a_test_file_without_true_answers_is_not_scored(tmp_path, test, message, has_dev):
+    write(tmp_path / "train.csv", TRAIN), write(tmp_path / "test.csv", test)
+    if has_dev:
+        write(tmp_path / "validation.csv", "text,label\nv,1")
+    with pytest.warns(MiniclWarning) as caught:
+        task = load_task(tmp_path)
+    assert message in str(caught[0].message) and task.held_out != has_dev and not task.dev
+    assert task.test[0].prompt[0] == ("v" if has_dev else "t")
+
+
+def test_every_file_in_a_tasks_folder_is_used_or_named(tmp_path):
+    for name in ("train", "test", "eval", "extra"):
+        write(tmp_path / f"a/{name}.csv", TRAIN)
+    with pytest.warns(MiniclWarning, match=r"so not extra\.csv\.$"):
+        assert len(load_task(tmp_path / "a").dev) == 20
+    assert load_task(tmp_path / "a/train.csv").name == "a"
+
+
+def test_a_list_of_answers_gets_a_note(tmp_path):
+    with pytest.warns(MiniclWarning, match="1 of 2 answers are lists"):
+        pairs(write(tmp_path / "a.jsonl", [{"text": "a", "label": ["x", "y"]}, {"text": "b", "label": ["x"]}]))
+
+
+def test_odd_paths(tmp_path):
+    path = write(tmp_path / unicodedata.normalize("NFD", "café, May.csv"), TRAIN)
+    assert find_task("café, May", tmp_path) == find_task(str(tmp_path / "café, May.csv"), None) == path
+    assert parse(["train", "--tasks", f"{path},b"])["tasks"] == [str(path), "b"]
+
+
+def score(prediction, reference, others=(), **options):
+    task = Task("a", [("p", each) for each in (reference, *others)] * 2, [("p", reference)], **options)
+    return task.score(task.test[0], prediction)
+
+
+@pytest.mark.parametrize("metric", ["exact_match", "rouge_l", "number"])
+@pytest.mark.parametrize(
+    ("one", "other"), [("5", "-5"), ("15", "1.5"), ("5", ".5"), ("C", "C++"), ("A+", "A-"), ("+", "-")]
+)
+def test_different_labels_and_numbers_are_never_equal(metric, one, other):
+    assert score(one, other, metric=metric) == score(other, one, metric=metric) == 0
+    assert score(f" {other.lower()}.", other, metric=metric) == 100
+
+
+def test_what_counts_as_equal():
+    assert score("us", "US", ["us"]) == 0 and score("us", "US", ["UK"]) == 100
+    assert score("5", "-5", layout="long_sequence") == 100  # as the benchmark has it
+    assert score("It is $1,200.0", "1200", metric="number") == 100 and score("12 or 13", "12", metric="number") == 0
+    assert score("it is 5 now", "it is -5 now", metric="rouge_l") == 75
+
+
+def test_any_number_of_repeated_labels_gets_exact_match():
+    task = Task("a", [(f"p{number}", f"card_{number % 77}") for number in range(400)])
+    assert task.metric == "exact_match" and len(task.labels) == 77
+    assert Task("a", [(f"p{number}", f"{number}.5") for number in range(9)]).metric == "number"
+
+
+def test_only_the_final_answer_is_scored(tmp_path, t5):
+    path = write(
+        tmp_path / "a.jsonl", [{"question": f"q{n}", "answer": "the cat sat " * 9 + f"#### {n}"} for n in range(9)]
+    )
+    with pytest.warns(MiniclWarning, match="--answer-after") as caught:
+        load_task(path, need_train=False).warn_about_scores()
+    task = load_task(path, need_train=False, **pasted(str(caught[0].message), "--answer-after"))
+    wrong = task.test[1].answers[0]
+    assert [task.score(task.test[2], text) for text in (wrong, "2", "so #### 2.0")] == [0, 100, 100]
+    with pytest.warns(MiniclWarning) as caught:
+        Learner(t5, max_target_length=5).encoder().encode(task.test, "Task")
+    fits = int(str(caught[-1].message).split("--max-target-length ")[1].split()[0])
+    lengths = [len(x.answer) for x in Learner(t5, max_target_length=999).encoder().encode(task.test, None)]
+    assert fits == max(lengths)
+
+
+def test_what_a_model_reads_badly_gets_a_warning(t5, llama):
+    with pytest.warns(MiniclWarning, match="lose their line breaks"):
+        Learner(t5).prepare(Task("a", [("the cat", "a\ndog")]))
+    with pytest.warns(MiniclWarning, match="end in a space"):
+        Learner(llama).prepare(Task("a", [("the cat: ", "a\ndog")]))
+    Learner(t5, special_tokens=True).encoder().encode(Task("a", [("the <extra_id_0>", "a")]).train, "Task")
+
+
+@pytest.mark.filterwarnings("default")
+def test_the_dry_run_and_the_run_show_the_commonest_answer(t5, tmp_path, capsys):
+    write(tmp_path / "a/train.csv", "text,colour,label\nthe cat,x,a\na dog,x,a\nthe mat,x,the\nfox,x,the\nlazy,x,a")
+    write(tmp_path / "a/test.csv", "text,label\ncat,a\ndog,a\nmat,a\nsat,the")
+    flags = ["train", "--model", t5, "--tasks", tmp_path / "a", "--out", tmp_path / "run", "--epochs", 1]
+    out = run_cli(capsys, *flags, "--dry-run", "--max-source-length", 2)[0]
+    for part in (
+        "5 train",
+        "prompt from text; answer from label; unused: colour",
+        "2 repeated labels",
+        "75.0",
+        "were cut",
+    ):
+        assert part in out
+    assert "no better than always answering 'a' (75.0)" in run_cli(capsys, *flags, "--max-target-length", 4)[1]
+    assert "commonest answer" in (tmp_path / "run/report.html").read_text()
+
+
+def test_any_table_that_csv_or_json_writes_is_read_back(tmp_path):
+    rng, alphabet = random.Random(0), ['"', ",", ";", "\n", "é", "{", "}", "\\", "a", " ", "'", "=", "|"]
+
+    def text():
+        return rng.choice('xy"') + "".join(rng.choices(alphabet, k=rng.randrange(8))) + "z"
+
+    for _ in range(150):
+        rows = [(text(), text()) for _ in range(rng.randint(1, 5))]
+        with open(tmp_path / "a.csv", "w", newline="", encoding="utf-8") as file:
+            style = {"delimiter": rng.choice(",;"), "quoting": rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])}
+            csv.writer(file, **style).writerows([("a b", "#c"), *rows])
+        write(tmp_path / "a.jsonl", [{"a b": a, "#c": b} for a, b in rows])
+        for path in tmp_path.glob("a.*"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                assert pairs(path, template="<{a b}>", output_field="#c") == [(f"<{a}>", b) for a, b in rows]
+
+
+def test_any_json_gives_examples_or_a_message(tmp_path):
+    warnings.simplefilter("ignore")
+    rng = random.Random(0)
+    names = "messages role content prompt completion history system input output answers text answer_start question "
+    names = (names + "context data paragraphs qas conversations from value weight instruction chosen").split()
+
+    def value(depth):
+        kind = rng.randrange(6 if depth else 2)
+        if kind < 2:
+            return rng.choice(["user", "assistant", "system", "", "x", None, True, 0, 1.5])
+        items = [value(depth - 1) for _ in range(rng.randrange(4))]
+        if kind == 2:
+            return [
+                {"role": rng.choice(["user", "assistant", "system"]), "content": rng.choice([x, "t", "t"])}
+                for x in items
+            ]
+        return items if kind == 3 else dict(zip(rng.sample(names, len(items)), items))
+
+    read = 0
+    for _ in range(2500):
+        keys = rng.choice([["input", "output"], ["prompt", "completion"], ["messages"], []]) + rng.sample(names, 2)
+        try:
+            read += bool(
+                pairs(write(tmp_path / "a.jsonl", [{key: value(3) for key in keys} for _ in range(rng.randint(1, 2))]))
+            )
+        except MiniclError:
+            continue
+    assert read > 50
+
+
+def test_a_wide_table_takes_memory_in_step_with_its_size(tmp_path):
+    header = ",".join(["text", "label", *(f"c{number}" for number in range(4000))])
+    path = write(tmp_path / "a.csv", "\n".join([header, *["a,b"] * 4000]))
+    tracemalloc.start()
+    assert len(pairs(path)) == 4000
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20e6
