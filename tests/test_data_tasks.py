@@ -79,7 +79,7 @@ def test_one_turn_of_messages(read):
     examples = read([chat("user", "assistant"), chat("system", "user", "assistant")])
     assert [(example.prompt, example.answers) for example in examples] == [("u", ("a",)), ("s\n\nu", ("a",))]
     assert prompts(read(chat("User", "Assistant"))) == ["U"]
-    for bad in (chat("user"), chat("user", "assistant", "user", "assistant"), {"messages": "hi"}):
+    for bad in (chat("user"), chat("user", "narrator"), {"messages": "hi"}):
         with pytest.raises(
             MiniclError, match=r"a\.json, line 2: .*(lack an input or an answer|should be a list|the role)"
         ):
