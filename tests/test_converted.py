@@ -52,8 +52,13 @@ def test_t5_small(tmp_path):
     """On a letter with several accents, `tokenizers` departs from SentencePiece, with which T5 was trained."""
     folder, original = resaved("google-t5/t5-small", tmp_path, "AutoTokenizer"), load_tokenizer("google-t5/t5-small")
     assert_same_ids(folder, TEXTS)
-    theirs, ours = pytest.importorskip("tokenizers").Tokenizer.from_file(f"{folder}/tokenizer.json"), load_tokenizer(folder)
-    differing = [x for x in random_texts(2000) if ours.encode(x, True) != theirs.encode(x, add_special_tokens=False).ids]
+    theirs, ours = (
+        pytest.importorskip("tokenizers").Tokenizer.from_file(f"{folder}/tokenizer.json"),
+        load_tokenizer(folder),
+    )
+    differing = [
+        x for x in random_texts(2000) if ours.encode(x, True) != theirs.encode(x, add_special_tokens=False).ids
+    ]
     assert all(any(map(unicodedata.combining, unicodedata.normalize("NFKD", text))) for text in differing)
     assert ours.encode("ẹ́ e\u0323\u0301") == original.encode("ẹ́ e\u0323\u0301")
 

@@ -403,3 +403,18 @@ def test_a_setting_that_an_older_run_lacks_is_its_default(t5, tasks, tmp_path, c
     del found["settings"]["replay_share"], found["task_settings"]
     (tmp_path / "old/results.json").write_text(json.dumps(found))
     assert "Note" not in compare_runs([tmp_path / "old", tmp_path / "new"])
+
+
+def test_tasks_ahead_and_watched_tasks_are_scored(llama, tasks, tmp_path, capsys):
+    more = ["--score", "full", "--watch", "yard", "--data-seed", 5, "--max-test", 5, "--lr", 0.03]
+    run_cli(capsys, *train_flags(llama, tasks, tmp_path / "run", "seqlora", "pets,farm", *more))
+    found, options = results(tmp_path / "run"), {"seed": 5, "max_test": 5, "metric": "rouge_l"}
+    farm, yard = (minicl.load_task(tasks / name, **options) for name in ("farm", "yard"))
+    first = Learner.load(tmp_path / "run", after="pets")
+    assert found["ahead"] == [[None, first.evaluate(farm)], [None, None]] and len(found["matrix"][0]) == 1
+    assert found["fwt"] == first.evaluate(farm) - found["untrained"][1]
+    for learner, score in zip(
+        (Learner(llama), first, Learner.load(tmp_path / "run")), found["watched"]["yard"], strict=True
+    ):
+        best = learner.classify(yard.test, yard.labels).argmax(1)
+        assert score == yard.mean_score(yard.test, [yard.labels[index] for index in best])

@@ -11,7 +11,7 @@ import zipfile
 
 import pytest
 import torch
-from tiny import PAPER_METHODS, ROOT, assert_same_state, make_task, trained
+from tiny import PAPER_METHODS, ROOT, assert_same_state, make_task, run_cli, trained
 from torch import nn
 from torch.testing import assert_close
 
@@ -211,3 +211,15 @@ def test_imports_run_one_way_and_only_methods_know_a_method_by_name():
                 and parts[-1] not in ("migration", "official", "reading")
             ):
                 assert not {getattr(side, "value", None) for side in node.comparators} & METHODS.keys(), path
+
+
+def test_the_manual_takes_a_researcher_from_an_empty_file_to_a_matrix(t5, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    method, comparison = python_blocks("docs/own-method.md")
+    (tmp_path / "mine.py").write_text(method)
+    exec(method + comparison.replace("google/flan-t5-small", str(t5)), names := {})
+    assert len(names["results"]["matrix"]) == 3 and "Anchor &" in capsys.readouterr().out
+    flags = ["--method", "mine.py:Anchor", "--model", t5]
+    sizes = ["--strength", 0.5, "--out", "anchor", "--epochs", 1, "--max-train", 16, "--max-test", 4]
+    assert "already learned" in run_cli(capsys, "train", *flags, *sizes)[1]
+    assert "AP" in run_cli(capsys, "eval", "anchor", *flags)[0]

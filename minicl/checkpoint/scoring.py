@@ -6,6 +6,7 @@ import torch
 
 from ..engine.network import Network
 from ..evaluation.matrix import is_no_better
+from ..generation.choices import choice_scores
 from ..generation.generate import generate
 from ..messages import warn
 from ..methods import Method
@@ -59,6 +60,12 @@ def score(
     if not task.test:
         return None, [], None
     pairs = encoder.encode(task.test, None, answers=False)
-    answers = generate(network, pairs, index, encoder=encoder)
+    labels = task.labels_in(task.test) if record in history.manifest.watched else None
+    if labels:  # a model that never trained on the task may know the answer, and not the word for it
+        choices = [encoder.answer_ids(task.test[0], label) for label in labels]
+        best = choice_scores(network, [pair.prompt for pair in pairs], choices, index).argmax(1)
+        answers = [labels[place] for place in best.tolist()]
+    else:
+        answers = generate(network, pairs, index, encoder=encoder)
     gates = network.gates([pair.prompt for pair in pairs], index)
     return task.mean_score(task.test, answers), answers, None if gates is None else gates.mean(0).tolist()

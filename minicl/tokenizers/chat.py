@@ -4,7 +4,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from functools import lru_cache, wraps
@@ -26,7 +26,9 @@ def refuse(message: str) -> NoReturn:
 
 
 def limited(value: Any) -> Any:
-    if (isinstance(value, str | list | tuple) and len(value) > LONGEST_TEXT) or (type(value) is int and abs(value) > LARGEST_COUNT):
+    if (isinstance(value, str | list | tuple) and len(value) > LONGEST_TEXT) or (
+        type(value) is int and abs(value) > LARGEST_COUNT
+    ):
         refuse("it makes a text or a number past the limit")
     return value
 
@@ -52,7 +54,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
     limited = staticmethod(limited)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        sizes = [len(x) if isinstance(x, str | list | tuple) else abs(limited(x)) for x in (left, right) if operator == "*"]
+        sizes = [
+            len(x) if isinstance(x, str | list | tuple) else abs(limited(x)) for x in (left, right) if operator == "*"
+        ]
         if sizes and sizes[0] * sizes[1] > LONGEST_TEXT:
             refuse("it makes a text or a number past the limit")
         return limited(super().call_binop(context, operator, limited(left), limited(right)))
