@@ -5,7 +5,7 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 ORACLES = ["transformers>=5", "peft", "tokenizers>=0.23", "huggingface_hub", "protobuf", "rouge-score", "opacus"]
-ORACLES += ["bitsandbytes"]
+ORACLES += ["bitsandbytes", "rouge==1.0.1", "sacrebleu", "tensorboard"]
 
 setup(
     name="minicl",

@@ -60,9 +60,8 @@ def memory(tokenizer: str) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if learner.network.device.type == "cuda":
         peak = torch.cuda.max_memory_reserved()
-    print(
-        f"{learner.network.device}: peak {peak / 2**30:.1f} GiB, step {time.perf_counter() - started:.0f} s, loss {loss:.1f}"
-    )
+    took = time.perf_counter() - started
+    print(f"{learner.network.device}: peak {peak / 2**30:.1f} GiB, step {took:.0f} s, loss {loss:.1f}")
 
 
 if __name__ == "__main__":

@@ -19,28 +19,8 @@ from typing import Any
 from minicl import Learner, load_task
 
 MODEL = "google/flan-t5-small"
-WORDS = [
-    "card",
-    "bank",
-    "money",
-    "lost",
-    "late",
-    "fee",
-    "top",
-    "cash",
-    "pin",
-    "rate",
-    "wrong",
-    "new",
-    "change",
-    "help",
-    "open",
-    "limit",
-    "pay",
-    "refund",
-    "order",
-    "app",
-]
+VOCABULARY = "card bank money lost late fee top cash pin rate wrong new change help open limit pay refund order app"
+WORDS = VOCABULARY.split()
 
 
 def sheet(path: Path, rows: int, words: int = 8, columns: int = 0) -> Path:
@@ -77,9 +57,7 @@ def tasks(folder: Path) -> None:
         flags = ["--score", "ends", "--epochs", 1, "--max-target-length", 4]
         took, _, said = command("train", "--model", MODEL, "--tasks", ",".join(names), "--out", out, *flags)
         size, report = sum(path.stat().st_size for path in out.rglob("*.*")), (out / "report.html").stat().st_size
-        print(
-            f"{count} tasks: {took:.0f} s, folder {size / 1e6:.1f} MB, report {report / 1e3:.0f} kB, said {said / 1e3:.0f} kB"
-        )
+        print(f"{count} tasks: {took:.0f} s, folder {size / 1e6:.1f} MB, report {report:,} bytes, said {said:,}")
 
 
 def predict(folder: Path) -> None:
@@ -108,9 +86,7 @@ def read(folder: Path) -> None:
         load_task(path)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        print(
-            f"read {rows} rows, {columns + 2} columns, {path.stat().st_size / 1e6:.1f} MB: {took:.2f} s, {peak / 1e6:.0f} MB"
-        )
+        print(f"read {rows} rows, {columns + 2} columns: {took:.2f} s, {peak / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -52,6 +52,7 @@ class Adapters:
         targets = [] if self.method.trains_backbone else as_list(settings.targets)
         self.lora = LoRA(model, targets, settings.lora_rank, settings.lora_alpha, settings.seed)
         self.lora.needs_gates, self.method.is_attached = self.method.has_gates, True
+        self.lora.dropout = settings.lora_dropout
         model.requires_grad_(self.method.trains_backbone)
         self.observed: dict[str, Tensor] = {}  # by `observe_layer`, since the last step
         self.is_observing = True

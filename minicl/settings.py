@@ -20,6 +20,7 @@ class AdapterSettings(MethodOptions):
     seed: int = option(0, int, "fixes initial weights, samples, data order and dropout")
     lora_rank: int = option(4, int, "rank of a branch", within(1, 4096))
     lora_alpha: float = option(32.0, float, "branches are scaled by alpha / rank", POSITIVE)
+    lora_dropout: float = option(0.0, float, "dropout on the branches' input", BELOW_ONE, per_task=True)
     targets: str | list[str] | None = option(None, str, "projections, or all-linear (default: q and v)", many=True)
 
 
@@ -48,7 +49,7 @@ class Training(Options):
     epochs: int = option(6, int, "passes over a task", POSITIVE)
     lr: float = option(1e-3, float, "learning rate", ("above 0 and at most 1e30", lambda value: 0 < value <= 1e30))
     batch_size: int = option(8, int, "examples per optimiser step, over all processes", POSITIVE)
-    optimizer: str = option("adamw", str, "a new one for each task", choices=("adamw", "adafactor"))
+    optimizer: str = option("adamw", str, "a new one for each task", choices=("adamw", "adafactor", "muon"))
     schedule: str = option("constant", str, "the rate after warm-up", choices=("constant", "linear", "cosine"))
     warmup_steps: int = option(0, int, "steps over which the rate rises", NOT_NEGATIVE)
     max_grad_norm: float = option(1.0, float, "a longer gradient is scaled to this length", POSITIVE)
@@ -89,22 +90,3 @@ TASK_SETTINGS = [*PER_TASK, *(entry.name for entry in fields(Training))]
 
 def task_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values[name] for name in TASK_SETTINGS if name in values}
-
-
-def paper_preset(is_t5: bool, layouts: set[str | None]) -> dict[str, Any]:
-    """The GainLoRA paper's settings for a backbone and a benchmark."""
-    common = {"lora_alpha": 32, "batch_size": 32, "max_target_length": 50, "select": "best", "dev_every": 5}
-    common |= {"trust_dev": True}
-    if layouts == {"superni"} and is_t5:
-        return common | {"lora_rank": 4, "lr": 3e-4, "epochs": 100, "max_source_length": 512}
-    if layouts == {"superni"}:
-        return common | {"lora_rank": 4, "lr": 5e-5, "epochs": 50, "max_source_length": 1024}
-    if layouts <= {"long_sequence", "olora"} and is_t5:
-        return common | {"lora_rank": 8, "lr": 3e-4, "epochs": 10, "max_source_length": 512}
-    raise MiniclError(
-        "--preset paper has settings for T5 on SuperNI or Long Sequence, and for LLaMA on SuperNI. "
-        "This model and these tasks are none of those: drop the preset and give --epochs, --lr and so on."
-    )
-
-
-PRESETS = {"paper": paper_preset}

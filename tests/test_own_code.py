@@ -208,7 +208,7 @@ def test_imports_run_one_way_and_only_methods_know_a_method_by_name():
             if (
                 isinstance(node, ast.Compare)
                 and parts[0] != "methods"
-                and parts[-1] not in ("migration", "official", "reading")
+                and parts[-1] not in ("migration", "official", "reading", "fetch")
             ):
                 assert not {getattr(side, "value", None) for side in node.comparators} & METHODS.keys(), path
 

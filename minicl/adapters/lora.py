@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from ..messages import MiniclError
+from ..models.kernels import dropout
 from ..models.layers import Backbone, Linear
 from ..models.packing import Routing
 from ..models.products import product
@@ -115,7 +116,7 @@ class LoRA(nn.Module):
         )
         self.is_decoder_only = isinstance(model, Backbone) and not model.is_encoder_decoder
         self.reopened: int | None = None  # the branch that is in the newest one's place
-        self.is_on = True
+        self.is_on, self.dropout = True, 0.0
         self.needs_gates = False
         self.scoped_gates: Tensor | None = None  # for models whose forward pass has no argument for them
         self.hooks = [
@@ -164,14 +165,17 @@ class LoRA(nn.Module):
             A, B = branches.stacked()
             branches.assign(A[kept], B[:, kept])
 
-    def _add_branches(self, name: str, branches: Branches, _: nn.Module, inputs: tuple[Any, ...], y: Tensor) -> Tensor:
+    def _add_branches(
+        self, name: str, branches: Branches, layer: nn.Module, inputs: tuple[Any, ...], y: Tensor
+    ) -> Tensor:
         if not (self.is_on and len(branches.A)):
             return y
+        x = dropout(inputs[0], self.dropout if layer.training else 0.0)
         if isinstance(inputs[-1], Routing):
-            return branches(inputs[0], y, inputs[-1])
+            return branches(x, y, inputs[-1])
         if y.device != branches.A.device:
             raise MiniclError(f"{name} has moved to {y.device}. Move the adapters too, with adapters.follow_model().")
-        x = inputs[0].reshape(-1, inputs[0].shape[-1])
+        x = x.reshape(-1, x.shape[-1])
         return branches(x, y.reshape(len(x), -1), self._scoped_routing(name, inputs[0])).view_as(y)
 
     def _scoped_routing(self, name: str, x: Tensor) -> Routing:

@@ -17,6 +17,7 @@ from ..data.unlabelled import prompt_of
 from ..engine.distributed import Distributed
 from ..evaluation.compare import compare_runs
 from ..evaluation.matrix import format_scores
+from ..evaluation.plot import write_plot
 from ..evaluation.text import as_text
 from ..experiment.plan import data_options, open_task
 from ..experiment.predicting import Choices, Predictor, check_output
@@ -58,10 +59,13 @@ def train(values: dict[str, Any], dist: Distributed) -> None:
 
 def evaluate(values: dict[str, Any], dist: Distributed) -> None:
     table: str | None
-    if len(values["runs"]) > 1 or "format" in values:
-        if others := values.keys() - {"runs", "format", "json"}:
+    if len(values["runs"]) > 1 or values.keys() & {"format", "by_order", "plot"}:
+        if others := values.keys() - {"runs", "format", "json", "by_order", "plot"}:
             raise MiniclError(f"{flag(min(others))} is for one run. A comparison reads the runs' saved scores.")
-        table = compare_runs(values["runs"], "json" if "json" in values else values.get("format", "text"))
+        form = "json" if "json" in values else values.get("format", "text")
+        table = compare_runs(values["runs"], form, "by_order" in values)
+        if "plot" in values:
+            dist.on_main(lambda: write_plot(values["runs"], Path(values["plot"]).expanduser()))
     else:
         table = use_run(RunFolder(values["runs"][0]), values, dist)
     if dist.is_main and table is not None:

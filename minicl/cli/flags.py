@@ -98,6 +98,8 @@ def make_parser(own_options: type[Options] | None = None) -> Parser:
     add("runs", nargs="+", metavar="RUN", help="a run's folder, or a checkpoint of the official GainLoRA code")
     add("--json", action="store_true", help="print one JSON object")
     add("--format", choices=FORMATS, help="print the table that compares runs, in this format")
+    add("--by-order", action="store_true", help="in that table, set task orders side by side, with their mean")
+    add("--plot", metavar="FILE.svg", help="draw the methods over the tasks")
     add("--after", metavar="TASK", help="the model as it was after that task")
     add("--model", metavar="ID_OR_FOLDER", help="the base model, if it has moved or the checkpoint is official")
     add("--method", metavar="FILE.py:CLASS", help="your own method, if the run was trained with one")

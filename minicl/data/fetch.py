@@ -1,26 +1,20 @@
 """The published benchmark files: fetched once, checked against their hashes, and kept in the user's cache."""
 
-import hashlib
 import os
 from functools import partial
 from pathlib import Path
 
+from ..hub import blob_hash
 from ..hub.download import download
 from ..messages import MiniclError
 from ..utils.files import write_file
 from .benchmarks import LABELS_FILE, ORDERS
-from .published import BASE_URL, HASHES
+from .published import BASE_URL, HASHES, OLORA_URL
 
 
 def cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "minicl")
     return Path(os.path.expanduser(os.environ.get("MINICL_CACHE") or usual))
-
-
-def blob_hash(path: Path) -> str:
-    """The name that git gives to this file's content."""
-    content = path.read_bytes()
-    return hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()
 
 
 def is_intact(path: Path, expected: str) -> bool:
@@ -45,12 +39,18 @@ def fetch_order(order: str) -> Path:
     """A folder with the order's tasks. Only files that are absent or damaged are fetched."""
     if order not in ORDERS:
         raise MiniclError(f"Unknown order {order!r}. Choose from {', '.join(ORDERS)}.")
-    benchmark = "SuperNI" if order.startswith("superni") else "Long_Sequence"
-    url = f"{(os.environ.get('MINICL_DATA_URL') or BASE_URL).rstrip('/')}/CL_Benchmark/{benchmark}"
-    folder = cache_folder() / "CL_Benchmark" / benchmark
+    if order.startswith("trace"):
+        raise MiniclError("TRACE is published on Google Drive. Download it, and give its folder as --data.")
+    if order.startswith("olora"):
+        benchmark, base, place, folder = "olora", OLORA_URL, "CL_Benchmark", cache_folder() / "O-LoRA"
+    else:
+        benchmark = "SuperNI" if order.startswith("superni") else "Long_Sequence"
+        base, place, folder = BASE_URL, f"CL_Benchmark/{benchmark}", cache_folder() / "CL_Benchmark" / benchmark
+    url = f"{(os.environ.get('MINICL_DATA_URL') or base).rstrip('/')}/{place}"
     try:
         for task, *hashes in map(str.split, HASHES[benchmark].strip().splitlines()):
-            fetch_task(f"{url}/{task}", folder / task, hashes)
+            if benchmark != "olora" or Path(task).name in ORDERS[order]:
+                fetch_task(f"{url}/{task}", folder / task, hashes)
     except OSError as error:
         raise MiniclError(f"Cannot use {folder}: {error.strerror}. Set MINICL_CACHE to another folder.") from error
     except MiniclError as error:

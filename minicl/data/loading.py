@@ -7,7 +7,7 @@ from typing import Any
 
 from ..messages import MiniclError, warn
 from ..utils.seeds import derive_seed, sample
-from .benchmarks import METRIC_OF_LAYOUT
+from .benchmarks import METRIC_OF_LAYOUT, TRACE
 from .finding import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, split_of, task_name
 from .options import DataOptions
 from .reading import read_split
@@ -67,6 +67,8 @@ def load_task(
     if held_out:
         splits["train"], splits["test"] = hold_out(splits["train"], path, name, options.seed)
     metric = options.metric or METRIC_OF_LAYOUT.get(first.layout or "")
+    if first.layout == "trace":
+        metric = options.metric or TRACE[task_name(home)][1]
     task = Task(name, **splits, metric=metric, layout=first.layout, held_out=held_out, options=options)
     task.recipe, task.unused = asdict(first.recipe) if first.recipe else None, first.unused
     cut_down(task, options)

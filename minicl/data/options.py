@@ -24,6 +24,7 @@ class DataOptions(Options):
     no_header: bool = option(False, bool, "a table has no header; its columns are 1, 2, ...")
     skip_incomplete: bool = option(False, bool, "leave out rows that lack an input or an answer")
     encoding: str | None = option(None, str, "of a file that is not Unicode, such as cp1251", NOT_BLANK)
+    benchmark: str | None = option(None, str, "whose own prompts and scores to use", hidden=True)
     rules: int = option(RULES, int, "the version of the rules of reading and scoring", hidden=True)
 
     def __post_init__(self) -> None:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..messages import MiniclError, warn
-from .benchmarks import LABELS_FILE, PROMPTS, layout_of_instances
+from .benchmarks import LABELS_FILE, PROMPTS, TRACE, layout_of_instances, olora_heading
 from .chats import WHOLE_CHATS, is_messages, messages_of, read_turns
 from .fields import USUAL_OUTPUTS, advice_on_unused, candidate_pairs, choose_recipe, unused_fields
+from .finding import task_name
 from .options import DataOptions
 from .prompts import TURNS, Incomplete, Recipe, as_text
 from .records import Record, as_records, field_name, parse_json, unwrap
@@ -48,6 +49,15 @@ def read_split(path: Path, task: Path, options: DataOptions, train: Recipe | Non
         return Split()
     if not layout and {"sentence", "label"} <= records[0].keys() and (task / LABELS_FILE).is_file():
         layout, definition = "olora", read_choices(task / LABELS_FILE)
+    if layout == "olora" and options.benchmark == layout and not (options.template or options.instruction):
+        heading = olora_heading(task_name(task), definition.removeprefix("Options: "), not options.no_instruction)
+        if heading is None:
+            raise MiniclError(f"{task} is not one of O-LoRA's tasks, so it has no published prompt. Give --template.")
+        recipe = Recipe("sentence", "label", (heading, "sentence", "\nAnswer:"), benchmark=True)
+        return Split(make_examples(recipe, records, path, options), layout, recipe)
+    if options.benchmark == "trace" and task_name(task) in TRACE:
+        recipe = replace(choose_recipe(names_of(records), options), benchmark=True)
+        return Split(make_examples(recipe, records, path, options), "trace", recipe)
     if not layout and holds_chats(records, options, path):
         records = [turn for turns in located(split_chat, records, path) for turn in turns]
     names = names_of(records)

@@ -110,7 +110,7 @@ class Task:
 
     def score(self, example: Example, prediction: str) -> float:
         prediction, *references = (after(text, self.options) for text in (prediction, *example.answers))
-        value = score(self.metric, prediction, references, self.is_strict)
+        value = score(self.metric, prediction, references, self.is_strict, example.prompt)
         if value == 100 and self.is_strict and self.metric != "number" and self.labels:
             # Labels may differ in no more than their case or a full stop.
             is_exact = prediction.strip() in [reference.strip() for reference in references]
@@ -123,6 +123,8 @@ class Task:
 
     def warn_about_scores(self) -> None:
         answers = [answer for example in self.test for answer in example.answers]
+        if self.layout == "trace":
+            return
         if not self.is_strict:
             warn_about_labels(self.metric, answers, self.name)
             return

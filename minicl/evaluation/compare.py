@@ -1,9 +1,5 @@
 """Runs side by side: a row per method, with mean and spread over seeds."""
 
-import csv
-import io
-import json
-import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,16 +7,16 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from ..data.benchmarks import ORDERS
 from ..data.options import DataOptions
 from ..messages import MiniclError, warn
 from ..settings import Settings, Training
 from ..utils.files import read_json
-from .text import format_number, format_setting, format_table, printable
-
-FIGURES = ("ap", "ft", "bwt")
+from .matrix import difference, mean_of_all
+from .tables import EXTRA_FIGURES, FIGURES, FORMATS, Row
+from .text import format_setting, printable
 
 Results = dict[str, Any]
-Row = dict[str, Any]
 
 # Settings that are compared by what they led to, or that say only where and how fast a run went.
 UNCOMPARED_SETTINGS = {
@@ -29,12 +25,6 @@ UNCOMPARED_SETTINGS = {
 }  # fmt: skip
 # Settings under which a split's contents depend on the seed.
 SEEDED_BY = {"train": ("max_train",), "test": ("max_test", "preset")}
-LATEX_ESCAPES = str.maketrans(
-    {c: "\\" + c for c in "&%$#_{}"}
-    | {c: "{" + c + "}" for c in "[*"}  # at the start of a row, LaTeX would read these as part of the \\ before
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-)
 
 
 def is_number(value: Any) -> bool:
@@ -141,6 +131,12 @@ def differences(traits: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     return {key: seen for key, seen in values.items() if len(seen) > 1}
 
 
+def extra(run: Results, name: str) -> Any:
+    if name != "watched":
+        return run.get(name)
+    return mean_of_all([difference(scores[-1], scores[0]) for scores in (run.get("watched") or {}).values()])
+
+
 def summarize_group(group: list[Results], groups: list[list[Results]]) -> Row:
     """The row of runs that differ only by seed, labelled by what sets it apart from its method's other rows."""
     method, traits = group[0]["method"], group[0]["traits"]
@@ -159,8 +155,9 @@ def summarize_group(group: list[Results], groups: list[list[Results]]) -> Row:
     if not traits["complete"]:
         marks.append("unfinished")
     row: Row = {"label": f"{method} ({', '.join(marks)})" if marks else method, "method": method}
-    for figure in FIGURES:
-        values = [run[figure] for run in group]
+    extras = [name for name in EXTRA_FIGURES if any(extra(run, name) is not None for each in groups for run in each)]
+    for figure in (*FIGURES, *extras):
+        values = [run[figure] if figure in FIGURES else extra(run, figure) for run in group]
         row[figure] = None if None in values else fmean(values)
         row[f"{figure}_std"] = None if None in values or len(values) < 2 else stdev(values)
     return row | {"seeds": [run["settings"].get("seed") for run in group], "runs": [run["folder"] for run in group]}
@@ -217,53 +214,40 @@ def compare(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
     return rows, notes
 
 
-def cells(rows: list[Row], escape: Callable[[str], str] = str, plus_minus: str = "±") -> list[list[str]]:
-    def figure(row: Row, name: str) -> str:
-        spread = row[f"{name}_std"]
-        return format_number(row[name], 2) + ("" if spread is None else f" {plus_minus} {spread:.2f}")
-
-    table = [["method", *map(str.upper, FIGURES), "seeds"]]
-    for row in rows:
-        label, seeds = (escape(printable(format_setting(row[key]))) for key in ("label", "seeds"))
-        table.append([label, *(figure(row, name) for name in FIGURES), seeds])
-    return table
-
-
-def as_text(rows: list[Row], notes: list[str]) -> str:
-    return "\n".join([format_table(cells(rows), gap=3), *(f"Note: {note}" for note in notes)])
-
-
-def as_markdown(rows: list[Row], notes: list[str]) -> str:
-    def escape(text: str) -> str:
-        # An underscore inside a word is plain text already.
-        return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
-
-    head, *body = (f"| {' | '.join(line)} |" for line in cells(rows, escape))
-    return "\n".join([head, "|---|--:|--:|--:|---|", *body, *(f"\nNote: {escape(note)}" for note in notes)])
-
-
-def as_latex(rows: list[Row], notes: list[str]) -> str:
-    table = cells(rows, lambda text: text.translate(LATEX_ESCAPES), r"$\pm$")
-    head, *body = (re.sub(r"(?<=& )-(?=\d)", "$-$", " & ".join(line)) + r" \\" for line in table)
-    lines = [r"\begin{tabular}{lrrrl}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
-    return "\n".join([*(f"% Note: {note}" for note in notes), *lines])
-
-
-def as_csv(rows: list[Row], notes: list[str]) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, [key for key in rows[0] if key != "runs"], extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    for row in rows:
-        seeds = " ".join(map(format_setting, row["seeds"]))
-        writer.writerow(row | {"label": printable(row["label"]), "method": printable(row["method"]), "seeds": seeds})
-    return text.getvalue().rstrip("\n")
+def by_order(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
+    """A column of AP for each sequence of tasks, and their mean, whose spread is over the seeds that all have."""
+    sequences: dict[tuple[str, ...], list[Path]] = {}
+    for folder in folders:
+        sequences.setdefault(tuple(read_results(folder)["tasks"]), []).append(folder)
+    names = [name_of_order(tasks, number) for number, tasks in enumerate(sequences, 1)]
+    found: dict[str, dict[str, Row]] = {}
+    notes = []
+    for name, members in zip(names, sequences.values()):
+        rows, more = compare(members)
+        notes += more
+        for row in rows:
+            found.setdefault(row["label"], {})[name] = row
+    traits = differences(describe([read_results(folder) for folder in folders]))
+    if others := sorted(traits.keys() - {"tasks", "metrics", "complete", "lambda1", "lambda2"}):
+        notes.append(printable(f"The runs also differ in {', '.join(others)}."))
+    table = []
+    for label, columns in found.items():
+        row = {"label": label, "method": next(iter(columns.values()))["method"]}
+        scores = []  # for each order, by seed
+        for name in names:
+            own = columns.get(name, {"ap": None, "ap_std": None, "seeds": [], "runs": []})
+            row |= {name: own["ap"], f"{name}_std": own["ap_std"]}
+            scores.append({seed: read_results(Path(run))["ap"] for seed, run in zip(own["seeds"], own["runs"])})
+        seeds = [seed for seed in scores[0] if all(each.get(seed) is not None for each in scores)]
+        means = [fmean(each[seed] for each in scores) for seed in seeds]
+        row |= {"mean": mean_of_all([row[name] for name in names]), "mean_std": stdev(means) if means[1:] else None}
+        table.append(row | {"seeds": seeds, "runs": [run for own in columns.values() for run in own["runs"]]})
+    return table, notes
 
 
-def as_json(rows: list[Row], notes: list[str]) -> str:
-    return json.dumps({"rows": rows, "notes": notes}, indent=1)
-
-
-FORMATS = {"text": as_text, "markdown": as_markdown, "csv": as_csv, "latex": as_latex, "json": as_json}
+def name_of_order(tasks: Sequence[str], number: int) -> str:
+    short = tuple(task.partition("_")[0] if task.startswith("task") else task for task in tasks)
+    return next((name for name, order in ORDERS.items() if order == short), f"order {number}")
 
 
 def summarize_runs(folders: Sequence[Path]) -> list[Row]:
@@ -271,7 +255,8 @@ def summarize_runs(folders: Sequence[Path]) -> list[Row]:
     return compare(folders)[0]
 
 
-def compare_runs(folders: Sequence[Path], format: str = "text") -> str:
+def compare_runs(folders: Sequence[Path], format: str = "text", orders: bool = False) -> str:
+    """With `orders`, the task orders stand side by side."""
     if format not in FORMATS:
         raise MiniclError(f"Unknown table format {format!r}. Choose from {', '.join(FORMATS)}.")
-    return FORMATS[format](*compare(folders))
+    return FORMATS[format](*(by_order if orders else compare)(folders))

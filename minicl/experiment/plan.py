@@ -14,8 +14,9 @@ from ..data.task import Task
 from ..learner import DEFAULT_MODEL
 from ..messages import MiniclError
 from ..methods import DEFAULT_METHOD, METHODS
-from ..settings import PRESETS, TASK_SETTINGS, Settings, Training
+from ..settings import TASK_SETTINGS, Settings, Training
 from ..utils.options import NOT_BLANK, POSITIVE, Options, as_list, flag, option, refuse_unknown
+from .presets import PRESETS
 
 MOST_TASKS = 1000
 SCORING = ("all", "ends", "full")
@@ -43,6 +44,7 @@ class Plan(Options):
     data_seed: int | None = option(None, int, "fixes samples and held-out parts (default: the seed)")
     skip_untrained: bool = option(False, bool, "do not score the untrained model", local=True)
     save_every: int | None = option(None, int, "steps between checkpoints (default: by time)", POSITIVE, local=True)
+    tensorboard: bool = option(False, bool, "write live curves into the run's tensorboard/", local=True)
     dry_run: bool = option(False, bool, "check everything, show what the model will see, write nothing", local=True)
     restart_task: bool = option(False, bool, "drop the unfinished task's steps; keep finished tasks", local=True)
     overwrite: bool = option(False, bool, "start again in a used --out", local=True)
@@ -94,6 +96,9 @@ class Request:
 
 def data_options(values: Mapping[str, Any]) -> DataOptions:
     given = {"one_reference": values.get("preset") == "paper"} | dict(values)
+    for name in (values.get("preset"), (values.get("order") or "").rstrip("123456")):
+        if name in ("olora", "trace"):
+            given["benchmark"] = name
     if values.get("data_seed") is not None:
         given["seed"] = values["data_seed"]
     return DataOptions.among(given)

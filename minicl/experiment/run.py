@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from ..checkpoint.folder import RESULTS
@@ -15,6 +15,7 @@ from ..messages import log
 from ..methods import Method
 from ..training.prepare import PreparedTask
 from ..utils.files import read_json
+from . import board
 from .setup import Setup
 from .stopping import Stopped, deferred_signals
 
@@ -65,7 +66,10 @@ class Run:
             return path.exists() and match_whole_name(name, read_json(path).get("tasks", [])) is not None
 
         if match_whole_name(name, self.learner.tasks) is not None or not self.dist.on_main(is_in_outputs):
+            before = self.learner.tasks
             self.learner.forget(name)
+            (forgotten,) = set(before) - set(self.learner.tasks)
+            self.dist.on_main(lambda: board.remove_curves(self.folder.path, forgotten))
 
     def learn(self, prepared: PreparedTask) -> None:
         manifest, every = self.history.manifest, self.plan.save_every
@@ -86,6 +90,8 @@ class Run:
                 is_due = is_private or self.history.is_new_here(self.folder)
             elif kind == "step":
                 self.dist.on_main(lambda: self.folder.append_log(event))
+                if add_to_curves:
+                    add_to_curves(event)
                 signal = self.dist.all_max(max(signals, default=0))
                 is_due = event["step"] % every == 0 if every else time.monotonic() - last_save > interval
                 # What follows the last step may take long: the method's statistics, and scoring.
@@ -100,7 +106,9 @@ class Run:
             if event.get("step") == steps:
                 stack.close()  # from here on, a signal stops the run at once
 
-        with ExitStack() as stack:
+        has_curves = self.plan.tensorboard and self.dist.is_main
+        curves = board.curves(self.folder.path, prepared.name) if has_curves else nullcontext()
+        with curves as add_to_curves, ExitStack() as stack:
             self.learner.learn(prepared, on_event)
 
     def save(self, outputs: bool) -> dict[str, Any]:

@@ -26,16 +26,18 @@ from ..messages import MiniclError
 from ..methods import METHODS, Method
 from ..methods.loading import build_method, import_method, is_own
 from ..methods.registry import OPTIONS, own_options, with_options_of
-from ..settings import PER_TASK, PRESETS, RULES, TASK_SETTINGS, Settings, Training, task_settings
+from ..settings import PER_TASK, RULES, TASK_SETTINGS, Settings, Training, task_settings
 from ..training.prepare import PreparedTask
 from ..training.privacy import refuse_idle_privacy
 from ..utils.keywords import keywords_of
 from ..utils.options import flag, refuse_unknown, value_for_task
 from ..version import __version__
 from . import matching
+from .board import require_tensorboard
 from .config import read_config
 from .gathering import Found, Gatherer
 from .plan import MOST_TASKS, OPTION_NAMES, READING, Plan, Request, data_options
+from .presets import PRESETS
 
 
 class Setup:
@@ -49,6 +51,8 @@ class Setup:
             values = read_config(values.pop("config"), values)
         method = values.pop("method", None)
         self.read_plan(values)
+        if self.plan.tensorboard:
+            require_tensorboard()
         self.old = dist.on_main(self.open_folder)
         self.method = self.choose_method(method, values)
         refuse_unknown(values, OPTION_NAMES)
@@ -118,9 +122,13 @@ class Setup:
 
     def apply_preset(self) -> None:
         if self.plan.preset:
-            layouts = {found.task.layout for found in self.found}
             is_t5 = open_model(self.values.get("model", self.plan.model), self.dist).is_encoder_decoder
-            self.values = self.inherited() | PRESETS[self.plan.preset](is_t5, layouts) | self.given
+            run, own = PRESETS[self.plan.preset](is_t5, [found.task for found in self.found], self.plan.order)
+            self.values = self.inherited() | run | self.given
+            for found, values in zip(self.found, own):
+                found.request.own = {
+                    name: x for name, x in values.items() if name not in self.given
+                } | found.request.own
 
     def run_settings(self) -> dict[str, Any]:
         parts = (Plan.among(self.values), data_options(self.values), Settings.among(self.values))

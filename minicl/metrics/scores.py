@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 
 from ..messages import MiniclError, warn
+from . import trace
 from .stemmer import stem
 
 MOST_LABELS = 20
@@ -21,13 +22,14 @@ PLAIN_NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+)?(?:[eE][-+]?\d
 AS_LETTERS = str.maketrans({"-": "m", "\u2212": "m", ".": "p", ",": "c", "/": "o", ":": "t", "+": "", "$": ""})
 
 
-def score(metric: str, prediction: str, references: Sequence[str], strict: bool = False) -> float:
+def score(metric: str, prediction: str, references: Sequence[str], strict: bool = False, prompt: str = "") -> float:
     """The best score of `prediction` against any of the references."""
     if metric not in METRICS:
         raise MiniclError(f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}.")
     if isinstance(references, str) or not references:
         raise MiniclError(f"The references must be a list of at least one text, not {references!r:.80}.")
-    return max(METRICS[metric][strict](prediction, reference) for reference in references)
+    compare, more = METRICS[metric][strict], [prompt] if metric == "sari" else []  # SARI asks what was changed
+    return max(compare(prediction, reference, *more) for reference in references)
 
 
 def plain(text: str) -> str:
@@ -120,10 +122,15 @@ def longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> i
 
 
 # Each metric as the benchmarks define it, and strictly.
-METRICS: dict[str, tuple[Callable[[str, str], float], Callable[[str, str], float]]] = {
+METRICS: dict[str, tuple[Callable[..., float], Callable[..., float]]] = {
     "exact_match": (exact_match, strict_match),
     "rouge_l": (rouge_l, strict_rouge_l),
     "number": (same_number, same_number),
+    "accuracy": (trace.accuracy, trace.accuracy),
+    "first_character": (trace.first_character, trace.first_character),
+    "edit_similarity": (trace.edit_similarity, trace.edit_similarity),
+    "trace_rouge_l": (trace.rouge_l, trace.rouge_l),
+    "sari": (trace.sari, trace.sari),
 }
 
 

@@ -1,4 +1,4 @@
-"""AdamW, Adafactor and the rate's schedule.
+"""AdamW, Adafactor, Muon and the rate's schedule.
 
 `torch.optim` is not used: it imports the compiler, which costs seconds, and its Adafactor scales a step by the
 size of the weights, so a branch that starts at B = 0 barely moves.
@@ -76,7 +76,33 @@ class Adafactor(Optimizer):
             weight.sub_(gradient / matrix.square().mean().sqrt().clamp(min=1), alpha=rate)
 
 
-OPTIMIZERS = {"adamw": AdamW, "adafactor": Adafactor}
+class Muon(Optimizer):
+    """Jordan et al. (2024), with torch's defaults and no weight decay. A vector counts as a matrix of one row."""
+
+    def __init__(self, weights: Sequence[nn.Parameter]) -> None:
+        super().__init__(weights)
+        self.state = {"mean": torch.zeros_like(self.gradient)}
+
+    def update(self, rate: float, count: int) -> None:
+        self.state["mean"].lerp_(self.gradient, 0.05)
+        self.gradient.lerp_(self.state["mean"], 0.95)  # Nesterov's momentum
+        for weight, gradient in zip(self.weights, self.gradients):
+            matrix = gradient.view(len(weight) if weight.dim() > 1 else 1, -1)
+            rows, columns = matrix.shape
+            update = orthogonalized(matrix.T).T if rows > columns else orthogonalized(matrix)
+            weight.sub_(update.reshape(weight.shape), alpha=rate * math.sqrt(max(1, rows / columns)))
+
+
+def orthogonalized(wide: Tensor) -> Tensor:
+    """Five Newton-Schulz steps, which bring every singular value near 1."""
+    wide = wide / wide.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = wide @ wide.T
+        wide = 3.4445 * wide + (2.0315 * gram @ gram - 4.7750 * gram) @ wide
+    return wide
+
+
+OPTIMIZERS = {"adamw": AdamW, "adafactor": Adafactor, "muon": Muon}
 
 
 def rate_at(step: int, steps: int, training: Training) -> float:

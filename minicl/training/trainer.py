@@ -185,8 +185,8 @@ class Trainer:
 
     @property
     def sees_all_tokens(self) -> bool:
-        """A method that observes layers must see each token, so none is shared between examples or skipped."""
-        return hook_of(self.adapters.method, "observe_layer") is not None
+        """Tokens cannot be shared between examples if each is to be observed, or to have a dropout mask of its own."""
+        return bool(hook_of(self.adapters.method, "observe_layer") or self.prepared.encoder.settings.lora_dropout)
 
     def task_data(self) -> TaskData:
         return task_data(self.network, self.prepared.train, self.task)
@@ -203,6 +203,7 @@ class Trainer:
         """Dropout and gradients on. The caller's random state is left as it was."""
         backbone, dropout = self.network.backbone, self.prepared.encoder.settings.dropout
         backbone.dropout = self.network.own_dropout if dropout is None else dropout
+        self.adapters.lora.dropout = self.prepared.encoder.settings.lora_dropout
         with (
             seeded(self.dropout_seed(moment), self.network.device),
             torch.enable_grad(),

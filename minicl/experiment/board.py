@@ -1,0 +1,42 @@
+"""Live curves for TensorBoard. Each task has a folder of its own, so that it can be forgotten."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.export import folder_names
+from ..messages import MiniclError
+
+SUFFIX = ".minicl"
+
+
+def require_tensorboard() -> None:
+    if find_spec("tensorboard") is None:
+        raise MiniclError("--tensorboard needs that package. Run `pip install tensorboard`, or drop the flag.")
+
+
+def folder_of(run: Path, task: str) -> Path:
+    return run / "tensorboard" / folder_names([task])[0]
+
+
+@contextmanager
+def curves(run: Path, task: str) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields a function that takes a line of the log."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    def add(line: dict[str, Any]) -> None:
+        for name in ("loss", "penalty", "lr", "dev"):
+            if line.get(name) is not None:
+                writer.add_scalar(name, line[name], line["step"])
+
+    with SummaryWriter(str(folder_of(run, task)), flush_secs=10, filename_suffix=SUFFIX) as writer:
+        yield add
+
+
+def remove_curves(run: Path, task: str) -> None:
+    for path in folder_of(run, task).glob(f"events.*{SUFFIX}"):
+        path.unlink()
+    with suppress(OSError):  # it may be absent, or hold someone else's files
+        folder_of(run, task).rmdir()
