@@ -84,6 +84,7 @@ def test_a_task_keeps_its_own_settings(t5, tasks, tmp_path, capsys):
         assert message in run_cli(capsys, *add, *flags, status=1)[1]
     sheet(tmp_path / "may.csv", "pets", ("Text", "Kind"))
     assert "--into may" in run_cli(capsys, *add, status=1)[1]
+    assert "--name" in run_cli(capsys, *add[:5], status=1)[1]
     assert outcome(run) == found
     run_cli(capsys, *add, "--name", "june")
     assert results(run)["tasks"] == ["pets", "may", "yard", "june"]
@@ -276,14 +277,15 @@ def test_weights_whose_manifest_was_lost_stay(t5, tasks, tmp_path, capsys):
 
 
 def test_a_stale_learner_cannot_replace_newer_work(t5, tasks, tmp_path, capsys):
-    run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "olora", "pets"))
+    run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "seqlora", "pets,yard"))
     stale = Learner.load(tmp_path / "run")
     run_cli(capsys, "train", "--out", tmp_path / "run", "--add", tasks / "farm")
     with pytest.raises(MiniclError, match="work that this learner lacks"):
         stale.save(tmp_path / "run")
     shutil.rmtree(tmp_path / "run")
-    stale.save(tmp_path / "copy")
-    assert results(tmp_path / "copy")["tasks"] == ["pets"]
+    with pytest.warns(MiniclWarning, match="no longer has the model as it was after 'pets'"):
+        stale.save(tmp_path / "copy")
+    assert_same_state(state(tmp_path / "copy"), stale.adapters.state_dict())
 
 
 def test_a_save_names_the_weights_that_were_trained_on(tmp_path, monkeypatch):

@@ -86,8 +86,8 @@ class MethodState:
 
     def summaries(self) -> dict[str, Any]:
         found = {name: summary(value) for name, value in self.attributes().items()}
-        found |= {name: "module" for name, _ in self.method.named_modules()}
-        return found | dict.fromkeys(self.method.state_dict(keep_vars=True), "tensor")
+        found |= {name: nn.Module for name, _ in self.method.named_modules()}
+        return found | dict.fromkeys(self.method.state_dict(keep_vars=True), Tensor)
 
     @contextmanager
     def replayable(self) -> Iterator[None]:
@@ -113,7 +113,7 @@ class MethodState:
                         "If it need not be saved, name it in the class's `transient`."
                     )
         for name, tensor in self.method.state_dict(keep_vars=True).items():
-            if self.replayed.get(name) != "tensor":
+            if self.replayed.get(name) is not Tensor:
                 if name.rpartition(".")[0] not in self.replayed:
                     raise MiniclError(f"The method's {name} is in a module that loading cannot make. Make it in grow.")
                 notes["late"][name] = tensor.requires_grad if isinstance(tensor, nn.Parameter) else None
@@ -126,6 +126,9 @@ class MethodState:
         if NOTES not in state:
             return
         notes = json.loads(state[NOTES].cpu().numpy().tobytes())
+        for name, value in self.attributes().items():  # what has no note was as replaying leaves it
+            if isinstance(replayed := self.replayed.get(name), str) and summary(value) != replayed:
+                notes["attributes"].setdefault(name, json.loads(replayed))
         try:
             for name, value in notes["attributes"].items():
                 setattr(*place_of(self.method, name), decode(value, state, device))

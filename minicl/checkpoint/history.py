@@ -93,7 +93,7 @@ class History:
 
     def put_weights(self, state: State, earlier: Sequence[Stage]) -> File:
         """As a patch to the weights after the `earlier` stages, where that saves room."""
-        if earlier and earlier[-1].weights:
+        if earlier and earlier[-1].weights and self.contents.keys() >= set(self.chain(earlier)):
             before = self.weights_after(earlier)
             self._before = tuple(self.chain(earlier)), before
             patch = make_patch(before, state)

@@ -34,8 +34,9 @@ def open_model(model: str | os.PathLike, dist: Distributed, revision: str | None
     def fetch() -> Path:
         # A model that will be refused is refused before its weights download.
         folder = resolve_model(model, weights=False, revision=revision, check=check_architecture)
-        check_config(folder)
-        load_tokenizer(folder)
+        if not os.path.isdir(os.path.expanduser(model)) and not any(folder.glob("*.safetensors")):
+            check_config(folder)
+            load_tokenizer(folder)
         return resolve_model(model, revision=revision).absolute()
 
     folder = dist.on_main(fetch)

@@ -1,5 +1,6 @@
 """Reading a command's tasks, and finding which of them its run has learned or begun."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 from ..checkpoint.folder import RunFolder
 from ..checkpoint.history import History
 from ..checkpoint.manifest import Manifest, TaskRecord
-from ..data.finding import match_whole_name
+from ..data.finding import TaskNotFound, match_whole_name
+from ..data.loading import cut_down
 from ..data.task import Task, fingerprint, suitable_metric
 from ..learner import find_name
 from ..messages import MiniclError, warn
@@ -48,9 +50,12 @@ class Gatherer:
         return values
 
     def open(self, request: Request, record: TaskRecord | None = None, **keywords: Any) -> Task:
-        if isinstance(request.source, Task):
-            return request.source
         values = self.values_for(request, record)
+        if isinstance(request.source, Task):  # it is read already, and can still be sampled and scored otherwise
+            task, options = copy.copy(request.source), data_options(values)
+            task.name, task.metric = request.name or task.name, options.metric or task.metric
+            cut_down(task, options)
+            return task
         name = record.name if record and record.asked_as == request.asked_as and not request.name else request.name
         task = open_task(request.source, self.data, data_options(values), name=name, **keywords)
         if values.get("dp_epsilon") is not None and not task.options.metric and not task.layout:
@@ -102,6 +107,8 @@ class Gatherer:
         try:
             return self.open(request, record)
         except MiniclError as error:
+            if self.plan.add and not isinstance(error, TaskNotFound):  # a new file under an old name
+                raise MiniclError(f"{error} {matching.name_is_taken(self.folder, record.name)}") from error
             matching.excuse_unreadable(request.asked_as, record, error)
             return None
 

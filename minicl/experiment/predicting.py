@@ -74,8 +74,9 @@ class Predictor:
         return sets.pop() if len(sets) == 1 else None
 
     def answer(self, examples: list[Example], name: str | None) -> list[tuple[str, float]]:
-        learner = self.learner
-        if labels := self.labels(name):
+        learner, labels = self.learner, self.labels(name)
+        name = name if learner.adapters.method.uses_one_branch else self.named  # other methods are not told the task
+        if labels:
             chances, best = learner.classify(examples, labels, name).max(1)
             return [(labels[index], chance) for index, chance in zip(best.tolist(), chances.tolist())]
         encoder, index = learner.encoder(name), learner.branch_of(name)

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
@@ -17,7 +17,7 @@ from ..checkpoint.manifest import TaskRecord
 from ..data.loading import warn_about_overlap
 from ..data.options import DataOptions
 from ..data.prompts import Recipe
-from ..data.task import Example, Task
+from ..data.task import Example
 from ..data.unlabelled import read_unlabelled
 from ..engine.distributed import Distributed
 from ..engine.network import Network, open_model
@@ -80,7 +80,7 @@ class Setup:
         lists = {}
         for key in ("tasks", "add", "watch"):
             if key in values:
-                is_one = isinstance(values[key], str | os.PathLike | Task | Mapping)
+                is_one = isinstance(values[key], str | Mapping) or not isinstance(values[key], Iterable)
                 lists[key] = [Request.of(item) for item in ([values[key]] if is_one else values[key])]
                 if not 0 < len(lists[key]) <= MOST_TASKS:
                     raise MiniclError(f"{flag(key)} takes from 1 to {MOST_TASKS} tasks, not {len(lists[key])}.")
@@ -104,7 +104,7 @@ class Setup:
             given = {name: value for name, value in recorded.items() if name in keywords and value is not None}
             given |= {name: values.pop(name) for name in keywords if name in values}
             return build_method(cls, given, OPTION_NAMES)
-        if not isinstance(method, Method) and method not in METHODS:
+        if not isinstance(method, Method) and method not in list(METHODS):
             raise MiniclError(f"--method must be one of {', '.join(METHODS)}, or FILE.py:CLASS, not {method!r}.")
         return method
 
@@ -245,7 +245,7 @@ class Setup:
         known = self.learner.history.manifest.task(task.name)
         if known and replace(known, untrained=None) == record:
             record = known
-        task.warn_about_scores()
+        (task if settings["dp_epsilon"] is None else self.learner.history.task(record)).warn_about_scores()
         encoder = self.learner.network.encoder_for(settings)
         pairs = encoder.encode(task.test, f"Task {task.name!r}, test", answers=False)
         encoder.check_context(max((len(pair.prompt) for pair in pairs), default=0) + settings["max_target_length"])
