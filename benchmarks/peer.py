@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 Job = dict[str, Any]
 Pairs = list[tuple[list[int], list[int]]]
 
 
 def load(job: Job) -> Any:
-    kind = AutoModelForSeq2SeqLM if job["is_t5"] else AutoModelForCausalLM
+    is_t5 = AutoConfig.from_pretrained(job["model"]).is_encoder_decoder
+    kind = AutoModelForSeq2SeqLM if is_t5 else AutoModelForCausalLM
     base = kind.from_pretrained(job["model"], dtype=job.get("dtype", torch.float32)).to(job.get("device", "cpu"))
     return PeftModel.from_pretrained(base, job["adapter"], is_trainable=True).eval()
 
@@ -58,18 +59,27 @@ def inference(job: Job) -> Job:
     return found
 
 
-def train(model: Any, pairs: Pairs, micro_batch: int = 8) -> float:
-    weights = [weight for weight in model.train().parameters() if weight.requires_grad]
-    optimizer, started = torch.optim.AdamW(weights, 3e-4, weight_decay=0), time.perf_counter()
-    for first in range(0, len(pairs), 32):
-        batch = pairs[first : first + 32]
+class Trainer:
+    def __init__(self, model: Any, micro_batch: int = 8) -> None:
+        self.model, self.micro_batch = model.train(), micro_batch
+        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
+        is_fused = model.device.type == "cuda" or None  # as in transformers' own trainer
+        self.optimizer = torch.optim.AdamW(self.weights, 3e-4, weight_decay=0, fused=is_fused)
+
+    def step(self, batch: Any) -> None:
         tokens = sum(len(answer) for _, answer in batch)
-        for part in (batch[at : at + micro_batch] for at in range(0, len(batch), micro_batch)):
-            (loss_of(model, part) * sum(len(answer) for _, answer in part) / tokens).backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-    weights[0].sum().item()  # waits for a GPU
+        for part in (batch[at : at + self.micro_batch] for at in range(0, len(batch), self.micro_batch)):
+            (loss_of(self.model, part) * sum(len(answer) for _, answer in part) / tokens).backward()
+        torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def train(model: Any, pairs: Pairs, micro_batch: int = 8) -> float:
+    trainer, started = Trainer(model, micro_batch), time.perf_counter()
+    for first in range(0, len(pairs), 32):
+        trainer.step(pairs[first : first + 32])
+    trainer.weights[0].sum().item()  # waits for a GPU
     return time.perf_counter() - started
 
 

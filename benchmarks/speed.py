@@ -81,7 +81,7 @@ def compare(family: str, data: Path, scratch: Path) -> dict[str, list[float]]:
         branches.B.detach().normal_(std=0.002, generator=torch.Generator().manual_seed(0))
     learner.save(scratch / "run")
     learner.export_peft(scratch / "adapter")
-    base = {"model": str(learner.network.files.folder), "is_t5": family == "T5"}
+    base = {"model": str(learner.network.files.folder)}
     base |= {"run": str(scratch / "run"), "adapter": str(scratch / "adapter")}
 
     def note(name: str, value: float) -> None:

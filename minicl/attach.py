@@ -16,6 +16,7 @@ from .adapters.subspace import Memory
 from .messages import MiniclError
 from .methods.base import Method, hook_of
 from .methods.registry import make_method, with_options_of
+from .models.layers import Backbone
 from .models.packing import Sequences
 from .settings import AdapterSettings
 from .utils.options import as_list
@@ -24,7 +25,9 @@ from .utils.seeds import derive_seed, seeded
 
 @contextmanager
 def in_mode(training: bool, *models: nn.Module) -> Iterator[None]:
-    changed = [module for model in models for module in model.modules() if module.training != training]
+    # In our backbones only the root's mode is read, and there are a thousand modules to walk.
+    modules = [part for model in models for part in ([model] if isinstance(model, Backbone) else model.modules())]
+    changed = [module for module in modules if module.training != training]
     for module in changed:
         module.training = training
     try:

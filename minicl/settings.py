@@ -40,6 +40,9 @@ class Settings(AdapterSettings):
     grad_checkpointing: bool = option(False, bool, "recompute activations to save memory", local=True)
     shard: bool = option(False, bool, "spread the backbone's weights over the processes", local=True)
     token_budget: int | None = option(None, int, "tokens per micro-batch (default: by device)", POSITIVE, local=True)
+    compile: bool = option(False, bool, "compile the blocks for training, which takes minutes at first", local=True)
+    cuda_graphs: bool = option(False, bool, "replay the decoding step as a CUDA graph (untried on GPUs)", local=True)
+    flash_prefix: bool = option(False, bool, "flash attention after a shared prefix (untried on GPUs)", local=True)
 
 
 @dataclass(frozen=True)

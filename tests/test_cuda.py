@@ -73,3 +73,12 @@ def test_sharded_blocks_give_the_same_results_over_nccl(model, precision):
         assert sharded.generate(PROMPTS) == whole.generate(PROMPTS)
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("flag", ["compile", "cuda_graphs", "flash_prefix"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_fast_paths_change_nothing(model, flag, precision):
+    options = {"device": "cuda", "precision": precision, "dropout": 0}
+    (plain, expected), (fast, found) = (losses(model, **options, **{flag: on}) for on in (False, True))
+    assert found == pytest.approx(expected, rel=1e-3 if precision == "fp32" else 0.05)
+    assert precision == "bf16" or fast.generate(PROMPTS) == plain.generate(PROMPTS)

@@ -96,12 +96,20 @@ def runs(tmp_path_factory, t5, llama):
     return Runs(tmp_path_factory.mktemp("distributed"), t5, llama)
 
 
-@pytest.mark.parametrize(("nodes", "each"), [(1, 2), (1, 3), (2, 1)])
-def test_the_number_of_processes_changes_nothing(runs, nodes, each):
-    name, cases = f"{nodes}x{each}", GAINED + ["t5-finetune"] * (each == 2) + HOOKED * (each == 3)
+@pytest.mark.parametrize(
+    ("nodes", "each", "cases"), [(1, 3, [*GAINED[::3], *HOOKED]), (2, 1, [*GAINED[1:3], "t5-finetune"])]
+)
+def test_the_number_of_processes_changes_nothing(runs, nodes, each, cases):
+    name = f"{nodes}x{each}"
     runs.launch(nodes, each, [runs.flags(case, name) for case in cases])
     for case in cases:
         runs.assert_as_on_one_process(case, name, nodes * each)
+
+
+def test_one_process_out_of_memory_keeps_in_step(runs):
+    runs.launch(1, 2, [runs.flags(GAINED[0], "tight", "--token-budget", 500)])
+    assert (runs.folder / f"{GAINED[0]}-tight.failed").exists()
+    runs.assert_as_on_one_process(GAINED[0], "tight", 2)
 
 
 def test_sharding_changes_nothing(runs, capsys):

@@ -121,3 +121,13 @@ def test_empty_and_wrong_input(model):
     ]:
         with pytest.raises(MiniclError, match=message):
             call()
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "repetition_penalty": 1.3}, {"num_beams": 2}])
+def test_the_fixed_shapes_of_a_cuda_graph_give_the_same_answers(model, options):
+    learner = trained(model, "gainlora_olora", learn={"lr": 1e-3})
+    options = options | {"stop_ids": frequent_tokens(learner)[1:3]}
+    expected = learner.generate(PROMPTS, **options)
+    learner.network.uses_graphs = True
+    assert learner.generate(PROMPTS, **options) == expected
+    assert len(set(map(len, expected))) > 1  # rows finish at different steps

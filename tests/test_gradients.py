@@ -93,3 +93,21 @@ def test_a_shared_prefix_is_computed_once(llama):
     learner.network.backbone.model.layers[0].register_forward_hook(lambda _, inputs, y: tokens.append(len(y)))
     assert_close(learner.network.token_losses(pairs, None), learner.network.token_losses(pairs, None, all_tokens=True))
     assert tokens[0] < tokens[1] / 2
+
+
+def test_a_shared_prefix_needs_no_mask_of_ours(llama):
+    learner = trained(llama, "olora")
+    pairs = learner._encode(*zip(*make_pairs("pets", 5)))
+    expected = gradients(learner, pairs)
+    learner.network.backbone.flash_prefix = True
+    assert_close(gradients(learner, pairs), expected)
+
+
+def test_filler_tokens_and_factors_made_once_change_nothing(model):
+    learner = trained(model, "gainlora_olora")
+    pairs, weights = learner._encode(*zip(*make_pairs("farm", 5))), list(learner.adapters.trainable().values())
+    plain = learner.network.token_losses(pairs, None, all_tokens=True)
+    with learner.adapters.lora.unchanging():
+        filled = learner.network.token_losses(pairs, None)
+    assert_close(filled, plain)
+    assert_close(*(torch.autograd.grad(each.mean(), weights) for each in (filled, plain)), atol=1e-4, rtol=1e-3)

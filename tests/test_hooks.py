@@ -33,7 +33,7 @@ def second_task_gradient(learner, edit=True):
     trainer = make_trainer(learner.network, learner.prepare(make_task("farm")))
     for weight in trainer.weights.values() if edit else ():
         weight.detach().add_(0.04 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)))
-    loss, penalty = trainer.compute_gradient(trainer.prepared.train)
+    loss, penalty, _ = trainer.compute_gradient(trainer.prepared.train)
     return trainer, loss + penalty, trainer.optimizer.gradient.clone()
 
 

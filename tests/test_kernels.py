@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from minicl.models import kernels
-from minicl.models.packing import group_by_length
+from minicl.models.packing import bucket, group_by_length
 from minicl.models.products import linear
 from minicl.settings import Training
 from minicl.training.optimizers import Adafactor, AdamW, rate_at
@@ -110,6 +110,17 @@ def test_an_fp16_product_rounds_and_overflows_as_fp16():
 
 
 def test_attention_runs_without_cudnn_and_restores_the_setting(monkeypatch):
-    is_on, q = torch.backends.cuda.cudnn_sdp_enabled, torch.randn(1, 2, 3, 4)
+    is_on, q = torch.backends.cuda.cudnn_sdp_enabled, torch.randn(1, 2, 3, 4, device="meta")
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *arguments, **options: is_on())
     assert kernels.attend(q, q, q, None, 1.0) is False and is_on()
+
+
+def test_buckets_are_few_and_waste_little():
+    counts = range(128, 4097)
+    assert all(count <= bucket(count) <= count * 17 / 16 for count in counts)
+    assert len(set(map(bucket, counts))) == 81
+
+
+def test_an_aligned_bias_has_the_same_shape():
+    bias = kernels.aligned(torch.empty(2, 3, 5, 21, device="meta"))
+    assert bias.shape == (2, 3, 5, 21) and bias.stride() == (480, 160, 32, 1)

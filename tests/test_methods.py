@@ -19,7 +19,7 @@ def split(name, count=8, seed=2):
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name not in ("joint", "nlora")])
 def test_every_method_learns_and_reloads(tmp_path, model, method):
-    learner = trained(model, method, ["pets"], dropout=0, ella_lambda=1)
+    learner = trained(model, method, ["pets"], dropout=0, ella_lambda=1, ewc_lambda=100)  # for random weights
     learner.save(tmp_path)
     resumed, prompts, answers = Learner.load(tmp_path, device="cpu"), *split("farm", 13, seed=0)
     before = np.mean(Learner(model).nll(prompts, answers))

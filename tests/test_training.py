@@ -223,3 +223,40 @@ def test_a_dev_split_that_copies_test_is_not_selected_on(t5, monkeypatch):
 def test_wrong_settings_are_named(t5, options, message):
     with pytest.raises(MiniclError, match=message):
         Learner(t5, **options)
+
+
+def fail_above(monkeypatch, most_rows):
+    """Out of memory in a step, whenever a micro-batch has more rows than that."""
+    real = loop.Trainer.summed_loss
+
+    def summed_loss(self, pairs):
+        loss = real(self, pairs)
+        if hasattr(self, "optimizer") and len(pairs) > most_rows:
+            loss.backward()  # part of a gradient is there already
+            raise torch.OutOfMemoryError
+        return loss
+
+    monkeypatch.setattr(loop.Trainer, "summed_loss", summed_loss)
+
+
+def test_out_of_memory_halves_the_micro_batch_and_repeats_the_step(model, monkeypatch):
+    expected = losses(model, dropout=0)[1]
+    fail_above(monkeypatch, 2)
+    with pytest.warns(MiniclWarning, match="Out of memory. Repeating the step with --token-budget"):
+        assert losses(model, dropout=0)[1] == pytest.approx(expected, abs=1e-4)
+    fail_above(monkeypatch, 0)
+    with pytest.raises(torch.OutOfMemoryError), pytest.warns(MiniclWarning):
+        losses(model)
+
+
+def test_weights_that_an_update_spoiled_are_never_saved(t5, tmp_path):
+    learner = Learner(t5, "olora")
+
+    def spoil(event):
+        if event.get("step") == 1:
+            next(iter(learner.adapters.lora)).B.detach().fill_(math.inf)
+            learner.checkpoint(tmp_path / "run")
+
+    with pytest.raises(MiniclError, match=r"step 1: .*\.B, after the update"):
+        learner.learn(make_task(), spoil)
+    assert not list(tmp_path.rglob("*.safetensors"))

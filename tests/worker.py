@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 
 from minicl.cli.commands import evaluate, train
@@ -16,6 +17,7 @@ from minicl.training.privacy import PrivateTrainer
 from minicl.training.trainer import Trainer
 
 dist, finish, take_step = Distributed(distributed=True), Trainer.finish, Trainer.take_step
+summed_loss = Trainer.summed_loss
 
 
 def finish_and_record(trainer):
@@ -24,6 +26,13 @@ def finish_and_record(trainer):
     weights = [weight for block in trainer.network.backbone.blocks() for weight in block.parameters()]
     held = sum(getattr(weight, "_local_tensor", weight).numel() for weight in weights)
     Path(f"{values['out']}.share{dist.rank}").write_text(str(held / sum(weight.numel() for weight in weights)))
+
+
+def loss_or_no_memory(trainer, pairs):
+    if values["out"].endswith("tight") and dist.rank == 1 and len(trainer.__dict__.get("in_flight", [])) > 1:
+        Path(f"{values['out']}.failed").touch()
+        raise torch.OutOfMemoryError
+    return summed_loss(trainer, pairs)
 
 
 def step_or_stop(trainer):
@@ -43,7 +52,7 @@ def record_private_gradient(trainer):
     save_file(found, f"{values['out']}.gradient{dist.rank}")
 
 
-Trainer.finish, Trainer.take_step = finish_and_record, step_or_stop
+Trainer.finish, Trainer.take_step, Trainer.summed_loss = finish_and_record, step_or_stop, loss_or_no_memory
 for flags in json.loads(Path(sys.argv[1]).read_text()):
     values = parse(flags)
     try:

@@ -1,19 +1,19 @@
 """Stacked LoRA branches: y = W x + (alpha / r) * sum_i g_i B_i A_i x."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from ..messages import MiniclError
 from ..models.kernels import dropout
 from ..models.layers import Backbone, Linear
 from ..models.packing import Routing
-from ..models.products import product
+from ..models.products import cast, multiply
 from ..utils.seeds import derive_seed
 
 ALL_LINEAR = "all-linear"  # as a target: every projection but the head
@@ -31,6 +31,7 @@ class Branches(nn.Module):
         self.register_buffer("old_A", torch.empty(0, in_features))
         self.register_buffer("old_B", torch.empty(out_features, 0))
         self.A, self.B = nn.Parameter(self.old_A.clone()), nn.Parameter(self.old_B.clone())
+        self.ready: list[Any] = [None]  # see `LoRA.unchanging`; in a list, since a module is slow to assign to
 
     def stacked(self) -> tuple[Tensor, Tensor]:
         if not len(self.old_A):
@@ -59,33 +60,15 @@ class Branches(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor, routing: Routing) -> Tensor:
         """x: [tokens, in]; y = W x: [tokens, out]; gates: [tokens, branches * rank]"""
-        return _AddBranches.apply(x.to(y.dtype), y, routing.gates, self.scale, self.old_A, self.A, self.old_B, self.B)
+        down, up = self.ready[0] or factors([self.old_A, self.A, self.old_B, self.B], self.scale, y.dtype)
+        low = multiply(cast(x, y.dtype), down)  # [tokens, branches * rank]
+        return multiply(low if routing.gates is None else cast(low * routing.gates, y.dtype), up, plus=y)
 
 
-class _AddBranches(torch.autograd.Function):
-    """Two products for any number of branches. Autograd would also compute the frozen ones' own gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor, gates: Tensor | None, scale: float, *weights: Tensor) -> Tensor:
-        old_A, new_A, old_B, new_B = weights
-        A, B = torch.cat([old_A, new_A]).to(x.dtype), torch.cat([old_B, new_B], 1).to(x.dtype)
-        low = product(x, A).mul_(scale)  # [tokens, branches * rank]
-        ctx.scale, ctx.new = scale, slice(len(old_A), None)
-        ctx.save_for_backward(x if new_A.requires_grad else None, low, gates, A, B)
-        return product(low if gates is None else (low * gates).to(x.dtype), B, plus=y)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, low, gates, A, B = ctx.saved_tensors
-        of_low, of_gates = product(grad, B.T), None
-        if gates is not None:
-            of_gates = of_low.float() * low if ctx.needs_input_grad[2] else None
-            low, of_low = (low * gates).to(A.dtype), (of_low * gates).to(A.dtype)
-        of_low.mul_(ctx.scale)
-        of_x = product(of_low, A.T) if ctx.needs_input_grad[0] else None
-        of_A = None if x is None else of_low[:, ctx.new].T @ x
-        return of_x, grad, of_gates, None, None, of_A, None, (low[:, ctx.new].T @ grad).T
+def factors(weights: Sequence[Tensor], scale: float, dtype: torch.dtype) -> list[Tensor]:
+    """A^T and scale * B^T of all branches, so that any number takes two products. Layers may be stacked in front."""
+    old_A, A, old_B, B = weights
+    return [torch.cat([old_A, A], -2).to(dtype).mT, (scale * torch.cat([old_B, B], -1)).to(dtype).mT]
 
 
 def uniform(shape: tuple[int, int], generator: torch.Generator) -> Tensor:
@@ -114,6 +97,11 @@ class LoRA(nn.Module):
         self.branches = nn.ModuleList(
             Branches(layer.in_features, layer.out_features, rank, alpha / rank) for layer in self.projections.values()
         )
+        self.groups: dict[tuple[int, int, Any], list[Branches]] = {}
+        for layer, branches in zip(self.projections.values(), self):
+            kind = layer.in_features, layer.out_features, getattr(layer, "compute_dtype", None)
+            self.groups.setdefault(kind, []).append(branches)
+        self.root = [model]  # in a list, since it is no part of this module
         self.is_decoder_only = isinstance(model, Backbone) and not model.is_encoder_decoder
         self.reopened: int | None = None  # the branch that is in the newest one's place
         self.is_on, self.dropout = True, 0.0
@@ -132,7 +120,27 @@ class LoRA(nn.Module):
 
     @property
     def branch_count(self) -> int:
-        return max((len(branches.old_A) + len(branches.A) for branches in self), default=0) // self.rank
+        return next((len(branches.old_A) + len(branches.A) for branches in self), 0) // self.rank
+
+    def stacks(self, *names: str) -> Iterator[list[Tensor]]:
+        """For each group of like projections, these attributes of their `Branches` as [projections, ...]."""
+        for group in self.groups.values():
+            yield [torch.stack([getattr(branches, name) for branches in group]) for name in names]
+
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """For passes between which no weight changes, and at most one backward pass after them.
+
+        The factors are made once and for all layers together, rather than at each call of each layer.
+        """
+        for ((*_, dtype), group), stacks in zip(self.groups.items(), self.stacks("old_A", "A", "old_B", "B")):
+            for branches, down, up in zip(group, *factors(stacks, self.alpha / self.rank, dtype)):
+                branches.ready[0] = down, up
+        try:
+            yield
+        finally:
+            for branches in self:
+                branches.ready[0] = None
 
     def generator(self, purpose: str) -> torch.Generator:
         """Random numbers that depend only on the seed, the task's number and the purpose."""
@@ -168,11 +176,12 @@ class LoRA(nn.Module):
     def _add_branches(
         self, name: str, branches: Branches, layer: nn.Module, inputs: tuple[Any, ...], y: Tensor
     ) -> Tensor:
-        if not (self.is_on and len(branches.A)):
+        if not (self.is_on and branches.A.shape[0]):
             return y
-        x = dropout(inputs[0], self.dropout if layer.training else 0.0)
-        if isinstance(inputs[-1], Routing):
-            return branches(x, y, inputs[-1])
+        x, routing = inputs[0], inputs[-1]
+        if isinstance(routing, Routing):
+            return branches(dropout(x, self.dropout) if self.dropout and self.root[0].training else x, y, routing)
+        x = dropout(x, self.dropout if layer.training else 0.0)
         if y.device != branches.A.device:
             raise MiniclError(f"{name} has moved to {y.device}. Move the adapters too, with adapters.follow_model().")
         x = x.reshape(-1, x.shape[-1])

@@ -3,6 +3,7 @@
 import atexit
 import os
 import platform
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,16 +31,31 @@ def _end_own_group() -> None:
         c10d.destroy_process_group(_own_groups.pop("cpu"))
 
 
+@contextmanager
+def quiet_output() -> Iterator[None]:
+    """Standard output goes to standard error. In torch 2.10, gloo announces each group there, which spoils --json."""
+    sys.stdout.flush()
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
+
+
 class Distributed:
     def __init__(self, distributed: bool = False) -> None:
         """If `distributed`, joins the process group, starting it from torchrun's variables if need be."""
         if distributed and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not c10d.is_initialized():
             has_gpu = torch.cuda.is_available() and c10d.is_nccl_available()
-            c10d.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=LONGEST_WAIT)
+            with quiet_output():
+                c10d.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=LONGEST_WAIT)
         is_joined = distributed and c10d.is_available() and c10d.is_initialized()
         self.rank, self.size = (c10d.get_rank(), c10d.get_world_size()) if is_joined else (0, 1)
         if self.size > 1 and "cpu" not in _own_groups:
-            _own_groups["cpu"] = c10d.new_group(backend="gloo", timeout=LONGEST_WAIT)
+            with quiet_output():
+                _own_groups["cpu"] = c10d.new_group(backend="gloo", timeout=LONGEST_WAIT)
             atexit.register(_end_own_group)
         self.is_main = self.rank == 0
         self.left_alone = False  # whether the heartbeat ended while other processes went on
@@ -105,7 +121,8 @@ class Distributed:
         if self.size == 1:
             yield
             return
-        group, leaving = c10d.new_group(backend="gloo", timeout=LONGEST_SILENCE), threading.Event()
+        with quiet_output():
+            group, leaving = c10d.new_group(backend="gloo", timeout=LONGEST_SILENCE), threading.Event()
 
         def beat() -> None:
             staying = torch.ones(1)

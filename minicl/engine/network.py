@@ -18,9 +18,11 @@ from ..data.tokenizing import Encoder, make_encoder
 from ..hub import resolve_model
 from ..messages import MiniclError, warn
 from ..methods import Method, make_method
+from ..methods.base import hook_of
+from ..models.compiling import has_compiler
 from ..models.kernels import token_losses
 from ..models.loading import ModelFiles, check_architecture, check_config, grow_vocabulary, load_backbone
-from ..models.packing import Pair, Sequences, group_by_length
+from ..models.packing import Pair, Sequences, group_by_length, upload
 from ..models.placement import DTYPES, choose_precision, default_token_budget, shard
 from ..settings import PER_TASK, AdapterSettings, Settings
 from ..tokenizers import load_tokenizer
@@ -61,7 +63,7 @@ class Network:
         self.backbone = backbone = load_backbone(
             files, DTYPES[self.precision], home, method.trains_backbone, settings.quantize
         )
-        backbone.checkpointing = settings.grad_checkpointing
+        backbone.checkpointing, backbone.flash_prefix = settings.grad_checkpointing, settings.flash_prefix
         self.own_dropout = backbone.dropout
         self.settings, self.tokenizer = settings, load_tokenizer(files.folder)
         self.encoder = self.encoder_for({})
@@ -73,6 +75,16 @@ class Network:
         self.adapters = Adapters(backbone, method, feature_width=backbone.width, **options)
         copies = 4 if method.trains_backbone else 1 / dist.size if self.is_sharded else 1  # 4: with gradient and AdamW
         self.token_budget = settings.token_budget or default_token_budget(backbone, self.device, copies)
+        self.compiles = settings.compile and self._allows("--compile") and has_compiler(self.device)
+        self.uses_graphs = settings.cuda_graphs and self._allows("--cuda-graphs")
+
+    def _allows(self, flag: str) -> bool:
+        """Compiled code and graphs need weights that stay as they are, and layers that run no foreign code."""
+        has_hooks = any(hook_of(self.adapters.method, name) for name in ("adapt_layer", "observe_layer"))
+        causes = {"--shard": self.is_sharded, "--quantize": self.settings.quantize, "this method": has_hooks}
+        if cause := next((name for name, holds in causes.items() if holds), None):
+            warn(f"{flag} does not work with {cause}. Going on without {flag}.")
+        return cause is None
 
     def encoder_for(self, values: Mapping[str, Any]) -> Encoder:
         """With a task's own settings, where `values` has them."""
@@ -97,9 +109,9 @@ class Network:
     def features(self, prompts: Sequences) -> Tensor:
         """What gates read, the mean frozen input embedding of each prompt: [prompts, width]."""
         ids, places = np.unique(np.fromiter(chain.from_iterable(prompts), np.int64), return_inverse=True)
-        starts = torch.tensor([0, *accumulate(map(len, prompts))], device=self.device)[:-1]
-        rows = self.backbone.embedding(torch.from_numpy(ids).to(self.device)).detach()  # fp32
-        return F.embedding_bag(torch.from_numpy(places).to(self.device), rows, starts, mode="mean")
+        starts = upload([0, *accumulate(map(len, prompts))], self.device)[:-1]
+        rows = self.backbone.embedding(upload(ids, self.device)).detach()  # fp32
+        return F.embedding_bag(upload(places, self.device), rows, starts, mode="mean")
 
     def gates(self, prompts: Sequences, task: int | None) -> Tensor | None:
         """[prompts, branches], or None for all ones."""
@@ -113,7 +125,7 @@ class Network:
         return self.backbone(prompts, answers, self.adapters.per_rank(self.gates(prompts, task)), all_tokens)
 
     def labels(self, pairs: Sequence[Pair]) -> Tensor:
-        return torch.tensor([token for pair in pairs for token in pair.answer], device=self.device)
+        return upload([token for pair in pairs for token in pair.answer], self.device)
 
     def token_losses(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
         return token_losses(self.states(pairs, task, all_tokens), self.backbone.head, self.labels(pairs))

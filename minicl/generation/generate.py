@@ -16,6 +16,7 @@ from ..settings import Decoding
 from ..utils.options import as_list
 from ..utils.seeds import derive_seed
 from .search import BeamSearch, SinglePath
+from .steps import GraphedSteps, Steps
 
 MOST_ROWS = 128
 CPU_CACHE_BYTES = 1 << 30
@@ -51,7 +52,7 @@ def generate_ids(
     lengths = [decoding.num_beams * (len(prompts[index]) + steps) for index in mine]
     groups = group_by_length(lengths, cache_budget(network), decoding.batch_size or MOST_ROWS)
     found: list[tuple[int, list[int]]] = []
-    with progress(None, "generating", total=len(mine), delay=2) as bar:
+    with progress(None, "generating", total=len(mine), delay=2) as bar, network.adapters.lora.unchanging():
         for group, is_real in network.in_step(groups, []):
             indices = [mine[place] for place in group]
             batch = [prompts[index] for index in indices] if is_real else [STAND_IN.prompt]
@@ -77,7 +78,8 @@ def generate_batch(
     backbone, device, head = network.backbone, network.device, network.backbone.head
     gates = network.adapters.per_rank(network.gates(prompts, task))
     contexts, histories = zip(*(backbone.split_prompt(list(prompt)) for prompt in prompts))
-    cache = Cache(list(map(len, contexts)), steps, device)
+    is_graphed = network.uses_graphs and decoding.num_beams == 1
+    cache = Cache(list(map(len, contexts)), steps, device, is_fixed=is_graphed)
     shared = backbone.shareable(prompts, gates)
     groups = group_by_length([len(prompt) - shared for prompt in prompts], network.token_budget)
     for group, _ in network.in_step(groups, groups[-1]):
@@ -91,9 +93,9 @@ def generate_batch(
     stop_ids = set(as_list(decoding.stop_ids))
     search = (BeamSearch if decoding.num_beams > 1 else SinglePath)(seeds, decoding, stop_ids)
     tokens = torch.tensor([history[-1] for history in histories], device=device)
+    stepper = (GraphedSteps if is_graphed else Steps)(backbone, gates, cache)
     for step in range(steps):
-        hidden = backbone.step(tokens, gates, cache)
-        cache.steps += 1
+        hidden = stepper.take(tokens)
         if search.owners:  # if not, this process only keeps its sharded peers company
             logits = product(hidden, head).float()
             if not bool(logits.sum().isfinite()):
@@ -103,7 +105,6 @@ def generate_batch(
             break
         if search.owners:
             rows, tokens = torch.tensor([kept, chosen], device=device)
-            cache.select(rows)
-            gates = None if gates is None else gates[rows]
+            stepper.select(rows)
             seen = None if seen is None else seen[rows].scatter_(1, tokens[:, None], True)
     return search.answers

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-import torch
 from torch import Tensor
 
 from ..adapters.lora import LoRA
@@ -22,9 +21,10 @@ class OLoRA(IncLoRA):
         self.lambda1, self.lambda2 = lambda1, lambda2
 
     def penalty(self, lora: LoRA) -> Tensor:
-        overlap = torch.stack([(branches.old_A @ branches.A.T).abs().sum() for branches in lora]).sum()
+        overlap = sum((old_A @ A.mT).abs().sum() for old_A, A in lora.stacks("old_A", "A"))
         penalty = value_for_task("lambda1", self.lambda1, lora.task_count) * overlap
         if lambda2 := value_for_task("lambda2", self.lambda2, lora.task_count):
             # norm() has a zero gradient at B = 0, where the root of a sum of squares has NaN.
-            penalty = penalty + lambda2 * torch.stack([part.A.norm() + part.B.norm() for part in lora]).sum()
+            norms = sum((A.norm(dim=(1, 2)) + B.norm(dim=(1, 2))).sum() for A, B in lora.stacks("A", "B"))
+            penalty = penalty + lambda2 * norms
         return penalty

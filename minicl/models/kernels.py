@@ -1,7 +1,7 @@
 """Operations whose stock version is slow or wasteful. Each computes the same function as the stock one."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ NEGLIGIBLE = 1e-20  # smaller attention weights become 0: their products are sub
 
 def dropout(x: Tensor, rate: float, plus: Tensor | None = None) -> Tensor:
     """`plus + dropout(x)`"""
-    if rate and x.is_cpu:
+    if rate and x.is_cpu and not torch.compiler.is_compiling():
         return _Dropout.apply(x, rate, plus)
     x = F.dropout(x, rate) if rate else x
     return x if plus is None else plus + x
@@ -49,7 +49,7 @@ class _Dropout(torch.autograd.Function):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if x.is_cpu and not weight.requires_grad:
+    if x.is_cpu and not weight.requires_grad and not torch.compiler.is_compiling():
         return _FrozenRMSNorm.apply(x, weight, eps)
     return F.rms_norm(x, weight.shape, weight, eps)
 
@@ -57,16 +57,18 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class _FrozenRMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
+        unit = x * scale
+        ctx.save_for_backward(unit, weight, scale)
+        return unit * weight
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        x, weight, scale = ctx.saved_tensors
-        grad = (grad * weight).mul_(scale)
-        along_x = torch.linalg.vecdot(grad, x).unsqueeze_(-1).mul_(scale.square())
-        return grad.addcmul_(x, along_x, value=-1 / x.shape[-1]), None, None
+        unit, weight, scale = ctx.saved_tensors
+        grad = grad * weight
+        along = (grad * unit).sum(-1, keepdim=True)
+        return grad.addcmul_(unit, along, value=-1 / unit.shape[-1]).mul_(scale), None, None
 
 
 def attend(
@@ -79,7 +81,7 @@ def attend(
         k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
     if not own_dropout:
         shared_heads = q.shape[1] != k.shape[1]
-        with without_cudnn_attention():
+        with nullcontext() if q.is_cpu else without_cudnn_attention():
             return F.scaled_dot_product_attention(q, k, v, bias, rate, causal, scale=scale, enable_gqa=shared_heads)
     if causal:
         bias = causal_bias(q.shape[2], k.shape[2], q.device)
@@ -125,6 +127,12 @@ class _DroppedAttention(torch.autograd.Function):
 def causal_bias(queries: int, keys: int, device: torch.device) -> Tensor:
     """[queries, keys], where the queries are the last of the keys."""
     return torch.full((queries, keys), -torch.inf, device=device).triu_(keys - queries + 1)
+
+
+def aligned(bias: Tensor) -> Tensor:
+    """The same values, in rows that start at multiples of 16. Otherwise CUDA's attention copies it in every layer."""
+    keys = bias.shape[-1]
+    return bias if bias.is_cpu else F.pad(bias, (0, -keys % 16))[..., :keys]
 
 
 def padding_bias(real: Tensor, dtype: torch.dtype) -> Tensor:

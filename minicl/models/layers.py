@@ -11,7 +11,7 @@ from . import kernels
 from .cache import Cache
 from .nf4 import NF4Product
 from .packing import Routing, Sequences, Tree
-from .products import linear
+from .products import cast, linear
 
 
 def placeholder(*shape: int) -> nn.Parameter:
@@ -33,9 +33,9 @@ class Linear(Layer):
         self.absmax: nn.Parameter | None = None  # with it, `weight` holds NF4 codes
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        x = x.to(self.compute_dtype)
+        x = cast(x, self.compute_dtype)
         if self.absmax is None:
-            y = linear(x, self.weight.to(self.compute_dtype))
+            y = linear(x, cast(self.weight, self.compute_dtype))
         else:
             y = NF4Product.apply(x, self.weight, self.absmax, (self.out_features, self.in_features))
         return y if self.bias is None else y + self.bias.to(y.dtype)
@@ -56,7 +56,7 @@ class RMSNorm(Layer):
         self.weight, self.eps = placeholder(width), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.rms_norm(x, self.weight.float(), self.eps).to(self.compute_dtype)
+        return cast(kernels.rms_norm(x, cast(self.weight, torch.float32), self.eps), self.compute_dtype)
 
 
 class Backbone(nn.Module):
@@ -76,6 +76,8 @@ class Backbone(nn.Module):
     dropout: float
     lm_head: Embedding | None
     checkpointing = False
+    flash_prefix = False
+    is_compiled = False
 
     @property
     def embedding(self) -> Embedding:
@@ -94,13 +96,15 @@ class Backbone(nn.Module):
     def dropout_rate(self) -> float:
         return self.dropout if self.training else 0.0
 
-    def run_block(self, block: nn.Module, *arguments: Any) -> Tensor:
+    def run_block(self, block: nn.Module, x: Tensor, *arguments: Any) -> Tensor:
+        if self.is_compiled and not x.requires_grad:
+            x = x.detach().requires_grad_()  # or the first block would be compiled apart from the others
         if self.checkpointing and torch.is_grad_enabled():
             from torch.utils.checkpoint import checkpoint
 
             # The reentrant kind passes no gradient through a frozen embedding.
-            return checkpoint(block, *arguments, use_reentrant=False)
-        return block(*arguments)
+            return checkpoint(block, x, *arguments, use_reentrant=False)
+        return block(x, *arguments)
 
     def blocks(self) -> Iterable[nn.Module]:
         raise NotImplementedError
@@ -112,7 +116,7 @@ class Backbone(nn.Module):
     def forward(self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False) -> Tensor:
         """The states that predict the answers' tokens: [answer tokens, width].
 
-        With `all_tokens`, every projection sees every token of every example.
+        With `all_tokens`, every projection sees every token of every example, and no filler.
         """
         raise NotImplementedError
 

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..messages import MiniclError
 from .cache import Cache
+from .compiling import compilable
 from .config import Config
 from .layers import Backbone, Embedding, Linear, RMSNorm
 from .layouts import Layout, Rows, Step, TreeRows
-from .packing import Packed, Routing, Sequences, Tree, shared_prefix
+from .packing import Packed, Routing, Sequences, Tree, bucket, shared_prefix, upload
 
 
 @dataclass(kw_only=True)
@@ -90,14 +93,13 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(size, config.rms_norm_eps) if config.head_norms else None
         self.k_norm = RMSNorm(size, config.rms_norm_eps) if config.head_norms else None
 
-    def forward(self, x: Tensor, routing: Routing, rotate: Rotation, layout: Layout) -> Tensor:
-        """[tokens, width] -> [tokens, heads * size]. The block applies `o_proj`, perhaps to fewer tokens."""
-        q = self.q_proj(x, routing).unflatten(1, (-1, self.head_size))  # [tokens, heads, size]
-        k = self.k_proj(x, routing).unflatten(1, (-1, self.head_size))
-        v = self.v_proj(x, routing).unflatten(1, (-1, self.head_size))
+    def forward(self, x: Tensor, routing: Routing, rotate: Rotation) -> tuple[Tensor, ...]:
+        """[tokens, width] -> q, k and v, each [tokens, heads, size]. The block attends, and applies `o_proj`."""
+        shape = x.shape[0], -1, self.head_size
+        q, k, v = (layer(x, routing).view(shape) for layer in (self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q.float()), self.k_norm(k.float())
-        return layout.attend(self, rotate(q), rotate(k), v, self.window)
+        return rotate(q), rotate(k), v
 
 
 class FeedForward(nn.Module):
@@ -121,10 +123,19 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, routing: Routing, rotate: Rotation, layout: Layout, wanted: Tensor | None) -> Tensor:
         """x: [tokens, width]. With `wanted`, only those tokens go on after attention."""
-        mixed = self.self_attn(self.input_layernorm(x), routing, rotate, layout)
+        q, k, v = self.before_attention(routing, x, rotate)
+        mixed = layout.attend(self, q, k, v, self.self_attn.window)
         if wanted is not None:
             gates = None if routing.gates is None else routing.gates[wanted]
-            x, mixed, routing = x[wanted], mixed[wanted], Routing(routing.owner[wanted], gates)
+            x, mixed, routing = x[wanted], mixed[wanted], Routing(routing.owner[wanted], gates, routing.is_compiled)
+        return self.after_attention(routing, x, mixed)
+
+    @compilable
+    def before_attention(self, routing: Routing, x: Tensor, rotate: Rotation) -> tuple[Tensor, ...]:
+        return self.self_attn(self.input_layernorm(x), routing, rotate)
+
+    @compilable
+    def after_attention(self, routing: Routing, x: Tensor, mixed: Tensor) -> Tensor:
         x = x + self.self_attn.o_proj(mixed, routing)
         return x + self.mlp(self.post_attention_layernorm(x), routing)
 
@@ -156,7 +167,8 @@ class LLaMA(Backbone):
         return self.model.layers
 
     def _run(self, ids: Tensor, positions: Tensor, routing: Routing, layout: Layout, wanted: Tensor | None) -> Tensor:
-        angles = positions[:, None, None] * self.frequencies.to(self.device)
+        self.frequencies = self.frequencies.to(self.device)
+        angles = positions[:, None, None] * self.frequencies
         cos, sin = (part.to(self.embedding.compute_dtype) for part in (angles.cos(), angles.sin()))
         rotate = Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
         x = self.embedding(ids)
@@ -175,17 +187,19 @@ class LLaMA(Backbone):
         store: tuple[Cache, slice] | None = None,
     ) -> Tensor:
         """The states of each sequence from its `first_wanted` on. The `shared` leading tokens run once for all."""
-        own = Packed([sequence[shared:] for sequence in sequences], self.device)
-        prefix = torch.tensor(sequences[0][:shared], dtype=torch.long, device=self.device)
-        ids = torch.cat([prefix, own.ids])
+        rests = [sequence[shared:] for sequence in sequences]
+        starts = list(accumulate(map(len, rests), initial=shared))
+        own = Packed(rests, self.device, 0 if all_tokens else bucket(starts[-1]) - starts[-1])
+        ids = torch.cat([upload(np.array(sequences[0][:shared], np.int64), self.device), own.ids])
         positions = torch.cat([torch.arange(shared, device=self.device), own.positions + shared])
-        routing = Routing.of(F.pad(own.owner, (shared, 0)), gates)
-        is_wanted = own.positions + shared >= torch.tensor(first_wanted, device=self.device)[own.owner]
-        wanted = is_wanted.nonzero().squeeze(1) + shared
-        layout = Rows(own, shared, self.dropout_rate, store)
+        routing = Routing.of(F.pad(own.owner, (shared, 0)), gates, self.is_compiled)
+        spans = zip(starts, first_wanted, starts[1:])
+        places = np.concatenate([np.arange(start + first - shared, end) for start, first, end in spans])
+        layout = Rows(own, shared, self.dropout_rate, store, self.flash_prefix)
         if all_tokens:
-            return self._run(ids, positions, routing, layout, None)[wanted]
-        return self._run(ids, positions, routing, layout, wanted)
+            return self._run(ids, positions, routing, layout, None)[upload(places, self.device)]
+        wanted = np.pad(places, (0, bucket(len(places)) - len(places)))
+        return self._run(ids, positions, routing, layout, upload(wanted, self.device))[: len(places)]
 
     def shareable(self, prompts: Sequences, gates: Tensor | None) -> int:
         # Equal tokens have equal states only under equal gates and without dropout.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,31 +26,44 @@ class Routing:
 
     owner: Tensor  # [tokens], the example that each token belongs to
     gates: Tensor | None  # [tokens, any width]
+    is_compiled: bool = False
 
     @classmethod
-    def of(cls, owner: Tensor, example_gates: Tensor | None) -> "Routing":
-        return cls(owner, None if example_gates is None else example_gates.index_select(0, owner))
+    def of(cls, owner: Tensor, example_gates: Tensor | None, is_compiled: bool = False) -> "Routing":
+        return cls(owner, None if example_gates is None else example_gates.index_select(0, owner), is_compiled)
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    """From numbers or an array, without waiting for the work that a GPU has queued."""
+    return torch.from_numpy(np.asarray(values)).to(device, non_blocking=True)
+
+
+def bucket(count: int) -> int:
+    """The next of a few fixed sizes. Each new shape costs a kernel, and leaves holes in the heap."""
+    step = max(8, 1 << max(0, count.bit_length() - 5))
+    return count + -count % step
 
 
 class Packed:
-    def __init__(self, sequences: Sequences, device: torch.device) -> None:
-        lengths = np.array([len(sequence) for sequence in sequences])
-        self.rows, self.width = len(lengths), int(lengths.max())
-        self.is_full = bool(lengths.min() == self.width)
-        real = np.arange(self.width) < lengths[:, None]  # [rows, width]
-        owner, positions = real.nonzero()
-        ids = np.fromiter(chain.from_iterable(sequences), np.int64, len(owner))
-        self.ids, self.owner, self.positions, self.real = (
-            torch.from_numpy(array).to(device) for array in (ids, owner, positions, real)
-        )
-        self.cell_of_token = self.owner * self.width + self.positions
-        self.token_of_cell = self.real.flatten().cumsum(0) - 1  # padding repeats its row's last token
+    """After the `count` real tokens come `fillers` copies of the first, which nothing reads."""
 
-    def pad(self, x: Tensor) -> Tensor:
-        """[tokens, heads, size] -> [rows, heads, width, size]. Attention must mask or drop the padding."""
+    def __init__(self, sequences: Sequences, device: torch.device, fillers: int = 0) -> None:
+        lengths = np.array([len(sequence) for sequence in sequences])
+        self.rows, self.width, self.count = len(lengths), int(lengths.max()), int(lengths.sum())
+        self.is_full = bool(lengths.min() == self.width) and not fillers
+        real = np.arange(self.width) < lengths[:, None]  # [rows, width]
+        ids = np.fromiter(chain.from_iterable(sequences), np.int64, self.count)
+        tokens = np.stack([ids, *real.nonzero(), real.ravel().nonzero()[0]])
+        tokens = np.concatenate([tokens, tokens[:, :1].repeat(fillers, 1)], 1)
+        self.ids, self.owner, self.positions, self.cell_of_token = upload(tokens, device)
+        self.real = upload(real, device)
+        self.token_of_cell = upload(real.cumsum() - 1, device)  # padding repeats its row's last token
+
+    def pad(self, x: Tensor, size: int) -> Tensor:
+        """[tokens, heads * size] -> [rows, heads, width, size]. Attention must mask or drop the padding."""
         if not self.is_full:
             x = x.index_select(0, self.token_of_cell)
-        return x.unflatten(0, (self.rows, self.width)).transpose(1, 2)
+        return x.view(self.rows, self.width, -1, size).transpose(1, 2)
 
     def unpad(self, x: Tensor) -> Tensor:
         """[rows, heads, width, size] -> [tokens, heads * size]"""

@@ -41,7 +41,7 @@ def default_token_budget(backbone: Backbone, device: torch.device, weight_copies
 def shard(backbone: Backbone, device: torch.device, processes: int) -> None:
     """Spreads the blocks over the processes with FSDP2. Tables stay whole, since they are read outside the blocks."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method, share_comm_ctx
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     mesh = init_device_mesh(device.type, (processes,))
     tables = {module.weight for module in backbone.modules() if isinstance(module, Embedding)}
@@ -49,8 +49,11 @@ def shard(backbone: Backbone, device: torch.device, processes: int) -> None:
         fully_shard(block, mesh=mesh, reshard_after_forward=True, ignored_params=tables & set(block.parameters()))
         if hasattr(block, "remember"):
             register_fsdp_forward_method(block, "remember")
-    # With streams of its own, each block would keep a whole block's buffer cached on the GPU.
-    share_comm_ctx(list(backbone.blocks()))  # type: ignore[arg-type]
+    # The root holds no weights. It lets one block's gathering overlap the computing of the block before.
+    whole = {weight for weight in backbone.parameters() if type(weight) is torch.nn.Parameter}
+    fully_shard(backbone, mesh=mesh, ignored_params=whole)
+    for method in ("tree_states", "prefill", "step"):
+        register_fsdp_forward_method(backbone, method)
     for weight in backbone.parameters():
         if weight.device != device:
             weight.data = weight.data.to(device)

@@ -11,14 +11,20 @@ HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkl
 SMALLEST_WEIGHT = 1 << 14  # oneDNN compiles a kernel for each new shape, which a small product never earns back
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even a `to` that does nothing costs the host time, and a step has thousands."""
+    return x if x.dtype is dtype else x.to(dtype)
+
+
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    is_large = weight.numel() >= SMALLEST_WEIGHT and len(x) > 0
-    return HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and is_large and bool(torch.backends.mkldnn.enabled)
+    if not x.is_cpu or torch.compiler.is_compiling() or weight.numel() < SMALLEST_WEIGHT:
+        return False
+    return HAS_ONEDNN and x.dtype is torch.float32 and len(x) > 0 and bool(torch.backends.mkldnn.enabled)
 
 
 def is_cpu_half(x: Tensor) -> bool:
     """Most CPUs emulate fp16 products, up to 100 times slower. Adding up in fp32 and rounding is what a GPU does."""
-    return x.is_cpu and x.dtype == torch.float16
+    return x.dtype is torch.float16 and x.is_cpu
 
 
 def product(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
@@ -26,7 +32,7 @@ def product(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
     if is_cpu_half(x):
         return product(x.float(), weight.float(), None if plus is None else plus.float()).half()
     if not suits_onednn(x, weight):
-        return F.linear(x, weight) if plus is None else torch.addmm(plus, x, weight.T)
+        return F.linear(x, weight) if plus is None else torch.addmm(plus, x, weight.t())
     if plus is None:
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
     return torch.ops.mkldnn._linear_pointwise.binary(x, plus, weight, None, "add")
@@ -36,6 +42,13 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     if not (suits_onednn(x, weight) or is_cpu_half(x)):
         return F.linear(x, weight)
     return _Linear.apply(x, weight) if torch.is_grad_enabled() else product(x, weight)
+
+
+def multiply(x: Tensor, matrix: Tensor, plus: Tensor | None = None) -> Tensor:
+    """`x @ matrix + plus`, in one operation where it can be."""
+    if not (suits_onednn(x, matrix) or is_cpu_half(x)):
+        return x.mm(matrix) if plus is None else torch.addmm(plus, x, matrix)
+    return linear(x, matrix.t()) if plus is None else plus + linear(x, matrix.t())
 
 
 class _Linear(torch.autograd.Function):

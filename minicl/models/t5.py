@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from ..messages import MiniclError
 from .cache import Cache
+from .compiling import compilable
 from .config import Config
-from .kernels import attend, causal_bias, dropout, padding_bias
+from .kernels import aligned, attend, dropout, padding_bias
 from .layers import Backbone, Embedding, Linear, RMSNorm
-from .packing import Packed, Routing, Sequences, Tree
+from .packing import Packed, Routing, Sequences, Tree, bucket
+from .products import cast
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -66,31 +68,23 @@ class Side:
     bias: Tensor  # added to the scores of whatever attends to these tokens
     rate: float = 0.0
 
-    def pad(self, x: Tensor) -> Tensor:
-        return x[:, :, None] if self.tokens is None else self.tokens.pad(x)
+    def pad(self, x: Tensor, size: int) -> Tensor:
+        """[tokens, heads * size] -> [rows, heads, width, size]"""
+        return x.view(len(x), -1, 1, size) if self.tokens is None else self.tokens.pad(x, size)
 
-    def unpad(self, x: Tensor) -> Tensor:
-        return x.flatten(1) if self.tokens is None else self.tokens.unpad(x)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        """From these tokens' packed queries to padded keys and values: [tokens, heads * size]."""
+        mixed = attend(self.pad(q, k.shape[3]), k, v, bias, 1.0, self.rate)  # T5 does not scale its scores
+        return mixed.flatten(1) if self.tokens is None else self.tokens.unpad(mixed)
 
 
 class Attention(nn.Module):
     def __init__(self, config: T5Config) -> None:
         super().__init__()
-        self.heads = config.num_heads
-        width, inner = config.d_model, self.heads * config.d_kv
+        width, inner = config.d_model, config.num_heads * config.d_kv
         self.q, self.k, self.v = (Linear(width, inner) for _ in range(3))
         self.o = Linear(inner, width)
         self.o.overflows_fp16 = True
-
-    def split(self, projection: Linear, x: Tensor, side: Side) -> Tensor:
-        return side.pad(projection(x, side.routing).unflatten(1, (self.heads, -1)))
-
-    def keys_values(self, x: Tensor, side: Side) -> tuple[Tensor, ...]:
-        return self.split(self.k, x, side), self.split(self.v, x, side)
-
-    def forward(self, x: Tensor, side: Side, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        mixed = attend(self.split(self.q, x, side), k, v, bias, 1.0, side.rate)  # T5 does not scale its scores
-        return self.o(side.unpad(mixed), side.routing)
 
 
 class FeedForward(nn.Module):
@@ -105,13 +99,12 @@ class FeedForward(nn.Module):
         self.wo = Linear(inner, width)
         self.wo.overflows_fp16 = True
 
-    def forward(self, x: Tensor, side: Side) -> Tensor:
+    def forward(self, x: Tensor, routing: Routing, rate: float) -> Tensor:
         if self.is_gated:
-            gate = self.activation(self.wi_0(x, side.routing))
-            x = gate.to(self.wo.compute_dtype) * self.wi_1(x, side.routing)
+            x = cast(self.activation(self.wi_0(x, routing)), self.wo.compute_dtype) * self.wi_1(x, routing)
         else:
-            x = self.activation(self.wi(x, side.routing))
-        return self.wo(dropout(x, side.rate), side.routing)
+            x = self.activation(self.wi(x, routing))
+        return self.wo(dropout(x, rate), routing)
 
 
 class Block(nn.Module):
@@ -121,30 +114,58 @@ class Block(nn.Module):
         if is_decoder:
             parts["EncDecAttention"] = Attention(config)
         parts["DenseReluDense"] = FeedForward(config)
+        norms = [make_norm(config) for _ in parts]
         self.layer: Any = nn.ModuleList(
-            nn.ModuleDict({name: part, "layer_norm": make_norm(config)}) for name, part in parts.items()
+            nn.ModuleDict({name: part, "layer_norm": norm}) for (name, part), norm in zip(parts.items(), norms)
         )
+        # The same (norm, part) pairs by role. In the encoder, the first attention is also the last.
+        roles = list(zip(norms, parts.values()))
+        self.first_attention: Any = roles[0]
+        self.last_attention: Any = roles[-2]
+        self.feed_forward: Any = roles[-1]
+        self.head_size = config.d_kv
 
     def forward(
         self, x: Tensor, side: Side, encoded: Tensor | None, source: Side | None, cache: Cache | None
     ) -> Tensor:
-        attention, normed = self.layer[0].SelfAttention, self.layer[0].layer_norm(x)
-        k, v = attention.keys_values(normed, side)
+        """x: [tokens, width]"""
+        q, k, v = self.before_attention(side.routing, x)
+        k, v = side.pad(k, self.head_size), side.pad(v, self.head_size)
         if cache is not None:
-            k, v = cache.append(attention, k, v)
-        x = dropout(attention(normed, side, k, v, side.bias), side.rate, plus=x)
+            k, v = cache.append(self, k, v)
+        mixed = side.attend(q, k, v, side.bias)
         if source is not None:
-            attention, normed = self.layer[1].EncDecAttention, self.layer[1].layer_norm(x)
-            k, v = attention.keys_values(encoded, source) if cache is None else cache.read(attention)
-            x = dropout(attention(normed, side, k, v, source.bias), side.rate, plus=x)
-        last = self.layer[len(self.layer) - 1]
-        return dropout(last.DenseReluDense(last.layer_norm(x), side), side.rate, plus=x)
+            x, q = self.between_attentions(side.routing, x, mixed, side.rate)
+            k, v = self.source_keys(encoded, source) if cache is None else cache.read((self, "source"))
+            mixed = side.attend(q, k, v, source.bias)
+        return self.after_attention(side.routing, x, mixed, side.rate)
+
+    @compilable
+    def before_attention(self, routing: Routing, x: Tensor) -> tuple[Tensor, ...]:
+        norm, attention = self.first_attention
+        normed = norm(x)
+        return attention.q(normed, routing), attention.k(normed, routing), attention.v(normed, routing)
+
+    @compilable
+    def between_attentions(self, routing: Routing, x: Tensor, mixed: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+        (_, attention), (norm, cross_attention) = self.first_attention, self.last_attention
+        x = dropout(attention.o(mixed, routing), rate, plus=x)
+        return x, cross_attention.q(norm(x), routing)
+
+    @compilable
+    def after_attention(self, routing: Routing, x: Tensor, mixed: Tensor, rate: float) -> Tensor:
+        (_, attention), (norm, feed_forward) = self.last_attention, self.feed_forward
+        x = dropout(attention.o(mixed, routing), rate, plus=x)
+        return dropout(feed_forward(norm(x), routing, rate), rate, plus=x)
+
+    def source_keys(self, encoded: Tensor | None, source: Side) -> tuple[Tensor, Tensor]:
+        _, attention = self.last_attention
+        k, v = attention.k(encoded, source.routing), attention.v(encoded, source.routing)
+        return source.pad(k, self.head_size), source.pad(v, self.head_size)
 
     def remember(self, encoded: Tensor, source: Side, cache: Cache, rows: slice) -> None:
         """Cross-attention's keys and values are computed once per prompt."""
-        attention = self.layer[1].EncDecAttention
-        k, v = attention.keys_values(encoded, source)
-        cache.fill(attention, rows, k, v, will_grow=False)
+        cache.fill((self, "source"), rows, *self.source_keys(encoded, source), will_grow=False)
 
 
 def make_norm(config: T5Config) -> RMSNorm:
@@ -166,19 +187,24 @@ class Stack(nn.Module):
         """It holds the position table that all blocks use."""
         return self.block[0].layer[0].SelfAttention
 
-    def position_bias(self, queries: int, keys: int) -> Tensor:
-        """[1, heads, queries, keys], where the queries are the last of the keys. The decoder's is causal."""
+    def bias_at(self, offset: Tensor) -> Tensor:
+        """[offsets], each a key's place minus a query's -> [heads, offsets]. The decoder's hides later keys."""
         table = self.first_attention.relative_attention_bias
-        offset = torch.arange(1 - keys, queries, device=table.weight.device)  # key minus query
         buckets = self.buckets if self.is_decoder else self.buckets // 2
         exact = buckets // 2  # nearer tokens get a bucket each; farther ones share, on a log scale
         distance = offset.abs()
         spread = (distance.clamp(min=exact) / exact).log() / math.log(self.max_distance / exact) * (buckets - exact)
-        bucket = torch.where(distance < exact, distance, (exact + spread.long()).clamp(max=buckets - 1))
-        if not self.is_decoder:
-            bucket = bucket + buckets * (offset > 0)
-        bias = table(bucket).T.contiguous().unfold(1, keys, 1).flip(1).contiguous()[None]
-        return (bias + causal_bias(queries, keys, bias.device) if self.is_decoder else bias).to(table.compute_dtype)
+        row = torch.where(distance < exact, distance, (exact + spread.long()).clamp(max=buckets - 1))
+        if self.is_decoder:
+            bias = table(row).T.masked_fill(offset > 0, -torch.inf)
+        else:
+            bias = table(row + buckets * (offset > 0)).T
+        return bias.to(table.compute_dtype).contiguous()
+
+    def position_bias(self, width: int) -> Tensor:
+        """[1, heads, queries, keys], for `width` of each."""
+        offset = torch.arange(1 - width, width, device=self.final_layer_norm.weight.device)
+        return self.bias_at(offset).unfold(1, width, 1).flip(1).contiguous()[None]
 
 
 class T5(Backbone):
@@ -208,26 +234,31 @@ class T5(Backbone):
             x = self.run_block(block, x, side, *context)
         return dropout(stack.final_layer_norm(x), side.rate)
 
-    def _encode(self, prompts: Sequences, gates: Tensor | None) -> tuple[Tensor, Side]:
-        tokens = Packed(prompts, self.device)
-        routing = Routing.of(tokens.owner, gates)
+    def _pack(self, sequences: Sequences, gates: Tensor | None, may_fill: bool) -> tuple[Packed, Routing]:
+        count = sum(map(len, sequences))
+        tokens = Packed(sequences, self.device, bucket(count) - count if may_fill else 0)
+        return tokens, Routing.of(tokens.owner, gates, self.is_compiled)
+
+    def _encode(self, prompts: Sequences, gates: Tensor | None, may_fill: bool = True) -> tuple[Tensor, Side]:
+        tokens, routing = self._pack(prompts, gates, may_fill)
         padding = padding_bias(tokens.real, self.shared.compute_dtype)
-        bias = self.encoder.position_bias(tokens.width, tokens.width)
-        side = Side(tokens, routing, bias if tokens.is_full else bias + padding, self.dropout_rate)
-        return self._run(self.encoder, tokens.ids, side, None, None, None), Side(tokens, routing, padding)
+        bias = self.encoder.position_bias(tokens.width)
+        is_even = tokens.count == tokens.rows * tokens.width
+        side = Side(tokens, routing, aligned(bias if is_even else bias + padding), self.dropout_rate)
+        return self._run(self.encoder, tokens.ids, side, None, None, None), Side(tokens, routing, aligned(padding))
 
     def forward(self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False) -> Tensor:
-        encoded, source = self._encode(prompts, gates)
-        tokens = Packed([[self.start_id, *answer[:-1]] for answer in answers], self.device)
-        bias = self.decoder.position_bias(tokens.width, tokens.width)  # being causal, it hides the padding too
-        side = Side(tokens, Routing.of(tokens.owner, gates), bias, self.dropout_rate)
-        return self._run(self.decoder, tokens.ids, side, encoded, source, None) * self.output_scale
+        encoded, source = self._encode(prompts, gates, not all_tokens)
+        tokens, routing = self._pack([[self.start_id, *answer[:-1]] for answer in answers], gates, not all_tokens)
+        bias = self.decoder.position_bias(tokens.width)  # being causal, it hides the padding too
+        side = Side(tokens, routing, aligned(bias), self.dropout_rate)
+        return self._run(self.decoder, tokens.ids, side, encoded, source, None)[: tokens.count] * self.output_scale
 
     def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
         encoded, source = self._encode(prompts, gates)
         tokens = Packed([[self.start_id, *tree.tokens]] * len(prompts), self.device)
         depth = int(tree.depths.max()) + 1
-        bias = self.decoder.position_bias(depth, depth)[:, :, tree.depths[:, None], tree.depths]
+        bias = self.decoder.position_bias(depth)[:, :, tree.depths[:, None], tree.depths]
         side = Side(tokens, Routing.of(tokens.owner, gates), bias.masked_fill(~tree.sees, -torch.inf))
         states = self._run(self.decoder, tokens.ids, side, encoded, source, None) * self.output_scale
         return states.unflatten(0, (len(prompts), -1))
@@ -242,6 +273,6 @@ class T5(Backbone):
 
     def step(self, tokens: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
         routing = Routing(torch.arange(len(tokens), device=self.device), gates)
-        side = Side(None, routing, self.decoder.position_bias(1, cache.steps + 1))
-        source = Side(None, routing, padding_bias(cache.real_columns(0), self.shared.compute_dtype))
+        side = Side(None, routing, aligned(self.decoder.bias_at(-cache.answer_distances())[None, :, None]))
+        source = Side(None, routing, aligned(padding_bias(cache.real_columns(), self.shared.compute_dtype)))
         return self._run(self.decoder, tokens, side, None, source, cache) * self.output_scale

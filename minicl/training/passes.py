@@ -72,15 +72,18 @@ def task_data(network: Network, examples: Sequence[Pair], task: int) -> TaskData
 @torch.no_grad()
 def states_with(network: Network, pairs: Sequence[Pair], task: int, weights: Mapping[Tensor, Tensor]) -> Tensor:
     """The states that predict the answers' tokens, if these parameters had those values."""
-    own = {weight: weight.data for weight in weights}
+    own, lora = {weight: weight.data for weight in weights}, network.adapters.lora
+    ready = [branches.ready[0] for branches in lora]
     try:
         for weight, value in weights.items():
             weight.data = value.to(weight)
-        with in_mode(False, network.backbone, network.adapters.method):
+        with in_mode(False, network.backbone, network.adapters.method), lora.unchanging():
             return network.states(pairs, task)
     finally:
         for weight, data in own.items():
             weight.data = data
+        for branches, factors in zip(lora, ready):
+            branches.ready[0] = factors
 
 
 class _Tap(torch.autograd.Function):
@@ -119,7 +122,8 @@ def example_gradients(network: Network, pairs: Sequence[Pair], task: int) -> dic
 
     hooks = [branches.register_forward_hook(tap) for branches in network.adapters.lora]  # type: ignore[arg-type]
     try:
-        network.example_losses(pairs, task, all_tokens=True).sum().backward()  # a shared prefix would mix examples
+        with network.adapters.lora.unchanging():
+            network.example_losses(pairs, task, all_tokens=True).sum().backward()  # a shared prefix would mix examples
     finally:
         for hook in hooks:
             hook.remove()

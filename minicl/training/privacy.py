@@ -71,6 +71,9 @@ class PrivateTrainer(Trainer):
     ) -> None:
         self.budget = plan_budget(network, prepared)
         super().__init__(network, prepared, saved, into)
+        if self.compiles:
+            warn("--compile does not work with private training. Going on without --compile.")
+            self.compiles = False
 
     def next_batch(self) -> list[Pair]:
         chosen = self.network.dist.on_main(lambda: uniforms(len(self.pairs)) < self.budget["sample_rate"])
@@ -81,6 +84,7 @@ class PrivateTrainer(Trainer):
         network, total = self.network, torch.zeros_like(self.optimizer.gradient)
         work = network.micro_batches(batch, self.task, all_tokens=True)
         for (_, pairs), is_real in network.in_step(work, ([], [STAND_IN])):
+            self.in_flight = pairs
             found = example_gradients(network, pairs, self.task)
             gradients = torch.cat([found[weight].flatten(1) for weight in self.weights.values()], 1)
             if is_real:
@@ -88,7 +92,7 @@ class PrivateTrainer(Trainer):
         return total
 
     def data_gradient(self, batch: Sequence[Pair]) -> None:
-        total = self.clipped_sum(batch)
+        total = self.within_memory(lambda: self.clipped_sum(batch))
         if self.network.dist.is_main:
             deviation = self.budget["noise_multiplier"] * self.training.dp_clip
             total.add_(gaussians(len(total)).to(total.device), alpha=deviation)

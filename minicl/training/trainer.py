@@ -3,7 +3,7 @@
 import math
 import time
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -17,8 +17,9 @@ from ..adapters.statistics import TaskData
 from ..attach import in_mode
 from ..engine.network import STAND_IN, Network
 from ..generation.generate import generate
-from ..messages import MiniclError, progress, warn
+from ..messages import MiniclError, log, progress, warn
 from ..methods.base import hook_of
+from ..models.compiling import compiled_passes
 from ..models.kernels import token_losses
 from ..models.packing import Pair
 from ..utils.seeds import derive_seed, seeded, shuffled
@@ -70,6 +71,8 @@ class Trainer:
         self.optimizer = OPTIMIZERS[self.training.optimizer](list(self.weights.values()))
         self.at = Position(checksum(self.optimizer.weights), FIRST_LOSS_SCALE if network.precision == "fp16" else 1.0)
         self.best: dict[str, Tensor] = {}
+        self.compiles = network.compiles
+        self.in_flight: Sequence[Pair] = []  # the latest micro-batch
         self.order: tuple[int, list[int]] = (-1, [])  # an epoch, and its order of examples
         if saved is not None:
             position, tensors = saved
@@ -78,14 +81,23 @@ class Trainer:
                 tensor.copy_(tensors[f"optimizer.{name}"])
             self.best = {name: tensor for name, tensor in tensors.items() if name.startswith("best.")}
 
+    def require_finite_weights(self) -> None:
+        """Before weights are kept. Between steps, the next loss tells, and asking would wait for the GPU."""
+        if not math.isfinite(checksum(self.optimizer.weights)):
+            raise self.not_finite(f"{first_not_finite(self.weights)}, after the update", self.at.step)
+
     def state(self) -> Saved:
+        self.require_finite_weights()
         return asdict(self.at), self.best | {f"optimizer.{name}": x.cpu() for name, x in self.optimizer.state.items()}
 
     def steps(self) -> Iterator[dict[str, Any]]:
         """Takes the remaining steps, and yields each one's line of the log."""
-        with progress(None, self.name[:30], total=self.total_steps, initial=self.at.step) as bar:
+        first = self.at.step
+        with progress(None, self.name[:30], total=self.total_steps, initial=first) as bar:
             while self.at.step < self.total_steps:
                 record = self.take_step()
+                if self.compiles and self.at.step == first + 1:
+                    log.info(f"The first step took {record['seconds']:.0f} s, with any compiling.")
                 epochs, is_mid_epoch = divmod(self.at.step, self.steps_per_epoch)
                 is_due = epochs % self.training.dev_every == 0 or epochs == self.training.epochs
                 if self.prepared.dev and is_due and not is_mid_epoch:
@@ -99,13 +111,13 @@ class Trainer:
         started, at = time.perf_counter(), self.at
         batch = self.next_batch()
         rate = rate_at(at.step, self.total_steps, self.training)
-        loss, penalty = self.compute_gradient(batch)
+        loss, penalty, norm = self.compute_gradient(batch)
 
         # fp16 gradients overflow now and then, and such a step is skipped. Anything else that is not finite is a fault.
-        norm = float(self.optimizer.gradient.norm(dtype=torch.float64))
         is_overflow = not math.isfinite(norm) and self.network.precision == "fp16"
         if not math.isfinite((loss or 0) + penalty) or (not math.isfinite(norm) and not is_overflow):
-            raise self.not_finite(first_bad_tensor(self.network, lambda: self.compute_gradient(batch)))
+            self.compiles = False  # compiled layers cannot be watched
+            raise self.not_finite(first_bad_tensor(self.network, lambda: self.compute_gradient(batch)), at.step + 1)
         if is_overflow:
             self.skip_step()
         else:
@@ -129,8 +141,6 @@ class Trainer:
             gradient.mul_(min(1.0, self.training.max_grad_norm / (norm + 1e-6)))
             with method.constrain():
                 self.optimizer.update(rate, updates)
-        if not math.isfinite(checksum(self.optimizer.weights)):
-            raise self.not_finite(f"{first_not_finite(self.weights)}, after the update")
         at.skipped_in_a_row = 0
         if self.network.precision == "fp16" and updates % STEPS_TO_DOUBLE_SCALE == 0:
             at.loss_scale *= 2
@@ -142,34 +152,54 @@ class Trainer:
         size = self.training.batch_size
         return [self.pairs[index] for index in self.order[1][place * size : (place + 1) * size]]
 
-    def compute_gradient(self, batch: Sequence[Pair]) -> tuple[float | None, float]:
-        """Leaves the same gradient in every process. Returns the loss and the penalty."""
-        self.optimizer.gradient.zero_()
-        self.adapters.observed = {}
-        with self.training_mode(self.at.step):
-            loss = self.data_gradient(batch)
-            if not hook_of(self.adapters.method, "penalty"):
-                return loss, 0.0
+    def compute_gradient(self, batch: Sequence[Pair]) -> tuple[float | None, float, float]:
+        """Leaves the same gradient in every process. Returns the loss, the penalty and the gradient's length."""
+        gradient = self.optimizer.gradient
+        loss, penalty = self.data_gradient(batch), gradient.new_zeros(())
+        if hook_of(self.adapters.method, "penalty"):
             # Every process adds the same penalty, after the sum over processes.
-            with self.adapters.seeded("penalty", self.at.step):
+            with self.training_mode(self.at.step), self.adapters.seeded("penalty", self.at.step):
                 penalty = self.adapters.penalty()
                 if penalty.requires_grad:
                     penalty.backward()
-        return loss, float(penalty.detach())
+        figures = [penalty if loss is None else loss, penalty, gradient.norm(dtype=torch.float64)]
+        read = torch.stack([x.detach().to(figures[2]).reshape(()) for x in figures]).tolist()  # the one wait for a GPU
+        return None if loss is None else read[0], read[1], read[2]
 
-    def data_gradient(self, batch: Sequence[Pair]) -> float | None:
-        network, gradient = self.network, self.optimizer.gradient
+    def data_gradient(self, batch: Sequence[Pair]) -> Tensor | None:
+        total = self.within_memory(lambda: self.own_gradient(batch))
+        self.network.dist.all_reduce(self.optimizer.gradient, total, *self.adapters.observed.values())
+        self.optimizer.gradient.div_(self.at.loss_scale)
+        return total
+
+    def own_gradient(self, batch: Sequence[Pair]) -> Tensor:
+        """Of this process's part of the batch. Returns its part of the loss."""
+        network, total = self.network, self.optimizer.gradient.new_zeros(1)
         tokens = sum(len(pair.answer) for pair in batch)  # of the whole step, however it is split
-        total = gradient.new_zeros(1)
         work = network.micro_batches(batch, self.task, self.sees_all_tokens)
         for (_, pairs), is_real in network.in_step(work, ([], [STAND_IN])):
-            self.adapters.is_observing = is_real
-            loss = self.summed_loss(pairs) * (is_real / tokens)
-            (loss * self.at.loss_scale).backward()
+            self.adapters.is_observing, self.in_flight = is_real, pairs
+            with self.adapters.lora.unchanging(), compiled_passes(network.backbone, self.compiles):
+                loss = self.summed_loss(pairs) * (is_real / tokens)
+                (loss * self.at.loss_scale).backward()
             total += loss.detach()
-        network.dist.all_reduce(gradient, total, *self.adapters.observed.values())
-        gradient.div_(self.at.loss_scale)
-        return float(total)
+        return total
+
+    def within_memory(self, work: Callable[[], Tensor]) -> Tensor:
+        """Repeats the passes in smaller micro-batches until they fit. They send nothing, so the others just wait."""
+        network = self.network
+        while True:
+            self.optimizer.gradient.zero_()
+            self.adapters.observed = {}
+            try:
+                with self.training_mode(self.at.step):
+                    return work()
+            except torch.OutOfMemoryError:
+                if network.is_sharded or len(self.in_flight) < 2:  # sharded passes do send, and cannot start again
+                    raise
+            tokens = len(self.in_flight) * max(len(pair.prompt) + len(pair.answer) for pair in self.in_flight)
+            network.token_budget = max(1, min(network.token_budget, tokens) // 2)
+            warn(f"Out of memory. Repeating the step with --token-budget {network.token_budget}.")
 
     def summed_loss(self, pairs: Sequence[Pair]) -> Tensor:
         """Over the answers' tokens, with the method's own loss."""
@@ -220,9 +250,9 @@ class Trainer:
                 "the gradient overflows fp16. Use --precision bf16 or fp32."
             )
 
-    def not_finite(self, tensor: str) -> MiniclError:
+    def not_finite(self, tensor: str, step: int) -> MiniclError:
         return MiniclError(
-            f"Task {self.name!r}, step {self.at.step + 1}: the first tensor that is not finite is {tensor}. "
+            f"Task {self.name!r}, step {step}: the first tensor that is not finite is {tensor}. "
             "Nothing of this step was saved. Lower --lr, or use a higher --precision."
         )
 
@@ -237,6 +267,7 @@ class Trainer:
 
     def finish(self) -> dict[str, Any] | None:
         """Ends the task. Returns the privacy that it spent, if it was private."""
+        self.require_finite_weights()
         for name, weight in self.weights.items():
             weight.grad = None
             if self.best:
