@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -22,6 +23,8 @@ Job = dict[str, Any]
 def timed(work: Callable[[], Any]) -> float:
     started = time.perf_counter()
     work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return time.perf_counter() - started
 
 
@@ -43,18 +46,28 @@ def inference(job: Job) -> Job:
 
 def training(job: Job) -> Job:
     learner, pairs = Learner(job["model"], job["method"], device="cpu"), [Pair(*x) for x in job["pairs"]]
-    trainer, backbone = start_training(learner, pairs), learner.network.backbone
+    trainer = start_training(learner, pairs)
     trainer.compute_gradient(pairs[:8])  # warm-up
-    flops = [sum(attention_flops(backbone, pair) + 4 * len(pair.answer) * backbone.head.numel() for pair in pairs)]
+    seconds = timed(lambda: [trainer.take_step() for _ in range(trainer.steps_per_epoch)])
+    return {"seconds": seconds, "flops": useful_flops(trainer) if job.get("counts") else 0}
+
+
+def useful_flops(trainer: Trainer) -> float:
+    """Of one epoch, which this runs without the fillers that round a batch's length up."""
+    backbone = trainer.network.backbone
+    flops = [attention_flops(backbone, pair) + 4 * len(pair.answer) * backbone.head.numel() for pair in trainer.pairs]
 
     def count(layer: Linear, inputs: tuple[torch.Tensor, ...]) -> None:
         flops.append(2 * (1 + inputs[0].requires_grad) * len(inputs[0]) * layer.weight.numel())
 
-    for layer in backbone.modules():
-        if isinstance(layer, Linear):
-            layer.register_forward_pre_hook(count)
-    seconds = timed(lambda: [trainer.take_step() for _ in range(trainer.steps_per_epoch)])
-    return {"seconds": seconds, "flops": sum(flops)}
+    hooks = [layer.register_forward_pre_hook(count) for layer in backbone.modules() if isinstance(layer, Linear)]
+    plain = patch.object(trainer, "compiles", False)
+    with plain, patch("minicl.models.t5.bucket", int), patch("minicl.models.llama.bucket", int):
+        for _ in range(trainer.steps_per_epoch):
+            trainer.take_step()
+    for hook in hooks:
+        hook.remove()
+    return sum(flops)
 
 
 def attention_flops(backbone: Any, pair: Pair) -> float:

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -68,7 +69,7 @@ def shuffled_examples(task: str, data: Path) -> list[Any]:
     return [train[index] for index in shuffled(len(train), "speed")]
 
 
-def compare(family: str, data: Path, scratch: Path) -> dict[str, list[float]]:
+def compare(family: str, tasks: Sequence[str], is_whole: bool, data: Path, scratch: Path) -> dict[str, list[float]]:
     """Each measure's value on each task."""
     import torch
 
@@ -91,7 +92,7 @@ def compare(family: str, data: Path, scratch: Path) -> dict[str, list[float]]:
         note(f"{name}, times the peer's speed", peer["seconds"] / ours["seconds"])
         note(f"{name}, times the peer's speed with sorted batches", peer["sorted_seconds"] / ours["seconds"])
 
-    for name, examples in {name: shuffled_examples(name, data) for name in TASKS}.items():
+    for name, examples in {name: shuffled_examples(name, data) for name in tasks}.items():
         pairs = learner.network.encoder.encode(examples[:count], None)
         job = base | {"label": f"{family} {name}", "pairs": [list(map(list, pair)) for pair in pairs]}
         ours, peer = (measure(side, "inference", job) for side in ("ours", "peer"))
@@ -101,18 +102,18 @@ def compare(family: str, data: Path, scratch: Path) -> dict[str, list[float]]:
         note_speed("generation", ours, peer)
         peer = measure("peer", "training", job)
         for method in ("olora",) if family == "T5" else ("olora", "gainlora_olora"):
-            ours = measure("ours", "training", job | {"method": method})
+            ours = measure("ours", "training", job | {"method": method, "counts": is_whole})
             note_speed(f"training, {method}", ours, peer)
             if method == "olora":
                 note("training, peak memory against the peer's", ours["megabytes"] / peer["megabytes"])
-                for library, speed in best_products().items():
+                for library, speed in best_products().items() if is_whole else []:
                     note(f"training, useful FLOP/s against {library}", ours["flops"] / ours["seconds"] / speed)
-        if name == TASKS[0]:
+        if name == tasks[0] and is_whole:
             job |= {"prompt": examples[0].prompt, "pairs": job["pairs"][:32]}
             starts = [[measure(side, "first_answer", job) for side in ("ours", "peer")] for _ in range(3)]
             mine, theirs = (min(start["process_seconds"] for start in side) for side in zip(*starts))
             note("time to the first answer, against the peer's", mine / theirs)
-        if name == TASKS[0] and family == "T5":
+        if name == tasks[0] and is_whole and family == "T5":
             note("GainLoRA step, 15 branches against 1", measure("ours", "branches", job)["ratio"])
             note("peer's step, 15 active adapters against 1", measure("peer", "branches", job)["ratio"])
             note("private step against a plain one", measure("ours", "privacy", job)["ratio"])
@@ -121,13 +122,17 @@ def compare(family: str, data: Path, scratch: Path) -> dict[str, list[float]]:
             note("ten times the examples, time", many["seconds"] / few["seconds"])
             note("ten times the examples, peak memory", many["megabytes"] / few["megabytes"])
             as_long = measure("ours", "scaling", job | {"texts": texts, "epochs": 10})
-            note("ten times the examples, peak memory at equal steps", many["megabytes"] / as_long["megabytes"])
+            note("peak memory after 20 steps against 2", as_long["megabytes"] / few["megabytes"])
     return rows
 
 
-def print_rows(rows: dict[str, list[float]]) -> None:
+def print_head(tasks: Sequence[str]) -> None:
+    print(f"| measure | geometric mean | {' | '.join(tasks)} |\n{'|---' * (len(tasks) + 2)}|", flush=True)
+
+
+def print_rows(rows: dict[str, list[float]], columns: int) -> None:
     for name, values in rows.items():
-        cells = [f"{value:.2f}" for value in (geometric_mean(values), *values)] + [""] * (len(TASKS) - len(values))
+        cells = [f"{value:.2f}" for value in (geometric_mean(values), *values)] + [""] * (columns - len(values))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
@@ -135,6 +140,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, help="holds SuperNI/ and Long_Sequence/")
     parser.add_argument("--only", choices=MODELS)
+    parser.add_argument("--tasks", nargs="+", default=TASKS)
+    parser.add_argument("--quick", action="store_true", help="only the speeds against the peer, and memory")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -142,10 +149,10 @@ def main() -> None:
         return work(*flags.worker)
     if not flags.data:
         parser.error("--data is needed")
-    print(f"| measure | geometric mean | {' | '.join(TASKS)} |\n|---|---|---|---|---|", flush=True)
+    print_head(flags.tasks)
     for family in [flags.only] if flags.only else MODELS:
         with tempfile.TemporaryDirectory() as scratch:
-            print_rows(compare(family, flags.data, Path(scratch)))
+            print_rows(compare(family, flags.tasks, not flags.quick, flags.data, Path(scratch)), len(flags.tasks))
     print("\nBest products: " + ", ".join(f"{name} {x / 1e9:.0f} GFLOP/s" for name, x in best_products().items()))
 
 

@@ -266,12 +266,16 @@ def test_your_own_loop_refuses_what_it_cannot_do(method, options):
         small_adapters(method, **options).begin_task([torch.randn(4, 8)], features=lambda x: x)
 
 
-def test_a_second_derivative_is_refused():
-    adapters = small_adapters("inclora")
-    weights = adapters.begin_task()
-    (gradient,) = torch.autograd.grad(adapters.model(torch.randn(4, 8)).square().sum(), weights[1], create_graph=True)
-    with pytest.raises(RuntimeError, match="twice"):
-        gradient.square().sum().backward()
+@pytest.mark.parametrize("width", [8, 4096])  # the wide one goes through oneDNN
+def test_a_second_derivative_is_right(width):
+    layer, x = nn.Linear(width, width // 8, bias=False), torch.randn(4, width)
+    A, B = Adapters(nn.Sequential(layer), "inclora", targets=["0"], lora_rank=4, lora_alpha=4).begin_task()
+    nn.init.normal_(B)
+    found = []
+    for y in (layer(x), x @ layer.weight.T + x @ A.T @ B.T):
+        (gradient,) = torch.autograd.grad(y.square().mean(), A, create_graph=True)
+        found.append(torch.autograd.grad(gradient.square().sum(), [A, B]))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
 
 
 def test_a_refused_state_changes_nothing():

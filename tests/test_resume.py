@@ -102,7 +102,7 @@ def test_a_number_that_is_not_finite_never_reaches_a_checkpoint(t5, tasks, tmp_p
     _, err = run_cli(capsys, *train_flags(t5, tasks, tmp_path), "--save-every", 1, status=1)
     assert "Task 'farm', step 3" in err and "lora.encoder.block.0.layer.0.SelfAttention.q.B" in err
     assert all(x.isfinite().all() for path in tmp_path.glob("state/*.safetensors") for x in load_file(path).values())
-    assert len(read_lines(tmp_path / "log.jsonl")) == 8
+    assert Learner.load(tmp_path, resume=True).history.manifest.progress.position["step"] == 2
 
 
 @pytest.mark.parametrize("damage", ["cut", "flip", "remove"])

@@ -60,4 +60,4 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        return product(grad, weight.T) if ctx.needs_input_grad[0] else None, None if x is None else product(grad.T, x.T)
+        return linear(grad, weight.T) if ctx.needs_input_grad[0] else None, None if x is None else linear(grad.T, x.T)

@@ -144,7 +144,9 @@ class Block(nn.Module):
     def before_attention(self, routing: Routing, x: Tensor) -> tuple[Tensor, ...]:
         norm, attention = self.first_attention
         normed = norm(x)
-        return attention.q(normed, routing), attention.k(normed, routing), attention.v(normed, routing)
+        # In this order: saved InfLoRA memories are named after the first projection that reads an input.
+        k, v = attention.k(normed, routing), attention.v(normed, routing)
+        return attention.q(normed, routing), k, v
 
     @compilable
     def between_attentions(self, routing: Routing, x: Tensor, mixed: Tensor, rate: float) -> tuple[Tensor, Tensor]:
