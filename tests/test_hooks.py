@@ -275,7 +275,8 @@ def test_a_second_derivative_is_right(width):
     for y in (layer(x), x @ layer.weight.T + x @ A.T @ B.T):
         (gradient,) = torch.autograd.grad(y.square().mean(), A, create_graph=True)
         found.append(torch.autograd.grad(gradient.square().sum(), [A, B]))
-    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+    for ours, plain in zip(*found):
+        assert (ours - plain).norm() < 1e-5 * plain.norm()
 
 
 def test_a_refused_state_changes_nothing():

@@ -17,7 +17,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    if not x.is_cpu or torch.compiler.is_compiling() or weight.numel() < SMALLEST_WEIGHT:
+    if not x.is_cpu or weight.numel() < SMALLEST_WEIGHT or torch.compiler.is_compiling():
         return False
     return HAS_ONEDNN and x.dtype is torch.float32 and len(x) > 0 and bool(torch.backends.mkldnn.enabled)
 
