@@ -16,9 +16,8 @@ from minicl import Learner
 
 # An operation's own time goes to the first kind that names a part of its name.
 KINDS = {
-    "weight products (oneDNN)": ("mkldnn::",),
+    "the weights' and branches' products": ("mkldnn::", "aten::mm", "aten::addmm"),
     "attention's products or fused kernel": ("aten::bmm", "flash_attention"),
-    "the branches' products": ("aten::mm", "aten::addmm"),
     "drawing dropout masks": ("_Dropout", "_DroppedAttention"),
     "copies, casts, padding": ("copy_", "aten::cat", "index", "fill_", "roll"),
     "softmax, norms, activations, sums": ("aten::",),

@@ -14,6 +14,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -46,19 +47,15 @@ def work(side: str, function: str) -> None:
     print(json.dumps(found | {"megabytes": int(peak.split()[1]) / 1024}), flush=True)
 
 
-def best_products() -> dict[str, float]:
-    """FLOP/s of the fastest fp32 product, through each library."""
+def best_product() -> float:
+    """FLOP/s of the fastest fp32 product, through MKL or oneDNN."""
     import torch
 
     from benchmarks.ours import timed
     from minicl.models.products import product
 
-    best = {"torch.matmul": 0.0, "oneDNN": 0.0}
-    for size in (512, 1024, 2048):
-        x = torch.randn(size, size)
-        for name, multiply in zip(best, (torch.matmul, product)):
-            best[name] = max(best[name], 2 * size**3 / min(timed(lambda: multiply(x, x)) for _ in range(8)))  # noqa: B023
-    return best
+    squares = [torch.randn(size, size) for size in (512, 1024, 2048)] * 8
+    return max(2 * len(x) ** 3 / timed(partial(each, x, x)) for x in squares for each in (torch.matmul, product))
 
 
 def shuffled_examples(task: str, data: Path) -> list[Any]:
@@ -106,8 +103,11 @@ def compare(family: str, tasks: Sequence[str], is_whole: bool, data: Path, scrat
             note_speed(f"training, {method}", ours, peer)
             if method == "olora":
                 note("training, peak memory against the peer's", ours["megabytes"] / peer["megabytes"])
-                for library, speed in best_products().items() if is_whole else []:
-                    note(f"training, useful FLOP/s against {library}", ours["flops"] / ours["seconds"] / speed)
+                if is_whole:
+                    note(
+                        "training, useful FLOP/s against the best product",
+                        ours["flops"] / ours["seconds"] / best_product(),
+                    )
         if name == tasks[0] and is_whole:
             job |= {"prompt": examples[0].prompt, "pairs": job["pairs"][:32]}
             starts = [[measure(side, "first_answer", job) for side in ("ours", "peer")] for _ in range(3)]
@@ -153,7 +153,7 @@ def main() -> None:
     for family in [flags.only] if flags.only else MODELS:
         with tempfile.TemporaryDirectory() as scratch:
             print_rows(compare(family, flags.tasks, not flags.quick, flags.data, Path(scratch)), len(flags.tasks))
-    print("\nBest products: " + ", ".join(f"{name} {x / 1e9:.0f} GFLOP/s" for name, x in best_products().items()))
+    print(f"\nThe best product: {best_product() / 1e9:.0f} GFLOP/s")
 
 
 if __name__ == "__main__":

@@ -55,7 +55,8 @@ def test_gradients_match_a_naive_version(model, method):
     check_against_naive(model, method, rank=2)
 
 
-def test_gradients_match_at_sizes_that_use_onednn(tmp_path):
+def test_gradients_match_at_sizes_that_use_onednn(tmp_path, monkeypatch):
+    monkeypatch.setattr("minicl.models.products.IS_INTEL", False)
     check_against_naive(make_model(tmp_path, "t5", d_model=256, d_kv=32, num_layers=1), "gainlora_olora", rank=44)
 
 

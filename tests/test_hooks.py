@@ -267,7 +267,8 @@ def test_your_own_loop_refuses_what_it_cannot_do(method, options):
 
 
 @pytest.mark.parametrize("width", [8, 4096])  # the wide one goes through oneDNN
-def test_a_second_derivative_is_right(width):
+def test_a_second_derivative_is_right(width, monkeypatch):
+    monkeypatch.setattr("minicl.models.products.IS_INTEL", False)
     layer, x = nn.Linear(width, width // 8, bias=False), torch.randn(4, width)
     A, B = Adapters(nn.Sequential(layer), "inclora", targets=["0"], lora_rank=4, lora_alpha=4).begin_task()
     nn.init.normal_(B)

@@ -31,7 +31,8 @@ def choose_precision(asked: str, device: torch.device, files: ModelFiles) -> str
 def default_token_budget(backbone: Backbone, device: torch.device, weight_copies: float) -> int:
     """On a GPU, activations get half of what the weights leave: launching kernels costs the same for few tokens."""
     if device.type == "cpu":
-        return CPU_TOKEN_BUDGET
+        # A decoder gets only the answers' tokens, and needs enough of them to pay for reading its weights.
+        return CPU_TOKEN_BUDGET * 3 // 2 if backbone.is_encoder_decoder else CPU_TOKEN_BUDGET
     weights = sum(weight.numel() * weight.element_size() for weight in backbone.parameters())
     room = torch.cuda.get_device_properties(device).total_memory - weight_copies * weights
     numbers = KEPT_PER_OUTPUT * sum(layer.out_features for layer in backbone.modules() if isinstance(layer, Linear))
