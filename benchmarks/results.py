@@ -20,7 +20,7 @@ from statistics import fmean, stdev
 from threading import Lock
 from typing import Any
 
-from benchmarks.routing import routing_rows
+from benchmarks.routing import HEAD, routing_rows
 from minicl.evaluation.compare import read_results
 from minicl.utils.files import write_file
 
@@ -28,6 +28,7 @@ Scores = dict[str, dict[str, Any]]  # by the flags of a run, so that a changed b
 ROOT = Path(__file__).parents[1]
 PAGE, SCORES = ROOT / "docs" / "results.md", ROOT / "benchmarks" / "scores.json"
 MODEL = "google-t5/t5-small"
+ROUTERS = ("google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M")
 COMMON = f"--model {MODEL} --lr 3e-3 --lora-rank 4 --lora-alpha 32"
 BUDGETS = {
     "four_tasks": f"{COMMON} --tasks task363,task1510,task875,task591 --epochs 3 --batch-size 16 --precision fp32",
@@ -59,7 +60,7 @@ class Row:
 
 
 ROWS = [
-    *(Row("four_tasks", method) for method in ("seqlora", "inclora", "olora")),
+    *(Row("four_tasks", method) for method in ("seqlora", "replay", "ewc", "lwf", "inclora", "olora")),
     Row("four_tasks", "inflora", (42, 1, 2)),
     Row("four_tasks", "gainlora_olora"),
     Row("four_tasks", "gainlora_inflora", (42, 1, 2)),
@@ -123,8 +124,8 @@ def suite_table(suite: str, scores: Scores) -> str:
 
 def write_page(data: Path) -> None:
     tables = {suite: suite_table(suite, read_scores()) for suite in BUDGETS}
-    head = ["learned", "right branch", "wrong branch", "sent to the base model", "foreign prompts given a branch"]
-    tables["routing"] = markdown(head, routing_rows(MODEL, data))
+    rows = [[f"`{model}`", *row] for model in ROUTERS for row in routing_rows(model, data)]
+    tables["routing"] = markdown(["model", *HEAD], rows)
     page = PAGE.read_text(encoding="utf-8")
     for name, table in tables.items():
         page = re.sub(f"(?s)(<!-- {name} -->).*?(<!-- end -->)", f"\\1\n\n{table}\n\n\\2", page)

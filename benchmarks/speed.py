@@ -104,10 +104,8 @@ def compare(family: str, tasks: Sequence[str], is_whole: bool, data: Path, scrat
             if method == "olora":
                 note("training, peak memory against the peer's", ours["megabytes"] / peer["megabytes"])
                 if is_whole:
-                    note(
-                        "training, useful FLOP/s against the best product",
-                        ours["flops"] / ours["seconds"] / best_product(),
-                    )
+                    rate = ours["flops"] / ours["seconds"]
+                    note("training, useful FLOP/s against the best product", rate / best_product())
         if name == tasks[0] and is_whole:
             job |= {"prompt": examples[0].prompt, "pairs": job["pairs"][:32]}
             starts = [[measure(side, "first_answer", job) for side in ("ours", "peer")] for _ in range(3)]

@@ -40,8 +40,8 @@ def plan_budget(network: Network, prepared: PreparedTask) -> dict[str, Any]:
     sees_data = any(hook_of(method, name) for name in ("extra_examples", "batch_loss", "adapt_layer", "observe_layer"))
     if method.reads_data or sees_data or method.has_gates or method.learns_jointly or list(method.parameters()):
         raise MiniclError(
-            "Private training works with seqlora, inclora and olora. Other methods keep examples or statistics of "
-            "the private data, or train other weights, outside the privacy accounting."
+            "Private training works with seqlora, inclora, olora, ella and nlora. Other methods keep examples or "
+            "statistics of the private data, or train other weights, outside the privacy accounting."
         )
     if network.precision == "fp16":
         raise MiniclError("In fp16, private data would decide which steps are skipped. Use bf16 or fp32.")
