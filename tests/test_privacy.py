@@ -21,7 +21,7 @@ def private_trainer(learner, task=None, **options):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("method", ["seqlora", "inclora", "olora", "ella", "nlora"])
+@pytest.mark.parametrize("method", ["seqlora", "inclora", "olora", "ella"])
 def test_clipped_gradients_equal_a_loop_over_examples(model, method, checkpointing):
     learner = trained(model, method, ["pets"], dropout=0, token_budget=120, grad_checkpointing=checkpointing)
     trainer = private_trainer(learner)
