@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-IS_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")  # there, MKL is the faster
+IS_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
 SMALLEST_WEIGHT = 1 << 14  # oneDNN compiles a kernel for each new shape, which a small product never earns back
 
 
@@ -18,7 +18,9 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    if IS_INTEL or not x.is_cpu or weight.numel() < SMALLEST_WEIGHT or torch.compiler.is_compiling():
+    if not x.is_cpu or weight.numel() < SMALLEST_WEIGHT or torch.compiler.is_compiling():
+        return False
+    if IS_INTEL and (torch.is_grad_enabled() or len(x) > 128):  # there MKL is faster, but for decoding's few rows
         return False
     return HAS_ONEDNN and x.dtype is torch.float32 and len(x) > 0 and bool(torch.backends.mkldnn.enabled)
 
