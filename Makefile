@@ -9,9 +9,7 @@ demo: .venv/installed
 	$(RUN) -m torch.distributed.run --standalone train.py --method gainlora_olora
 	$(RUN) eval.py ckpt/
 
-# Dozens of tests start processes, which would each compile the package where Python may not cache it.
 test: .venv/installed-for-tests
-	$(RUN) -m compileall -q minicl
 	$(RUN) -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-for-tests

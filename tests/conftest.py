@@ -1,4 +1,3 @@
-import gc
 import os
 from pathlib import Path
 
@@ -7,7 +6,6 @@ import torch
 from tiny import make_model, write_tasks
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and lose much when a core is busy
-gc.set_threshold(50_000)  # each full collection walks all of torch and transformers
 
 
 @pytest.fixture(scope="session")

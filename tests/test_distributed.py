@@ -113,11 +113,10 @@ def test_one_process_out_of_memory_keeps_in_step(runs):
 
 
 def test_sharding_changes_nothing(runs, capsys):
-    cases = ["t5-gainlora_inflora", "llama-gainlora_olora"]
-    commands = [runs.flags(case, "shard", "--shard", *["--grad-checkpointing"] * ("inf" in case)) for case in cases]
+    commands = [runs.flags(case, "shard", "--shard", *["--grad-checkpointing"] * ("inf" in case)) for case in GAINED]
     beams = ["eval", str(runs.folder / "llama-gainlora_olora-shard"), "--json", "--num-beams", "2"]
     out = runs.launch(1, 3, [*commands, [*beams, "--shard"]])
-    for case in cases:
+    for case in GAINED:
         runs.assert_as_on_one_process(case, "shard", 3)
         assert float((runs.folder / f"{case}-shard.share0").read_text()) < 0.4
     assert out == run_cli(capsys, *beams)[0]
@@ -126,10 +125,8 @@ def test_sharding_changes_nothing(runs, capsys):
 @pytest.mark.slow
 def test_sharding_works_for_the_other_methods(runs):
     half = runs.flags("t5-gainlora_olora", "half", "--shard", "--precision", "fp16")
-    cases = ["t5-gainlora_olora", "llama-gainlora_inflora", *OTHERS, *HOOKED]
-    commands = [runs.flags(case, "shard", "--shard", *["--grad-checkpointing"] * ("inf" in case)) for case in cases]
-    runs.launch(1, 2, [half, *commands])
-    for case in cases:
+    runs.launch(1, 2, [half, *(runs.flags(case, "shard", "--shard") for case in OTHERS + HOOKED)])
+    for case in OTHERS + HOOKED:
         runs.assert_as_on_one_process(case, "shard", 2)
 
 

@@ -43,18 +43,17 @@ def before_step(monkeypatch, task, step, action):
     monkeypatch.setattr(Trainer, "take_step", take_step)
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.slow)])
-def test_a_run_killed_at_any_moment_resumes_bit_identically(t5, tasks, tmp_path, kills):
+def test_a_run_killed_at_20_moments_resumes_bit_identically(t5, tasks, tmp_path):
     more = ["--save-every", 2, "--select", "best", "--schedule", "cosine", "--dropout", 0.1, "--max-target-length", 6]
     flags = train_flags(t5, tasks, tmp_path / "run", "gainlora_inflora", "pets,farm", *more)
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        [sys.executable, ROOT / "tests/killer.py", str(kills), *flags], env=environment, capture_output=True
+        [sys.executable, ROOT / "tests/killer.py", "20", *flags], env=environment, capture_output=True
     )
     assert done.returncode == 0, done.stderr.decode()[-2000:]
     assert set(read_lines(tmp_path / "run.killed-in")) & {"sync", "write_file"}
     unbroken = tmp_path / "run.unbroken"
-    for number in range(kills):
+    for number in range(20):
         resumed = tmp_path / f"run.{number}"
         assert outcome(resumed) == outcome(unbroken), number
         assert file_names(resumed) == file_names(unbroken)
