@@ -23,7 +23,14 @@ def private_trainer(learner, task=None, **options):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("method", ["seqlora", "inclora", "olora", "ella"])
 def test_clipped_gradients_equal_a_loop_over_examples(model, method, checkpointing):
-    learner = trained(model, method, ["pets"], dropout=0, token_budget=120, grad_checkpointing=checkpointing)
+    check_clipping(trained(model, method, ["pets"], dropout=0, token_budget=120, grad_checkpointing=checkpointing))
+
+
+def test_nlora_clips_as_the_others_do(llama):
+    check_clipping(trained(llama, "nlora", ["pets"], dropout=0, token_budget=120, targets="q_proj"))  # a square one
+
+
+def check_clipping(learner):
     trainer = private_trainer(learner)
     trainer.take_step()  # so that B is not 0, and A has a gradient
     singles = []
