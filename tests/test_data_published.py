@@ -114,12 +114,14 @@ def test_every_task_of_every_order_has_hashes():
 
 @pytest.mark.data
 def test_hashes_are_the_published_ones(test_data):
-    ours = {}
+    ours = {"gainlora": {}, "olora": {}}
     for benchmark, lines in HASHES.items():
+        source, folder = ("olora", "") if benchmark == "olora" else ("gainlora", f"{benchmark}/")
         for task, train, test, *labels in map(str.split, lines.strip().splitlines()):
             for name, digest in zip(("train", "dev", "test", "labels"), (train, test, test, *labels)):
-                ours[f"CL_Benchmark/{benchmark}/{task}/{name}.json"] = digest
-    assert ours == dict(map(str.split, (test_data / "data/gainlora_files.tsv").read_text().splitlines()[1:]))
+                ours[source][f"CL_Benchmark/{folder}{task}/{name}.json"] = digest
+    for source, hashes in ours.items():
+        assert hashes == dict(map(str.split, (test_data / f"data/{source}_files.tsv").read_text().splitlines()[1:]))
 
 
 @pytest.mark.data
@@ -170,7 +172,19 @@ def by_the_book(file, layout):
 
 
 @pytest.mark.data
-def test_the_orders_find_their_tasks(test_data):
-    for order, names in ORDERS.items():
-        found = {find_task(name, test_data / "data/CL_Benchmark") for name in names if name != "yahoo"}
-        assert len(found) == (15 if order.startswith("superni") else 14)
+def test_the_orders_find_their_tasks(test_data, tmp_path):
+    for task, *_ in map(str.split, HASHES["olora"].strip().splitlines()):  # its 15 tasks' folders, as published
+        (tmp_path / task).mkdir(parents=True)
+        (tmp_path / task / "train.json").write_text("[]")
+    data = test_data / "data"
+    places = {
+        "superni1 superni2": (data / "CL_Benchmark", 15),
+        "long3 long4": (data / "CL_Benchmark", 14),
+        "olora1 olora2 olora3": (data / "standard_cl", 3),
+        "olora4 olora5 olora6": (tmp_path, 14),
+        "trace1 trace2": (data / "trace_layout", 8),
+    }
+    assert " ".join(places).split() == list(ORDERS)
+    for orders, (folder, count) in places.items():
+        for order in orders.split():
+            assert len({find_task(name, folder) for name in ORDERS[order] if name != "yahoo"}) == count
