@@ -111,15 +111,25 @@ def test_orders_and_seeds_become_a_table_and_a_figure(tmp_path, capsys):
                 ap = level + 10 * number + seed
                 run = {"method": method, "model": "m", "tasks": tasks, "matrix": [[90], [ap, ap]], "ap": ap, "ft": 1}
                 run |= {"bwt": -1, "fwt": 3, "watched": {"w": [50, 45, 40]}, "settings": {"seed": seed}}
+                run["settings"] |= {"lambda1": 5, "method": method} if method == "olora" else {"strength": 2}
                 folders.append(tmp_path / f"{level}-{number}-{seed}")
                 folders[-1].mkdir()
                 (folders[-1] / "results.json").write_text(json.dumps(run))
     out, _ = run_cli(capsys, "eval", *folders, "--by-order", "--format", "latex", "--plot", tmp_path / "a.svg")
-    assert r"olora & 51.00 $\pm$ 1.41 & 61.00 $\pm$ 1.41 & 56.00 $\pm$ 1.41 & 0,2" in out and "Note" not in out
+    assert r"olora & 51.00 $\pm$ 1.41 & 61.00 $\pm$ 1.41 & 56.00 $\pm$ 1.41 & 0,2" in out
+    assert [line for line in out.splitlines() if "Note" in line] == [
+        "% Note: order 1 is x, y.",
+        "% Note: order 2 is y, x.",
+    ]
     figure = ElementTree.parse(tmp_path / "a.svg")
     assert len(figure.findall("{*}polygon")) == 4 and "a<b" in [text.text for text in figure.findall("{*}text")]
     head, _, row = run_cli(capsys, "eval", *folders[:2], "--format", "markdown")[0].splitlines()
     assert "| forgetting | BWT | forward transfer | change on watched tasks |" in head and "| -10.00 ± 0.00 |" in row
+    for change, note in (({"strength": 3}, "strength: 2 / 3"), ({"data_seed": 1}, "data_seed: none / 1")):
+        run = json.loads((folders[0] / "results.json").read_text())
+        (tmp_path / "results.json").write_text(json.dumps(run | {"settings": run["settings"] | change}))
+        first = folders[0] if "strength" in change else folders[4]
+        assert f"different settings ({note})" in run_cli(capsys, "eval", first, tmp_path)[0]
 
 
 def test_tensorboard_gets_each_steps_loss_until_the_task_is_forgotten(t5, tasks, tmp_path, capsys):

@@ -10,6 +10,7 @@ from typing import Any
 from ..data.benchmarks import ORDERS
 from ..data.options import DataOptions
 from ..messages import MiniclError, warn
+from ..methods.registry import OPTIONS
 from ..settings import Settings, Training
 from ..utils.files import read_json
 from .matrix import difference, mean_of_all
@@ -79,7 +80,8 @@ def checked(results: Results, path: Path) -> Results:
 
 @cache
 def default_settings() -> dict[str, Any]:
-    return DataOptions().saved() | Settings().saved() | Training().saved() | {"score": "all"}
+    of_the_plan = {"score": "all", "preset": None, "data_seed": None}
+    return DataOptions().saved() | Settings().saved() | Training().saved() | of_the_plan
 
 
 def differing_data(first: Results, second: Results) -> set[str]:
@@ -131,6 +133,16 @@ def differences(traits: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     return {key: seen for key, seen in values.items() if len(seen) > 1}
 
 
+def unequal_terms(runs: list[Results]) -> dict[str, list[Any]]:
+    """What differs between the runs. A method's options are a part of it, so they count only among its own runs."""
+    traits, shared = describe(runs), {"model", "tasks", *default_settings()} - OPTIONS.keys()
+    of_methods = {key for run in runs for key in run["settings"]} - shared
+    found = {key: values for key, values in differences(traits).items() if key not in of_methods}
+    for method in distinct([run["method"] for run in runs]):
+        found = differences([each for each, run in zip(traits, runs) if run["method"] == method]) | found
+    return found
+
+
 def extra(run: Results, name: str) -> Any:
     if name != "watched":
         return run.get(name)
@@ -164,7 +176,7 @@ def summarize_group(group: list[Results], groups: list[list[Results]]) -> Row:
 
 
 def find_notes(runs: list[Results], rows: list[Row]) -> list[str]:
-    differing = differences([run["traits"] for run in runs])
+    differing = unequal_terms(runs)
     differing.pop("complete", None)
     causes = []
     if models := differing.pop("model", None):
@@ -214,33 +226,39 @@ def compare(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
     return rows, notes
 
 
-def by_order(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
-    """A column of AP for each sequence of tasks, and their mean, whose spread is over the seeds that all have."""
+def group_by_order(folders: Sequence[Path]) -> dict[str, list[Path]]:
     sequences: dict[tuple[str, ...], list[Path]] = {}
     for folder in folders:
         sequences.setdefault(tuple(read_results(folder)["tasks"]), []).append(folder)
-    names = [name_of_order(tasks, number) for number, tasks in enumerate(sequences, 1)]
+    return {name_of_order(tasks, number): members for number, (tasks, members) in enumerate(sequences.items(), 1)}
+
+
+def by_order(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
+    """A column of AP for each sequence of tasks, and their mean, whose spread is over the seeds that all have."""
+    orders = group_by_order(folders)
     found: dict[str, dict[str, Row]] = {}
     notes = []
-    for name, members in zip(names, sequences.values()):
+    for name, members in orders.items():
         rows, more = compare(members)
-        notes += more
+        notes += [note for note in more if note not in notes]
+        if name not in ORDERS:
+            notes.append(printable(f"{name} is {', '.join(read_results(members[0])['tasks'])}."))
         for row in rows:
             found.setdefault(row["label"], {})[name] = row
-    traits = differences(describe([read_results(folder) for folder in folders]))
+    traits = unequal_terms([read_results(folder) for folder in folders])
     if others := sorted(traits.keys() - {"tasks", "metrics", "complete", "lambda1", "lambda2"}):
         notes.append(printable(f"The runs also differ in {', '.join(others)}."))
     table = []
     for label, columns in found.items():
         row = {"label": label, "method": next(iter(columns.values()))["method"]}
         scores = []  # for each order, by seed
-        for name in names:
+        for name in orders:
             own = columns.get(name, {"ap": None, "ap_std": None, "seeds": [], "runs": []})
             row |= {name: own["ap"], f"{name}_std": own["ap_std"]}
             scores.append({seed: read_results(Path(run))["ap"] for seed, run in zip(own["seeds"], own["runs"])})
         seeds = [seed for seed in scores[0] if all(each.get(seed) is not None for each in scores)]
         means = [fmean(each[seed] for each in scores) for seed in seeds]
-        row |= {"mean": mean_of_all([row[name] for name in names]), "mean_std": stdev(means) if means[1:] else None}
+        row |= {"mean": mean_of_all([row[name] for name in orders]), "mean_std": stdev(means) if means[1:] else None}
         table.append(row | {"seeds": seeds, "runs": [run for own in columns.values() for run in own["runs"]]})
     return table, notes
 

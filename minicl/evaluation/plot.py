@@ -1,14 +1,14 @@
 """A figure for a paper: methods side by side over the tasks, with the spread over seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 
 from ..messages import MiniclError
 from ..utils.files import write_file
 from .charts import INK, label, svg
-from .compare import compare, name_of_order, read_results
-from .matrix import mean_of_all
+from .compare import compare, group_by_order, read_results
+from .matrix import Matrix, mean_of_all
 from .text import display_width, shorten
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Dashes do it in grey.
@@ -18,9 +18,9 @@ LEFT, TOP, WIDTH, HEIGHT, GAP = 52, 28, 300, 210, 56
 Curve = list[tuple[int, float, float]]  # stage, mean and standard deviation
 
 
-def curve_of(folders: Sequence[str]) -> Curve:
+def curve_of(matrices: Sequence[Matrix]) -> Curve:
     curve = []
-    for stage, rows in enumerate(zip(*(read_results(Path(folder))["matrix"] for folder in folders)), 1):
+    for stage, rows in enumerate(zip(*matrices), 1):
         means = [mean for row in rows if (mean := mean_of_all(row)) is not None]
         if len(means) == len(rows):
             curve.append((stage, fmean(means), stdev(means) if means[1:] else 0.0))
@@ -61,26 +61,30 @@ def panel(left: float, title: str, curves: dict[int, Curve]) -> list[str]:
     return parts
 
 
-def write_plot(folders: Sequence[Path], path: Path) -> None:
-    """A panel for each sequence of tasks. A band is one standard deviation."""
-    if path.suffix.lower() != ".svg":
-        raise MiniclError(f"--plot writes SVG, so give a name that ends in .svg, not {path.name}.")
-    sequences: dict[tuple[str, ...], list[Path]] = {}
-    for folder in folders:
-        sequences.setdefault(tuple(read_results(folder)["tasks"]), []).append(folder)
+def figure(panels: Mapping[str, Mapping[str, Sequence[Matrix]]]) -> str:
+    """`panels[title][method]` holds a score matrix per seed. A band is one standard deviation."""
     parts, numbers = [], dict[str, int]()
-    for place, (tasks, members) in enumerate(sequences.items()):
-        curves = {numbers.setdefault(row["label"], len(numbers)): curve_of(row["runs"]) for row in compare(members)[0]}
-        title = name_of_order(tasks, place + 1)
-        parts += panel(
-            LEFT + place * (WIDTH + GAP), "" if title == "order 1" and len(sequences) == 1 else title, curves
-        )
+    for place, (title, methods) in enumerate(panels.items()):
+        curves = {numbers.setdefault(name, len(numbers)): curve_of(matrices) for name, matrices in methods.items()}
+        parts += panel(LEFT + place * (WIDTH + GAP), title, curves)
     axis = label(0, 0, "Mean score on the tasks learned", color=INK)
     parts.append(f'<g transform="translate(12 {TOP + HEIGHT / 2}) rotate(-90)">{axis}</g>')
-    left, names = LEFT + len(sequences) * (WIDTH + GAP) - 36, [shorten(name, 48) for name in numbers]
+    left, names = LEFT + len(panels) * (WIDTH + GAP) - 36, [shorten(name, 48) for name in numbers]
     for number, name in enumerate(names):
         parts.append(f'<path d="M{left} {TOP + 6 + 19 * number}h28" {style(number)}/>')
         parts.append(label(left + 34, TOP + 6 + 19 * number, name, "start", INK))
     width, height = left + 44 + 7 * max(map(display_width, names)), TOP + max(HEIGHT + 46, 19 * len(names))
-    figure = svg(width, height, "Mean score by method", ['<rect width="100%" height="100%" fill="white"/>', *parts])
-    write_file(path, figure.replace("<svg ", '<svg xmlns="http://www.w3.org/2000/svg" ', 1) + "\n")
+    drawing = svg(width, height, "Mean score by method", ['<rect width="100%" height="100%" fill="white"/>', *parts])
+    return drawing.replace("<svg ", '<svg xmlns="http://www.w3.org/2000/svg" ', 1) + "\n"
+
+
+def write_plot(folders: Sequence[Path], path: Path) -> None:
+    """A panel for each sequence of tasks."""
+    if path.suffix.lower() != ".svg":
+        raise MiniclError(f"--plot writes SVG, so give a name that ends in .svg, not {path.name}.")
+    orders, panels = group_by_order(folders), {}
+    for name, members in orders.items():
+        panels["" if list(orders) == ["order 1"] else name] = {
+            row["label"]: [read_results(Path(run))["matrix"] for run in row["runs"]] for row in compare(members)[0]
+        }
+    write_file(path, figure(panels))
