@@ -1,36 +1,49 @@
-"""Scores settings on a part of train, which is how defaults are chosen. No test split is read into a score.
+"""Scores settings on a part of train, which is how defaults and presets are chosen. No test split is scored.
 
-python -m benchmarks.choosing FOUR_TASK_FOLDER ewc ewc_lambda=100 ewc_lambda=10000
+python -m benchmarks.choosing four_tasks FOLDER ewc ewc_lambda=100 ewc_lambda=10000
+python -m benchmarks.choosing long_sequence FOLDER routed_lora lora_rank=4 targets=all-linear,schedule=linear
 """
 
 import argparse
 import json
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from minicl import Learner, Task
 from minicl.data.loading import find_task, load_task
+from minicl.settings import Training
 
-TASKS = ("task363", "task1510", "task875", "task591")
-HELD_OUT = 64
+# The model, the tasks, how many training examples of each are held out, and the budget.
+SUITES: dict[str, tuple[str, str, int, dict[str, Any]]] = {
+    "four_tasks": ("google-t5/t5-small", "task363 task1510 task875 task591", 64, {"batch_size": 16, "lr": 3e-3}),
+    "long_sequence": ("google/flan-t5-small", "amazon mnli copa qqp agnews wic", 144, {"precision": "bf16"}),
+}
+
+
+def parse(setting: str) -> dict[str, Any]:
+    pairs = (part.split("=") for part in setting.split(","))
+    return {name: json.loads(value) if value[0].isdigit() else value for name, value in pairs}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("suite", choices=SUITES)
     parser.add_argument("data", type=Path)
     parser.add_argument("method")
-    parser.add_argument("settings", nargs="+", metavar="NAME=VALUE")
+    parser.add_argument("settings", nargs="+", metavar="NAME=VALUE[,NAME=VALUE]")
     given = parser.parse_args()
-    whole = [load_task(find_task(name, given.data)) for name in TASKS]
-    tasks = [Task(task.name, task.train[HELD_OUT:], task.train[:HELD_OUT], metric=task.metric) for task in whole]
+    model, names, held_out, budget = SUITES[given.suite]
+    whole = [load_task(find_task(name, given.data)) for name in names.split()]
+    tasks = [Task(task.name, task.train[held_out:], task.train[:held_out], metric=task.metric) for task in whole]
     for setting in given.settings:
-        name, _, value = setting.partition("=")
-        learner, when_learned = Learner("google-t5/t5-small", given.method, seed=42, **{name: json.loads(value)}), []
+        values = {"seed": 42, "epochs": 3} | budget | parse(setting)
+        training = {name: values.pop(name) for name in vars(Training()) if name in values}
+        learner = Learner(model, given.method, **values)
         for task in tasks:
-            learner.learn(task, epochs=3, batch_size=16, lr=3e-3)
-            when_learned.append(round(learner.evaluate(task), 1))
-        final = [round(learner.evaluate(task), 1) for task in tasks]
-        print(f"{setting}: when learned {when_learned}, final {final}, AP {fmean(final):.1f}", flush=True)
+            learner.learn(task, **training)
+        final = [learner.evaluate(task) for task in tasks]
+        print(f"{setting}: {[round(score, 1) for score in final]}, AP {fmean(final):.1f}", flush=True)
 
 
 if __name__ == "__main__":

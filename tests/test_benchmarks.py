@@ -57,6 +57,16 @@ def test_trace_has_its_epochs_and_scores(t5, tmp_path, capsys):
     ]
 
 
+def test_the_strong_preset_adapts_every_projection_and_holds_for_added_tasks(t5, tasks, tmp_path, capsys):
+    flags = ["train", "--data", tasks, "--out", tmp_path]
+    run_cli(capsys, *flags, "--model", t5, "--tasks", "pets", "--preset", "strong", "--epochs", 2)
+    run_cli(capsys, *flags, "--add", "farm")
+    for task in ("pets", "farm"):
+        rates = [line["lr"] for line in outcome(tmp_path)["log"] if line["task"] == task]
+        assert rates == pytest.approx([1e-3 * (1 - step / len(rates)) for step in range(len(rates))]) and rates[1:]
+    assert {name.rpartition(".")[2] for name in Learner.load(tmp_path).adapters.lora.projections} > {*"qkvo"}
+
+
 def test_traces_rouge_equals_the_rouge_package():
     oracle = pytest.importorskip("rouge").Rouge(metrics=["rouge-l"])
     samples = [f"a{text}" for text in texts(600, ["a ", "b ", "The ", "the ", "c", ". ", ".", ",", "\n", " "])]

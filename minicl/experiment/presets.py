@@ -1,4 +1,4 @@
-"""Published settings. Each preset gives those of the run, and those of each task."""
+"""Published settings, and our best. Each preset gives those of the run, and those of each task."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -46,4 +46,8 @@ def trace(is_t5: bool, tasks: Sequence[Task], order: str | None) -> tuple[Values
     return run, [{"epochs": TRACE[task.name][0]} if task.name in TRACE else {} for task in tasks]
 
 
-PRESETS = {"paper": paper, "olora": olora, "trace": trace}
+def strong(is_t5: bool, tasks: Sequence[Task], order: str | None) -> tuple[Values, list[Values]]:
+    return {"targets": "all-linear", "schedule": "linear"}, []
+
+
+PRESETS = {"paper": paper, "olora": olora, "trace": trace, "strong": strong}
