@@ -1,0 +1,66 @@
+"""The runs behind each table of docs/results.md, and other people's figures to set beside them."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from minicl.data.benchmarks import ORDERS
+
+Figures = tuple[float, float | None, list[float]]  # AP, forgetting and the final scores
+
+
+@dataclass
+class Suite:
+    data: str
+    budget: str
+    methods: list[str]  # each with any flags of its own, which win over the budget
+    seeds: tuple[int, ...] = (42,)
+    elsewhere: dict[str, Figures] = field(default_factory=dict)
+
+    def flags(self, method: str, seed: int | str) -> str:
+        name, *own = method.split()
+        return " ".join([f"--method {name} --seed {seed} {self.budget}", *own])
+
+
+def final(*scores: float) -> Figures:
+    return fmean(scores), None, list(scores)
+
+
+FOUR_TASKS = (
+    "--model google-t5/t5-small --lr 3e-3 --lora-rank 4 --lora-alpha 32 --tasks task363,task1510,task875,task591 "
+    "--epochs 3 --batch-size 16 --precision fp32"
+)
+LONG4 = ",".join(task for task in ORDERS["long4"] if task != "yahoo")
+SUITES = {
+    "t5_large": Suite(
+        "standard_cl",
+        "--model google-t5/t5-large --preset olora --tasks dbpedia,amazon,agnews --skip-untrained --precision bf16",
+        ["olora", "inclora"],
+        elsewhere={"O-LoRA's log": final(97.7, 56.1, 88.6), "its log for IncLoRA": final(79.5, 40.8, 90.0)},
+    ),
+    "long4": Suite(
+        "CL_Benchmark",
+        f"--model google/flan-t5-small --tasks {LONG4} --epochs 3 --score ends --precision bf16",
+        ["routed_lora --preset strong", "gainlora_inflora --lora-rank 8"],
+        elsewhere={
+            "official GainLoRA + InfLoRA": final(
+                56.0, 52.1, 34.1, 3.6, 42.0, 77.0, 45.9, 89.5, 85.2, 98.2, 88.4, 50.5, 60.4, 55.5
+            )
+        },
+    ),
+    "four_tasks": Suite(
+        "four_tasks",
+        FOUR_TASKS,
+        [
+            *("finetune --lr 1e-4", "seqlora", "replay", "ewc", "lwf", "migu", "inclora", "olora", "nlora", "ella"),
+            *("inflora", "gainlora_olora", "gainlora_inflora", "routed_lora", "separate", "joint"),
+        ],
+        seeds=(42, 1, 2),
+        elsewhere={
+            "official InfLoRA, seed 42": (33.5, 3.4, [50.0, 49.7, 27.0, 7.2]),
+            "official GainLoRA + InfLoRA, 3 seeds": (42.5, 0.6, [52.7, 78.0, 36.3, 3.1]),
+        },
+    ),
+    "no_instruction": Suite(
+        "four_tasks", f"{FOUR_TASKS} --no-instruction", ["gainlora_olora", "gainlora_inflora", "routed_lora"]
+    ),
+}
