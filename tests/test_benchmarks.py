@@ -151,3 +151,12 @@ def test_tensorboard_gets_each_steps_loss_until_the_task_is_forgotten(t5, tasks,
     )
     run_cli(capsys, "train", "--out", tmp_path / "run", "--forget", "farm")
     assert [path.name for path in tmp_path.glob("run/tensorboard/*")] == ["pets"] and Learner.load(tmp_path / "run")
+
+
+def test_two_spellings_of_a_published_order_both_keep_their_runs(tmp_path, capsys):
+    for ap, tasks in ((11, ORDERS["superni1"]), (22, [f"{task}_full_name" for task in ORDERS["superni1"]])):
+        run = {"method": "olora", "model": "m", "tasks": tasks, "matrix": [[ap]] * 15, "ap": ap, "ft": 0, "bwt": 0}
+        (tmp_path / str(ap)).mkdir()
+        (tmp_path / str(ap) / "results.json").write_text(json.dumps(run))
+    out, _ = run_cli(capsys, "eval", tmp_path / "11", tmp_path / "22", "--by-order", "--format", "markdown")
+    assert "| superni1 | order 2 |" in out and "| 11.00 | 22.00 |" in out

@@ -230,7 +230,12 @@ def group_by_order(folders: Sequence[Path]) -> dict[str, list[Path]]:
     sequences: dict[tuple[str, ...], list[Path]] = {}
     for folder in folders:
         sequences.setdefault(tuple(read_results(folder)["tasks"]), []).append(folder)
-    return {name_of_order(tasks, number): members for number, (tasks, members) in enumerate(sequences.items(), 1)}
+    orders: dict[str, list[Path]] = {}
+    for number, (tasks, members) in enumerate(sequences.items(), 1):
+        short = tuple(task.partition("_")[0] if task.startswith("task") else task for task in tasks)
+        published = (name for name, order in ORDERS.items() if order == short and name not in orders)
+        orders[next(published, f"order {number}")] = members
+    return orders
 
 
 def by_order(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
@@ -261,11 +266,6 @@ def by_order(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
         row |= {"mean": mean_of_all([row[name] for name in orders]), "mean_std": stdev(means) if means[1:] else None}
         table.append(row | {"seeds": seeds, "runs": [run for own in columns.values() for run in own["runs"]]})
     return table, notes
-
-
-def name_of_order(tasks: Sequence[str], number: int) -> str:
-    short = tuple(task.partition("_")[0] if task.startswith("task") else task for task in tasks)
-    return next((name for name, order in ORDERS.items() if order == short), f"order {number}")
 
 
 def summarize_runs(folders: Sequence[Path]) -> list[Row]:
