@@ -2,15 +2,18 @@
 
 import json
 import random
+from contextlib import ExitStack
 from xml.etree import ElementTree
 
 import pytest
 import torch
 from tiny import make_pairs, outcome, run_cli, train_flags, trained
 
-from minicl import Learner
+from minicl import Learner, load_task
 from minicl.data.benchmarks import ORDERS
 from minicl.data.published import HASHES
+from minicl.engine.distributed import Distributed
+from minicl.experiment.setup import Setup
 from minicl.metrics import trace
 from minicl.training.optimizers import Muon
 
@@ -35,6 +38,8 @@ def test_olora_has_its_exact_prompt_and_settings(llama, tmp_path, capsys):
     found = outcome(tmp_path / "run")
     assert found["predictions"][0]["prompt"] == "Task:COPA\nDataset:COPA\ntest cat\nAnswer:"
     assert [line["lr"] for line in found["log"]] == [1e-3, 1e-4] and found["results"]["settings"]["lora_dropout"] == 0.1
+    run_cli(capsys, *flags, "--add", "yahoo", "--preset", "olora", "--max-target-length", 2)
+    assert outcome(tmp_path / "run")["log"][-1]["lr"] == 1e-4
     published = {line.split()[0].partition("/")[2] for line in HASHES["olora"].strip().splitlines()}
     assert all(set(ORDERS[f"olora{number}"]) == published for number in (4, 5, 6))
 
@@ -55,6 +60,49 @@ def test_trace_has_its_epochs_and_scores(t5, tmp_path, capsys):
         "trace_rouge_l",
         "first_character",
     ]
+
+
+def test_trace_keeps_the_end_of_a_long_prompt(llama, tmp_path):
+    (tmp_path / "Py150").mkdir()
+    prompt = " ".join(prompt for prompt, _ in make_pairs("pets", 9))
+    for split in ("train", "test"):
+        (tmp_path / "Py150" / f"{split}.json").write_text(json.dumps([{"prompt": prompt, "answer": "a"}]))
+    task, encoder = load_task(tmp_path / "Py150", benchmark="trace"), Learner(llama, max_source_length=12).encoder()
+    assert list(encoder.encode(task.test, None)[0].prompt) == encoder.before + encoder.tokenizer.encode(prompt)[-11:]
+
+
+def test_a_watched_task_is_ranked_over_all_its_labels_and_free_text_is_not(t5, tasks, tmp_path, capsys):
+    for name, answers in (("free", [f"cat {n}" for n in range(12)]), ("closed", [*"abcd"] * 3)):
+        rows = [json.dumps({"input": f"dog {n}", "output": answer}) for n, answer in enumerate(answers)]
+        (tasks / f"{name}.jsonl").write_text("\n".join(rows))
+    more = ["--watch", "free,closed", "--max-test", 1, "--epochs", 1]
+    run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "seqlora", "pets", *more))
+    history = Learner.load(tmp_path / "run").history
+    assert [history.task(record).labels for record in history.manifest.watched] == [None, [*"abcd"]]
+    assert load_task(tasks / "free.jsonl", need_train=False).describe(is_private=True)["labels"] is None
+
+
+def test_the_data_seed_fixes_the_part_held_out_for_selection(t5, tasks):
+    def held_out(**seeds):
+        with ExitStack() as stack:
+            values = {"model": t5, "data": tasks, "tasks": ["pets"], "select": "best", "dry_run": True, **seeds}
+            return [example for _, example in Setup(values, Distributed(False), stack).work[0].dev_examples]
+
+    assert held_out(seed=0, data_seed=1) == held_out(seed=1) != held_out(seed=0)
+
+
+def test_flags_that_would_quietly_do_less_get_a_warning(t5, tasks, tmp_path, capsys):
+    flags = train_flags(t5, tasks, tmp_path / "run", "olora", "pets", "--dry-run")
+    assert "forward transfer" in run_cli(capsys, *flags, "--score", "full", "--skip-untrained")[1]
+    for split in ("train", "test"):
+        for name in ORDERS["olora6"]:
+            (folder := tmp_path / "Long_Sequence" / name).mkdir(parents=True, exist_ok=True)
+            content = {"Definition": ["Say."], "Instances": [{"input": split, "output": "a"}]}
+            (folder / f"{split}.json").write_text(json.dumps(content))
+    (tmp_path / "own.py").write_text("import minicl\nclass Own(minicl.OLoRA): pass")
+    flags = ["train", "--model", t5, "--data", tmp_path / "Long_Sequence", "--order", "olora6", "--preset", "olora"]
+    err = run_cli(capsys, *flags, "--dry-run", "--method", f"{tmp_path}/own.py:Own")[1]
+    assert "does not get O-LoRA's prompt" in err and "--lambda1 0,0.5," in err
 
 
 def test_the_strong_preset_adapts_every_projection_and_holds_for_added_tasks(t5, tasks, tmp_path, capsys):
@@ -122,6 +170,7 @@ def test_orders_and_seeds_become_a_table_and_a_figure(tmp_path, capsys):
                 run = {"method": method, "model": "m", "tasks": tasks, "matrix": [[90], [ap, ap]], "ap": ap, "ft": 1}
                 run |= {"bwt": -1, "fwt": 3, "watched": {"w": [50, 45, 40]}, "settings": {"seed": seed}}
                 run["settings"] |= {"lambda1": 5, "method": method} if method == "olora" else {"strength": 2}
+                run["task_settings"] = {tasks[0]: {"lr": 1e-3}}  # as --preset olora gives a decoder's first task
                 folders.append(tmp_path / f"{level}-{number}-{seed}")
                 folders[-1].mkdir()
                 (folders[-1] / "results.json").write_text(json.dumps(run))
@@ -131,6 +180,9 @@ def test_orders_and_seeds_become_a_table_and_a_figure(tmp_path, capsys):
         "% Note: order 1 is x, y.",
         "% Note: order 2 is y, x.",
     ]
+    (tmp_path / "results.json").write_text(json.dumps(run | {"tasks": ["x"], "complete": False}))
+    with_unfinished = run_cli(capsys, "eval", *folders, tmp_path, "--by-order", "--format", "latex")[0]
+    assert set(out.splitlines()) < set(with_unfinished.splitlines()) and "left out" in with_unfinished
     figure = ElementTree.parse(tmp_path / "a.svg")
     assert len(figure.findall("{*}polygon")) == 4 and "a<b" in [text.text for text in figure.findall("{*}text")]
     head, _, row = run_cli(capsys, "eval", *folders[:2], "--format", "markdown")[0].splitlines()
@@ -151,6 +203,8 @@ def test_tensorboard_gets_each_steps_loss_until_the_task_is_forgotten(t5, tasks,
     )
     run_cli(capsys, "train", "--out", tmp_path / "run", "--forget", "farm")
     assert [path.name for path in tmp_path.glob("run/tensorboard/*")] == ["pets"] and Learner.load(tmp_path / "run")
+    run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "separate", "yard"), "--tensorboard", "--overwrite")
+    assert [path.name for path in tmp_path.glob("run/tensorboard/*")] == ["yard"]
 
 
 def test_two_spellings_of_a_published_order_both_keep_their_runs(tmp_path, capsys):

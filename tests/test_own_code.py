@@ -217,9 +217,11 @@ def test_the_manual_takes_a_researcher_from_an_empty_file_to_a_matrix(t5, tmp_pa
     monkeypatch.chdir(tmp_path)
     method, comparison = python_blocks("docs/own-method.md")
     (tmp_path / "mine.py").write_text(method)
-    exec(method + comparison.replace("google/flan-t5-small", str(t5)), names := {})
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    exec(comparison.replace("google/flan-t5-small", str(t5)), names := {})
     assert len(names["results"]["matrix"]) == 3 and "Anchor &" in capsys.readouterr().out
     flags = ["--method", "mine.py:Anchor", "--model", t5]
-    sizes = ["--strength", 0.5, "--out", "anchor", "--epochs", 1, "--max-train", 16, "--max-test", 4]
+    sizes = ["--strength", 0.5, "--out", "short", "--epochs", 1, "--max-train", 16, "--max-test", 4]
     assert "already learned" in run_cli(capsys, "train", *flags, *sizes)[1]
-    assert "AP" in run_cli(capsys, "eval", "anchor", *flags)[0]
+    assert "AP" in run_cli(capsys, "eval", "short", *flags)[0]

@@ -60,7 +60,7 @@ def score(
     if not task.test:
         return None, [], None
     pairs = encoder.encode(task.test, None, answers=False)
-    labels = task.labels_in(task.test) if record in history.manifest.watched else None
+    labels = task.labels if record in history.manifest.watched else None
     if labels:  # a model that never trained on the task may know the answer, and not the word for it
         choices = [encoder.answer_ids(task.test[0], label) for label in labels]
         best = choice_scores(network, [pair.prompt for pair in pairs], choices, index).argmax(1)

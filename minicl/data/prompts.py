@@ -8,7 +8,7 @@ from typing import Any
 from ..messages import MiniclError
 from .chats import Turns, as_plain_text, earlier_turns
 from .records import REPEATED, Record, as_json
-from .task import Example
+from .task import CUT_LEFT, Example
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 TURNS = "\0turns"  # a field that no file can have: the turns before an answer, in a record made from a conversation
@@ -29,6 +29,7 @@ class Recipe:
     is_chat: bool = False  # with the fields `system` and `history`, or from a conversation
     no_instruction: bool = False  # a record's instruction is used only where it has no input
     benchmark: bool = False  # texts stay as published, even empty ones
+    cut_left: bool = False  # as TRACE does: its Py150 continues the end of the prompt
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -67,7 +68,8 @@ class Recipe:
             prompt += value + literal
         # The part worth cutting: an input after its instruction, or else the longest field.
         span = spans[-1] if self.parts and fields[-1] == "input" else max(spans, key=lambda span: span[1] - span[0])
-        example = Example(prompt, ("",), None if span == (0, len(prompt)) else span)
+        bare = CUT_LEFT if self.cut_left else None
+        example = Example(prompt, ("",), bare if span == (0, len(prompt)) else span)
         return self.as_chat(example, record, literals[0].removesuffix("\n\n")) if self.is_chat else example
 
     def prompt_or_none(self, record: Record) -> Example | None:

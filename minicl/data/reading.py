@@ -55,8 +55,10 @@ def read_split(path: Path, task: Path, options: DataOptions, train: Recipe | Non
             raise MiniclError(f"{task} is not one of O-LoRA's tasks, so it has no published prompt. Give --template.")
         recipe = Recipe("sentence", "label", (heading, "sentence", "\nAnswer:"), benchmark=True)
         return Split(make_examples(recipe, records, path, options), layout, recipe)
+    if layout == "long_sequence" and options.benchmark == "olora" and not train:
+        warn(f"{task} is not in O-LoRA's layout, so it does not get O-LoRA's prompt. Drop --data to fetch those files.")
     if options.benchmark == "trace" and task_name(task) in TRACE:
-        recipe = replace(choose_recipe(names_of(records), options), benchmark=True)
+        recipe = replace(choose_recipe(names_of(records), options), benchmark=True, cut_left=True)
         return Split(make_examples(recipe, records, path, options), "trace", recipe)
     if not layout and holds_chats(records, options, path):
         records = [turn for turns in located(split_chat, records, path) for turn in turns]

@@ -16,6 +16,7 @@ from .options import DataOptions
 
 MOST_CHOICES = 1000
 LONGEST_LABEL = 8  # words
+CUT_LEFT = (0, 0)  # as an input span: a long prompt loses its start
 RESULT_MARKERS = ("####", "Answer:", "The answer is")
 
 
@@ -73,6 +74,7 @@ class Task:
         self.labels = self.labels_in(self.train)  # None unless the answers are a closed set
         self.recipe: dict[str, Any] | None = None  # how a file's fields became the prompts
         self.unused: list[str] = []  # the file's other fields
+        self.data_seed: int | None = None  # if it differs from the seed of training
 
     def __repr__(self) -> str:
         sizes = f"{len(self.train)} train, {len(self.dev)} dev, {len(self.test)} test"
@@ -90,6 +92,7 @@ class Task:
         examples = more.require("train") + (more.test if more.held_out else [])
         task = copy.copy(self)
         task.train, task.dev = [example for example in examples if example.prompt not in tested], more.dev
+        task.data_seed = more.data_seed
         if self.labels:
             task.labels = sorted({*self.labels, *(answer for each in task.train for answer in each.answers)})
         if len(task.train) < len(examples):
@@ -100,8 +103,8 @@ class Task:
 
     def labels_in(self, examples: Sequence[Example]) -> list[str] | None:
         labels = sorted({answer for example in examples for answer in example.answers})
-        is_closed = are_labels([*examples, *self.test]) and not self.options.answer_after
-        return labels if is_closed and 1 < len(labels) <= MOST_CHOICES else None
+        is_closed = are_labels(examples if examples is self.test else [*examples, *self.test])
+        return labels if is_closed and not self.options.answer_after and 1 < len(labels) <= MOST_CHOICES else None
 
     @property
     def is_strict(self) -> bool:
@@ -167,7 +170,7 @@ class Task:
         options = DataOptions.among(description["options"])
         task = cls(name, test=test, metric=description["metric"], layout=description["layout"], options=options)
         task.recipe = description.get("recipe")
-        task.labels = description["labels"] if "labels" in description else task.labels_in(test)  # format 1 has none
+        task.labels = description["labels"] if "labels" in description else task.labels_in(task.test)  # format 1
         return task
 
     @property

@@ -14,7 +14,7 @@ from ..tokenizers import Tokenizer
 from ..utils.seeds import derive_seed
 from .chats import Turns
 from .chatting import ChatFormat
-from .task import Example, Task
+from .task import CUT_LEFT, Example, Task
 
 LONGEST_CUE = 40  # characters
 
@@ -158,6 +158,8 @@ class Encoder:
 
     def _cut(self, ids: list[int], example: Example, room: int) -> tuple[list[int], bool]:
         """Drops the end of the input, and says whether the text around it had to shrink as well."""
+        if example.input_span == CUT_LEFT:
+            return ids[len(ids) - room :], False
         text = example.prompt
         last_line = text.rstrip().rfind("\n")
         has_cue = last_line > 0 and len(text) - last_line <= LONGEST_CUE

@@ -226,23 +226,27 @@ def compare(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
     return rows, notes
 
 
-def group_by_order(folders: Sequence[Path]) -> dict[str, list[Path]]:
+def group_by_order(folders: Sequence[Path]) -> tuple[dict[str, list[Path]], list[str]]:
+    """The runs of each sequence of tasks, and notes. An unfinished run would pass for a shorter sequence."""
+    finished = [folder for folder in folders if read_results(folder)["complete"]] or folders
+    notes = [printable(f"{folder} is unfinished, and left out.") for folder in folders if folder not in finished]
+    for note in notes:
+        warn(note)
     sequences: dict[tuple[str, ...], list[Path]] = {}
-    for folder in folders:
+    for folder in finished:
         sequences.setdefault(tuple(read_results(folder)["tasks"]), []).append(folder)
     orders: dict[str, list[Path]] = {}
     for number, (tasks, members) in enumerate(sequences.items(), 1):
         short = tuple(task.partition("_")[0] if task.startswith("task") else task for task in tasks)
         published = (name for name, order in ORDERS.items() if order == short and name not in orders)
         orders[next(published, f"order {number}")] = members
-    return orders
+    return orders, notes
 
 
 def by_order(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
     """A column of AP for each sequence of tasks, and their mean, whose spread is over the seeds that all have."""
-    orders = group_by_order(folders)
+    orders, notes = group_by_order(folders)
     found: dict[str, dict[str, Row]] = {}
-    notes = []
     for name, members in orders.items():
         rows, more = compare(members)
         notes += [note for note in more if note not in notes]
@@ -250,7 +254,8 @@ def by_order(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
             notes.append(printable(f"{name} is {', '.join(read_results(members[0])['tasks'])}."))
         for row in rows:
             found.setdefault(row["label"], {})[name] = row
-    traits = unequal_terms([read_results(folder) for folder in folders])
+    # A task's own settings may go by its place in the order, so they were compared within each order alone.
+    traits = unequal_terms([read_results(run) | {"task_settings": {}} for runs in orders.values() for run in runs])
     if others := sorted(traits.keys() - {"tasks", "metrics", "complete", "lambda1", "lambda2"}):
         notes.append(printable(f"The runs also differ in {', '.join(others)}."))
     table = []

@@ -82,7 +82,7 @@ def write_plot(folders: Sequence[Path], path: Path) -> None:
     """A panel for each sequence of tasks."""
     if path.suffix.lower() != ".svg":
         raise MiniclError(f"--plot writes SVG, so give a name that ends in .svg, not {path.name}.")
-    orders, panels = group_by_order(folders), {}
+    orders, panels = group_by_order(folders)[0], {}
     for name, members in orders.items():
         panels["" if list(orders) == ["order 1"] else name] = {
             row["label"]: [read_results(Path(run))["matrix"] for run in row["runs"]] for row in compare(members)[0]

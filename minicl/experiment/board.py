@@ -35,8 +35,10 @@ def curves(run: Path, task: str) -> Iterator[Callable[[dict[str, Any]], None]]:
         yield add
 
 
-def remove_curves(run: Path, task: str) -> None:
-    for path in folder_of(run, task).glob(f"events.*{SUFFIX}"):
-        path.unlink()
-    with suppress(OSError):  # it may be absent, or hold someone else's files
-        folder_of(run, task).rmdir()
+def remove_curves(run: Path, task: str | None = None) -> None:
+    """Those of one task, or of all."""
+    for folder in list(run.glob("tensorboard/*")) if task is None else [folder_of(run, task)]:
+        for path in list(folder.glob(f"events.*{SUFFIX}")):
+            path.unlink()
+            with suppress(OSError):  # it may hold more, or someone else's files
+                folder.rmdir()

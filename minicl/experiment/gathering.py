@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +54,12 @@ class Gatherer:
         if isinstance(request.source, Task):  # it is read already, and can still be sampled and scored otherwise
             task, options = copy.copy(request.source), data_options(values)
             task.name, task.metric = request.name or task.name, options.metric or task.metric
+            task.data_seed = values.get("data_seed")
             cut_down(task, options)
             return task
         name = record.name if record and record.asked_as == request.asked_as and not request.name else request.name
         task = open_task(request.source, self.data, data_options(values), name=name, **keywords)
+        task.data_seed = values.get("data_seed")
         if values.get("dp_epsilon") is not None and not task.options.metric and not task.layout:
             task.metric = suitable_metric(task.test, task.options)  # the private answers must have no say
         return task
@@ -74,7 +76,14 @@ class Gatherer:
             found = self.tasks(requests)
         known = [task.asked_as for task in self.old.manifest.watched] if self.old else []
         new = [request for request in watched if request.asked_as not in known]
-        return found, [Found(self.open(request, need_train=False), request) for request in new]
+        return found, [Found(self.open_watched(request), request) for request in new]
+
+    def open_watched(self, request: Request) -> Task:
+        """With the labels of the whole test split, since a sample may lack some."""
+        task = self.open(request, need_train=False)
+        whole = self.open(replace(request, own=request.own | {"max_test": None}), need_train=False)
+        task.labels = whole.labels or whole.labels_in(whole.test)
+        return task
 
     def tasks(self, requests: list[Request]) -> list[Found]:
         finished, unfinished = self.begun(self.old.manifest, requests) if self.old else ([], [])

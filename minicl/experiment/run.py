@@ -49,6 +49,8 @@ class Run:
 
     def execute(self) -> dict[str, Any]:
         self.dist.on_main(self.setup.lock)
+        if self.plan.overwrite:
+            self.dist.on_main(lambda: board.remove_curves(self.folder.path))
         if self.plan.forget is not None:
             self.forget(self.plan.forget)
         elif not self.setup.work and not self.plan.amends:

@@ -22,7 +22,7 @@ from ..data.unlabelled import read_unlabelled
 from ..engine.distributed import Distributed
 from ..engine.network import Network, open_model
 from ..learner import Learner
-from ..messages import MiniclError
+from ..messages import MiniclError, warn
 from ..methods import METHODS, Method
 from ..methods.loading import build_method, import_method, is_own
 from ..methods.registry import OPTIONS, own_options, with_options_of
@@ -30,7 +30,7 @@ from ..settings import PER_TASK, RULES, TASK_SETTINGS, Settings, Training, task_
 from ..training.prepare import PreparedTask
 from ..training.privacy import refuse_idle_privacy
 from ..utils.keywords import keywords_of
-from ..utils.options import flag, refuse_unknown, value_for_task
+from ..utils.options import as_list, flag, refuse_unknown, value_for_task
 from ..version import __version__
 from . import matching
 from .board import require_tensorboard
@@ -87,6 +87,8 @@ class Setup:
                 values[key] = [request.asked_as for request in lists[key]]
         values |= {key: os.fspath(value) for key, value in values.items() if isinstance(value, os.PathLike)}
         self.plan = Plan.among(values)
+        if self.plan.skip_untrained and (self.plan.score == "full" or self.plan.watch):
+            warn("With --skip-untrained there is no forward transfer, and no change on watched tasks, to report.")
         self.folder = RunFolder(self.plan.out)
         if self.plan.keep_base and not values.keys() & {"tasks", "order", "data", "overwrite"}:
             self.plan = replace(self.plan, amends=self.folder.has_run)
@@ -125,6 +127,12 @@ class Setup:
             is_t5 = open_model(self.values.get("model", self.plan.model), self.dist).is_encoder_decoder
             run, own = PRESETS[self.plan.preset](is_t5, [found.task for found in self.found], self.plan.order)
             self.values = self.inherited() | run | self.given
+            for name in (name for name in run if name in OPTIONS and isinstance(self.method, Method)):
+                if as_list(self.values[name]) != as_list(run[name]):
+                    wanted = ",".join(map(str, as_list(run[name])))
+                    warn(f"Your method keeps its own {name}. For the preset's, give {flag(name)} {wanted}")
+            if self.plan.add and self.plan.preset == "olora":
+                own = []  # that is the rate of a run's first task
             for found, values in zip(self.found, own):
                 found.request.own = {
                     name: x for name, x in values.items() if name not in self.given
@@ -225,8 +233,11 @@ class Setup:
                 warn_about_overlap(found.task)
             if not is_joint:
                 work.append(learner.prepare(found.task, **options))
-            elif found.request.own.keys() & TASK_SETTINGS:
-                raise MiniclError("joint learns all tasks at once, so none can have training settings of its own.")
+            elif own := sorted(found.request.own.keys() & TASK_SETTINGS):
+                raise MiniclError(
+                    "joint learns all tasks at once, so none can have training settings of its own."
+                    + (f" The preset gives them some: override that with {flag(own[0])}." if self.plan.preset else "")
+                )
             elif found is self.found[-1]:
                 work.append(learner.prepare([each.task for each in self.found], **options))
         learner.history.manifest.planned = planned

@@ -47,7 +47,7 @@ def prepare(task: Task, training: Training, encoder: Encoder) -> PreparedTask:
             "expects the space to begin the answer. End the template without it."
         )
     if training.select == "best":
-        train, dev = choose_dev(task, training, encoder.settings.seed)
+        train, dev = choose_dev(task, training, encoder.settings.seed if task.data_seed is None else task.data_seed)
     pairs = encoder.encode(train, None if is_private else f"Task {task.name!r}, train")
     dev_pairs = encoder.encode(dev, f"Task {task.name!r}, dev", answers=False)
     return PreparedTask(task.name, [task], training, encoder, pairs, dev_pairs, [(task, example) for example in dev])
