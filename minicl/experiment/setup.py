@@ -125,14 +125,13 @@ class Setup:
     def apply_preset(self) -> None:
         if self.plan.preset:
             is_t5 = open_model(self.values.get("model", self.plan.model), self.dist).is_encoder_decoder
-            run, own = PRESETS[self.plan.preset](is_t5, [found.task for found in self.found], self.plan.order)
+            tasks = [found.task for found in self.found]
+            run, own = PRESETS[self.plan.preset](is_t5, tasks, self.plan.order, self.plan.changes_a_run)
             self.values = self.inherited() | run | self.given
             for name in (name for name in run if name in OPTIONS and isinstance(self.method, Method)):
                 if as_list(self.values[name]) != as_list(run[name]):
                     wanted = ",".join(map(str, as_list(run[name])))
                     warn(f"Your method keeps its own {name}. For the preset's, give {flag(name)} {wanted}")
-            if self.plan.add and self.plan.preset == "olora":
-                own = []  # that is the rate of a run's first task
             for found, values in zip(self.found, own):
                 found.request.own = {
                     name: x for name, x in values.items() if name not in self.given
