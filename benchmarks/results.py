@@ -20,10 +20,10 @@ from threading import Lock
 from typing import Any
 
 from benchmarks.routing import HEAD, routing_rows
-from benchmarks.suites import SUITES, Suite
+from benchmarks.suites import SUITES, WATCHED, Suite
 from minicl.evaluation.compare import read_results
 from minicl.evaluation.plot import figure
-from minicl.utils.files import write_file
+from minicl.utils.files import read_json, write_file
 
 Scores = dict[str, dict[str, Any]]  # by the flags of a run, so that a changed budget hides the old scores
 ROOT = Path(__file__).parents[1]
@@ -48,6 +48,17 @@ def record(flags: str, folder: Path) -> None:
         scores = read_scores() | {flags: kept | {"on": "{device}, torch {torch}".format(**run["versions"])}}
         lines = (f"{json.dumps(key)}: {json.dumps(scores[key])}" for key in sorted(scores))
         write_file(SCORES, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def write_watched(data: Path, folder: Path) -> None:
+    """MNLI as T5 saw it in pre-training, so that the untrained model has an ability to lose."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for split in ("train", "test"):
+        rows = []
+        for example in read_json(data / "Long_Sequence" / "mnli" / f"{split}.json")["Instances"][:100]:
+            premise, hypothesis = example["input"].removeprefix("sentence 1: ").split("\nsentence 2: ")
+            rows.append({"input": f"mnli hypothesis: {hypothesis} premise: {premise}", "output": example["output"]})
+        write_file(folder / f"{split}.json", json.dumps(rows))
 
 
 def markdown(head: list[str], rows: list[list[str]]) -> str:
@@ -121,12 +132,13 @@ def main() -> None:
 
     def complete(name: str, flags: str, data: str) -> None:
         if fnmatch.fnmatch(name, given.only):
-            words = [word.replace("CL_Benchmark", str(given.data)) for word in flags.split()]
+            words = [str(given.runs / word) if word == WATCHED else word for word in flags.split()]
             command = [sys.executable, ROOT / "train.py", *words, "--data", folders[data], "--out", given.runs / name]
             subprocess.run(command, check=True)
         with recording:
             record(flags, given.runs / name)
 
+    write_watched(given.data, given.runs / WATCHED)
     known = read_scores()
     missing = [
         (f"{name}/{method.split()[0]}-{seed}", suite.flags(method, seed), suite.data)

@@ -27,8 +27,9 @@ def final(*scores: float) -> Figures:
 
 FOUR_TASKS = (
     "--model google-t5/t5-small --lr 3e-3 --lora-rank 4 --lora-alpha 32 --tasks task363,task1510,task875,task591 "
-    "--epochs 3 --batch-size 16 --precision fp32"
+    "--epochs 3 --batch-size 16"
 )
+WATCHED = "t5_mnli"  # results.py makes this folder
 LONG4 = ",".join(task for task in ORDERS["long4"] if task != "yahoo")
 SUITES = {
     "t5_large": Suite(
@@ -49,11 +50,17 @@ SUITES = {
     ),
     "four_tasks": Suite(
         "four_tasks",
-        FOUR_TASKS,
+        f"{FOUR_TASKS} --precision bf16 --watch {WATCHED}",
         [
             *("finetune --lr 1e-4", "seqlora", "replay", "ewc", "lwf", "migu", "inclora", "olora", "nlora", "ella"),
             *("inflora", "gainlora_olora", "gainlora_inflora", "routed_lora", "separate", "joint"),
         ],
+        seeds=(42, 1, 2),
+    ),
+    "official": Suite(
+        "four_tasks",
+        f"{FOUR_TASKS} --precision fp32",
+        ["inflora", "gainlora_olora", "gainlora_inflora", "routed_lora"],
         seeds=(42, 1, 2),
         elsewhere={
             "official InfLoRA, seed 42": (33.5, 3.4, [50.0, 49.7, 27.0, 7.2]),
@@ -61,6 +68,8 @@ SUITES = {
         },
     ),
     "no_instruction": Suite(
-        "four_tasks", f"{FOUR_TASKS} --no-instruction", ["gainlora_olora", "gainlora_inflora", "routed_lora"]
+        "four_tasks",
+        f"{FOUR_TASKS} --precision fp32 --no-instruction",
+        ["gainlora_olora", "gainlora_inflora", "routed_lora"],
     ),
 }
