@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from minicl.models import kernels
+from minicl.models import kernels, products
 from minicl.models.packing import bucket, group_by_length
 from minicl.models.products import linear
 from minicl.settings import Training
@@ -107,6 +107,17 @@ def test_an_fp16_product_rounds_and_overflows_as_fp16():
     assert_close(ours, stock)
     assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, stock)))
     assert linear(torch.full((1, 16), 300.0).half(), torch.full((1, 16), 300.0).half()).isinf().all()
+
+
+def test_a_cpu_without_bf16_multiplies_in_fp32_and_rounds(monkeypatch):
+    x, weight = torch.randn(5, 16).bfloat16().requires_grad_(), torch.randn(7, 16).bfloat16()
+    stock_linear, seen = F.linear, []
+    monkeypatch.setattr(products, "LACKS_BF16", True)
+    monkeypatch.setattr(F, "linear", lambda x, weight: seen.append(x.dtype) or stock_linear(x, weight))
+    ours, stock = linear(x, weight), stock_linear(x, weight)
+    assert_close(ours, stock)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, stock)))
+    assert seen == [torch.float32] * 2
 
 
 def test_attention_runs_without_cudnn_and_restores_the_setting(monkeypatch):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+LACKS_BF16 = HAS_ONEDNN and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 SMALLEST_WEIGHT = 1 << 14  # oneDNN compiles a kernel for each new shape, which a small product never earns back
 
 
@@ -26,14 +27,14 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 def is_cpu_half(x: Tensor) -> bool:
-    """Most CPUs emulate fp16 products, up to 100 times slower. Adding up in fp32 and rounding is what a GPU does."""
-    return x.dtype is torch.float16 and x.is_cpu
+    """A CPU emulates a type that it lacks, up to 100 times slower. A GPU too adds up in fp32 and then rounds."""
+    return x.is_cpu and (x.dtype is torch.float16 or (LACKS_BF16 and x.dtype is torch.bfloat16))
 
 
 def product(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
     """`x @ weight.T + plus`, outside autograd. x: [tokens, in]; weight: [out, in], or a transposed view."""
     if is_cpu_half(x):
-        return product(x.float(), weight.float(), None if plus is None else plus.float()).half()
+        return product(x.float(), weight.float(), None if plus is None else plus.float()).to(x.dtype)
     if not suits_onednn(x, weight):
         return F.linear(x, weight) if plus is None else torch.addmm(plus, x, weight.t())
     if plus is None:
