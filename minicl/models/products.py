@@ -9,7 +9,7 @@ from torch import Tensor
 
 HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
-LACKS_BF16 = HAS_ONEDNN and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+LACKS_BF16 = HAS_ONEDNN and not torch.cpu._is_avx512_bf16_supported()  # oneDNN's own answer counts its emulation
 SMALLEST_WEIGHT = 1 << 14  # oneDNN compiles a kernel for each new shape, which a small product never earns back
 
 
