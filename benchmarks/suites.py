@@ -52,7 +52,8 @@ SUITES = {
         "four_tasks",
         f"{FOUR_TASKS} --precision bf16 --watch {WATCHED}",
         [
-            *("finetune --lr 1e-4", "seqlora", "replay", "ewc", "lwf", "migu", "inclora", "olora", "nlora", "ella"),
+            *("finetune --lr 1e-4", "seqlora", "replay", "ewc", "lwf", "migu", "inclora", "olora", "nlora"),
+            "ella --ella-lambda 1e3",
             *("inflora", "gainlora_olora", "gainlora_inflora", "routed_lora", "separate", "joint"),
         ],
         seeds=(42, 1, 2),
