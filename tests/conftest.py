@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,26 @@ import torch
 from tiny import make_model, write_tasks
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and lose much when a core is busy
+
+
+@pytest.fixture(scope="session", autouse=True)
+def empty_folder(tmp_path_factory):
+    """Tests run in an empty folder, so that a `ckpt/` in the checkout cannot affect them."""
+    folder = tmp_path_factory.mktemp("current")
+    with pytest.MonkeyPatch.context() as patch:
+        if "MINICL_TEST_DATA" in os.environ:
+            patch.setenv("MINICL_TEST_DATA", os.path.abspath(os.environ["MINICL_TEST_DATA"]))
+        patch.chdir(folder)
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing(empty_folder):
+    yield
+    left = list(empty_folder.iterdir())
+    for path in left:  # so that only the test that wrote them fails
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    assert not left, "The test wrote into the current folder."
 
 
 @pytest.fixture(scope="session")
