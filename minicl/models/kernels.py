@@ -148,9 +148,11 @@ def token_losses(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
 
 
 class _FrozenHeadLoss(torch.autograd.Function):
-    """Walks the vocabulary in slices with a running softmax, so the logits are never held whole.
+    """Cross-entropy over slices of the vocabulary, so that the full logits are never stored.
 
-    The gradient of a token's loss is `softmax(logits) @ head - head[label]`, which the same walk adds up.
+    The running softmax covers every token except the label. With `q` as that softmax and `p` as
+    the label's probability, the gradient is `(1 - p) * (q @ head - head[label])`. The usual form,
+    `softmax @ head - head[label]`, cancels to rounding noise in 16 bits when `p` is near 1.
     """
 
     @staticmethod
@@ -163,17 +165,27 @@ class _FrozenHeadLoss(torch.autograd.Function):
         for start in range(0, len(head), size):
             rows = head[start : start + size]
             logits = product(hidden, rows).float()  # [tokens, size]
-            column = labels[:, None] - start
-            label_logit = torch.where(column >= 0, logits.gather(1, column.clamp(0, len(rows) - 1)), label_logit)
+
+            # Take the label's logit out of the slice that holds it.
+            offset = labels[:, None] - start
+            column = offset.clamp(0, len(rows) - 1)
+            is_label = offset == column
+            picked = logits.gather(1, column)
+            label_logit = torch.where(is_label, picked, label_logit)
+            logits.scatter_(1, column, picked.masked_fill_(is_label, -torch.inf))
+
             previous, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
             shrink = (previous - largest).exp_()
-            weights = logits.sub_(largest).clamp_(min=-60).exp_()  # the floor keeps slow subnormals out
+            weights = logits.sub_(largest).clamp_(min=-60).exp_()  # the floor avoids slow subnormals
             total = total * shrink + weights.sum(1, keepdim=True)
             if needs_grad:
                 expected_row.mul_(shrink).add_(product(weights.to(rows.dtype), rows.T))
+
+        others = largest + total.log()  # the logsumexp of all other logits
         if needs_grad:
-            ctx.save_for_backward(expected_row.div_(total).sub_(head[labels]))
-        return (largest - label_logit + total.log()).squeeze(1)
+            wrong = torch.sigmoid(others - label_logit)  # 1 - p
+            ctx.save_for_backward(expected_row.div_(total).sub_(head[labels]).mul_(wrong))
+        return (torch.logaddexp(others, label_logit) - label_logit).squeeze(1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
