@@ -1,31 +1,40 @@
 """Programs written against a release keep working, and train as they did."""
 
 import json
+from itertools import chain
 
 import pytest
 from released import record
 
-
-def pinned(name):
-    return json.loads((record.HERE / name).read_text())
+RELEASES = ["57a2a35", "f35f64c"]
 
 
-@pytest.mark.parametrize("case", pinned("losses.json"))
+def pinned(release, name):
+    return json.loads((record.HERE / release / name).read_text())
+
+
+LOSSES = [pinned(release, "losses.json") for release in RELEASES]
+
+
+@pytest.mark.parametrize("case", {case: None for losses in LOSSES for case in losses})
 def test_each_steps_loss_and_penalty_are_as_released(request, case):
     family, method, dropout = case.split()
     found = record.losses(request.getfixturevalue(family), method, float(dropout))
-    assert sum(found, []) == pytest.approx(sum(pinned("losses.json")[case], []), abs=1e-5, rel=0)  # noqa: RUF017
+    for expected in (losses[case] for losses in LOSSES if case in losses):
+        assert list(chain(*found)) == pytest.approx(list(chain(*expected)), abs=1e-5, rel=0)
 
 
-def test_released_flags_remain():
+@pytest.mark.parametrize("release", RELEASES)
+def test_released_flags_remain(release):
     now = record.flags()
-    for command, flags in pinned("flags.json").items():
+    for command, flags in pinned(release, "flags.json").items():
         assert flags.items() <= now[command].items()
 
 
-def test_released_names_take_their_released_arguments():
+@pytest.mark.parametrize("release", RELEASES)
+def test_released_names_take_their_released_arguments(release):
     """A default may become None, or gain fields, where that means the same."""
-    for name, then in pinned("signatures.json").items():
+    for name, then in pinned(release, "signatures.json").items():
         module, _, path = name.partition(":")
         thing = record.import_module(module)
         for part in path.split("."):

@@ -1,11 +1,15 @@
-"""What a release does, as data. The files beside this one were written at 57a2a35, and are never made again:
+"""Record a release's losses, flags and signatures.
 
-PYTHONPATH=CHECKOUT:CHECKOUT/tests python tests/released/record.py
+Each folder beside this file was written once, from a checkout of the commit that it is named after:
+
+    PYTHONPATH=CHECKOUT:CHECKOUT/tests python tests/released/record.py COMMIT
 """
 
 import argparse
 import inspect
 import json
+import re
+import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
@@ -20,18 +24,20 @@ MODULES = {
     "minicl": minicl.__all__,
     "minicl.cli": ["main"],
     "minicl.evaluation.compare": ["compare_runs", "summarize_runs"],
-    "minicl.methods": ["make_method"],
+    "minicl.methods": minicl.methods.__all__,
     "minicl.adapters.lora": ["LoRA", "Branches"],
+    "minicl.adapters.batch": ["Batch"],
     "minicl.adapters.statistics": ["TaskData"],
     "minicl.adapters.subspace": ["Memory", "Coverage"],
     "minicl.data.loading": ["DataOptions", "find_task", "load_task"],
-    "minicl.settings": ["Training", "Decoding"],
+    "minicl.settings": ["Settings", "Training", "Decoding"],
 }
 
 
 def losses(model, method, dropout):
     events, names = [], ["pets"] if method == "joint" else ["pets", "farm", "yard"]
-    trained(model, method, names, {"callback": events.append, "lr": 1e-3}, dropout=dropout)
+    square = {"targets": ["q_proj"]} if method == "nlora" else {}
+    trained(model, method, names, {"callback": events.append, "lr": 1e-3}, dropout=dropout, **square)
     return [[event["loss"], event["penalty"]] for event in events if event["event"] == "step"]
 
 
@@ -45,7 +51,14 @@ def flags():
 
 def parameters(function):
     found = inspect.signature(function).parameters.values()
-    return [[each.name, each.kind.name, None if each.default is each.empty else repr(each.default)] for each in found]
+    return [[each.name, each.kind.name, default_of(each)] for each in found]
+
+
+def default_of(parameter):
+    """The default as text, without a function's address."""
+    if parameter.default is parameter.empty:
+        return None
+    return re.sub(r" at 0x\w+", "", repr(parameter.default))
 
 
 def signatures():
@@ -64,13 +77,16 @@ def signatures():
 
 def write(name, entries):
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
-    (HERE / name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    folder = HERE / sys.argv[1]
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         models = {family: make_model(Path(scratch, family), family) for family in ("t5", "llama")}
         cases = [(f, m, dropout) for f in models for m in minicl.methods.METHODS for dropout in (0.0, 0.1)]
+        cases = [case for case in cases if case[:2] != ("t5", "nlora")]  # no square projection
         write("losses.json", {f"{f} {m} {dropout}": losses(models[f], m, dropout) for f, m, dropout in cases})
     write("flags.json", flags())
     write("signatures.json", signatures())
