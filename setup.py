@@ -4,7 +4,15 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
-ORACLES = ["transformers>=5", "peft", "tokenizers>=0.23", "huggingface_hub", "protobuf", "rouge-score", "opacus"]
+ORACLES = [
+    "transformers>=5",
+    "peft",
+    "tokenizers>=0.23",
+    "huggingface_hub",
+    "protobuf",
+    "rouge-score",
+    "opacus",
+]
 ORACLES += ["bitsandbytes", "rouge==1.0.1", "sacrebleu", "tensorboard"]
 
 setup(
@@ -18,6 +26,16 @@ setup(
     packages=find_packages(include=["minicl", "minicl.*"]),
     package_data={"minicl": ["py.typed"]},
     install_requires=["torch>=2.10", "sentencepiece", "safetensors", "numpy", "tqdm"],
-    extras_require={"test": ["pytest", "pytest-xdist", "ruff", "mypy", "types-tqdm", "setuptools>=70.1", *ORACLES]},
+    extras_require={
+        "test": [
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "mypy",
+            "types-tqdm",
+            "setuptools>=70.1",
+            *ORACLES,
+        ]
+    },
     entry_points={"console_scripts": ["minicl = minicl.cli:main"]},
 )

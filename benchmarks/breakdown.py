@@ -27,24 +27,33 @@ REST = "Python, autograd, allocation"
 
 def shares(model: str, task: str, data: Path) -> dict[str, float]:
     learner = Learner(model, "olora", device="cpu")
-    pairs = learner.network.encoder.encode(shuffled_examples(task, data)[:32], None)
+    pairs = learner.network.example_tokenizer.encode(shuffled_examples(task, data)[:32], None)
     trainer, times = start_training(learner, pairs), Counter[str]()
     trainer.compute_gradient(pairs[:8])  # warm-up
     with profile() as recorded:
         seconds = timed(trainer.take_step)
     for event in recorded.key_averages():
-        kind = next((kind for kind, parts in KINDS.items() if any(part in event.key for part in parts)), REST)
+        kind = next(
+            (kind for kind, parts in KINDS.items() if any(part in event.key for part in parts)),
+            REST,
+        )
         times[REST if event.key.endswith("Backward") else kind] += event.self_cpu_time_total / 1e6
     found = {kind: times[kind] / seconds for kind in KINDS}
     return found | {REST: 1 - sum(found.values())}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--data", type=Path, required=True)
     data = parser.parse_args().data
     warnings.simplefilter("ignore")
-    columns = {f"{name}, {task}": shares(MODELS[name][0], task, data) for name in MODELS for task in TASKS[:2]}
+    columns = {
+        f"{name}, {task}": shares(MODELS[name][0], task, data)
+        for name in MODELS
+        for task in TASKS[:2]
+    }
     print(f"| share of a step | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     for kind in (*KINDS, REST):
         print(f"| {kind} | {' | '.join(f'{column[kind]:.0%}' for column in columns.values())} |")

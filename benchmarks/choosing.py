@@ -16,8 +16,18 @@ from minicl.settings import Training
 
 # The model, the tasks, how many training examples of each are held out, and the budget.
 SUITES: dict[str, tuple[str, str, int, dict[str, Any]]] = {
-    "four_tasks": ("google-t5/t5-small", "task363 task1510 task875 task591", 64, {"batch_size": 16, "lr": 3e-3}),
-    "long_sequence": ("google/flan-t5-small", "amazon mnli copa qqp agnews wic", 144, {"precision": "bf16"}),
+    "four_tasks": (
+        "google-t5/t5-small",
+        "task363 task1510 task875 task591",
+        64,
+        {"batch_size": 16, "lr": 3e-3},
+    ),
+    "long_sequence": (
+        "google/flan-t5-small",
+        "amazon mnli copa qqp agnews wic",
+        144,
+        {"precision": "bf16"},
+    ),
 }
 
 
@@ -27,7 +37,9 @@ def parse(setting: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("data", type=Path)
     parser.add_argument("method")
@@ -35,7 +47,10 @@ def main() -> None:
     given = parser.parse_args()
     model, names, held_out, budget = SUITES[given.suite]
     whole = [load_task(find_task(name, given.data)) for name in names.split()]
-    tasks = [Task(task.name, task.train[held_out:], task.train[:held_out], metric=task.metric) for task in whole]
+    tasks = [
+        Task(task.name, task.train[held_out:], task.train[:held_out], metric=task.metric)
+        for task in whole
+    ]
     for setting in given.settings:
         values = {"seed": 42, "epochs": 3} | budget | parse(setting)
         training = {name: values.pop(name) for name in vars(Training()) if name in values}
@@ -43,7 +58,9 @@ def main() -> None:
         for task in tasks:
             learner.learn(task, **training)
         final = [learner.evaluate(task) for task in tasks]
-        print(f"{setting}: {[round(score, 1) for score in final]}, AP {fmean(final):.1f}", flush=True)
+        print(
+            f"{setting}: {[round(score, 1) for score in final]}, AP {fmean(final):.1f}", flush=True
+        )
 
 
 if __name__ == "__main__":

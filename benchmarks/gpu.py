@@ -31,7 +31,9 @@ from minicl.models.packing import Pair
 
 BATCH = 32
 CONFIGS: dict[str, Any] = {
-    "T5-large": transformers.T5Config(d_model=1024, d_ff=4096, num_layers=24, num_heads=16, decoder_start_token_id=0),
+    "T5-large": transformers.T5Config(
+        d_model=1024, d_ff=4096, num_layers=24, num_heads=16, decoder_start_token_id=0
+    ),
     "Llama-2-7B": transformers.LlamaConfig(max_position_embeddings=4096),
 }
 
@@ -70,9 +72,15 @@ TASKS = ("task363", "task1572", "task1290")
 def examples(task: str, count: int) -> list[Any]:
     shape, rng = SUPERNI1[task], random.Random(task)
     ids = partial(rng.choices, range(3, 256))
-    prefix, lengths = ids(k=shape.prefix), [round(rng.gauss(shape.prompt, shape.spread)) for _ in range(count)]
+    prefix, lengths = (
+        ids(k=shape.prefix),
+        [round(rng.gauss(shape.prompt, shape.spread)) for _ in range(count)],
+    )
     own = [max(1, min(length, 512) - shape.prefix) for length in lengths]
-    return [Pair(prefix + ids(k=length), ids(k=rng.randint(1, min(50, 2 * shape.answer - 1)))) for length in own]
+    return [
+        Pair(prefix + ids(k=length), ids(k=rng.randint(1, min(50, 2 * shape.answer - 1))))
+        for length in own
+    ]
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -87,7 +95,11 @@ def busy_share(work: Callable[[], Any], whole: float) -> float:
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
         timed(work)
     events = recorded.profiler.kineto_results.events()  # type: ignore[union-attr]
-    return sum(event.duration_ns() for event in events if event.device_type().name == "CUDA") / 1e9 / whole
+    return (
+        sum(event.duration_ns() for event in events if event.device_type().name == "CUDA")
+        / 1e9
+        / whole
+    )
 
 
 def matrix_peak(device: str) -> float:
@@ -113,13 +125,17 @@ def peer_step(model: Any, pairs: list[Any]) -> tuple[float, Callable[[], Any]]:
 def check_agreement(learner: Learner, other: Any, pairs: list[Any]) -> None:
     with torch.no_grad():
         losses = [peer.loss_of(other, [pair]).item() for pair in pairs]
-    gap = max(abs(mine / theirs - 1) for mine, theirs in zip(learner.network.nll(pairs, None), losses))
+    gap = max(
+        abs(mine / theirs - 1) for mine, theirs in zip(learner.network.nll(pairs, None), losses)
+    )
     if not gap <= 0.02:  # bf16 keeps three digits, and the peer rounds its residual stream too
         raise SystemExit(f"The two sides compute different things: a loss is {gap:.1%} off.")
 
 
 def answering(learner: Learner, pairs: list[Pair]) -> Callable[[], Any]:
-    return partial(generate_ids, learner.network, pairs, None, GREEDY, learner.network.encoder)
+    return partial(
+        generate_ids, learner.network, pairs, None, GREEDY, learner.network.example_tokenizer
+    )
 
 
 def compare(folder: Path, options: dict[str, Any], count: int) -> Iterator[tuple[str, float]]:
@@ -128,7 +144,12 @@ def compare(folder: Path, options: dict[str, Any], count: int) -> Iterator[tuple
     for learner in (plain, gated):
         learner.learn(Task("any", train=[("a b", "c")]), epochs=1)
     plain.export_peft(folder / "adapter")
-    job = {"model": folder, "adapter": folder / "adapter", "device": options["device"], "dtype": torch.bfloat16}
+    job = {
+        "model": folder,
+        "adapter": folder / "adapter",
+        "device": options["device"],
+        "dtype": torch.bfloat16,
+    }
     other, peak = peer.load(job), matrix_peak(options["device"])
     work = {task: examples(task, count) for task in TASKS}
     for pairs in work.values():
@@ -137,11 +158,16 @@ def compare(folder: Path, options: dict[str, Any], count: int) -> Iterator[tuple
         theirs = seconds(partial(peer.answers_of, other, [pair.prompt for pair in pairs]))
         yield "generation, times the peer's speed", theirs / ours
         yield "generation, GPU busy", busy_share(answering(plain, pairs), ours)
-    trainers = {"olora": start_training(plain, pairs), "gainlora_olora": start_training(gated, pairs)}
+    trainers = {
+        "olora": start_training(plain, pairs),
+        "gainlora_olora": start_training(gated, pairs),
+    }
     for pairs in work.values():
         theirs, step = peer_step(other, pairs)
         yield "training, the peer, GPU busy", busy_share(step, theirs)
-        in_order, _ = peer_step(other, sorted(pairs, key=lambda pair: len(pair.prompt) + len(pair.answer)))
+        in_order, _ = peer_step(
+            other, sorted(pairs, key=lambda pair: len(pair.prompt) + len(pair.answer))
+        )
         for method, trainer in trainers.items():
             trainer.pairs = pairs
             ours = seconds(trainer.take_step)
@@ -149,7 +175,10 @@ def compare(folder: Path, options: dict[str, Any], count: int) -> Iterator[tuple
             yield f"training, {method}, times the peer's speed", theirs / ours
             yield f"training, {method}, times the peer's speed with sorted batches", in_order / ours
             yield f"training, {method}, GPU busy", busy_share(trainer.take_step, ours)
-            yield f"training, {method}, useful FLOP/s against the matrix peak", useful_flops(trainer) / ours / peak
+            yield (
+                f"training, {method}, useful FLOP/s against the matrix peak",
+                useful_flops(trainer) / ours / peak,
+            )
 
 
 def paper_hours(folder: Path, options: dict[str, Any], count: int) -> float:
@@ -164,19 +193,33 @@ def paper_hours(folder: Path, options: dict[str, Any], count: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--only", choices=CONFIGS)
-    parser.add_argument("--on", nargs="+", default=[], choices=("compile", "cuda_graphs", "flash_prefix"))
-    parser.add_argument("--tiny", action="store_true", help="tiny widths, to try this command without a GPU")
+    parser.add_argument(
+        "--on", nargs="+", default=[], choices=("compile", "cuda_graphs", "flash_prefix")
+    )
+    parser.add_argument(
+        "--tiny", action="store_true", help="tiny widths, to try this command without a GPU"
+    )
     flags, started, has_gpu = parser.parse_args(), time.perf_counter(), torch.cuda.is_available()
     if not (has_gpu or flags.tiny):
         parser.error("torch sees no GPU")
     warnings.simplefilter("ignore")
-    torch.backends.cuda.enable_cudnn_sdp(False)  # for the peer's sake: it compiles for each new shape
-    options = {"device": "cuda" if has_gpu else "cpu", "precision": "bf16"} | dict.fromkeys(flags.on, True)
-    configs, count = (dict(zip(CONFIGS, host.CONFIGS.values())), 4) if flags.tiny else (CONFIGS, BATCH)
+    torch.backends.cuda.enable_cudnn_sdp(
+        False
+    )  # for the peer's sake: it compiles for each new shape
+    options = {"device": "cuda" if has_gpu else "cpu", "precision": "bf16"} | dict.fromkeys(
+        flags.on, True
+    )
+    configs, count = (
+        (dict(zip(CONFIGS, host.CONFIGS.values())), 4) if flags.tiny else (CONFIGS, BATCH)
+    )
     card = torch.cuda.get_device_name() if has_gpu else "no GPU"
-    print(f"{card}, {matrix_peak(options['device']) / 1e12:.0f} TFLOP/s, torch {torch.__version__}\n")
+    print(
+        f"{card}, {matrix_peak(options['device']) / 1e12:.0f} TFLOP/s, torch {torch.__version__}\n"
+    )
     print_head(TASKS)
     for name in [flags.only] if flags.only else CONFIGS:
         with tempfile.TemporaryDirectory() as scratch:
@@ -185,7 +228,9 @@ def main() -> None:
             for label, value in compare(Path(scratch), options, count):
                 rows.setdefault(f"{name} {label}", []).append(value)
             if name == "T5-large":
-                rows["T5-large on superni1, --preset paper, hours"] = [paper_hours(Path(scratch), options, count)]
+                rows["T5-large on superni1, --preset paper, hours"] = [
+                    paper_hours(Path(scratch), options, count)
+                ]
             print_rows(rows, len(TASKS))
         gc.collect()
     print(f"\nThis took {time.perf_counter() - started:.0f} s.")

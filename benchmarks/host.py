@@ -21,10 +21,24 @@ from benchmarks.random_models import write_model
 from minicl import Learner, Task
 from minicl.models.packing import Pair
 
-T5 = {"d_model": 16, "d_kv": 8, "num_heads": 2, "d_ff": 32, "num_layers": 24, "decoder_start_token_id": 0}
-LLAMA = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32, "num_hidden_layers": 32}
+T5 = {
+    "d_model": 16,
+    "d_kv": 8,
+    "num_heads": 2,
+    "d_ff": 32,
+    "num_layers": 24,
+    "decoder_start_token_id": 0,
+}
+LLAMA = {
+    "hidden_size": 16,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+    "num_hidden_layers": 32,
+}
 CONFIGS: dict[str, Any] = {
-    "T5, 24 + 24 layers": transformers.T5Config.from_dict(T5 | {"vocab_size": 256, "dropout_rate": 0.0}),
+    "T5, 24 + 24 layers": transformers.T5Config.from_dict(
+        T5 | {"vocab_size": 256, "dropout_rate": 0.0}
+    ),
     "LLaMA, 32 layers": transformers.LlamaConfig.from_dict(LLAMA | {"vocab_size": 256}),
 }
 
@@ -47,26 +61,37 @@ def steps(config: Any, folder: Path) -> tuple[Callable[[], Any], Callable[[], An
     """Ours is `gainlora_olora` on its second task, and the peer's is plain LoRA. Each is one micro-batch of 8."""
     write_model(config, folder)
     rng, first = random.Random(0), Task("first", train=[("a b", "c")])
-    pairs = [[rng.choices(range(3, 256), k=rng.randint(*span)) for span in ((8, 16), (2, 4))] for _ in range(8)]
-    plain, gated = (Learner(folder, method, device="cpu") for method in ("seqlora", "gainlora_olora"))
+    pairs = [
+        [rng.choices(range(3, 256), k=rng.randint(*span)) for span in ((8, 16), (2, 4))]
+        for _ in range(8)
+    ]
+    plain, gated = (
+        Learner(folder, method, device="cpu") for method in ("seqlora", "gainlora_olora")
+    )
     for learner in (plain, gated):
         learner.learn(first, epochs=1)
     plain.export_peft(folder / "adapter")
     other = peer.Trainer(peer.load({"model": folder, "adapter": folder / "adapter"}))
-    return start_training(gated, [Pair(*pair) for pair in pairs]).take_step, lambda: other.step(pairs)
+    return start_training(gated, [Pair(*pair) for pair in pairs]).take_step, lambda: other.step(
+        pairs
+    )
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    print("| model | ms a step | the peer's | ratio | operations | the peer's |\n|---|---|---|---|---|---|")
+    print(
+        "| model | ms a step | the peer's | ratio | operations | the peer's |\n|---|---|---|---|---|---|"
+    )
     for name, config in CONFIGS.items():
         with tempfile.TemporaryDirectory() as scratch:
             sides = steps(config, Path(scratch))
             rounds = [[1000 * timed(step) for step in sides] for _ in range(33)][3:]
             ours, theirs = map(median, zip(*rounds))
             counts = " | ".join(f"{operations(step):,}" for step in sides)
-            print(f"| {name} | {ours:.0f} | {theirs:.0f} | {median(a / b for a, b in rounds):.2f} | {counts} |")
+            print(
+                f"| {name} | {ours:.0f} | {theirs:.0f} | {median(a / b for a, b in rounds):.2f} | {counts} |"
+            )
 
 
 if __name__ == "__main__":

@@ -24,8 +24,18 @@ from minicl.settings import Training
 from minicl.training.prepare import PreparedTask
 from minicl.training.trainer import Trainer
 
-LLAMA3_8B: dict = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-LLAMA3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "eos_token_id": 2}
+LLAMA3_8B: dict = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+}
+LLAMA3_8B |= {
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "eos_token_id": 2,
+}
 
 
 def quality(folder: str, models: list[str]) -> None:
@@ -34,14 +44,20 @@ def quality(folder: str, models: list[str]) -> None:
     for model in models:
         for quantize in (None, "nf4"):
             learner = Learner(model, quantize=quantize, max_target_length=12)
-            print(f"{model}, {quantize}: loss {fmean(learner.nll(*texts)):.3f}, score {learner.evaluate(task):.1f}")
+            print(
+                f"{model}, {quantize}: loss {fmean(learner.nll(*texts)):.3f}, score {learner.evaluate(task):.1f}"
+            )
 
 
 def write_random_model(folder: Path) -> None:
     files = {}
     for number, (name, blank) in enumerate(LLaMA(LLAMA3_8B, has_own_head=True).named_parameters()):
-        row = torch.ones(len(blank)) if blank.dim() == 1 else 0.02 * torch.randn(blank.shape[1] * 61)
-        weight = row.bfloat16().repeat(blank.numel() // len(row) + 1)[: blank.numel()].view(blank.shape)
+        row = (
+            torch.ones(len(blank)) if blank.dim() == 1 else 0.02 * torch.randn(blank.shape[1] * 61)
+        )
+        weight = (
+            row.bfloat16().repeat(blank.numel() // len(row) + 1)[: blank.numel()].view(blank.shape)
+        )
         files[name] = f"{number}.safetensors"
         save_file({name: weight.contiguous()}, folder / files[name])
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
@@ -53,15 +69,22 @@ def memory(tokenizer: str) -> None:
         shutil.copytree(tokenizer, scratch, dirs_exist_ok=True)
         write_random_model(Path(scratch))
         learner = Learner(scratch, "seqlora", quantize="nf4", grad_checkpointing=True)
-        pair, encoder = Pair(list(range(10, 490)), list(range(10, 42))), learner.network.encoder
-        trainer = Trainer(learner.network, PreparedTask("a", [], Training(), encoder, [Pair([5, 6], [7])], [], []))
+        pair, encoder = (
+            Pair(list(range(10, 490)), list(range(10, 42))),
+            learner.network.example_tokenizer,
+        )
+        trainer = Trainer(
+            learner.network, PreparedTask("a", [], Training(), encoder, [Pair([5, 6], [7])], [], [])
+        )
         trainer.pairs, started = [pair], time.perf_counter()
         loss = trainer.take_step()["loss"]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if learner.network.device.type == "cuda":
         peak = torch.cuda.max_memory_reserved()
     took = time.perf_counter() - started
-    print(f"{learner.network.device}: peak {peak / 2**30:.1f} GiB, step {took:.0f} s, loss {loss:.1f}")
+    print(
+        f"{learner.network.device}: peak {peak / 2**30:.1f} GiB, step {took:.0f} s, loss {loss:.1f}"
+    )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ Pairs = list[tuple[list[int], list[int]]]
 def load(job: Job) -> Any:
     is_t5 = AutoConfig.from_pretrained(job["model"]).is_encoder_decoder
     kind = AutoModelForSeq2SeqLM if is_t5 else AutoModelForCausalLM
-    base = kind.from_pretrained(job["model"], dtype=job.get("dtype", torch.float32)).to(job.get("device", "cpu"))
+    base = kind.from_pretrained(job["model"], dtype=job.get("dtype", torch.float32)).to(
+        job.get("device", "cpu")
+    )
     return PeftModel.from_pretrained(base, job["adapter"], is_trainable=True).eval()
 
 
@@ -28,14 +30,20 @@ def loss_of(model: Any, pairs: Pairs) -> torch.Tensor:
     ids, labels = [prompt for prompt, _ in pairs], [answer for _, answer in pairs]
     if not model.config.is_encoder_decoder:
         ids, labels = [p + a for p, a in pairs], [[-100] * len(p) + a for p, a in pairs]
-    inputs = {"input_ids": pad(ids, 0), "attention_mask": pad(ids, -1) >= 0, "labels": pad(labels, -100)}
+    inputs = {
+        "input_ids": pad(ids, 0),
+        "attention_mask": pad(ids, -1) >= 0,
+        "labels": pad(labels, -100),
+    }
     return model(**{name: x.to(model.device) for name, x in inputs.items()}, use_cache=False).loss
 
 
 def answers_of(model: Any, prompts: list[list[int]], new_tokens: int = 50) -> list[list[int]]:
     left = not model.config.is_encoder_decoder
     ids, mask = pad(prompts, 0, left).to(model.device), pad(prompts, -1, left).to(model.device) >= 0
-    output = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=new_tokens, pad_token_id=0)
+    output = model.generate(
+        input_ids=ids, attention_mask=mask, max_new_tokens=new_tokens, pad_token_id=0
+    )
     return output[:, ids.shape[1] if left else 0 :].tolist()
 
 
@@ -50,10 +58,15 @@ def inference(job: Job) -> Job:
     model, prompts = load(job), [prompt for prompt, _ in job["pairs"]]
     found: Job = {"losses": [loss_of(model, [pair]).item() for pair in job["pairs"][:4]]}
     by_length = sorted(prompts, key=len)
-    for name, ordered, size in (("sorted_seconds", by_length, min(32, len(prompts) // 2)), ("seconds", prompts, 32)):
+    for name, ordered, size in (
+        ("sorted_seconds", by_length, min(32, len(prompts) // 2)),
+        ("seconds", prompts, 32),
+    ):
         started = time.perf_counter()
         found["ids"] = [
-            ids for at in range(0, len(ordered), size) for ids in answers_of(model, ordered[at : at + size])
+            ids
+            for at in range(0, len(ordered), size)
+            for ids in answers_of(model, ordered[at : at + size])
         ]
         found[name] = time.perf_counter() - started
     return found
@@ -68,7 +81,9 @@ class Trainer:
 
     def step(self, batch: Any) -> None:
         tokens = sum(len(answer) for _, answer in batch)
-        for part in (batch[at : at + self.micro_batch] for at in range(0, len(batch), self.micro_batch)):
+        for part in (
+            batch[at : at + self.micro_batch] for at in range(0, len(batch), self.micro_batch)
+        ):
             (loss_of(self.model, part) * sum(len(answer) for _, answer in part) / tokens).backward()
         torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
         self.optimizer.step()

@@ -10,14 +10,19 @@ import torch
 import transformers
 
 
-def write_model(config: Any, folder: Path, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+def write_model(
+    config: Any, folder: Path, device: str = "cpu", dtype: torch.dtype = torch.float32
+) -> None:
     """Its tokenizer knows single letters only: these benchmarks make their own token ids."""
     is_t5 = config.is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     with torch.device(device):
         kind.from_config(config, dtype=dtype).save_pretrained(folder)
-    ids, proto = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1} if is_t5 else {}, io.BytesIO()
+    ids, proto = (
+        {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1} if is_t5 else {},
+        io.BytesIO(),
+    )
     options = {"model_type": "char", "hard_vocab_limit": False, "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(string.ascii_lowercase), model_writer=proto, **options, **ids

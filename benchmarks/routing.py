@@ -17,8 +17,19 @@ from minicl.data.loading import TaskNotFound, find_task, load_task
 from minicl.data.task import Example, Task
 from minicl.training.passes import task_data
 
-HEAD = ["learned", "prompts", "right branch", "wrong branch", "sent to the base model", "foreign given a branch"]
-CASES = {"with instructions": (False, False), "bare": (True, False), "bare, `--keep-base`": (True, True)}
+HEAD = [
+    "learned",
+    "prompts",
+    "right branch",
+    "wrong branch",
+    "sent to the base model",
+    "foreign given a branch",
+]
+CASES = {
+    "with instructions": (False, False),
+    "bare": (True, False),
+    "bare, `--keep-base`": (True, True),
+}
 
 
 @cache
@@ -27,25 +38,40 @@ def load_order(order: str, data: Path, bare: bool, on_train: bool) -> list[Task]
     tasks = []
     for name in ORDERS[order]:
         try:
-            task = load_task(find_task(name, data), template="{input}" if bare else None, max_train=500, max_test=200)
+            task = load_task(
+                find_task(name, data),
+                template="{input}" if bare else None,
+                max_train=500,
+                max_test=200,
+            )
         except TaskNotFound:
             continue  # the table says how many there were
         if on_train:
-            task.train, task.test = [x for place, x in enumerate(task.train) if place % 5], task.train[::5]
+            task.train, task.test = (
+                [x for place, x in enumerate(task.train) if place % 5],
+                task.train[::5],
+            )
         tasks.append(task)
     return tasks
 
 
-def routing_row(model: str, data: Path, order: str, other: str, case: str, on_train: bool) -> list[str]:
+def routing_row(
+    model: str, data: Path, order: str, other: str, case: str, on_train: bool
+) -> list[str]:
     """Learns `order`. Test prompts of `other` are foreign: all of its tasks, or those that --keep-base did not see."""
     bare, keeps_base = CASES[case]
-    learner, tasks = Learner(model, "routed_lora", device="cpu"), load_order(order, data, bare, on_train)
+    learner, tasks = (
+        Learner(model, "routed_lora", device="cpu"),
+        load_order(order, data, bare, on_train),
+    )
     network, foreign = learner.network, load_order(other, data, bare, on_train)
     if keeps_base:
         learner.keep_base([example for task in foreign[::2] for example in task.train])
         foreign = foreign[1::2]
     for index, task in enumerate(tasks):
-        learner.adapters.open_task(task_data(network, network.encoder.encode(task.train, None), index))
+        learner.adapters.open_task(
+            task_data(network, network.example_tokenizer.encode(task.train, None), index)
+        )
 
     def routes(examples: list[Example]) -> torch.Tensor:
         gates = learner.gates(examples)
@@ -68,7 +94,9 @@ def routing_rows(model: str, data: Path, on_train: bool = False) -> list[list[st
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="google/flan-t5-small")
     parser.add_argument("--on-train", action="store_true")

@@ -29,7 +29,12 @@ def sheet(path: Path, rows: int, words: int = 8, columns: int = 0) -> Path:
         writer = csv.writer(file)
         writer.writerow(["text", "label", *(f"c{number}" for number in range(columns))])
         for _ in range(rows):
-            writer.writerow([f"{path.stem}: " + " ".join(rng.choices(WORDS, k=words)), rng.choice(["yes", "no"])])
+            writer.writerow(
+                [
+                    f"{path.stem}: " + " ".join(rng.choices(WORDS, k=words)),
+                    rng.choice(["yes", "no"]),
+                ]
+            )
     return path
 
 
@@ -53,15 +58,35 @@ def seconds(work: Callable[[], Any]) -> float:
 
 def tasks(folder: Path) -> None:
     for count in (10, 100):
-        out, names = folder / f"run{count}", [str(sheet(folder / f"task{n}.csv", 40)) for n in range(count)]
+        out, names = (
+            folder / f"run{count}",
+            [str(sheet(folder / f"task{n}.csv", 40)) for n in range(count)],
+        )
         flags = ["--score", "ends", "--epochs", 1, "--max-target-length", 4]
-        took, _, said = command("train", "--model", MODEL, "--tasks", ",".join(names), "--out", out, *flags)
-        size, report = sum(path.stat().st_size for path in out.rglob("*.*")), (out / "report.html").stat().st_size
-        print(f"{count} tasks: {took:.0f} s, folder {size / 1e6:.1f} MB, report {report:,} bytes, said {said:,}")
+        took, _, said = command(
+            "train", "--model", MODEL, "--tasks", ",".join(names), "--out", out, *flags
+        )
+        size, report = (
+            sum(path.stat().st_size for path in out.rglob("*.*")),
+            (out / "report.html").stat().st_size,
+        )
+        print(
+            f"{count} tasks: {took:.0f} s, folder {size / 1e6:.1f} MB, report {report:,} bytes, said {said:,}"
+        )
 
 
 def predict(folder: Path) -> None:
-    command("train", "--model", MODEL, "--tasks", sheet(folder / "a.csv", 40), "--out", folder / "run", "--epochs", 1)
+    command(
+        "train",
+        "--model",
+        MODEL,
+        "--tasks",
+        sheet(folder / "a.csv", 40),
+        "--out",
+        folder / "run",
+        "--epochs",
+        1,
+    )
     for rows in (500, 5000):
         flags = ["--predict", sheet(folder / "a.csv", rows), "--output", folder / "out.csv"]
         took, memory, _ = command("eval", folder / "run", *flags)
@@ -74,8 +99,12 @@ def classify(folder: Path) -> None:
     labels = ["_".join(rng.sample(WORDS, 3)) for _ in range(77)]
     learner.classify(prompts[:1], labels)
     ours = seconds(lambda: learner.classify(prompts, labels))
-    pairs = seconds(lambda: learner.nll([prompt for prompt in prompts for _ in labels], labels * len(prompts)))
-    print(f"77 labels: classify {ours / 4:.2f} s a prompt, nll {pairs / 4:.2f} s, {pairs / ours:.1f} times")
+    pairs = seconds(
+        lambda: learner.nll([prompt for prompt in prompts for _ in labels], labels * len(prompts))
+    )
+    print(
+        f"77 labels: classify {ours / 4:.2f} s a prompt, nll {pairs / 4:.2f} s, {pairs / ours:.1f} times"
+    )
 
 
 def read(folder: Path) -> None:

@@ -36,7 +36,10 @@ SUITES = {
         "standard_cl",
         "--model google-t5/t5-large --preset olora --tasks dbpedia,amazon,agnews --skip-untrained --precision bf16",
         ["olora", "inclora"],
-        elsewhere={"O-LoRA's log": final(97.7, 56.1, 88.6), "its log for IncLoRA": final(79.5, 40.8, 90.0)},
+        elsewhere={
+            "O-LoRA's log": final(97.7, 56.1, 88.6),
+            "its log for IncLoRA": final(79.5, 40.8, 90.0),
+        },
     ),
     "long4": Suite(
         "CL_Benchmark",
@@ -52,7 +55,17 @@ SUITES = {
         "four_tasks",
         f"{FOUR_TASKS} --precision bf16 --watch {WATCHED}",
         [
-            *("finetune --lr 1e-4", "seqlora", "replay", "ewc", "lwf", "migu", "inclora", "olora", "nlora"),
+            *(
+                "finetune --lr 1e-4",
+                "seqlora",
+                "replay",
+                "ewc",
+                "lwf",
+                "migu",
+                "inclora",
+                "olora",
+                "nlora",
+            ),
             "ella --ella-lambda 1e3",
             *("inflora", "gainlora_olora", "gainlora_inflora", "routed_lora", "separate", "joint"),
         ],

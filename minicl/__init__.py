@@ -6,7 +6,18 @@ from .data.task import Task
 from .experiment.run import run
 from .learner import Learner
 from .messages import MiniclError, MiniclWarning
-from .methods import EWC, GainLoRA, IncLoRA, InfLoRA, LwF, Method, OLoRA, Replay, RoutedLoRA, SeqLoRA
+from .methods import (
+    EWC,
+    GainLoRA,
+    IncLoRA,
+    InfLoRA,
+    LwF,
+    Method,
+    OLoRA,
+    Replay,
+    RoutedLoRA,
+    SeqLoRA,
+)
 from .tokenizers import load_tokenizer
 from .utils.keywords import Flag
 from .version import __version__

@@ -26,7 +26,11 @@ from .utils.seeds import derive_seed, seeded
 @contextmanager
 def in_mode(training: bool, *models: nn.Module) -> Iterator[None]:
     # In our backbones only the root's mode is read, and there are a thousand modules to walk.
-    modules = [part for model in models for part in ([model] if isinstance(model, Backbone) else model.modules())]
+    modules = [
+        part
+        for model in models
+        for part in ([model] if isinstance(model, Backbone) else model.modules())
+    ]
     changed = [module for module in modules if module.training != training]
     for module in changed:
         module.training = training
@@ -43,15 +47,30 @@ class Adapters:
     Gated methods read `feature_width` numbers per example, which must not change during training.
     """
 
-    def __init__(self, model: nn.Module, method: str | Method, *, feature_width: int | None = None, **options: Any):
+    def __init__(
+        self,
+        model: nn.Module,
+        method: str | Method,
+        *,
+        feature_width: int | None = None,
+        **options: Any,
+    ):
         settings = AdapterSettings.of(with_options_of(method, options))
-        self.model, self.method, self.feature_width = model, make_method(method, settings), feature_width
+        self.model, self.method, self.feature_width = (
+            model,
+            make_method(method, settings),
+            feature_width,
+        )
         if self.method.is_attached:
             raise MiniclError("This method object holds another model's state. Make a new one.")
         if self.method.has_gates and feature_width is None:
-            raise MiniclError("This method has gates: give feature_width, the number of features that they read.")
+            raise MiniclError(
+                "This method has gates: give feature_width, the number of features that they read."
+            )
         if not settings.targets and not self.method.trains_backbone:
-            raise MiniclError('Name the linear layers to adapt, such as targets=["q_proj", "v_proj"].')
+            raise MiniclError(
+                'Name the linear layers to adapt, such as targets=["q_proj", "v_proj"].'
+            )
         targets = [] if self.method.trains_backbone else as_list(settings.targets)
         self.lora = LoRA(model, targets, settings.lora_rank, settings.lora_alpha, settings.seed)
         self.lora.needs_gates, self.method.is_attached = self.method.has_gates, True
@@ -63,7 +82,9 @@ class Adapters:
         self._pass: tuple[Any, ...] | None = None
         if hook_of(self.method, "adapt_layer") or hook_of(self.method, "observe_layer"):
             for name, layer in self.lora.projections.items():
-                self.lora.hooks.append(layer.register_forward_hook(partial(self._after_layer, name)))
+                self.lora.hooks.append(
+                    layer.register_forward_hook(partial(self._after_layer, name))
+                )
 
     # The life of a task. A `Learner` goes through the same calls, with its own view of the data.
 
@@ -101,14 +122,21 @@ class Adapters:
     def grow(self) -> None:
         self.lora.task_count += 1
         self.follow_model()
-        with seeded(self.lora.generator("method").initial_seed(), self.device), self._state.replayable():
+        with (
+            seeded(self.lora.generator("method").initial_seed(), self.device),
+            self._state.replayable(),
+        ):
             self.method.grow(self.lora, self.feature_width)
         self.follow_model()
         self.method.train(self.model.training)
 
     def consult(self, hook: Callable[[LoRA, TaskData], None], data: TaskData) -> None:
         """Calls a hook that reads the task's data: seeded, and with gradients and dropout off."""
-        with self.seeded(getattr(hook, "__name__", "")), torch.no_grad(), in_mode(False, self.model, self.method):
+        with (
+            self.seeded(getattr(hook, "__name__", "")),
+            torch.no_grad(),
+            in_mode(False, self.model, self.method),
+        ):
             hook(self.lora, data)
 
     def seeded(self, *purpose: int | str) -> AbstractContextManager[None]:
@@ -132,7 +160,9 @@ class Adapters:
         if self._pass is not None:
             raise MiniclError("The last task is still open: call end_task first.")
         if isinstance(batches, Iterator):
-            raise MiniclError("The batches are read several times: give a list or a DataLoader, not an iterator.")
+            raise MiniclError(
+                "The batches are read several times: give a list or a DataLoader, not an iterator."
+            )
         if self.method.has_gates and features is None:
             raise MiniclError("This method has gates: give begin_task the function `features`.")
         if hook_of(self.method, "extra_examples") or hook_of(self.method, "batch_loss"):
@@ -148,14 +178,20 @@ class Adapters:
         self.close_task(self._data(*self._pass))
         self._pass = None
 
-    def gates(self, features: Tensor, task: int | None = None, prompts: Sequences | None = None) -> Tensor | None:
+    def gates(
+        self, features: Tensor, task: int | None = None, prompts: Sequences | None = None
+    ) -> Tensor | None:
         """[examples, branches], or None for a method without gates."""
         if not (self.lora.is_on and self.lora.branch_count):
             return None
         self._follow_mode()
         with torch.autocast(self.device.type, enabled=False):
             features = features.detach().to(self.device, torch.float32)
-            hook = hook_of(self.method, "gates_from_tokens") if task is None and prompts is not None else None
+            hook = (
+                hook_of(self.method, "gates_from_tokens")
+                if task is None and prompts is not None
+                else None
+            )
             return hook(prompts, features) if hook else self.method.gates(features, task)
 
     def per_rank(self, gates: Tensor | None) -> Tensor | None:
@@ -171,7 +207,10 @@ class Adapters:
         """Forward passes in this block use these examples' gates. With gradients on, the task is the open one."""
         if task is None and self._pass is not None and torch.is_grad_enabled():
             task = self.lora.task_count - 1
-        outer, self.lora.scoped_gates = self.lora.scoped_gates, self.per_rank(self.gates(features, task))
+        outer, self.lora.scoped_gates = (
+            self.lora.scoped_gates,
+            self.per_rank(self.gates(features, task)),
+        )
         try:
             yield
         finally:
@@ -208,27 +247,39 @@ class Adapters:
 
         def check(name: str, like: Tensor | None) -> None:
             if name not in state or (like is not None and like.shape != state[name].shape):
-                raise MiniclError(f"The saved tensor {name} is missing or has another shape: the settings differ.")
+                raise MiniclError(
+                    f"The saved tensor {name} is missing or has another shape: the settings differ."
+                )
 
         check("task_count", None)
         count = int(state["task_count"])
         if count < self.lora.task_count:
-            raise MiniclError(f"The state has {count} tasks, fewer than these adapters. Load it into new ones.")
+            raise MiniclError(
+                f"The state has {count} tasks, fewer than these adapters. Load it into new ones."
+            )
         with self.undone_on_error(backbone=False):
             while self.lora.task_count < count:
                 self.grow()
             self._state.load_notes(state, self.device)
             absent = [] if with_memory else self.memory_names()
-            own = {name: tensor for name, tensor in self._loose_tensors().items() if name not in absent}
+            own = {
+                name: tensor for name, tensor in self._loose_tensors().items() if name not in absent
+            }
             for name, tensor in own.items():
-                check(name, tensor if isinstance(tensor, nn.Parameter) else None)  # a buffer may have grown
+                check(
+                    name, tensor if isinstance(tensor, nn.Parameter) else None
+                )  # a buffer may have grown
             known = {"task_count", *own}
             for name, branches in self.lora.items():
                 for part, tensor in zip("AB", branches.stacked()):
                     check(f"lora.{name}.{part}", tensor)
                     known.add(f"lora.{name}.{part}")
-            if unused := [name for name in state if name not in known and name.partition(".")[0] != NOTES]:
-                raise MiniclError(f"The saved tensor {min(unused)} has no place here: the method or targets differ.")
+            if unused := [
+                name for name in state if name not in known and name.partition(".")[0] != NOTES
+            ]:
+                raise MiniclError(
+                    f"The saved tensor {min(unused)} has no place here: the method or targets differ."
+                )
         for name, branches in self.lora.items():
             branches.assign(state[f"lora.{name}.A"], state[f"lora.{name}.B"])
         for name, tensor in own.items():
@@ -254,13 +305,25 @@ class Adapters:
             hook.remove()
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        named = {f"lora.{name}.{part}": getattr(owner, part) for name, owner in self.lora.items() for part in "AB"}
+        named = {
+            f"lora.{name}.{part}": getattr(owner, part)
+            for name, owner in self.lora.items()
+            for part in "AB"
+        }
         named |= self._loose_tensors()
-        return {name: weight for name, weight in named.items() if weight.requires_grad and weight.numel()}
+        return {
+            name: weight
+            for name, weight in named.items()
+            if weight.requires_grad and weight.numel()
+        }
 
     def memory_names(self) -> list[str]:
         """The tensors that only further learning needs."""
-        return [f"{name}.basis" for name, part in self.method.named_modules(prefix="method") if type(part) is Memory]
+        return [
+            f"{name}.basis"
+            for name, part in self.method.named_modules(prefix="method")
+            if type(part) is Memory
+        ]
 
     def snapshot(self, backbone: bool = True) -> Callable[[], None]:
         """A function that puts everything back as it is now. Parameters stay the same objects."""
@@ -268,7 +331,9 @@ class Adapters:
         values = [weight.detach().clone() for weight in weights]
         if backbone:
             weights += self._backbone_weights().values()
-            values += [weight.detach().to("cpu", copy=True) for weight in self._backbone_weights().values()]
+            values += [
+                weight.detach().to("cpu", copy=True) for weight in self._backbone_weights().values()
+            ]
         were_trained = [weight.requires_grad for weight in weights]
         method = copy.deepcopy(self.method, {id(weight): weight for weight in weights})
         stacks = [(part.old_A.clone(), part.old_B.clone(), part.A, part.B) for part in self.lora]
@@ -305,11 +370,16 @@ class Adapters:
         if self.method.training != self.model.training:
             self.method.train(self.model.training)
 
-    def _after_layer(self, name: str, _: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
+    def _after_layer(
+        self, name: str, _: nn.Module, inputs: tuple[Any, ...], output: Tensor
+    ) -> Tensor:
         if not (self.lora.is_on and self.lora.task_count):
             return output
         self._follow_mode()
-        x, y = inputs[0].reshape(-1, inputs[0].shape[-1]).float(), output.reshape(-1, output.shape[-1])
+        x, y = (
+            inputs[0].reshape(-1, inputs[0].shape[-1]).float(),
+            output.reshape(-1, output.shape[-1]),
+        )
         if adapt := hook_of(self.method, "adapt_layer"):
             y = adapt(name, x, y).to(y.dtype)
         is_recomputing = torch._C._current_graph_task_id() != -1  # under activation checkpointing
@@ -328,9 +398,15 @@ class Adapters:
 
     def _data(self, batches: Iterable[Any], forward: Any, features: Any, mask: Any) -> TaskData:
         def all_features() -> Tensor:
-            rows = [features(batch).to(self.device, torch.float32) for batch in batches] if features else []
+            rows = (
+                [features(batch).to(self.device, torch.float32) for batch in batches]
+                if features
+                else []
+            )
             if not rows or rows[0].shape[1:] != (self.feature_width,):
-                raise MiniclError(f"The method needs batches whose `features` are [examples, {self.feature_width}].")
+                raise MiniclError(
+                    f"The method needs batches whose `features` are [examples, {self.feature_width}]."
+                )
             return torch.cat(rows)
 
         def moments(chunks: Mapping[str, int]) -> list[Moment]:
@@ -338,7 +414,11 @@ class Adapters:
             with recorder.recording():
                 for batch in batches:
                     recorder.mask = mask(batch).bool() if mask else None
-                    with self.gated(features(batch), self.lora.task_count - 1) if features else nullcontext():
+                    with (
+                        self.gated(features(batch), self.lora.task_count - 1)
+                        if features
+                        else nullcontext()
+                    ):
                         forward(batch)
             return recorder.moments()
 

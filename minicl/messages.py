@@ -28,4 +28,12 @@ def progress(items: Iterable[Any] | None = None, description: str = "", **option
     interval = 0.2 if sys.stderr.isatty() else 30  # a log file needs few updates
     hidden = not log.isEnabledFor(logging.INFO)
     description = description if description.isprintable() else ascii(description)
-    return tqdm(items, description, leave=False, disable=hidden, mininterval=interval, maxinterval=30, **options)
+    return tqdm(
+        items,
+        description,
+        leave=False,
+        disable=hidden,
+        mininterval=interval,
+        maxinterval=30,
+        **options,
+    )

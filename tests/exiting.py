@@ -19,7 +19,9 @@ def fail_on_second(values, dist):
 def exit_before_other_threads_run(last_message):
     """As on a busy machine, where gloo's threads may free a message long after it has arrived."""
     dist = Distributed(distributed=True)
-    import_module("torch.distributed.nn")  # holds the default group for good; checkpointing and FSDP import it
+    import_module(
+        "torch.distributed.nn"
+    )  # holds the default group for good; checkpointing and FSDP import it
     dist.all_gather(None)
     for thread in map(int, os.listdir("/proc/self/task")):
         os.sched_setaffinity(thread, {min(os.sched_getaffinity(0))})

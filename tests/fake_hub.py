@@ -38,7 +38,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": hub.absent, "X-Repo-Commit": commit})
         large = name.endswith(".safetensors")
         digest = hashlib.sha256(body) if large else hashlib.sha1(b"blob %d\0%s" % (len(body), body))
-        headers = {"X-Repo-Commit": commit, "X-Linked-Etag": f'"{digest.hexdigest()}"', **hub.overrides}
+        headers = {
+            "X-Repo-Commit": commit,
+            "X-Linked-Etag": f'"{digest.hexdigest()}"',
+            **hub.overrides,
+        }
         if route[-1] == "resolve":
             headers |= {"X-Linked-Size": len(body)} if large else {}
             location = f"{hub.cdn.url if large else ''}/files/{commit}/{name}"
@@ -90,8 +94,20 @@ def fake_hub(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     with serve() as hub, serve() as cdn:
         hub.hub, cdn.hub, hub.cdn = hub, hub, cdn
-        hub.files, hub.main, hub.absent, hub.refusal, hub.ranges = dict(FILES), COMMIT, "EntryNotFound", None, True
-        hub.commits, hub.faults, hub.redirects, hub.overrides, hub.pauses = {COMMIT: hub.files}, {}, {}, {}, []
+        hub.files, hub.main, hub.absent, hub.refusal, hub.ranges = (
+            dict(FILES),
+            COMMIT,
+            "EntryNotFound",
+            None,
+            True,
+        )
+        hub.commits, hub.faults, hub.redirects, hub.overrides, hub.pauses = (
+            {COMMIT: hub.files},
+            {},
+            {},
+            {},
+            [],
+        )
         hub.weights_url = f"{hub.url}/{MODEL}/resolve/main/{WEIGHTS}"
         monkeypatch.setattr(downloading.time, "sleep", hub.pauses.append)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))

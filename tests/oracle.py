@@ -18,18 +18,34 @@ def reference_nll(reference, pairs):
         ids, labels = [*prompt], [*answer]
         if not reference.config.is_encoder_decoder:
             ids, labels = ids + labels, [-100] * len(ids) + labels
-        losses.append(reference(input_ids=torch.tensor([ids]), labels=torch.tensor([labels])).loss.item())
+        losses.append(
+            reference(input_ids=torch.tensor([ids]), labels=torch.tensor([labels])).loss.item()
+        )
     return losses
 
 
 def reference_answers(reference, learner, pairs, **options):
-    answers, stop_ids = [], list(dict.fromkeys(learner.network.encoder.stop_ids + options.pop("stop_ids", [])))
+    answers, stop_ids = (
+        [],
+        list(
+            dict.fromkeys(learner.network.example_tokenizer.stop_ids + options.pop("stop_ids", []))
+        ),
+    )
     for prompt, _ in pairs:
         ids = torch.tensor([[*prompt]])
         new = reference.generate(
-            ids, attention_mask=torch.ones_like(ids), do_sample=False, eos_token_id=stop_ids, pad_token_id=0, **options
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            eos_token_id=stop_ids,
+            pad_token_id=0,
+            **options,
         )[0, 1 if reference.config.is_encoder_decoder else len(prompt) :].tolist()
-        answers.append(learner.network.encoder.tokenizer.decode(token for token in new if token not in stop_ids))
+        answers.append(
+            learner.network.example_tokenizer.tokenizer.decode(
+                token for token in new if token not in stop_ids
+            )
+        )
     return answers
 
 

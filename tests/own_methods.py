@@ -34,7 +34,9 @@ class Mixture(Method):
 
     def grow(self, lora, feature_width):
         for name, layer in lora.projections.items() if not self.layers else ():
-            self.layers[name.replace(".", "/")] = Experts(layer.in_features, layer.out_features, self.count, lora.rank)
+            self.layers[name.replace(".", "/")] = Experts(
+                layer.in_features, layer.out_features, self.count, lora.rank
+            )
 
     def adapt_layer(self, name, x, y):
         return y + self.scale * self.layers[name.replace(".", "/")](x)
@@ -46,7 +48,13 @@ class Mixture(Method):
 
 
 class Anchor(SeqLoRA):
-    def __init__(self, strength: float = 0.1, norm: Literal["l1", "l2"] = "l2", fail: bool = False, on: bool = True):
+    def __init__(
+        self,
+        strength: float = 0.1,
+        norm: Literal["l1", "l2"] = "l2",
+        fail: bool = False,
+        on: bool = True,
+    ):
         super().__init__()
         self.strength, self.norm, self.fail, self.on, self.anchors = strength, norm, fail, on, []
 
@@ -57,7 +65,10 @@ class Anchor(SeqLoRA):
         if self.fail:
             return 1 / 0
         power = {"l1": 1, "l2": 2}[self.norm]
-        moves = [(weight - old).abs().pow(power).sum() for weight, old in zip(lora.parameters(), self.anchors)]
+        moves = [
+            (weight - old).abs().pow(power).sum()
+            for weight, old in zip(lora.parameters(), self.anchors)
+        ]
         return self.strength * sum(moves) if moves and self.on else None
 
 

@@ -10,12 +10,16 @@ from minicl.training.accountant import ORDERS, epsilon, find_noise, renyi_diverg
 def assert_same_as_opacus(history, delta):
     accountant = pytest.importorskip("opacus.accountants").RDPAccountant()
     accountant.history = list(history)
-    assert epsilon(history, delta) == pytest.approx(accountant.get_epsilon(delta), rel=1e-4), history
+    assert epsilon(history, delta) == pytest.approx(accountant.get_epsilon(delta), rel=1e-4), (
+        history
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Optimal order")
 def test_epsilon_equals_opacus():
-    for noise, (rate, steps) in itertools.product([0.3, 0.8, 5], [(1e-4, 100_000), (0.02, 500), (0.3, 1), (1, 20)]):
+    for noise, (rate, steps) in itertools.product(
+        [0.3, 0.8, 5], [(1e-4, 100_000), (0.02, 500), (0.3, 1), (1, 20)]
+    ):
         assert_same_as_opacus([(noise, rate, steps)], 1e-5)
     assert_same_as_opacus([(0.7, 0.01, 300), (1.5, 0.1, 50), (0.7, 0.01, 20), (9.0, 1.0, 3)], 1e-7)
 
@@ -24,7 +28,9 @@ def test_epsilon_equals_opacus():
 @pytest.mark.filterwarnings("ignore:Optimal order")
 def test_epsilon_equals_opacus_on_a_wide_grid():
     noises, rates = [0.05, 0.1, 0.2, 0.5, 1, 2, 10, 100], [1e-5, 1e-3, 0.03, 0.2, 0.5, 0.99, 1]
-    for noise, rate, (steps, delta) in itertools.product(noises, rates, [(1, 1e-3), (300, 1e-5), (100_000, 1e-9)]):
+    for noise, rate, (steps, delta) in itertools.product(
+        noises, rates, [(1, 1e-3), (300, 1e-5), (100_000, 1e-9)]
+    ):
         assert_same_as_opacus([(noise, rate, steps)], delta)
 
 
@@ -34,17 +40,26 @@ def test_whole_orders_equal_the_binomial_expansion(noise, rate):
     divergences = dict(zip(ORDERS, renyi_divergences(noise, rate)))
     for order in (2, 7, 30, 63):
         terms = [
-            math.log(math.comb(order, k) * rate**k * (1 - rate) ** (order - k)) + k * (k - 1) / (2 * noise**2)
+            math.log(math.comb(order, k) * rate**k * (1 - rate) ** (order - k))
+            + k * (k - 1) / (2 * noise**2)
             for k in range(order + 1)
         ]
-        expected = (max(terms) + math.log(sum(math.exp(term - max(terms)) for term in terms))) / (order - 1)
+        expected = (max(terms) + math.log(sum(math.exp(term - max(terms)) for term in terms))) / (
+            order - 1
+        )
         assert divergences[order] == pytest.approx(expected, rel=1e-8, abs=1e-13)
 
 
-@pytest.mark.parametrize(("budget", "rate", "steps"), [(8, 0.03, 300), (0.2, 1, 1000), (100, 1e-4, 1)])
+@pytest.mark.parametrize(
+    ("budget", "rate", "steps"), [(8, 0.03, 300), (0.2, 1, 1000), (100, 1e-4, 1)]
+)
 def test_the_noise_found_is_just_enough(budget, rate, steps):
     noise = find_noise(budget, 1e-5, rate, steps)
-    assert epsilon([(noise, rate, steps)], 1e-5) <= budget < epsilon([(noise * 0.999, rate, steps)], 1e-5)
+    assert (
+        epsilon([(noise, rate, steps)], 1e-5)
+        <= budget
+        < epsilon([(noise * 0.999, rate, steps)], 1e-5)
+    )
 
 
 def test_steps_compose():

@@ -44,12 +44,18 @@ def test_added_tokens_equal_tokenizers(tmp_path):
 
 
 def test_unicode_classes_equal_those_of_tokenizers():
-    tokenizers = pytest.importorskip("tokenizers", minversion="0.23")  # older ones know an older Unicode
+    tokenizers = pytest.importorskip(
+        "tokenizers", minversion="0.23"
+    )  # older ones know an older Unicode
     text = "".join(map(chr, [*range(0xD800), *range(0xE000, 0x110000)]))
     classes = {r"\p{L}": unicode.LETTERS, r"\p{N}": unicode.NUMBERS}
-    classes = {name: unicode.character_class(ranges) for name, ranges in classes.items()} | {r"\s": unicode.WHITE_SPACE}
+    classes = {name: unicode.character_class(ranges) for name, ranges in classes.items()} | {
+        r"\s": unicode.WHITE_SPACE
+    }
     for name, members in classes.items():
-        rest = tokenizers.normalizers.Replace(tokenizers.Regex(f"[^{name}]+"), "").normalize_str(text)
+        rest = tokenizers.normalizers.Replace(tokenizers.Regex(f"[^{name}]+"), "").normalize_str(
+            text
+        )
         assert "".join(re.findall(f"[{members}]+", text)) == rest, name
     runs = tokenizers.pre_tokenizers.Digits().pre_tokenize_str(text)
     digits = unicode.character_class(f"{unicode.NUMBERS} {unicode.NEWER_NUMBERS}")
@@ -92,7 +98,9 @@ def test_a_long_word_takes_linear_work(tmp_path, monkeypatch):
 
 def test_words_are_merged_once_and_the_cache_is_bounded(tmp_path, monkeypatch):
     tokenizer, calls, merge = load_spec(tmp_path, bpe_spec()), [], byte_level.merge
-    monkeypatch.setattr(byte_level, "merge", lambda *arguments: calls.append(0) or merge(*arguments))
+    monkeypatch.setattr(
+        byte_level, "merge", lambda *arguments: calls.append(0) or merge(*arguments)
+    )
     expected = list(tokenizer.encode(" cat"))
     tokenizer.encode(" cat").append(7)
     assert tokenizer.encode(" cat cat") == expected * 2 and len(calls) == 1
@@ -113,7 +121,10 @@ def test_words_are_merged_once_and_the_cache_is_bounded(tmp_path, monkeypatch):
         ("model.unk_token", "<|endoftext|>", "unk_token"),
         ("model.merges", ["q q"], "damaged.*q q"),
         ("model.vocab", [], "damaged"),
-        *[("model.vocab", {"a": id}, "damaged.*token 'a' with id") for id in (float("nan"), 1.5, -1, "1", None)],
+        *[
+            ("model.vocab", {"a": id}, "damaged.*token 'a' with id")
+            for id in (float("nan"), 1.5, -1, "1", None)
+        ],
         ("model", None, "damaged"),
         ("normalizer", {"type": "Sequence", "normalizers": [{"type": "NFD"}]}, "NFD"),
         ("decoder", {"type": "Metaspace"}, "Metaspace"),
@@ -128,7 +139,10 @@ def test_words_are_merged_once_and_the_cache_is_bounded(tmp_path, monkeypatch):
         ("step", split_step("a", behavior="Removed"), "Removed"),
         ("step", split_step("a", invert=True), "invert"),
         ("step", split_step("(a"), r"pattern \(a"),
-        *[("step", split_step(f"a{unit}"), re.escape(unit)) for unit in (r"\p{Lu}", r"\w", "$", "{1,3}+", "++", "(?>")],
+        *[
+            ("step", split_step(f"a{unit}"), re.escape(unit))
+            for unit in (r"\p{Lu}", r"\w", "$", "{1,3}+", "++", "(?>")
+        ],
         ("step", split_step("[a&&b]"), "&&"),
     ],
 )

@@ -18,14 +18,25 @@ TEMPLATE = """{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}
 
 
 def turns(*texts, system=None):
-    said = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
+    said = [
+        {"role": ("user", "assistant")[place % 2], "content": text}
+        for place, text in enumerate(texts)
+    ]
     return [{"role": "system", "content": system}, *said] if system else said
 
 
 def chat_model(folder, template=TEMPLATE):
     make_model(folder, "llama", vocab_size=340)
-    added = {str(id): {"content": text, "special": True} for id, text in ((330, "<|start|>"), (331, "<|end|>"))}
-    settings = {"added_tokens_decoder": added, "bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    added = {
+        str(id): {"content": text, "special": True}
+        for id, text in ((330, "<|start|>"), (331, "<|end|>"))
+    }
+    settings = {
+        "added_tokens_decoder": added,
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "chat_template": template,
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
@@ -52,12 +63,24 @@ SHAPES = {
     "sharegpt": (
         {
             "system": "s",
-            "conversations": [{"from": ("human", "gpt")[i % 2], "value": x["content"]} for i, x in enumerate(TWO[1:])],
+            "conversations": [
+                {"from": ("human", "gpt")[i % 2], "value": x["content"]}
+                for i, x in enumerate(TWO[1:])
+            ],
         },
         2,
     ),
     "trl": ({"prompt": TWO[:4], "completion": TWO[4:]}, 1),
-    "alpaca": ({"system": "s", "history": [["q1", "a1"]], "instruction": "q2", "input": "", "output": "a2"}, 1),
+    "alpaca": (
+        {
+            "system": "s",
+            "history": [["q1", "a1"]],
+            "instruction": "q2",
+            "input": "",
+            "output": "a2",
+        },
+        1,
+    ),
 }
 
 
@@ -71,13 +94,23 @@ def test_each_answer_of_a_conversation_is_an_example(tmp_path, shape):
 
 
 def test_a_conversation_stays_on_one_side(tmp_path):
-    task = load_task(write(tmp_path / "a.jsonl", [{"messages": turns(f"q{n}", "a", "more", "b")} for n in range(30)]))
-    assert len(task.test) == 6 and not {x.messages[0] for x in task.test} & {x.messages[0] for x in task.train}
+    task = load_task(
+        write(
+            tmp_path / "a.jsonl",
+            [{"messages": turns(f"q{n}", "a", "more", "b")} for n in range(30)],
+        )
+    )
+    assert len(task.test) == 6 and not {x.messages[0] for x in task.test} & {
+        x.messages[0] for x in task.train
+    }
 
 
 def test_the_prompt_is_the_templates_and_the_answer_ends_its_turn(model):
     learner = Learner(model)
-    (pair,), tokenizer = learner._encode([turns("a dog", system="the cat")], ["lazy"]), learner.network.tokenizer
+    (pair,), tokenizer = (
+        learner._encode([turns("a dog", system="the cat")], ["lazy"]),
+        learner.network.tokenizer,
+    )
     text = "<s><|start|>system\nthe cat<|end|>\n<|start|>user\na dog<|end|>\n<|start|>assistant\n"
     assert list(pair.prompt) == tokenizer.encode(text, special=True)
     assert [*pair.prompt, *pair.answer] == tokenizer.encode(f"{text}lazy<|end|>", special=True)
@@ -97,7 +130,9 @@ def test_a_long_conversation_loses_its_oldest_turns_and_never_its_markup(model):
     newest = turns("the cat", "sat", "a dog", system="fox")
     room = len(Learner(model)._encode([newest])[0].prompt)
     learner = Learner(model, max_source_length=room + 3)
-    assert learner._encode([turns("mat", "on", "the cat", "sat", "a dog", system="fox")]) == learner._encode([newest])
+    assert learner._encode(
+        [turns("mat", "on", "the cat", "sat", "a dog", system="fox")]
+    ) == learner._encode([newest])
     (pair,) = learner._encode([turns("the lazy dog " * 90, system="fox")])
     assert len(pair.prompt) <= room + 3 and [pair.prompt.count(id) for id in (330, 331)] == [3, 2]
     with pytest.raises(MiniclError, match="template alone needs"):
@@ -106,12 +141,35 @@ def test_a_long_conversation_loses_its_oldest_turns_and_never_its_markup(model):
 
 def test_a_file_of_chats_is_learned_scored_and_answered(model, tmp_path, capsys):
     rows = [{"messages": turns(f"{word} {n}", "dog")} for n, word in enumerate(["the", "cat"] * 10)]
-    flags = ["train", "--model", model, "--tasks", write(tmp_path / "a.jsonl", rows), "--out", tmp_path / "run"]
+    flags = [
+        "train",
+        "--model",
+        model,
+        "--tasks",
+        write(tmp_path / "a.jsonl", rows),
+        "--out",
+        tmp_path / "run",
+    ]
     assert "<|start|>assistant" in run_cli(capsys, *flags, "--dry-run")[0]
-    run_cli(capsys, *flags, "--method", "finetune", "--lr", 0.01, "--epochs", 8, "--max-target-length", 8)
-    assert {line["prediction"] for line in read_lines(tmp_path / "run/predictions.jsonl")} == {"dog"}
+    run_cli(
+        capsys,
+        *flags,
+        "--method",
+        "finetune",
+        "--lr",
+        0.01,
+        "--epochs",
+        8,
+        "--max-target-length",
+        8,
+    )
+    assert {line["prediction"] for line in read_lines(tmp_path / "run/predictions.jsonl")} == {
+        "dog"
+    }
     source = write(tmp_path / "new.jsonl", [{"messages": turns("the 3")}])
-    run_cli(capsys, "eval", tmp_path / "run", "--predict", source, "--output", tmp_path / "out.jsonl")
+    run_cli(
+        capsys, "eval", tmp_path / "run", "--predict", source, "--output", tmp_path / "out.jsonl"
+    )
     assert read_lines(tmp_path / "out.jsonl")[0]["prediction"] == "dog"
 
 
@@ -151,9 +209,13 @@ def test_real_templates_give_the_ids_of_transformers(tmp_path, name):
     """MINICL_TEST_TEMPLATES is the folder `chat_templates` of the package `trl`."""
     if "MINICL_TEST_TEMPLATES" not in os.environ:
         pytest.skip("set MINICL_TEST_TEMPLATES")
-    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(
+        "HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
     theirs.chat_template = Path(os.environ["MINICL_TEST_TEMPLATES"], f"{name}.jinja").read_text()
     theirs.save_pretrained(make_model(tmp_path, "llama", vocab_size=len(theirs)))
     for messages in (turns("Hi ü!"), turns(" One?", "Two.\n", "Three", system="Be brief.")):
-        expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        expected = theirs.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
+        )
         assert list(Learner(tmp_path)._encode([messages])[0].prompt) == expected

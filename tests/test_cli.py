@@ -6,7 +6,17 @@ import subprocess
 import sys
 
 import pytest
-from tiny import ROOT, assert_same_state, make_pairs, outcome, read_lines, run_cli, train_flags, trained, write_tasks
+from tiny import (
+    ROOT,
+    assert_same_state,
+    make_pairs,
+    outcome,
+    read_lines,
+    run_cli,
+    train_flags,
+    trained,
+    write_tasks,
+)
 
 from minicl import Learner
 
@@ -14,8 +24,12 @@ from minicl import Learner
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, t5):
     folder = tmp_path_factory.mktemp("finished")
-    flags = train_flags(t5, write_tasks(folder / "data"), folder / "run", "gainlora_olora", "pets,farm,yard")
-    done = subprocess.run([sys.executable, ROOT / "train.py", *flags[1:]], capture_output=True, text=True)
+    flags = train_flags(
+        t5, write_tasks(folder / "data"), folder / "run", "gainlora_olora", "pets,farm,yard"
+    )
+    done = subprocess.run(
+        [sys.executable, ROOT / "train.py", *flags[1:]], capture_output=True, text=True
+    )
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
     assert done.stderr.count("after \\ score on") == 3
     return folder / "run"
@@ -28,18 +42,31 @@ def test_a_run_writes_its_files(finished, t5):
         str(t5),
         ["pets", "farm", "yard"],
     )
-    assert list(map(len, results["matrix"])) == [1, 2, 3] and len(results["untrained"]) == 3 and results["complete"]
+    assert (
+        list(map(len, results["matrix"])) == [1, 2, 3]
+        and len(results["untrained"]) == 3
+        and results["complete"]
+    )
     assert results["ap"] == pytest.approx(sum(results["matrix"][-1]) / 3) and None not in (
         results["ft"],
         results["bwt"],
     )
     assert results["settings"].items() >= {"seed": 0, "lr": 0.003, "lora_alpha": 32}.items()
-    assert results["versions"].keys() >= {"minicl", "torch"} and len(results["fingerprints"]["model"]) == 64
+    assert (
+        results["versions"].keys() >= {"minicl", "torch"}
+        and len(results["fingerprints"]["model"]) == 64
+    )
     assert len({splits["train"] for splits in results["fingerprints"]["data"].values()}) == 3
     log = read_lines(finished / "log.jsonl")
-    assert [(line["task"], line["step"]) for line in log] == [(t, s) for t in results["tasks"] for s in range(1, 7)]
+    assert [(line["task"], line["step"]) for line in log] == [
+        (t, s) for t in results["tasks"] for s in range(1, 7)
+    ]
     assert all(line["loss"] > 0 and line["seconds"] > 0 for line in log)
-    expected = [(task, prompt, [answer]) for task in results["tasks"] for prompt, answer in make_pairs(task, 7, seed=1)]
+    expected = [
+        (task, prompt, [answer])
+        for task in results["tasks"]
+        for prompt, answer in make_pairs(task, 7, seed=1)
+    ]
     lines = read_lines(finished / "predictions.jsonl")
     assert [(line["task"], line["prompt"], line["references"]) for line in lines] == expected
     assert "<svg" in (finished / "report.html").read_text()
@@ -50,7 +77,10 @@ def test_eval_reproduces_the_scores_of_a_moved_run(finished, tmp_path, capsys):
     moved = shutil.copytree(finished, tmp_path / "moved")
     results = json.loads((moved / "results.json").read_text())
     scores = json.loads(run_cli(capsys, "eval", moved, "--json")[0])
-    assert scores == {"scores": dict(zip(results["tasks"], results["matrix"][-1])), "ap": results["ap"]}
+    assert scores == {
+        "scores": dict(zip(results["tasks"], results["matrix"][-1])),
+        "ap": results["ap"],
+    }
     earlier = json.loads(run_cli(capsys, "eval", moved, "--json", "--after", "farm")[0])
     assert list(earlier["scores"].values()) == results["matrix"][1]
     assert "AP" in run_cli(capsys, "eval", moved, "--tasks", "yard")[0]
@@ -63,12 +93,16 @@ def test_eval_takes_a_prompt_and_other_data(finished, tasks, capsys):
     (tasks / "pets").rename(tasks / "other")
     own = json.loads(run_cli(capsys, "eval", finished, "--json", "--tasks", "pets")[0])
     flags = ["--json", "--data", tasks, "--tasks", "other", "--metric", "rouge_l"]
-    assert json.loads(run_cli(capsys, "eval", finished, *flags)[0])["scores"] == {"other": own["ap"]}
+    assert json.loads(run_cli(capsys, "eval", finished, *flags)[0])["scores"] == {
+        "other": own["ap"]
+    }
 
 
 def test_eval_finds_and_samples_the_runs_own_tasks(finished, tasks, capsys, monkeypatch):
     scored = []
-    monkeypatch.setattr(Learner, "evaluate", lambda self, task, **options: scored.append(task.test) or 0.0)
+    monkeypatch.setattr(
+        Learner, "evaluate", lambda self, task, **options: scored.append(task.test) or 0.0
+    )
     run_cli(capsys, "eval", finished, "--data", tasks, "--tasks", "farm", "--max-test", 3)
     shutil.copy(tasks / "yard/test.jsonl", tasks / "farm")
     monkeypatch.chdir(tasks)
@@ -78,13 +112,18 @@ def test_eval_finds_and_samples_the_runs_own_tasks(finished, tasks, capsys, monk
 
 
 def test_eval_compares_runs(finished, t5, tasks, tmp_path, capsys):
-    run_cli(capsys, *train_flags(t5, tasks, tmp_path / "b", "gainlora_olora", "pets,farm,yard", "--seed", 1))
+    run_cli(
+        capsys,
+        *train_flags(t5, tasks, tmp_path / "b", "gainlora_olora", "pets,farm,yard", "--seed", 1),
+    )
     out, err = run_cli(capsys, "eval", finished, tmp_path / "b", "--format", "markdown")
     assert out.count("gainlora_olora") == 1 and "±" in out and "warning" not in err
 
 
 @pytest.mark.parametrize("method", ["gainlora_inflora", "routed_lora", "finetune"])
-def test_appending_tasks_equals_one_longer_run_and_needs_no_old_data(model, method, tasks, tmp_path, capsys):
+def test_appending_tasks_equals_one_longer_run_and_needs_no_old_data(
+    model, method, tasks, tmp_path, capsys
+):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     run_cli(capsys, *train_flags(model, tasks, whole, method, "pets,farm"))
     run_cli(capsys, *train_flags(model, tasks, parts, method, "pets"))
@@ -92,7 +131,10 @@ def test_appending_tasks_equals_one_longer_run_and_needs_no_old_data(model, meth
     run_cli(capsys, *train_flags(model, tasks, parts, method, "pets,farm"))
     assert outcome(parts) == outcome(whole)
     (parts / "results.json").unlink()
-    assert "already learned" in run_cli(capsys, *train_flags(model, tasks, parts, method, "pets,farm"))[1]
+    assert (
+        "already learned"
+        in run_cli(capsys, *train_flags(model, tasks, parts, method, "pets,farm"))[1]
+    )
     assert outcome(parts) == outcome(whole)
 
 
@@ -108,7 +150,9 @@ def test_a_lambda_per_task_may_grow_with_the_tasks(t5, tasks, tmp_path, capsys):
     for values, message in (("0.5,0.1", "has 2 values"), ("0.5,0.2,0.3", "--lambda1 was")):
         flags = train_flags(t5, tasks, out, "olora", "pets,farm,yard", "--lambda1", values)
         assert message in run_cli(capsys, *flags, status=1)[1]
-    run_cli(capsys, *train_flags(t5, tasks, out, "olora", "pets,farm,yard", "--lambda1", "0.5,0.1,0.3"))
+    run_cli(
+        capsys, *train_flags(t5, tasks, out, "olora", "pets,farm,yard", "--lambda1", "0.5,0.1,0.3")
+    )
 
 
 @pytest.mark.parametrize(("method", "more"), [("joint", []), ("separate", ["--score", "ends"])])
@@ -116,7 +160,11 @@ def test_absent_scores_are_reported_as_absent(t5, tasks, tmp_path, capsys, metho
     run_cli(capsys, *train_flags(t5, tasks, tmp_path, method, "pets,farm,yard", *more))
     results = outcome(tmp_path)["results"]
     assert [score is None for score in results["matrix"][1]] == [True, method == "joint"]
-    assert results["ft"] is None and results["bwt"] == (None if method == "joint" else 0) and results["complete"]
+    assert (
+        results["ft"] is None
+        and results["bwt"] == (None if method == "joint" else 0)
+        and results["complete"]
+    )
     assert json.loads(run_cli(capsys, "eval", tmp_path, "--json")[0])["ap"] == results["ap"]
 
 
@@ -129,9 +177,25 @@ def test_the_paper_preset_yields_to_flags(t5, tmp_path, capsys):
     folder = tmp_path / "SuperNI" / "task1_pets"
     folder.mkdir(parents=True)
     for split, seed in (("train", 0), ("dev", 1), ("test", 1)):
-        instances = [{"input": prompt, "output": [answer, "a"]} for prompt, answer in make_pairs("pets", 4, seed)]
-        (folder / f"{split}.json").write_text(json.dumps({"Definition": ["the cat"], "Instances": instances}))
-    flags = ["--model", t5, "--data", tmp_path, "--tasks", "task1", "--preset", "paper", "--out", tmp_path / "run"]
+        instances = [
+            {"input": prompt, "output": [answer, "a"]}
+            for prompt, answer in make_pairs("pets", 4, seed)
+        ]
+        (folder / f"{split}.json").write_text(
+            json.dumps({"Definition": ["the cat"], "Instances": instances})
+        )
+    flags = [
+        "--model",
+        t5,
+        "--data",
+        tmp_path,
+        "--tasks",
+        "task1",
+        "--preset",
+        "paper",
+        "--out",
+        tmp_path / "run",
+    ]
     assert "dev is a copy of test" in run_cli(capsys, "train", *flags, "--epochs", 6)[1]
     found = outcome(tmp_path / "run")
     expected = {"epochs": 6, "lr": 3e-4, "batch_size": 32, "lora_rank": 4, "select": "best"}
@@ -157,7 +221,9 @@ def test_the_paper_preset_yields_to_flags(t5, tmp_path, capsys):
         (["--out", f"{__file__}/run", "--dry-run"], "not a folder that you may write in"),
     ],
 )
-def test_a_mistake_has_a_short_message_and_writes_nothing(t5, tasks, tmp_path, capsys, more, message):
+def test_a_mistake_has_a_short_message_and_writes_nothing(
+    t5, tasks, tmp_path, capsys, more, message
+):
     out, err = run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run"), *more, status=1)
     assert message in err and not out and not (tmp_path / "run").exists()
 
@@ -173,8 +239,15 @@ def test_warnings_count_what_was_lost(t5, tasks, tmp_path, capsys):
         f"input,output\n{'the dog ' * 400},a\nя,a\n" + "".join(f"cat {n},a\n" for n in range(8))
     )
     shutil.copy(tasks / "pets" / "train.jsonl", tasks / "pets" / "test.jsonl")
-    _, err = run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "olora", "pets,odd", "--dry-run"))
-    for part in ("13 of 13 test prompts", "prompts were cut to 512", "cannot represent", "held out"):
+    _, err = run_cli(
+        capsys, *train_flags(t5, tasks, tmp_path / "run", "olora", "pets,odd", "--dry-run")
+    )
+    for part in (
+        "13 of 13 test prompts",
+        "prompts were cut to 512",
+        "cannot represent",
+        "held out",
+    ):
         assert part in err
 
 
@@ -201,6 +274,11 @@ def test_no_flag_abbreviates_one_of_torchrun():
     from minicl.cli.flags import make_parser
 
     (commands,) = make_parser()._subparsers._group_actions
-    ours = {name for command in commands.choices.values() for name in command._option_string_actions} - {"-h", "--help"}
+    ours = {
+        name for command in commands.choices.values() for name in command._option_string_actions
+    } - {"-h", "--help"}
     theirs = get_args_parser()._option_string_actions
-    assert len(ours) > 50 and [name for name in ours if any(other.startswith(name) for other in theirs)] == []
+    assert (
+        len(ours) > 50
+        and [name for name in ours if any(other.startswith(name) for other in theirs)] == []
+    )

@@ -32,7 +32,12 @@ def run(tmp_path):
 def test_mean_and_sample_deviation_over_seeds(run):
     folders = [run(ap=40), run("joint", ft=None, bwt=None), run(seed=1, ap=44), run(seed=2, ap=48)]
     olora, joint = summarize_runs([*folders, folders[0]])
-    assert (olora["label"], olora["ap"], olora["ap_std"], olora["seeds"]) == ("olora", 44, 4, [0, 1, 2])
+    assert (olora["label"], olora["ap"], olora["ap_std"], olora["seeds"]) == (
+        "olora",
+        44,
+        4,
+        [0, 1, 2],
+    )
     assert (joint["ap"], joint["ap_std"], joint["ft"]) == (50, None, None)
     assert compare_runs(folders).splitlines() == [
         "method             AP             FT             BWT   seeds",
@@ -48,13 +53,22 @@ def test_a_figure_that_one_seed_lacks_is_absent(run):
 
 def test_formats_escape_names(run):
     folders = [run('[a_b] | _5%, "&" \\\n', ap=1), run('[a_b] | _5%, "&" \\\n', seed=1, ap=1)]
-    assert compare_runs(folders, "markdown").splitlines()[2].startswith(r'| \[a_b\] \| \_5%, "\&" \\\\n | 1.00 ± 0')
+    assert (
+        compare_runs(folders, "markdown")
+        .splitlines()[2]
+        .startswith(r'| \[a_b\] \| \_5%, "\&" \\\\n | 1.00 ± 0')
+    )
     assert compare_runs(folders, "latex").splitlines()[4] == (
         r'{[}a\_b] \textbar{} \_5\%, "\&" \textbackslash{}\textbackslash{}n'
         r" & 1.00 $\pm$ 0.00 & 10.00 $\pm$ 0.00 & $-$10.00 $\pm$ 0.00 & 0,1 \\"
     )
     (row,) = csv.DictReader(compare_runs(folders, "csv").splitlines())
-    assert (row["method"], row["ap"], row["ap_std"], row["seeds"]) == ('[a_b] | _5%, "&" \\\\n', "1.0", "0.0", "0 1")
+    assert (row["method"], row["ap"], row["ap_std"], row["seeds"]) == (
+        '[a_b] | _5%, "&" \\\\n',
+        "1.0",
+        "0.0",
+        "0 1",
+    )
 
 
 @pytest.mark.parametrize(
@@ -67,7 +81,11 @@ def test_formats_escape_names(run):
         ({"metrics": ["rouge_l", "exact_match"]}, "metrics for b", "metrics 2"),
         ({"data": {"train": "x", "test": "y"}}, "data for a", "data 2"),
         ({"seed": 1, "data": {"test": "y"}}, "data for a", "data 2"),
-        ({"seed": 1, "data": {"train": "x", "test": "y", "held_out": False}}, "data for a", "data 2"),
+        (
+            {"seed": 1, "data": {"train": "x", "test": "y", "held_out": False}},
+            "data for a",
+            "data 2",
+        ),
         ({"settings": {"lr": 0.01}}, "settings (lr: 0.001 / 0.01)", "lr=0.01"),
         ({"settings": {"epochs": [1, 2]}}, "epochs: 6 / 1,2", "epochs=1,2"),
         ({"complete": False}, "Unfinished", "unfinished"),
@@ -86,7 +104,11 @@ def test_runs_that_differ_are_noted_and_never_averaged(run, changes, note, label
 
 @pytest.mark.parametrize(
     ("settings", "data"),
-    [({"max_train": 9}, {"train": "x"}), ({"max_test": 9}, {"test": "y"}), ({}, {"train": "x", "test": "y"})],
+    [
+        ({"max_train": 9}, {"train": "x"}),
+        ({"max_test": 9}, {"test": "y"}),
+        ({}, {"train": "x", "test": "y"}),
+    ],
 )
 def test_seeded_samples_may_differ_between_seeds(run, settings, data):
     (row,) = summarize_runs([run(settings=settings), run(seed=1, settings=settings, data=data)])
@@ -94,7 +116,9 @@ def test_seeded_samples_may_differ_between_seeds(run, settings, data):
 
 
 def test_a_moved_model_and_a_run_without_fingerprints_of_data_are_comparable(run):
-    (row,) = summarize_runs([run(), run(seed=1, model="copy/t5", fingerprints={"model": "abc", "data": None})])
+    (row,) = summarize_runs(
+        [run(), run(seed=1, model="copy/t5", fingerprints={"model": "abc", "data": None})]
+    )
     assert row["seeds"] == [0, 1]
 
 
@@ -115,12 +139,25 @@ def test_bad_requests_are_refused(run, tmp_path):
 
 
 def test_a_damaged_field_is_named_or_harmless(run):
-    warnings.simplefilter("ignore", MiniclWarning)  # a harmless change may still make the runs incomparable
+    warnings.simplefilter(
+        "ignore", MiniclWarning
+    )  # a harmless change may still make the runs incomparable
     good, damaged = run(), run(seed=1)
     results = json.loads((damaged / "results.json").read_text())
     refused = set()
     for key in [*results, "privacy", "privacy_total"]:
-        for value in (None, "x", float("nan"), 10**400, [], [[]], [["x"]], [None], {"data": [1]}, {"data": {"a": 1}}):
+        for value in (
+            None,
+            "x",
+            float("nan"),
+            10**400,
+            [],
+            [[]],
+            [["x"]],
+            [None],
+            {"data": [1]},
+            {"data": {"a": 1}},
+        ):
             (damaged / "results.json").write_text(json.dumps(results | {key: value}))
             try:
                 assert "olora" in compare_runs([good, damaged])

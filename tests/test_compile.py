@@ -36,7 +36,10 @@ def gradient_of(learner, name):
 
 
 def assert_as_plain(model, **options):
-    pair = [trained(model, "gainlora_olora", dropout=0, token_budget=90, compile=on, **options) for on in (False, True)]
+    pair = [
+        trained(model, "gainlora_olora", dropout=0, token_budget=90, compile=on, **options)
+        for on in (False, True)
+    ]
     (plain_loss, plain), (loss, compiled) = (gradient_of(learner, "yard") for learner in pair)
     assert loss == pytest.approx(plain_loss, abs=1e-3)
     assert (compiled - plain).norm() < 1e-2 * plain.norm()
@@ -52,7 +55,10 @@ def test_three_tasks_of_many_shapes_share_a_few_graphs(request, graphs, family, 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_with_the_real_compiler(model, checkpointing):
     assert_as_plain(model, grad_checkpointing=checkpointing)
-    one, other = (losses(model, compile=True, dropout=0.2, grad_checkpointing=on)[1] for on in (False, checkpointing))
+    one, other = (
+        losses(model, compile=True, dropout=0.2, grad_checkpointing=on)[1]
+        for on in (False, checkpointing)
+    )
     assert_close(one, other)
     torch.compiler.reset()
 

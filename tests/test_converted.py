@@ -5,7 +5,13 @@ import shutil
 import unicodedata
 
 import pytest
-from tokenizer_samples import assert_equals_tokenizers, bpe_spec, load_spec, random_texts, sentencepiece_model
+from tokenizer_samples import (
+    assert_equals_tokenizers,
+    bpe_spec,
+    load_spec,
+    random_texts,
+    sentencepiece_model,
+)
 
 from minicl import MiniclError, load_tokenizer
 
@@ -20,7 +26,9 @@ TEXTS = [
 
 
 def resaved(source, folder, kind, **options):
-    getattr(pytest.importorskip("transformers"), kind).from_pretrained(source, **options).save_pretrained(folder)
+    getattr(pytest.importorskip("transformers"), kind).from_pretrained(
+        source, **options
+    ).save_pretrained(folder)
     assert not list(folder.glob("*.model"))
     return folder
 
@@ -28,7 +36,9 @@ def resaved(source, folder, kind, **options):
 @pytest.fixture(params=["t5", "llama"])
 def converted(request, tmp_path):
     is_t5 = request.param == "t5"
-    (tmp_path / ("spiece.model" if is_t5 else "tokenizer.model")).write_bytes(sentencepiece_model(request.param))
+    (tmp_path / ("spiece.model" if is_t5 else "tokenizer.model")).write_bytes(
+        sentencepiece_model(request.param)
+    )
     folder = resaved(tmp_path, tmp_path / "saved", "T5Tokenizer" if is_t5 else "LlamaTokenizer")
     (folder / "config.json").write_text(json.dumps({"model_type": request.param}))
     return folder
@@ -39,34 +49,50 @@ def assert_same_ids(folder, texts):
         load_tokenizer(folder),
         pytest.importorskip("tokenizers").Tokenizer.from_file(f"{folder}/tokenizer.json"),
     )
-    assert [x for x in texts if ours.encode(x, special=True) != theirs.encode(x, add_special_tokens=False).ids] == []
+    assert [
+        x
+        for x in texts
+        if ours.encode(x, special=True) != theirs.encode(x, add_special_tokens=False).ids
+    ] == []
 
 
 def test_tiny_models(converted):
     assert_same_ids(converted, [*TEXTS, *random_texts(300)])
-    assert load_tokenizer(converted).decode(load_tokenizer(converted).encode("the lazy dog")) == "the lazy dog"
+    assert (
+        load_tokenizer(converted).decode(load_tokenizer(converted).encode("the lazy dog"))
+        == "the lazy dog"
+    )
 
 
 @pytest.mark.download
 def test_t5_small(tmp_path):
     """On a letter with several accents, `tokenizers` departs from SentencePiece, with which T5 was trained."""
-    folder, original = resaved("google-t5/t5-small", tmp_path, "AutoTokenizer"), load_tokenizer("google-t5/t5-small")
+    folder, original = (
+        resaved("google-t5/t5-small", tmp_path, "AutoTokenizer"),
+        load_tokenizer("google-t5/t5-small"),
+    )
     assert_same_ids(folder, TEXTS)
     theirs, ours = (
         pytest.importorskip("tokenizers").Tokenizer.from_file(f"{folder}/tokenizer.json"),
         load_tokenizer(folder),
     )
     differing = [
-        x for x in random_texts(2000) if ours.encode(x, True) != theirs.encode(x, add_special_tokens=False).ids
+        x
+        for x in random_texts(2000)
+        if ours.encode(x, True) != theirs.encode(x, add_special_tokens=False).ids
     ]
-    assert all(any(map(unicodedata.combining, unicodedata.normalize("NFKD", text))) for text in differing)
+    assert all(
+        any(map(unicodedata.combining, unicodedata.normalize("NFKD", text))) for text in differing
+    )
     assert ours.encode("ẹ́ e\u0323\u0301") == original.encode("ẹ́ e\u0323\u0301")
 
 
 @pytest.mark.data
 @pytest.mark.parametrize("adds_bos", [True, False])
 def test_llama_2(test_data, tmp_path, adds_bos):
-    folder = resaved(test_data / "tokenizers/llama2", tmp_path, "LlamaTokenizer", add_bos_token=adds_bos)
+    folder = resaved(
+        test_data / "tokenizers/llama2", tmp_path, "LlamaTokenizer", add_bos_token=adds_bos
+    )
     assert_same_ids(folder, [*TEXTS, *random_texts(2000)])
     shutil.copy(test_data / "tokenizers/llama2/tokenizer.model", folder)
     assert load_tokenizer(folder).bos_id == (1 if adds_bos else None)

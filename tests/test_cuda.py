@@ -19,7 +19,8 @@ PROMPTS, ANSWERS = zip(*make_pairs("pets", 3), *make_pairs("farm", 3))
 @pytest.mark.parametrize("method", [*PAPER_METHODS, "routed_lora", "finetune"])
 def test_fp32_agrees_with_the_cpu(model, method, tmp_path):
     (learner, on_gpu), (_, on_cpu) = (
-        losses(model, method, device=device, precision="fp32", dropout=0) for device in ("cuda", "cpu")
+        losses(model, method, device=device, precision="fp32", dropout=0)
+        for device in ("cuda", "cpu")
     )
     assert on_gpu == pytest.approx(on_cpu, abs=1e-3)
     learner.save(tmp_path)
@@ -31,19 +32,30 @@ def test_fp32_agrees_with_the_cpu(model, method, tmp_path):
 
 @pytest.mark.parametrize("precision", ["auto", "bf16", "fp16"])
 def test_low_precision_stays_near_fp32(model, precision):
-    options = {"device": "cuda", "dropout": 0, "grad_checkpointing": True, "learn": {"optimizer": "adafactor"}}
-    (learner, low), (_, full) = (losses(model, precision=name, **options) for name in (precision, "fp32"))
+    options = {
+        "device": "cuda",
+        "dropout": 0,
+        "grad_checkpointing": True,
+        "learn": {"optimizer": "adafactor"},
+    }
+    (learner, low), (_, full) = (
+        losses(model, precision=name, **options) for name in (precision, "fp32")
+    )
     assert low == pytest.approx(full, rel=0.05) and len(learner.generate(PROMPTS)) == 6
 
 
 def test_checkpointing_replays_dropout(model):
     options = {"device": "cuda", "dropout": 0.2, "precision": "fp32"}
-    plain, recomputed = (losses(model, grad_checkpointing=flag, **options)[1] for flag in (False, True))
+    plain, recomputed = (
+        losses(model, grad_checkpointing=flag, **options)[1] for flag in (False, True)
+    )
     assert recomputed == pytest.approx(plain, abs=1e-4)
 
 
 def test_private_training(model):
-    assert trained(model, "olora", learn={"dp_epsilon": 8}, device="cuda").privacy_total["epsilon"] > 8
+    assert (
+        trained(model, "olora", learn={"dp_epsilon": 8}, device="cuda").privacy_total["epsilon"] > 8
+    )
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -53,9 +65,14 @@ def test_two_gpus_agree_with_one(model, more, tasks, tmp_path, capsys, monkeypat
     flags = ["--device", "cuda", "--precision", "fp32", "--dropout", "0"]
     run_cli(capsys, *train_flags(model, tasks, tmp_path / "one"), *flags)
     torchrun(1, 2, "-m", "minicl", *train_flags(model, tasks, tmp_path / "two"), *flags, *more)
-    one, two = ([line["loss"] for line in outcome(tmp_path / name)["log"]] for name in ("one", "two"))
+    one, two = (
+        [line["loss"] for line in outcome(tmp_path / name)["log"]] for name in ("one", "two")
+    )
     assert two == pytest.approx(one, abs=1e-3)
-    assert json.loads(run_cli(capsys, "eval", tmp_path / "two", "--json")[0])["scores"].keys() == {"pets", "farm"}
+    assert json.loads(run_cli(capsys, "eval", tmp_path / "two", "--json")[0])["scores"].keys() == {
+        "pets",
+        "farm",
+    }
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -69,7 +86,9 @@ def test_sharded_blocks_give_the_same_results_over_nccl(model, precision):
         for learner in (whole, sharded):
             learner.learn(make_task("farm"), epochs=1, batch_size=5)
         tolerance = 1e-3 if precision == "fp32" else 0.05
-        assert sharded.nll(PROMPTS, ANSWERS) == pytest.approx(whole.nll(PROMPTS, ANSWERS), abs=tolerance)
+        assert sharded.nll(PROMPTS, ANSWERS) == pytest.approx(
+            whole.nll(PROMPTS, ANSWERS), abs=tolerance
+        )
         assert sharded.generate(PROMPTS) == whole.generate(PROMPTS)
     finally:
         dist.destroy_process_group()
@@ -79,6 +98,8 @@ def test_sharded_blocks_give_the_same_results_over_nccl(model, precision):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_fast_paths_change_nothing(model, flag, precision):
     options = {"device": "cuda", "precision": precision, "dropout": 0}
-    (plain, expected), (fast, found) = (losses(model, **options, **{flag: on}) for on in (False, True))
+    (plain, expected), (fast, found) = (
+        losses(model, **options, **{flag: on}) for on in (False, True)
+    )
     assert found == pytest.approx(expected, rel=1e-3 if precision == "fp32" else 0.05)
     assert precision == "bf16" or fast.generate(PROMPTS) == plain.generate(PROMPTS)

@@ -20,12 +20,17 @@ pytestmark = pytest.mark.filterwarnings("error", "ignore:.*held out")
 
 def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(content if isinstance(content, str) else "\n".join(map(json.dumps, content)), encoding="utf-8")
+    path.write_text(
+        content if isinstance(content, str) else "\n".join(map(json.dumps, content)),
+        encoding="utf-8",
+    )
     return path
 
 
 def pairs(path, **options):
-    return [(each.prompt, *each.answers) for each in load_task(path, need_train=False, **options).test]
+    return [
+        (each.prompt, *each.answers) for each in load_task(path, need_train=False, **options).test
+    ]
 
 
 def pasted(message, start):
@@ -36,17 +41,42 @@ def pasted(message, start):
 @pytest.mark.parametrize(
     ("name", "content", "unused", "prompt"),
     [
-        ("a.tsv", "idx\tquestion\tsentence\tlabel\n0\tWho?\tAnn.\tyes", "'question'", "Question: Who?\nSentence: Ann."),
-        ("a.jsonl", [{"question": "Q", "options": ["x", "y"], "answer": 1}], "'options'", "Options: x\ny\nQuestion: Q"),
+        (
+            "a.tsv",
+            "idx\tquestion\tsentence\tlabel\n0\tWho?\tAnn.\tyes",
+            "'question'",
+            "Question: Who?\nSentence: Ann.",
+        ),
+        (
+            "a.jsonl",
+            [{"question": "Q", "options": ["x", "y"], "answer": 1}],
+            "'options'",
+            "Options: x\ny\nQuestion: Q",
+        ),
         ("a.csv", "text,#2 It's,label\na,b,c", '"#2 it\'s"', "#2 it's: b\nText: a"),
-        ("a.jsonl", [{"prompt": "p", "completion": "c", "label": False}], "'label'", "Label: false\nPrompt: p"),
-        ("a.jsonl", [{"text": "t", "label": "l", "meta": {"a": 1}}], "'meta'", 'Meta: {"a": 1}\nText: t'),
+        (
+            "a.jsonl",
+            [{"prompt": "p", "completion": "c", "label": False}],
+            "'label'",
+            "Label: false\nPrompt: p",
+        ),
+        (
+            "a.jsonl",
+            [{"text": "t", "label": "l", "meta": {"a": 1}}],
+            "'meta'",
+            'Meta: {"a": 1}\nText: t',
+        ),
     ],
 )
-def test_an_unused_field_is_named_with_a_template_that_works(tmp_path, name, content, unused, prompt):
+def test_an_unused_field_is_named_with_a_template_that_works(
+    tmp_path, name, content, unused, prompt
+):
     with pytest.warns(MiniclWarning, match=f"without {unused}\\.") as caught:
         pairs(write(tmp_path / name, content))
-    assert pairs(tmp_path / name, **pasted(str(caught[0].message), "--template"))[0][0] == prompt + "\nAnswer:"
+    assert (
+        pairs(tmp_path / name, **pasted(str(caught[0].message), "--template"))[0][0]
+        == prompt + "\nAnswer:"
+    )
 
 
 def test_a_rated_conversation_names_its_label(tmp_path):
@@ -55,7 +85,11 @@ def test_a_rated_conversation_names_its_label(tmp_path):
         pairs(write(tmp_path / "a.jsonl", [{"messages": messages, "label": False}]))
 
 
-QUESTION = {"id": "1", "question": "Q", "answers": [{"text": "x", "answer_start": 0}, {"text": "y", "answer_start": 1}]}
+QUESTION = {
+    "id": "1",
+    "question": "Q",
+    "answers": [{"text": "x", "answer_start": 0}, {"text": "y", "answer_start": 1}],
+}
 
 
 @pytest.mark.parametrize(
@@ -67,15 +101,30 @@ QUESTION = {"id": "1", "question": "Q", "answers": [{"text": "x", "answer_start"
             {},
             [("I\n\nC", "R"), ("I", "R")],
         ),
-        ("a.json", [{"data": [{"paragraphs": [{"context": "C", "qas": [QUESTION]}]}]}], {}, [("C\n\nQ", "x", "y")]),
+        (
+            "a.json",
+            [{"data": [{"paragraphs": [{"context": "C", "qas": [QUESTION]}]}]}],
+            {},
+            [("C\n\nQ", "x", "y")],
+        ),
         (
             "a.jsonl",
             [QUESTION | {"context": "C", "answers": {"text": ["x"], "answer_start": [0]}}],
             {},
             [("C\n\nQ", "x")],
         ),
-        ("a.jsonl", [{"t": {"en": "a", "fr": "b"}}], {"input_field": "t.en", "output_field": "T.fr"}, [("a", "b")]),
-        ("a.jsonl", [{"input": "a", "output": {"Name": "é", "n": 1.50}}], {}, [("a", '{"Name": "é", "n": 1.5}')]),
+        (
+            "a.jsonl",
+            [{"t": {"en": "a", "fr": "b"}}],
+            {"input_field": "t.en", "output_field": "T.fr"},
+            [("a", "b")],
+        ),
+        (
+            "a.jsonl",
+            [{"input": "a", "output": {"Name": "é", "n": 1.50}}],
+            {},
+            [("a", '{"Name": "é", "n": 1.5}')],
+        ),
         (
             "a.tsv",
             'ok\t"Hi", you, there\nno\tbye',
@@ -97,8 +146,18 @@ def test_layouts(tmp_path, name, content, options, expected):
 @pytest.mark.parametrize(
     ("name", "content", "message", "start"),
     [
-        ("a.tsv", 'Fine, "ok", yes\tgood\nsaid,"no" twice\tbad', "needs a header row", "--no-header"),
-        ("a.jsonl", [{"input": "a", "output": "", "answer": "B"}], "empty in every row", "--output-field"),
+        (
+            "a.tsv",
+            'Fine, "ok", yes\tgood\nsaid,"no" twice\tbad',
+            "needs a header row",
+            "--no-header",
+        ),
+        (
+            "a.jsonl",
+            [{"input": "a", "output": "", "answer": "B"}],
+            "empty in every row",
+            "--output-field",
+        ),
         ("a.csv", "text,label\na,b\n,c\nd,", "line 3.*2 of 3 rows", "--skip-incomplete"),
         ("a.jsonl", [{"id": 1, "text": "Q: a A: b"}], "one field is not enough", None),
         ("a.tsv", 'text\tlabel\tnote\n"a\tb\t\nc\td\tx\ne"\tf\t', "line 2: a quote", None),
@@ -109,7 +168,9 @@ def test_a_refusal_names_its_cause_and_a_mend_that_works(tmp_path, name, content
         pairs(write(tmp_path / name, content))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        assert not start or pairs(tmp_path / name, **pasted(str(caught.value).removesuffix("."), start))
+        assert not start or pairs(
+            tmp_path / name, **pasted(str(caught.value).removesuffix("."), start)
+        )
 
 
 def test_another_encoding_is_named(tmp_path):
@@ -125,7 +186,11 @@ TRAIN = "text,label\n" + "\n".join(f"t{number},{number % 2}" for number in range
 @pytest.mark.parametrize("has_dev", [False, True])
 @pytest.mark.parametrize(
     ("test", "message"),
-    [("text,label\na,-1\nb,-1", "no test label"), ("id,text\n1,a", "--predict"), ("text,label\na,", "--predict")],
+    [
+        ("text,label\na,-1\nb,-1", "no test label"),
+        ("id,text\n1,a", "--predict"),
+        ("text,label\na,", "--predict"),
+    ],
 )
 def test_a_test_file_without_true_answers_is_not_scored(tmp_path, test, message, has_dev):
     write(tmp_path / "train.csv", TRAIN), write(tmp_path / "test.csv", test)
@@ -147,23 +212,33 @@ def test_every_file_in_a_tasks_folder_is_used_or_named(tmp_path):
 
 def test_a_list_of_answers_gets_a_note(tmp_path):
     with pytest.warns(MiniclWarning, match="1 of 2 answers are lists"):
-        pairs(write(tmp_path / "a.jsonl", [{"text": "a", "label": ["x", "y"]}, {"text": "b", "label": ["x"]}]))
+        pairs(
+            write(
+                tmp_path / "a.jsonl",
+                [{"text": "a", "label": ["x", "y"]}, {"text": "b", "label": ["x"]}],
+            )
+        )
 
 
 def test_odd_paths(tmp_path):
     path = write(tmp_path / unicodedata.normalize("NFD", "café, May.csv"), TRAIN)
-    assert find_task("café, May", tmp_path) == find_task(str(tmp_path / "café, May.csv"), None) == path
+    assert (
+        find_task("café, May", tmp_path) == find_task(str(tmp_path / "café, May.csv"), None) == path
+    )
     assert parse(["train", "--tasks", f"{path},b"])["tasks"] == [str(path), "b"]
 
 
 def score(prediction, reference, others=(), **options):
-    task = Task("a", [("p", each) for each in (reference, *others)] * 2, [("p", reference)], **options)
+    task = Task(
+        "a", [("p", each) for each in (reference, *others)] * 2, [("p", reference)], **options
+    )
     return task.score(task.test[0], prediction)
 
 
 @pytest.mark.parametrize("metric", ["exact_match", "rouge_l", "number"])
 @pytest.mark.parametrize(
-    ("one", "other"), [("5", "-5"), ("15", "1.5"), ("5", ".5"), ("C", "C++"), ("A+", "A-"), ("+", "-")]
+    ("one", "other"),
+    [("5", "-5"), ("15", "1.5"), ("5", ".5"), ("C", "C++"), ("A+", "A-"), ("+", "-")],
 )
 def test_different_labels_and_numbers_are_never_equal(metric, one, other):
     assert score(one, other, metric=metric) == score(other, one, metric=metric) == 0
@@ -173,7 +248,10 @@ def test_different_labels_and_numbers_are_never_equal(metric, one, other):
 def test_what_counts_as_equal():
     assert score("us", "US", ["us"]) == 0 and score("us", "US", ["UK"]) == 100
     assert score("5", "-5", layout="long_sequence") == 100  # as the benchmark has it
-    assert score("It is $1,200.0", "1200", metric="number") == 100 and score("12 or 13", "12", metric="number") == 0
+    assert (
+        score("It is $1,200.0", "1200", metric="number") == 100
+        and score("12 or 13", "12", metric="number") == 0
+    )
     assert score("it is 5 now", "it is -5 now", metric="rouge_l") == 75
 
 
@@ -185,7 +263,8 @@ def test_any_number_of_repeated_labels_gets_exact_match():
 
 def test_only_the_final_answer_is_scored(tmp_path, t5):
     path = write(
-        tmp_path / "a.jsonl", [{"question": f"q{n}", "answer": "the cat sat " * 9 + f"#### {n}"} for n in range(9)]
+        tmp_path / "a.jsonl",
+        [{"question": f"q{n}", "answer": "the cat sat " * 9 + f"#### {n}"} for n in range(9)],
     )
     with pytest.warns(MiniclWarning, match="--answer-after") as caught:
         load_task(path, need_train=False).warn_about_scores()
@@ -195,7 +274,9 @@ def test_only_the_final_answer_is_scored(tmp_path, t5):
     with pytest.warns(MiniclWarning) as caught:
         Learner(t5, max_target_length=5).encoder().encode(task.test, "Task")
     fits = int(str(caught[-1].message).split("--max-target-length ")[1].split()[0])
-    lengths = [len(x.answer) for x in Learner(t5, max_target_length=999).encoder().encode(task.test, None)]
+    lengths = [
+        len(x.answer) for x in Learner(t5, max_target_length=999).encoder().encode(task.test, None)
+    ]
     assert fits == max(lengths)
 
 
@@ -204,14 +285,29 @@ def test_what_a_model_reads_badly_gets_a_warning(t5, llama):
         Learner(t5).prepare(Task("a", [("the cat", "a\ndog")]))
     with pytest.warns(MiniclWarning, match="end in a space"):
         Learner(llama).prepare(Task("a", [("the cat: ", "a\ndog")]))
-    Learner(t5, special_tokens=True).encoder().encode(Task("a", [("the <extra_id_0>", "a")]).train, "Task")
+    Learner(t5, special_tokens=True).encoder().encode(
+        Task("a", [("the <extra_id_0>", "a")]).train, "Task"
+    )
 
 
 @pytest.mark.filterwarnings("default")
 def test_the_dry_run_and_the_run_show_the_commonest_answer(t5, tmp_path, capsys):
-    write(tmp_path / "a/train.csv", "text,colour,label\nthe cat,x,a\na dog,x,a\nthe mat,x,the\nfox,x,the\nlazy,x,a")
+    write(
+        tmp_path / "a/train.csv",
+        "text,colour,label\nthe cat,x,a\na dog,x,a\nthe mat,x,the\nfox,x,the\nlazy,x,a",
+    )
     write(tmp_path / "a/test.csv", "text,label\ncat,a\ndog,a\nmat,a\nsat,the")
-    flags = ["train", "--model", t5, "--tasks", tmp_path / "a", "--out", tmp_path / "run", "--epochs", 1]
+    flags = [
+        "train",
+        "--model",
+        t5,
+        "--tasks",
+        tmp_path / "a",
+        "--out",
+        tmp_path / "run",
+        "--epochs",
+        1,
+    ]
     out = run_cli(capsys, *flags, "--dry-run", "--max-source-length", 2)[0]
     for part in (
         "5 train",
@@ -221,12 +317,18 @@ def test_the_dry_run_and_the_run_show_the_commonest_answer(t5, tmp_path, capsys)
         "were cut",
     ):
         assert part in out
-    assert "no better than always answering 'a' (75.0)" in run_cli(capsys, *flags, "--max-target-length", 4)[1]
+    assert (
+        "no better than always answering 'a' (75.0)"
+        in run_cli(capsys, *flags, "--max-target-length", 4)[1]
+    )
     assert "commonest answer" in (tmp_path / "run/report.html").read_text()
 
 
 def test_any_table_that_csv_or_json_writes_is_read_back(tmp_path):
-    rng, alphabet = random.Random(0), ['"', ",", ";", "\n", "é", "{", "}", "\\", "a", " ", "'", "=", "|"]
+    rng, alphabet = (
+        random.Random(0),
+        ['"', ",", ";", "\n", "é", "{", "}", "\\", "a", " ", "'", "=", "|"],
+    )
 
     def text():
         return rng.choice('xy"') + "".join(rng.choices(alphabet, k=rng.randrange(8))) + "z"
@@ -234,20 +336,27 @@ def test_any_table_that_csv_or_json_writes_is_read_back(tmp_path):
     for _ in range(150):
         rows = [(text(), text()) for _ in range(rng.randint(1, 5))]
         with open(tmp_path / "a.csv", "w", newline="", encoding="utf-8") as file:
-            style = {"delimiter": rng.choice(",;"), "quoting": rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])}
+            style = {
+                "delimiter": rng.choice(",;"),
+                "quoting": rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
+            }
             csv.writer(file, **style).writerows([("a b", "#c"), *rows])
         write(tmp_path / "a.jsonl", [{"a b": a, "#c": b} for a, b in rows])
         for path in tmp_path.glob("a.*"):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                assert pairs(path, template="<{a b}>", output_field="#c") == [(f"<{a}>", b) for a, b in rows]
+                assert pairs(path, template="<{a b}>", output_field="#c") == [
+                    (f"<{a}>", b) for a, b in rows
+                ]
 
 
 def test_any_json_gives_examples_or_a_message(tmp_path):
     warnings.simplefilter("ignore")
     rng = random.Random(0)
     names = "messages role content prompt completion history system input output answers text answer_start question "
-    names = (names + "context data paragraphs qas conversations from value weight instruction chosen").split()
+    names = (
+        names + "context data paragraphs qas conversations from value weight instruction chosen"
+    ).split()
 
     def value(depth):
         kind = rng.randrange(6 if depth else 2)
@@ -256,17 +365,27 @@ def test_any_json_gives_examples_or_a_message(tmp_path):
         items = [value(depth - 1) for _ in range(rng.randrange(4))]
         if kind == 2:
             return [
-                {"role": rng.choice(["user", "assistant", "system"]), "content": rng.choice([x, "t", "t"])}
+                {
+                    "role": rng.choice(["user", "assistant", "system"]),
+                    "content": rng.choice([x, "t", "t"]),
+                }
                 for x in items
             ]
         return items if kind == 3 else dict(zip(rng.sample(names, len(items)), items))
 
     read = 0
     for _ in range(2500):
-        keys = rng.choice([["input", "output"], ["prompt", "completion"], ["messages"], []]) + rng.sample(names, 2)
+        keys = rng.choice(
+            [["input", "output"], ["prompt", "completion"], ["messages"], []]
+        ) + rng.sample(names, 2)
         try:
             read += bool(
-                pairs(write(tmp_path / "a.jsonl", [{key: value(3) for key in keys} for _ in range(rng.randint(1, 2))]))
+                pairs(
+                    write(
+                        tmp_path / "a.jsonl",
+                        [{key: value(3) for key in keys} for _ in range(rng.randint(1, 2))],
+                    )
+                )
             )
         except MiniclError:
             continue

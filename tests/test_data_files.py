@@ -16,9 +16,16 @@ from minicl.data.records import MOST_DEPTH
 from minicl.data.tables import MOST_ROWS_ABOVE_HEADER
 from minicl.messages import MiniclError, MiniclWarning
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*(the prompt is made of|no test label|are lists)")
+pytestmark = pytest.mark.filterwarnings(
+    "error", "ignore:.*(the prompt is made of|no test label|are lists)"
+)
 
-PAIRS = [("The café, really", "good"), ('She said "no"; twice', "bad"), ("One\n\ntwo ’n €3", "NA"), ("007", "1.50")]
+PAIRS = [
+    ("The café, really", "good"),
+    ('She said "no"; twice', "bad"),
+    ("One\n\ntwo ’n €3", "NA"),
+    ("007", "1.50"),
+]
 OBJECTS = [{"text": text, "label": label} for text, label in PAIRS]
 
 
@@ -95,9 +102,18 @@ SHAPES = {
     "title above tabs": ("a.tsv", "Reviews\t\n\n" + TSV),
     "most title rows": ("a.csv", "title\n" * MOST_ROWS_ABOVE_HEADER + CSV),
     "empty rows": ("a.csv", CSV.replace("good\n", 'good\n\n,\n , ,\n"",""\n')),
-    "spaces around cells": ("a.csv", CSV.replace(",good", " , good ").replace("text,label", " Text , LABEL ")),
-    "index and empty columns": ("a.csv", table(rows=[("", "text", "label", ""), *((1, *p, "") for p in PAIRS)])),
-    "delimiter after each row": ("a.csv", table(rows=[("text", "label"), *((*p, "") for p in PAIRS)])),
+    "spaces around cells": (
+        "a.csv",
+        CSV.replace(",good", " , good ").replace("text,label", " Text , LABEL "),
+    ),
+    "index and empty columns": (
+        "a.csv",
+        table(rows=[("", "text", "label", ""), *((1, *p, "") for p in PAIRS)]),
+    ),
+    "delimiter after each row": (
+        "a.csv",
+        table(rows=[("text", "label"), *((*p, "") for p in PAIRS)]),
+    ),
     "columns swapped": ("a.csv", table(rows=[("label", "text"), *(p[::-1] for p in PAIRS)])),
     "lines named json": ("a.json", JSONL),
     "list named jsonl": ("a.jsonl", JSON),
@@ -115,7 +131,21 @@ def test_every_shape(read, shape):
 
 
 def test_cells_stay_text(read):
-    cells = ["007", "NA", "null", "NaN", "1e5", "1.0", "TRUE", "2024-01-02", "=1+1", "да", "好", "a\u2028b", "a\xa0b"]
+    cells = [
+        "007",
+        "NA",
+        "null",
+        "NaN",
+        "1e5",
+        "1.0",
+        "TRUE",
+        "2024-01-02",
+        "=1+1",
+        "да",
+        "好",
+        "a\u2028b",
+        "a\xa0b",
+    ]
     pairs = [(cell, cell) for cell in cells]
     assert read("a.csv", table(rows=[("text", "label"), *pairs])) == pairs
 
@@ -179,13 +209,20 @@ ONE = '{"text": "a", "label": "b"}\n'
         ("a.json", JSON.replace('"NA"', "null"), 10, "'label' is missing"),
         ("a.jsonl", ONE + '{"text": "a", "label": NaN}', 2, "'label' is missing"),
         ("a.jsonl", ONE + '{"text": "a", "label": []}', 2, "'label' is missing"),
-        ("a.jsonl", '{"text": "}{\\"", "label": "b", "x": {"y": {}}}\n{"text": "a"}', 2, "'label' is missing"),
+        (
+            "a.jsonl",
+            '{"text": "}{\\"", "label": "b", "x": {"y": {}}}\n{"text": "a"}',
+            2,
+            "'label' is missing",
+        ),
         ("a.jsonl", ONE + '{"text": " ", "label": "b"}', 2, "'text' is empty"),
         ("a.jsonl", ONE + '{"text": null, "label": "b"}', 2, "1 of 2 rows lack"),
         ("a.jsonl", ONE + '{"text": "\\ud83d", "label": "b"}', 2, "half of a character"),
         ("a.json", json.dumps({"train": OBJECTS, "test": OBJECTS}), 1, "several lists"),
     ],
-    ids=lambda value: value if isinstance(value, str) and len(value) < 30 and value.isprintable() else "",
+    ids=lambda value: (
+        value if isinstance(value, str) and len(value) < 30 and value.isprintable() else ""
+    ),
 )
 def test_faults_name_file_line_and_cause(read, tmp_path, name, content, line, cause):
     with pytest.raises(MiniclError) as caught:
@@ -201,7 +238,11 @@ def test_faults_name_file_line_and_cause(read, tmp_path, name, content, line, ca
         ("a.csv", "text,label\n", "has no examples"),
         ("a.json", "[]", "has no examples"),
         ("a.csv", "a,b\nc,d\n", "needs a header row"),
-        ("a.csv", "title\n" * (MOST_ROWS_ABOVE_HEADER + 1) + CSV, "needs a header row|under a header of"),
+        (
+            "a.csv",
+            "title\n" * (MOST_ROWS_ABOVE_HEADER + 1) + CSV,
+            "needs a header row|under a header of",
+        ),
         ("a.xlsx", "anything", "Save its table as CSV"),
         ("a.csv", b"PK\x03\x04", "Save its table as CSV"),
         ("a.json", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -259,38 +300,84 @@ def test_long_runs_of_one_sign_take_no_quadratic_time(read, name):
     assert time.process_time() - start < 5
 
 
-SIGNS = [*"\"'{}[],;:|\t\n\r\\ \0é好\ufeff", '""', "\\ud800", "null", "true", "1e999", "sep=", "```", "{input}"]
-NAMES = ["text", "label", "input", "output", "instruction", "sentence", "messages", "role", "content", "Definition"]
+SIGNS = [
+    *"\"'{}[],;:|\t\n\r\\ \0é好\ufeff",
+    '""',
+    "\\ud800",
+    "null",
+    "true",
+    "1e999",
+    "sep=",
+    "```",
+    "{input}",
+]
+NAMES = [
+    "text",
+    "label",
+    "input",
+    "output",
+    "instruction",
+    "sentence",
+    "messages",
+    "role",
+    "content",
+    "Definition",
+]
 NAMES += ["Instances", "data"]
 SEEDS = [
     *CLEAN.values(),
-    json.dumps({"Definition": ["d"], "Instances": [{"input": "a", "output": ["b"]}, {"input": "c", "output": "d"}]}),
-    json.dumps({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}),
+    json.dumps(
+        {
+            "Definition": ["d"],
+            "Instances": [{"input": "a", "output": ["b"]}, {"input": "c", "output": "d"}],
+        }
+    ),
+    json.dumps(
+        {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
+    ),
     "instruction,input,output\na,,b\nc,d,e\n",
     "sentence,label\na,b\nc,d\n",
 ]
-OPTIONS = [{}] * 4 + [{"template": "{text} {input}"}, {"input_field": "label"}, {"output_field": "text"}]
-OPTIONS += [{"instruction": "{x}"}, {"no_instruction": True}, {"one_reference": True, "max_test": 1}]
+OPTIONS = [{}] * 4 + [
+    {"template": "{text} {input}"},
+    {"input_field": "label"},
+    {"output_field": "text"},
+]
+OPTIONS += [
+    {"instruction": "{x}"},
+    {"no_instruction": True},
+    {"one_reference": True, "max_test": 1},
+]
 
 
 def any_value(stream, depth=0):
     kind = stream.randrange(4 if depth < 3 else 2) if depth else 3
     if kind < 2:
-        return stream.choice(["a", "b", "", " ", "user", "assistant", None, True, False, 0, 1.5, [], {}])
+        return stream.choice(
+            ["a", "b", "", " ", "user", "assistant", None, True, False, 0, 1.5, [], {}]
+        )
     if kind == 2:
         return [any_value(stream, depth + 1) for _ in range(stream.randrange(4))]
-    names = stream.choice([NAMES[:2], NAMES[2:5], NAMES[7:9], NAMES[9:11], ["messages"], stream.sample(NAMES, 3)])
+    names = stream.choice(
+        [NAMES[:2], NAMES[2:5], NAMES[7:9], NAMES[9:11], ["messages"], stream.sample(NAMES, 3)]
+    )
     return {name: any_value(stream, depth + 1) for name in names}
 
 
 def any_file(stream):
     if stream.random() < 0.3:
-        return "\n".join(json.dumps(any_value(stream)) for _ in range(stream.randint(1, 2))).encode()
+        return "\n".join(
+            json.dumps(any_value(stream)) for _ in range(stream.randint(1, 2))
+        ).encode()
     text = stream.choice(SEEDS)
     for _ in range(stream.randrange(4)):
         at = stream.randrange(len(text) + 1)
-        text = text[:at] + stream.choice(SIGNS + NAMES) + text[at + stream.choice([0, 0, 1, 5, 500]) :]
-    content = bytearray(text.encode(stream.choice(["utf-8"] * 5 + ["utf-16", "utf-16-be", "cp1252"]), "replace"))
+        text = (
+            text[:at] + stream.choice(SIGNS + NAMES) + text[at + stream.choice([0, 0, 1, 5, 500]) :]
+        )
+    content = bytearray(
+        text.encode(stream.choice(["utf-8"] * 5 + ["utf-16", "utf-16-be", "cp1252"]), "replace")
+    )
     if stream.random() < 0.2:
         content[stream.randrange(len(content))] = stream.randrange(256)
     return bytes(content)
@@ -305,14 +392,19 @@ def test_any_input_ends_in_a_task_or_a_message(tmp_path, count):
         path = tmp_path / stream.choice(["train.csv", "train.tsv", "train.json"])
         path.write_bytes(any_file(stream))
         try:
-            task = load_task(path, DataOptions(**stream.choice(OPTIONS)), need_train=stream.random() < 0.3)
+            task = load_task(
+                path, DataOptions(**stream.choice(OPTIONS)), need_train=stream.random() < 0.3
+            )
         except MiniclError as error:
             assert path.name in str(error)
         else:
             loaded += 1
             assert task.test
             for example in task.train + task.test:
-                assert example.answers and "".join([example.prompt, *example.answers]).encode() is not None
+                assert (
+                    example.answers
+                    and "".join([example.prompt, *example.answers]).encode() is not None
+                )
         path.unlink()
     assert 0.1 < loaded / count < 0.9
 

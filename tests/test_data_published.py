@@ -56,7 +56,10 @@ def tiny(server, monkeypatch):
         content = {"Definition": ["Do."], "Instances": [{"input": split, "output": "a"}]}
         server.files[f"{CB}/{split}.json"] = json.dumps(content).encode()
     server.files[f"{CB}/labels.json"] = b'["a"]'
-    hashes = [hashlib.sha1(b"blob %d\0%b" % (len(body), body)).hexdigest() for body in server.files.values()]
+    hashes = [
+        hashlib.sha1(b"blob %d\0%b" % (len(body), body)).hexdigest()
+        for body in server.files.values()
+    ]
     monkeypatch.setattr(fetch, "HASHES", {"Long_Sequence": " ".join(["cb", *hashes])})
     return server
 
@@ -80,7 +83,9 @@ def test_only_damaged_files_are_fetched_again(tiny):
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
-@pytest.mark.parametrize(("body", "cause"), [(b"<html>Sign in", "is not the published file"), (None, "HTTP 404")])
+@pytest.mark.parametrize(
+    ("body", "cause"), [(b"<html>Sign in", "is not the published file"), (None, "HTTP 404")]
+)
 def test_a_bad_download_is_not_kept(tiny, tmp_path, body, cause):
     tiny.files[f"{CB}/test.json"] = body
     with pytest.raises(MiniclError, match=f"test.json.*{cause}.*--data, or set MINICL_DATA_URL"):
@@ -108,7 +113,9 @@ def test_the_usual_cache(tmp_path, monkeypatch):
 
 def test_every_task_of_every_order_has_hashes():
     for order, benchmark in (("superni1", "SuperNI"), ("long3", "Long_Sequence")):
-        names = [line.split()[0].partition("_")[0] for line in HASHES[benchmark].strip().splitlines()]
+        names = [
+            line.split()[0].partition("_")[0] for line in HASHES[benchmark].strip().splitlines()
+        ]
         assert sorted(names) == sorted(ORDERS[order])
 
 
@@ -118,10 +125,14 @@ def test_hashes_are_the_published_ones(test_data):
     for benchmark, lines in HASHES.items():
         source, folder = ("olora", "") if benchmark == "olora" else ("gainlora", f"{benchmark}/")
         for task, train, test, *labels in map(str.split, lines.strip().splitlines()):
-            for name, digest in zip(("train", "dev", "test", "labels"), (train, test, test, *labels)):
+            for name, digest in zip(
+                ("train", "dev", "test", "labels"), (train, test, test, *labels)
+            ):
                 ours[source][f"CL_Benchmark/{folder}{task}/{name}.json"] = digest
     for source, hashes in ours.items():
-        assert hashes == dict(map(str.split, (test_data / f"data/{source}_files.tsv").read_text().splitlines()[1:]))
+        assert hashes == dict(
+            map(str.split, (test_data / f"data/{source}_files.tsv").read_text().splitlines()[1:])
+        )
 
 
 @pytest.mark.data
@@ -129,7 +140,10 @@ def test_the_real_superni_files_pass_their_hashes(server, test_data):
     for path in (test_data / "data/CL_Benchmark/SuperNI").glob("*/*.json"):
         server.files[f"/{path.relative_to(test_data / 'data').as_posix()}"] = path.read_bytes()
     folder = fetch_order("superni1")
-    assert len({find_task(name, folder) for name in ORDERS["superni1"]}) == 15 and len(server.seen) == 30
+    assert (
+        len({find_task(name, folder) for name in ORDERS["superni1"]}) == 15
+        and len(server.seen) == 30
+    )
 
 
 @pytest.mark.data
@@ -147,7 +161,10 @@ def test_every_real_task_loads_with_the_benchmark_prompt(test_data, folder, coun
     assert len(paths) == count
     for path in paths:
         task = load_task(path)
-        assert (task.layout, task.metric) == (layout, "rouge_l" if layout == "superni" else "exact_match")
+        assert (task.layout, task.metric) == (
+            layout,
+            "rouge_l" if layout == "superni" else "exact_match",
+        )
         assert task.dev_copies_test == (path / "dev.json").exists()
         for split in ("train", "test"):
             assert [(example.prompt, example.answers) for example in getattr(task, split)] == list(
@@ -159,7 +176,10 @@ def by_the_book(file, layout):
     content = json.loads(file.read_bytes())
     if layout == "olora":
         options = ", ".join(json.loads(file.with_name("labels.json").read_bytes()))
-        yield from ((f"Options: {options}\n{item['sentence']}\nOutput: ", (item["label"],)) for item in content)
+        yield from (
+            (f"Options: {options}\n{item['sentence']}\nOutput: ", (item["label"],))
+            for item in content
+        )
         return
     definition = content["Definition"]
     definition = (definition if isinstance(definition, str) else "".join(definition[:1])).strip()
@@ -173,7 +193,9 @@ def by_the_book(file, layout):
 
 @pytest.mark.data
 def test_the_orders_find_their_tasks(test_data, tmp_path):
-    for task, *_ in map(str.split, HASHES["olora"].strip().splitlines()):  # its 15 tasks' folders, as published
+    for task, *_ in map(
+        str.split, HASHES["olora"].strip().splitlines()
+    ):  # its 15 tasks' folders, as published
         (tmp_path / task).mkdir(parents=True)
         (tmp_path / task / "train.json").write_text("[]")
     data = test_data / "data"
@@ -187,4 +209,6 @@ def test_the_orders_find_their_tasks(test_data, tmp_path):
     assert " ".join(places).split() == list(ORDERS)
     for orders, (folder, count) in places.items():
         for order in orders.split():
-            assert len({find_task(name, folder) for name in ORDERS[order] if name != "yahoo"}) == count
+            assert (
+                len({find_task(name, folder) for name in ORDERS[order] if name != "yahoo"}) == count
+            )

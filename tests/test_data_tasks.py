@@ -18,7 +18,9 @@ from minicl.data.loading import (
 )
 from minicl.messages import MiniclError, MiniclWarning
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*(the prompt is made of|no test label|are lists)")
+pytestmark = pytest.mark.filterwarnings(
+    "error", "ignore:.*(the prompt is made of|no test label|are lists)"
+)
 
 
 def write(path, content):
@@ -28,7 +30,9 @@ def write(path, content):
 
 
 def numbered(count, prefix="p", labels=2):
-    return [{"input": f"{prefix}{number}", "output": f"a{number % labels}"} for number in range(count)]
+    return [
+        {"input": f"{prefix}{number}", "output": f"a{number % labels}"} for number in range(count)
+    ]
 
 
 def prompts(examples):
@@ -45,8 +49,12 @@ def read(tmp_path):
 PAIRS = "input/output prompt/completion text/label sentence/label question/answer source/target document/summary"
 
 
-@pytest.mark.parametrize("pair", [*PAIRS.split(), "instruction/output", "prompt/response", "question/answers"])
-@pytest.mark.parametrize("spell", [str, str.upper, lambda name: f" {name.title()} "], ids=["plain", "upper", "spaced"])
+@pytest.mark.parametrize(
+    "pair", [*PAIRS.split(), "instruction/output", "prompt/response", "question/answers"]
+)
+@pytest.mark.parametrize(
+    "spell", [str, str.upper, lambda name: f" {name.title()} "], ids=["plain", "upper", "spaced"]
+)
 def test_usual_names(read, pair, spell):
     source, target = map(spell, pair.split("/"))
     (example,) = read([{"id": 1, target: "b", source: " a {x}\n"}])
@@ -77,11 +85,15 @@ def chat(*roles):
 
 def test_one_turn_of_messages(read):
     examples = read([chat("user", "assistant"), chat("system", "user", "assistant")])
-    assert [(example.prompt, example.answers) for example in examples] == [("u", ("a",)), ("s\n\nu", ("a",))]
+    assert [(example.prompt, example.answers) for example in examples] == [
+        ("u", ("a",)),
+        ("s\n\nu", ("a",)),
+    ]
     assert prompts(read(chat("User", "Assistant"))) == ["U"]
     for bad in (chat("user"), chat("user", "narrator"), {"messages": "hi"}):
         with pytest.raises(
-            MiniclError, match=r"a\.json, line 2: .*(lack an input or an answer|should be a list|the role)"
+            MiniclError,
+            match=r"a\.json, line 2: .*(lack an input or an answer|should be a list|the role)",
         ):
             read(f"{json.dumps(chat('user', 'assistant'))}\n{json.dumps(bad)}")
 
@@ -97,7 +109,10 @@ FIELDS = {"input_field": "review  body", "output_field": "STARS"}
         ({**FIELDS, "instruction": "Rate {it}."}, "Rate {it}.\n\nToo slow"),
         ({**FIELDS, "template": r"Review: {input}\nStars: "}, "Review: Too slow\nStars: "),
         ({"output_field": "stars", "template": "{title}: {Review Body}?"}, "Hm: Too slow?"),
-        ({**FIELDS, "template": '{{x}} {"a": 1} {input}', "instruction": "Go."}, 'Go.\n\n{x} {"a": 1} Too slow'),
+        (
+            {**FIELDS, "template": '{{x}} {"a": 1} {input}', "instruction": "Go."},
+            'Go.\n\n{x} {"a": 1} Too slow',
+        ),
     ],
 )
 def test_flags_name_fields_and_shape_the_prompt(read, options, prompt):
@@ -113,8 +128,16 @@ def test_flags_name_fields_and_shape_the_prompt(read, options, prompt):
         (REVIEWS, {**FIELDS, "input_field": "body"}, "there is no field 'body'"),
         (REVIEWS, {**FIELDS, "template": "{titel} {input}"}, "there is no field 'titel'"),
         (REVIEWS, {**FIELDS, "template": "plain"}, "names no field"),
-        (REVIEWS, {**FIELDS, "template": "{input} {stars}"}, "puts the answer, 'stars', in the prompt"),
-        ("text,label\na,b", {"template": "{text} {label}"}, "puts the answer, 'label', in the prompt"),
+        (
+            REVIEWS,
+            {**FIELDS, "template": "{input} {stars}"},
+            "puts the answer, 'stars', in the prompt",
+        ),
+        (
+            "text,label\na,b",
+            {"template": "{text} {label}"},
+            "puts the answer, 'label', in the prompt",
+        ),
         (REVIEWS, {**FIELDS, "input_field": "stars"}, "two different fields"),
         ("text,label,question,answer\na,b,c,d", {}, "could be text/label or question/answer"),
     ],
@@ -130,8 +153,18 @@ def test_a_field_that_seems_part_of_the_prompt_is_not_dropped_in_silence(read, f
         read([{field: "c", "question": "q", "answer": "a"}])
 
 
-BAD_OPTIONS = [{"max_train": 0}, {"max_test": 1.5}, {"metric": "bleu"}, {"template": " "}, {"seed": "1"}]
-BAD_OPTIONS += [{"instruction": "caf\udce9"}, {"one_reference": 1}, {"instruction": "a", "no_instruction": True}]
+BAD_OPTIONS = [
+    {"max_train": 0},
+    {"max_test": 1.5},
+    {"metric": "bleu"},
+    {"template": " "},
+    {"seed": "1"},
+]
+BAD_OPTIONS += [
+    {"instruction": "caf\udce9"},
+    {"one_reference": 1},
+    {"instruction": "a", "no_instruction": True},
+]
 
 
 @pytest.mark.parametrize("options", BAD_OPTIONS)
@@ -141,10 +174,16 @@ def test_bad_options_name_their_flag(options):
 
 
 def instances(*definition, **more):
-    return {"Definition": definition, "Instances": [{"id": "1", "input": "IN", "output": ["x", "y"]}], **more}
+    return {
+        "Definition": definition,
+        "Instances": [{"id": "1", "input": "IN", "output": ["x", "y"]}],
+        **more,
+    }
 
 
-ORIGINAL = instances(" Do {input}. ", "Unused.", Categories=["c"], **{"Positive Examples": numbered(1)})
+ORIGINAL = instances(
+    " Do {input}. ", "Unused.", Categories=["c"], **{"Positive Examples": numbered(1)}
+)
 SUPERNI = "Now complete the following example -\nInput: IN\nOutput: "
 OLORA = [{"label": "yes", "sentence": "IN"}]
 
@@ -156,13 +195,25 @@ OLORA = [{"label": "yes", "sentence": "IN"}]
         ("mine/t", ORIGINAL, {}, f"Definition: Do {{input}}.\n\n{SUPERNI}", "rouge_l"),
         ("SuperNI/t", ORIGINAL, {"no_instruction": True}, SUPERNI, "rouge_l"),
         ("SuperNI/t", ORIGINAL, {"instruction": "Go."}, f"Definition: Go.\n\n{SUPERNI}", "rouge_l"),
-        ("SuperNI/t", ORIGINAL, {"template": "<{input}>", "metric": "exact_match"}, "<IN>", "exact_match"),
+        (
+            "SuperNI/t",
+            ORIGINAL,
+            {"template": "<{input}>", "metric": "exact_match"},
+            "<IN>",
+            "exact_match",
+        ),
         ("Long_Sequence/t", instances("Do. "), {}, "Do.\nIN\nOutput: ", "exact_match"),
         ("Long_Sequence/t", instances("Do."), FIELDS, "Do.\nIN\nOutput: ", "exact_match"),
         ("Long_Sequence/copa", instances(), {}, "IN\nOutput: ", "exact_match"),
         ("mine/cb", instances("Do."), {}, "Do.\nIN\nOutput: ", "exact_match"),
         ("NLI/CB", OLORA, {}, "Options: yes, no\nIN\nOutput: ", "exact_match"),
-        ("NLI/CB", OLORA, {"instruction": "Go."}, "Go.\nOptions: yes, no\nIN\nOutput: ", "exact_match"),
+        (
+            "NLI/CB",
+            OLORA,
+            {"instruction": "Go."},
+            "Go.\nOptions: yes, no\nIN\nOutput: ",
+            "exact_match",
+        ),
         ("NLI/CB", OLORA, {"no_instruction": True}, "IN\nOutput: ", "exact_match"),
     ],
 )
@@ -179,7 +230,12 @@ def test_benchmark_prompts(tmp_path, folder, content, options, prompt, metric):
 def test_an_original_superni_file_is_a_task(tmp_path):
     with pytest.warns(MiniclWarning, match="held out"):
         task = load_task(write(tmp_path / "task9_x.json", {**ORIGINAL, "Instances": numbered(20)}))
-    assert (task.name, task.layout, len(task.train), len(task.test)) == ("task9_x", "superni", 18, 2)
+    assert (task.name, task.layout, len(task.train), len(task.test)) == (
+        "task9_x",
+        "superni",
+        18,
+        2,
+    )
 
 
 @pytest.mark.parametrize(
@@ -204,11 +260,26 @@ def test_broken_folders(tmp_path, files, cause):
 
 @pytest.mark.parametrize("dev", ["dev", "val", "valid", "Validation"])
 def test_a_folder_of_splits_in_mixed_formats(tmp_path, dev):
-    files = {"TRAIN.json": numbered(3), f"{dev}.tsv": "text\tlabel\nd\tx", "test.txt": "text\tlabel\nt\tx"}
-    for name, content in {**files, "train.xlsx": "", "~$test.csv": "", "._test.csv": "", "README.md": ""}.items():
+    files = {
+        "TRAIN.json": numbered(3),
+        f"{dev}.tsv": "text\tlabel\nd\tx",
+        "test.txt": "text\tlabel\nt\tx",
+    }
+    for name, content in {
+        **files,
+        "train.xlsx": "",
+        "~$test.csv": "",
+        "._test.csv": "",
+        "README.md": "",
+    }.items():
         write(tmp_path / "v1.2" / name, content)
     task = load_task(tmp_path / "v1.2")
-    assert (task.name, len(task.train), prompts(task.dev), prompts(task.test)) == ("v1.2", 3, ["d"], ["t"])
+    assert (task.name, len(task.train), prompts(task.dev), prompts(task.test)) == (
+        "v1.2",
+        3,
+        ["d"],
+        ["t"],
+    )
     assert not task.held_out
     write(tmp_path / "v1.2/TRAIN.json", "broken")
     assert load_task(tmp_path / "v1.2", need_train=False).train == []
@@ -220,20 +291,29 @@ def test_a_tenth_is_held_out_and_the_run_says_so(tmp_path, count, held):
     with pytest.warns(MiniclWarning, match=f"no test file, so {held} of its examples"):
         task = load_task(tmp_path)
     assert task.held_out and len(task.test) == held
-    assert sorted(prompts(task.train + task.test)) == sorted(item["input"] for item in numbered(count))
+    assert sorted(prompts(task.train + task.test)) == sorted(
+        item["input"] for item in numbered(count)
+    )
 
 
 def test_held_out_examples_follow_the_seed_and_keep_repeats_together(tmp_path):
     path = write(tmp_path / "a.json", numbered(50) * 3)
     with pytest.warns(MiniclWarning, match="held out"):
-        first, cut, other = (load_task(path, DataOptions(**flags)) for flags in ({}, {"max_train": 5}, {"seed": 1}))
+        first, cut, other = (
+            load_task(path, DataOptions(**flags)) for flags in ({}, {"max_train": 5}, {"seed": 1})
+        )
     assert first.test == cut.test != other.test
     assert len(first.test) == 15 and not set(first.test) & set(first.train)
 
 
 @pytest.mark.parametrize(
     ("labels", "flag", "metric"),
-    [(20, None, "exact_match"), (50, None, "exact_match"), (60, None, "rouge_l"), (2, "rouge_l", "rouge_l")],
+    [
+        (20, None, "exact_match"),
+        (50, None, "exact_match"),
+        (60, None, "rouge_l"),
+        (2, "rouge_l", "rouge_l"),
+    ],
 )
 def test_the_metric_is_chosen_before_sampling(tmp_path, labels, flag, metric):
     write(tmp_path / "train.json", numbered(100, labels=labels))
@@ -243,9 +323,15 @@ def test_the_metric_is_chosen_before_sampling(tmp_path, labels, flag, metric):
 
 
 def test_samples_are_seeded_and_a_copied_dev_stays_a_copy(tmp_path):
-    for name, records in {"train": numbered(60), "test": numbered(60, "t"), "dev": numbered(60, "t")[::-1]}.items():
+    for name, records in {
+        "train": numbered(60),
+        "test": numbered(60, "t"),
+        "dev": numbered(60, "t")[::-1],
+    }.items():
         write(tmp_path / f"{name}.json", records)
-    first, again, other = (load_task(tmp_path, DataOptions(max_train=5, max_test=5, seed=seed)) for seed in (0, 0, 1))
+    first, again, other = (
+        load_task(tmp_path, DataOptions(max_train=5, max_test=5, seed=seed)) for seed in (0, 0, 1)
+    )
     assert first.train == again.train != other.train and first.test == again.test != other.test
     assert first.dev_copies_test
 
@@ -277,7 +363,14 @@ def data(tmp_path):
 
 
 def test_listing(data):
-    assert list(map(task_name, list_tasks(data))) == ["BoolQA", "My_Reviews", "SST-2", "book", "task15_b", "task1_a"]
+    assert list(map(task_name, list_tasks(data))) == [
+        "BoolQA",
+        "My_Reviews",
+        "SST-2",
+        "book",
+        "task15_b",
+        "task1_a",
+    ]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="links need privileges")
@@ -322,12 +415,20 @@ def test_finding_by_path(data, monkeypatch):
 
 
 def test_names_that_find_nothing_or_too_much(data):
-    for name, folder, hint in [("sst3", data, "Did you mean SST-2"), ("zz", data, "It has"), ("zz", None, "--data")]:
+    for name, folder, hint in [
+        ("sst3", data, "Did you mean SST-2"),
+        ("zz", data, "It has"),
+        ("zz", None, "--data"),
+    ]:
         with pytest.raises(TaskNotFound, match=hint):
             find_task(name, folder)
     for name in ("news_train.csv", "news_test.csv", "sub/book.csv"):
         write(data / name, "")
-    for name, cause in [("book", "could be any of"), ("news", "folder of their own"), ("", "stray comma")]:
+    for name, cause in [
+        ("book", "could be any of"),
+        ("news", "folder of their own"),
+        ("", "stray comma"),
+    ]:
         with pytest.raises(MiniclError, match=cause) as caught:
             find_task(name, data)
         assert not isinstance(caught.value, TaskNotFound)

@@ -65,7 +65,11 @@ def test_verify_runs_before_the_file_appears(hub, tmp_path):
 def test_lasting_faults_are_not_retried(hub, tmp_path):
     (tmp_path / "file").write_text("in the way")
     hub.redirects = {"/loop": "/loop", "/local": (tmp_path / "file").as_uri()}
-    for path, message in [("/loop", "redirects"), ("/local", "not a valid http"), ("/files/main/absent", "HTTP 404")]:
+    for path, message in [
+        ("/loop", "redirects"),
+        ("/local", "not a valid http"),
+        ("/files/main/absent", "HTTP 404"),
+    ]:
         with pytest.raises(MiniclError, match=message):
             download(hub.url + path, tmp_path / "new")
     with pytest.raises(MiniclError, match="Cannot write"):

@@ -10,13 +10,19 @@ from minicl.data.task import Example
 from minicl.generation.search import draw
 from minicl.settings import Decoding
 
-PROMPTS = [prompt for name in ("pets", "farm") for prompt, _ in make_pairs(name, 3)] + ["", "the dog " * 30]
+PROMPTS = [prompt for name in ("pets", "farm") for prompt, _ in make_pairs(name, 3)] + [
+    "",
+    "the dog " * 30,
+]
 
 
 def frequent_tokens(learner):
     """Stop ids that a random model does produce, so that answers end at many lengths."""
-    tokenizer, counts = learner.network.encoder.tokenizer, Counter()
-    decode, tokenizer.decode = tokenizer.decode, lambda ids: counts.update(set(ids[2:]) - set(ids[:2])) or ""
+    tokenizer, counts = learner.network.example_tokenizer.tokenizer, Counter()
+    decode, tokenizer.decode = (
+        tokenizer.decode,
+        lambda ids: counts.update(set(ids[2:]) - set(ids[:2])) or "",
+    )
     learner.generate(PROMPTS, max_new_tokens=8, repetition_penalty=1.5)
     tokenizer.decode = decode
     return [token for token, _ in counts.most_common(3)]
@@ -24,19 +30,28 @@ def frequent_tokens(learner):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"repetition_penalty": 1.5}, {"num_beams": 3}, {"num_beams": 4, "repetition_penalty": 1.3}],
+    [
+        {},
+        {"repetition_penalty": 1.5},
+        {"num_beams": 3},
+        {"num_beams": 4, "repetition_penalty": 1.3},
+    ],
     ids=str,
 )
 def test_search_agrees_with_transformers(model, options):
     learner = Learner(model, device="cpu")
     options = options | {"max_new_tokens": 9, "stop_ids": frequent_tokens(learner)}
-    learner.network.encoder.tokenizer.decode = lambda ids: " ".join(map(str, ids))
+    learner.network.example_tokenizer.tokenizer.decode = lambda ids: " ".join(map(str, ids))
     answers = learner.generate(PROMPTS, **options)
-    assert answers == reference_answers(load_reference(model), learner, learner._encode(PROMPTS), **options)
+    assert answers == reference_answers(
+        load_reference(model), learner, learner._encode(PROMPTS), **options
+    )
     assert min(len(answer.split()) for answer in answers) < 9
 
 
-@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"temperature": 0.8, "top_k": 9, "top_p": 0.9}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 2}, {"temperature": 0.8, "top_k": 9, "top_p": 0.9}], ids=str
+)
 @pytest.mark.parametrize("method", ["olora", "gainlora_olora", "routed_lora"])
 def test_an_answer_depends_on_neither_batch_nor_order(model, method, options):
     learner = trained(model, method, learn={"lr": 1e-3}, token_budget=90)
@@ -50,9 +65,14 @@ def test_an_answer_depends_on_neither_batch_nor_order(model, method, options):
 
 def test_sampling_is_seeded_and_leaves_the_global_state(model):
     learner, before = Learner(model), torch.get_rng_state()
-    samples = [learner.generate(["a dog"] * 4, temperature=1.0, seed=seed, max_new_tokens=9) for seed in (0, 0, 1)]
+    samples = [
+        learner.generate(["a dog"] * 4, temperature=1.0, seed=seed, max_new_tokens=9)
+        for seed in (0, 0, 1)
+    ]
     assert samples[0] == samples[1] != samples[2] and len(set(samples[0])) == 4
-    assert learner.generate(PROMPTS, top_k=1, max_new_tokens=5) == learner.generate(PROMPTS, max_new_tokens=5)
+    assert learner.generate(PROMPTS, top_k=1, max_new_tokens=5) == learner.generate(
+        PROMPTS, max_new_tokens=5
+    )
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -66,24 +86,36 @@ def test_sampling_is_seeded_and_leaves_the_global_state(model):
     ],
 )
 def test_samples_have_the_right_distribution(options, weights):
-    logits, uniforms = torch.tensor([1.0, 4, 2, 3]).log().expand(2000, 4), (torch.arange(2000.0).double() + 0.5) / 2000
+    logits, uniforms = (
+        torch.tensor([1.0, 4, 2, 3]).log().expand(2000, 4),
+        (torch.arange(2000.0).double() + 0.5) / 2000,
+    )
     shares = draw(logits, uniforms, Decoding(**options)).bincount(minlength=4) / 2000
     assert shares.tolist() == pytest.approx([weight / sum(weights) for weight in weights], abs=1e-3)
 
 
 def test_eos_is_trained_so_answers_stop(model):
     learner = Learner(model, "finetune", dropout=0)
-    learner.learn(Task("stop", train=[("a cat", "dog"), ("the fox", "lazy mat")]), epochs=40, lr=1e-2)
+    learner.learn(
+        Task("stop", train=[("a cat", "dog"), ("the fox", "lazy mat")]), epochs=40, lr=1e-2
+    )
     assert learner.generate(["a cat", "the fox"]) == ["dog", "lazy mat"]
 
 
 def test_what_each_backbone_reads(t5, llama):
     for folder, before, after, eos in ((t5, [], [1], 1), (llama, [1], [], 2)):
         learner = Learner(folder)
-        encode = learner.network.encoder.tokenizer.encode
-        with pytest.warns(MiniclWarning, match="1 of 1 examples hold") if folder == t5 else torch.no_grad():
+        encode = learner.network.example_tokenizer.tokenizer.encode
+        with (
+            pytest.warns(MiniclWarning, match="1 of 1 examples hold")
+            if folder == t5
+            else torch.no_grad()
+        ):
             ((prompt, answer),) = learner._encode(["a {cat} </s> {0}"], ["dog"])
-        assert (list(prompt), list(answer)) == (before + encode("a {cat} </s> {0}") + after, [*encode("dog"), eos])
+        assert (list(prompt), list(answer)) == (
+            before + encode("a {cat} </s> {0}") + after,
+            [*encode("dog"), eos],
+        )
         assert eos not in prompt[:-1]
         assert eos in Learner(folder, special_tokens=True)._encode(["a </s> a"])[0].prompt[:-1]
 
@@ -91,20 +123,32 @@ def test_what_each_backbone_reads(t5, llama):
 def test_a_long_prompt_keeps_its_instruction_and_cue(model):
     learner = Learner(model, max_source_length=40, max_target_length=4)
     head, body, tail = "quick fox ", "the cat sat " * 30, " lazy dog"
-    examples = [Example(head + body + tail, (body,), (len(head), len(head + body))), Example(f"{body}\nover", ("",))]
+    examples = [
+        Example(head + body + tail, (body,), (len(head), len(head + body))),
+        Example(f"{body}\nover", ("",)),
+    ]
     with pytest.warns(MiniclWarning) as caught:
-        pairs = learner.network.encoder.encode(examples, "Here")
-    texts = [learner.network.encoder.tokenizer.decode(pair.prompt) for pair in pairs]
+        pairs = learner.network.example_tokenizer.encode(examples, "Here")
+    texts = [learner.network.example_tokenizer.tokenizer.decode(pair.prompt) for pair in pairs]
     assert [len(pair.prompt) for pair in pairs] == [40, 40] and len(pairs[0].answer) == 4
-    assert texts[0].startswith("quick fox the cat") and texts[0].endswith("lazy dog") and texts[1].endswith("over")
-    assert [str(each.message)[:26] for each in caught] == ["Here: 2 of 2 prompts were ", "Here: 1 of 2 answers were "]
+    assert (
+        texts[0].startswith("quick fox the cat")
+        and texts[0].endswith("lazy dog")
+        and texts[1].endswith("over")
+    )
+    assert [str(each.message)[:26] for each in caught] == [
+        "Here: 2 of 2 prompts were ",
+        "Here: 1 of 2 answers were ",
+    ]
 
 
 def test_an_overlong_instruction_does_not_crowd_out_the_input(model):
     learner, head = Learner(model, max_source_length=20), "the cat sat " * 30
-    examples = [Example(f"{head}{word} .", ("",), (len(head), len(head) + 3)) for word in ("dog", "fox")]
+    examples = [
+        Example(f"{head}{word} .", ("",), (len(head), len(head) + 3)) for word in ("dog", "fox")
+    ]
     with pytest.warns(MiniclWarning, match="instruction|were cut"):
-        pairs = learner.network.encoder.encode(examples, "Here")
+        pairs = learner.network.example_tokenizer.encode(examples, "Here")
     assert pairs[0].prompt != pairs[1].prompt and all(len(pair.prompt) <= 20 for pair in pairs)
 
 
@@ -123,7 +167,9 @@ def test_empty_and_wrong_input(model):
             call()
 
 
-@pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "repetition_penalty": 1.3}, {"num_beams": 2}])
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1.0, "repetition_penalty": 1.3}, {"num_beams": 2}]
+)
 def test_the_fixed_shapes_of_a_cuda_graph_give_the_same_answers(model, options):
     learner = trained(model, "gainlora_olora", learn={"lr": 1e-3})
     options = options | {"stop_ids": frequent_tokens(learner)[1:3]}

@@ -14,7 +14,9 @@ from minicl.attach import in_mode
 
 
 def padded(rows, value=0):
-    return pad_sequence([torch.tensor([*row]) for row in rows], batch_first=True, padding_value=value)
+    return pad_sequence(
+        [torch.tensor([*row]) for row in rows], batch_first=True, padding_value=value
+    )
 
 
 def naive_loss(reference, state, pairs, rank, scale):
@@ -23,9 +25,17 @@ def naive_loss(reference, state, pairs, rank, scale):
     p0 = (reference.get_input_embeddings()(prompts.clamp(min=0)) * real).sum(1) / real.sum(1)
     gates = []
     for task in range(int(state["task_count"])):
-        G1, G2, key = (state.get(f"method.task_gates.{task}.{name}") for name in ("G1", "G2", "key"))
-        cosine = None if key is None else F.cosine_similarity(F.silu(F.silu(p0 @ G1.T) @ G2.T), key[None])
-        gates.append(torch.ones(len(p0)) if cosine is None else (2 * torch.sigmoid(4 * cosine) - 1).abs())
+        G1, G2, key = (
+            state.get(f"method.task_gates.{task}.{name}") for name in ("G1", "G2", "key")
+        )
+        cosine = (
+            None
+            if key is None
+            else F.cosine_similarity(F.silu(F.silu(p0 @ G1.T) @ G2.T), key[None])
+        )
+        gates.append(
+            torch.ones(len(p0)) if cosine is None else (2 * torch.sigmoid(4 * cosine) - 1).abs()
+        )
 
     def add_branches(name, module, inputs, output):
         As, Bs = state[f"lora.{name}.A"].split(rank), state[f"lora.{name}.B"].split(rank, 1)
@@ -56,22 +66,37 @@ def test_gradients_match_a_naive_version(model, method):
 
 
 def test_gradients_match_at_sizes_that_use_onednn(tmp_path, monkeypatch):
-    monkeypatch.setattr("minicl.models.products.IS_INTEL", False)
-    check_against_naive(make_model(tmp_path, "t5", d_model=256, d_kv=32, num_layers=1), "gainlora_olora", rank=44)
+    monkeypatch.setattr("minicl.models.matmul.IS_INTEL", False)
+    check_against_naive(
+        make_model(tmp_path, "t5", d_model=256, d_kv=32, num_layers=1), "gainlora_olora", rank=44
+    )
 
 
 def check_against_naive(model, method, rank):
-    learner = trained(model, method, ["pets", "farm", "yard"], learn={"lr": 3e-3}, lora_rank=rank, memory_eps=0.9)
+    learner = trained(
+        model, method, ["pets", "farm", "yard"], learn={"lr": 3e-3}, lora_rank=rank, memory_eps=0.9
+    )
     pairs = learner._encode(*zip(*make_pairs("yard", 6, seed=3)))
     loss, ours = gradients(learner, pairs)
-    state = {name: x.requires_grad_(x.is_floating_point()) for name, x in learner.adapters.state_dict().items()}
-    expected = naive_loss(load_reference(model).requires_grad_(False), state, pairs, rank, 32 / rank)
+    state = {
+        name: x.requires_grad_(x.is_floating_point())
+        for name, x in learner.adapters.state_dict().items()
+    }
+    expected = naive_loss(
+        load_reference(model).requires_grad_(False), state, pairs, rank, 32 / rank
+    )
     expected.backward()
     assert_close(loss, expected, atol=1e-5, rtol=1e-5)
     assert any("task_gates" in name for name in ours) == method.startswith("gainlora")
     for name, gradient in ours.items():
         whole = state[name].grad
-        newest = whole[-rank:] if name.endswith(".A") else whole[:, -rank:] if name.endswith(".B") else whole
+        newest = (
+            whole[-rank:]
+            if name.endswith(".A")
+            else whole[:, -rank:]
+            if name.endswith(".B")
+            else whole
+        )
         assert gradient.any()
         assert (gradient - newest).norm() <= 1e-4 * newest.norm(), name
 
@@ -81,7 +106,9 @@ def test_checkpointing_changes_no_gradient_with_dropout_and_gates(model):
     batches = [learner._encode(*zip(*make_pairs(name, 4))) for name in ("pets", "farm")]
     for learner.network.backbone.checkpointing in (False, True):
         torch.manual_seed(0)
-        with in_mode(True, learner.network.backbone):  # two forward passes, with other gates, before one backward
+        with in_mode(
+            True, learner.network.backbone
+        ):  # two forward passes, with other gates, before one backward
             loss = sum(learner.network.token_losses(batch, None).mean() for batch in batches)
             found.append(torch.autograd.grad(loss, list(learner.adapters.trainable().values())))
     assert all(gradient.any() for gradient in found[1])
@@ -90,9 +117,16 @@ def test_checkpointing_changes_no_gradient_with_dropout_and_gates(model):
 
 def test_a_shared_prefix_is_computed_once(llama):
     learner, tokens = trained(llama, "olora"), []
-    pairs = learner._encode(*zip(*[("the lazy dog " * 9 + prompt, answer) for prompt, answer in make_pairs("pets", 5)]))
-    learner.network.backbone.model.layers[0].register_forward_hook(lambda _, inputs, y: tokens.append(len(y)))
-    assert_close(learner.network.token_losses(pairs, None), learner.network.token_losses(pairs, None, all_tokens=True))
+    pairs = learner._encode(
+        *zip(*[("the lazy dog " * 9 + prompt, answer) for prompt, answer in make_pairs("pets", 5)])
+    )
+    learner.network.backbone.model.layers[0].register_forward_hook(
+        lambda _, inputs, y: tokens.append(len(y))
+    )
+    assert_close(
+        learner.network.token_losses(pairs, None),
+        learner.network.token_losses(pairs, None, all_tokens=True),
+    )
     assert tokens[0] < tokens[1] / 2
 
 
@@ -106,9 +140,16 @@ def test_a_shared_prefix_needs_no_mask_of_ours(llama):
 
 def test_filler_tokens_and_factors_made_once_change_nothing(model):
     learner = trained(model, "gainlora_olora")
-    pairs, weights = learner._encode(*zip(*make_pairs("farm", 5))), list(learner.adapters.trainable().values())
+    pairs, weights = (
+        learner._encode(*zip(*make_pairs("farm", 5))),
+        list(learner.adapters.trainable().values()),
+    )
     plain = learner.network.token_losses(pairs, None, all_tokens=True)
     with learner.adapters.lora.unchanging():
         filled = learner.network.token_losses(pairs, None)
     assert_close(filled, plain)
-    assert_close(*(torch.autograd.grad(each.mean(), weights) for each in (filled, plain)), atol=1e-4, rtol=1e-3)
+    assert_close(
+        *(torch.autograd.grad(each.mean(), weights) for each in (filled, plain)),
+        atol=1e-4,
+        rtol=1e-3,
+    )

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from tiny import ROOT
 
-from minicl.models import kernels, nf4, products
+from minicl.models import kernels, matmul, nf4
 from minicl.training import passes
 
 ALLOWED = 1.3
@@ -37,7 +37,9 @@ def assert_as_accurate(ours, plain, inputs, dtype):
         assert (our - truth).norm() <= ALLOWED * (their - truth).norm()
 
 
-@pytest.mark.parametrize("low, high", [(0, 0.5), (0.5, 0.9), (0.9, 0.99), (0.99, 0.999), (0.999, 1)])
+@pytest.mark.parametrize(
+    "low, high", [(0, 0.5), (0.5, 0.9), (0.9, 0.99), (0.99, 0.999), (0.999, 1)]
+)
 def test_the_loss_at_each_level_of_confidence(dtype, low, high):
     head = (randn(2500, 64) / 8).to(dtype)
     labels = torch.arange(600) * 4
@@ -68,14 +70,16 @@ def test_a_logit_that_overflows_is_not_hidden(dtype):
 
 
 def test_linear(dtype, monkeypatch):
-    monkeypatch.setattr(products, "LACKS_BF16", True)
-    assert_as_accurate(products.linear, F.linear, [randn(40, 130), randn(150, 130, seed=1)], dtype)
+    monkeypatch.setattr(matmul, "LACKS_BF16", True)
+    assert_as_accurate(matmul.linear, F.linear, [randn(40, 130), randn(150, 130, seed=1)], dtype)
 
 
 def test_rms_norm(dtype):
     weight = torch.linspace(0.5, 2, 96).to(dtype)
     assert_as_accurate(
-        lambda x: kernels.rms_norm(x.float(), weight.float(), 1e-6).to(dtype),  # as the layer calls it
+        lambda x: kernels.rms_norm(x.float(), weight.float(), 1e-6).to(
+            dtype
+        ),  # as the layer calls it
         lambda x: F.rms_norm(x, [96], weight.to(x.dtype), 1e-6),
         [randn(50, 96)],
         dtype,

@@ -13,11 +13,31 @@ import pytest
 import torch
 import torch.nn.functional as F
 from own_methods import Anchor, Mixture, Noisy
-from tiny import ROOT, assert_same_state, make_pairs, make_task, outcome, run_cli, train_flags, trained
+from tiny import (
+    ROOT,
+    assert_same_state,
+    make_pairs,
+    make_task,
+    outcome,
+    run_cli,
+    train_flags,
+    trained,
+)
 from torch import nn
 
 import minicl
-from minicl import Adapters, GainLoRA, InfLoRA, Learner, Method, MiniclError, MiniclWarning, OLoRA, RoutedLoRA, SeqLoRA
+from minicl import (
+    Adapters,
+    GainLoRA,
+    InfLoRA,
+    Learner,
+    Method,
+    MiniclError,
+    MiniclWarning,
+    OLoRA,
+    RoutedLoRA,
+    SeqLoRA,
+)
 from minicl.adapters.subspace import Memory
 from minicl.training.privacy import make_trainer
 
@@ -32,13 +52,18 @@ def second_task_gradient(learner, edit=True):
     """A trainer on a second task, some way from where the first ended, with its gradient on that whole task."""
     trainer = make_trainer(learner.network, learner.prepare(make_task("farm")))
     for weight in trainer.weights.values() if edit else ():
-        weight.detach().add_(0.04 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)))
+        weight.detach().add_(
+            0.04 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+        )
     loss, penalty, _ = trainer.compute_gradient(trainer.prepared.train)
     return trainer, loss + penalty, trainer.optimizer.gradient.clone()
 
 
 def task_loss(network, pairs):
-    losses = [F.cross_entropy(logits_of(network, x), torch.tensor(x.answer).long(), reduction="sum") for x in pairs]
+    losses = [
+        F.cross_entropy(logits_of(network, x), torch.tensor(x.answer).long(), reduction="sum")
+        for x in pairs
+    ]
     return sum(losses) / sum(len(pair.answer) for pair in pairs)
 
 
@@ -50,17 +75,29 @@ def assert_gradient(loss, weights, found_loss, found):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_ewc_against_a_naive_version(model, checkpointing):
-    learner = trained(model, "ewc", [], dropout=0, ewc_lambda=30, token_budget=60, grad_checkpointing=checkpointing)
+    learner = trained(
+        model,
+        "ewc",
+        [],
+        dropout=0,
+        ewc_lambda=30,
+        token_budget=60,
+        grad_checkpointing=checkpointing,
+    )
     network, fisher = learner.network, collections.Counter()
     for name in ("pets", "yard"):
         learner.learn(make_task(name), epochs=1, lr=1e-2)
         weights = list(learner.adapters.lora.parameters())
-        for pair in (pairs := network.encoder.encode(make_task(name).train, None)):
-            for index, gradient in enumerate(torch.autograd.grad(task_loss(network, [pair]), weights)):
+        for pair in (pairs := network.example_tokenizer.encode(make_task(name).train, None)):
+            for index, gradient in enumerate(
+                torch.autograd.grad(task_loss(network, [pair]), weights)
+            ):
                 fisher[index] += gradient.square() / len(pairs)
     anchors = [weight.detach().clone() for weight in weights]
     trainer, loss, gradient = second_task_gradient(learner)
-    penalty = 15 * sum((fisher[i] * (weights[i] - anchors[i]) ** 2).sum() for i in range(len(weights)))
+    penalty = 15 * sum(
+        (fisher[i] * (weights[i] - anchors[i]) ** 2).sum() for i in range(len(weights))
+    )
     assert penalty > 0.01
     assert_gradient(task_loss(network, trainer.pairs) + penalty, weights, loss, gradient)
 
@@ -68,7 +105,13 @@ def test_ewc_against_a_naive_version(model, checkpointing):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_lwf_against_a_naive_version(model, checkpointing):
     learner = trained(
-        model, "lwf", ["pets"], dropout=0, lwf_weight=3, token_budget=60, grad_checkpointing=checkpointing
+        model,
+        "lwf",
+        ["pets"],
+        dropout=0,
+        lwf_weight=3,
+        token_budget=60,
+        grad_checkpointing=checkpointing,
     )
     teacher = copy.deepcopy(learner).network
     trainer, loss, gradient = second_task_gradient(learner)
@@ -93,7 +136,7 @@ def test_the_teacher_has_no_dropout(t5):
 
 def test_replay_against_a_naive_version(model):
     learner = trained(model, "replay", ["pets"], replay_share=0.25)
-    pairs = learner.network.encoder.encode(make_task("pets").train, None)
+    pairs = learner.network.example_tokenizer.encode(make_task("pets").train, None)
     kept = [make_task("pets").train[pairs.index(pair)] for pair in learner.adapters.method.kept]
     assert len(kept) == 3 and len(trained(model, "replay", ["pets"]).adapters.method.kept) == 1
     naive = trained(model, "seqlora", ["pets"])
@@ -111,10 +154,17 @@ def test_ella_and_nlora_against_naive_versions(llama):
         for part in learner.adapters.lora:
             past = sum(16 * part.old_B[:, i : i + 2] @ part.old_A[i : i + 2] for i in (0, 2))
             ella = 3e4 * torch.linalg.matrix_norm(16 * part.B @ part.A * past) ** 2
-            penalty += ella if method == "ella" else 0.4 * torch.einsum("ri,is->rs", part.A, part.B).abs().sum()
+            penalty += (
+                ella
+                if method == "ella"
+                else 0.4 * torch.einsum("ri,is->rs", part.A, part.B).abs().sum()
+            )
         assert penalty > 0.1
         assert_gradient(
-            task_loss(learner.network, trainer.pairs) + penalty, list(trainer.weights.values()), loss, gradient
+            task_loss(learner.network, trainer.pairs) + penalty,
+            list(trainer.weights.values()),
+            loss,
+            gradient,
         )
     with pytest.raises(MiniclError, match=r"square projections, and .*v_proj has 32 inputs and 16"):
         trained(llama, "nlora")
@@ -122,8 +172,12 @@ def test_ella_and_nlora_against_naive_versions(llama):
 
 def test_migu_against_a_naive_version(model):
     learner = trained(model, "migu", ["pets"], dropout=0, token_budget=60, lora_rank=4)
-    plain = trained(model, "seqlora", ["pets"], dropout=0, token_budget=60, lora_rank=4).adapters.state_dict()
-    assert all(x.allclose(plain[name], atol=1e-4) for name, x in learner.adapters.state_dict().items())
+    plain = trained(
+        model, "seqlora", ["pets"], dropout=0, token_budget=60, lora_rank=4
+    ).adapters.state_dict()
+    assert all(
+        x.allclose(plain[name], atol=1e-4) for name, x in learner.adapters.state_dict().items()
+    )
     trainer, _, _ = second_task_gradient(learner)
     lora, seen = learner.adapters.lora, collections.defaultdict(list)
     whole = {weight: weight.grad.clone() for weight in lora.parameters()}
@@ -136,7 +190,11 @@ def test_migu_against_a_naive_version(model):
         for weight, outputs in ((part.A, x @ part.A.T), (part.B, y)):
             sizes = outputs.abs().sum(0)
             kept = sizes >= sizes.quantile(0.7)
-            assert weight.grad[kept].equal(whole[weight][kept]) and not weight.grad[~kept].any() and not kept.all()
+            assert (
+                weight.grad[kept].equal(whole[weight][kept])
+                and not weight.grad[~kept].any()
+                and not kept.all()
+            )
 
 
 @pytest.mark.parametrize("method", ["replay", "ewc", "lwf", "migu"])
@@ -157,11 +215,20 @@ def test_a_step_observes_each_real_token_once(model, checkpointing):
             counts.append({int(count) for count in observed.values()})
 
     learner = trained(
-        model, Counting(), ["pets"], {"batch_size": 13}, token_budget=60, grad_checkpointing=checkpointing
+        model,
+        Counting(),
+        ["pets"],
+        {"batch_size": 13},
+        token_budget=60,
+        grad_checkpointing=checkpointing,
     )
-    pairs = learner.network.encoder.encode(make_task().train, None)
+    pairs = learner.network.example_tokenizer.encode(make_task().train, None)
     prompts, answers = (sum(len(pair[side]) for pair in pairs) for side in (0, 1))
-    assert counts == [{prompts, answers} if learner.network.backbone.is_encoder_decoder else {prompts + answers - 13}]
+    assert counts == [
+        {prompts, answers}
+        if learner.network.backbone.is_encoder_decoder
+        else {prompts + answers - 13}
+    ]
 
 
 def test_gradients_of_a_methods_own_weights(t5):
@@ -171,9 +238,11 @@ def test_gradients_of_a_methods_own_weights(t5):
 
     found = {}
     learner = trained(t5, Asking(), ["pets"])
-    pairs = learner.network.encoder.encode(make_task().train, None)
+    pairs = learner.network.example_tokenizer.encode(make_task().train, None)
     loss = sum(task_loss(learner.network, [pair]) for pair in pairs) / len(pairs)
-    assert_gradient(loss, list(found), loss.item(), torch.cat([x.flatten() for x in found.values()]))
+    assert_gradient(
+        loss, list(found), loss.item(), torch.cat([x.flatten() for x in found.values()])
+    )
 
 
 def test_every_hook_is_seeded(t5):
@@ -225,10 +294,15 @@ def test_state_made_at_any_time_is_saved(t5, tmp_path):
 
     learner = trained(t5, Keeping())
     learner.save(tmp_path)
-    saved, loaded = learner.adapters.method, Learner.load(tmp_path, method=Keeping()).adapters.method
+    saved, loaded = (
+        learner.adapters.method,
+        Learner.load(tmp_path, method=Keeping()).adapters.method,
+    )
     assert loaded.mean2.equal(saved.mean2) and loaded.seen[1][3][0].equal(saved.seen[1][3][0])
     assert loaded.seen[1][3][1:] == ("text", None)
-    assert not hasattr(Learner.load(tmp_path, method=Keeping(), after="pets").adapters.method, "mean2")
+    assert not hasattr(
+        Learner.load(tmp_path, method=Keeping(), after="pets").adapters.method, "mean2"
+    )
     saved.same.append(2)
     with pytest.warns(MiniclWarning, match="same holds a deque, which cannot be saved"):
         learner.save(tmp_path)
@@ -260,7 +334,9 @@ def small_adapters(method, **options):
     return Adapters(model, method, targets=["0", "2"], feature_width=8, lora_rank=1, **options)
 
 
-@pytest.mark.parametrize(("method", "options"), [("routed_lora", {"warm_start": True}), ("lwf", {}), ("replay", {})])
+@pytest.mark.parametrize(
+    ("method", "options"), [("routed_lora", {"warm_start": True}), ("lwf", {}), ("replay", {})]
+)
 def test_your_own_loop_refuses_what_it_cannot_do(method, options):
     with pytest.raises(MiniclError, match="Use a Learner"):
         small_adapters(method, **options).begin_task([torch.randn(4, 8)], features=lambda x: x)
@@ -268,9 +344,11 @@ def test_your_own_loop_refuses_what_it_cannot_do(method, options):
 
 @pytest.mark.parametrize("width", [8, 4096])  # the wide one goes through oneDNN
 def test_a_second_derivative_is_right(width, monkeypatch):
-    monkeypatch.setattr("minicl.models.products.IS_INTEL", False)
+    monkeypatch.setattr("minicl.models.matmul.IS_INTEL", False)
     layer, x = nn.Linear(width, width // 8, bias=False), torch.randn(4, width)
-    A, B = Adapters(nn.Sequential(layer), "inclora", targets=["0"], lora_rank=4, lora_alpha=4).begin_task()
+    A, B = Adapters(
+        nn.Sequential(layer), "inclora", targets=["0"], lora_rank=4, lora_alpha=4
+    ).begin_task()
     nn.init.normal_(B)
     found = []
     for y in (layer(x), x @ layer.weight.T + x @ A.T @ B.T):
@@ -294,7 +372,11 @@ def test_a_refused_state_changes_nothing():
 
 def test_new_directions_are_those_that_the_data_uses_most():
     C = torch.diag(torch.tensor([1.0, 9.0, 2.0, 5.0], dtype=torch.float64))
-    assert Memory(4, "").new_directions(C, 2, torch.Generator()).allclose(torch.eye(4).double()[[1, 3]])
+    assert (
+        Memory(4, "")
+        .new_directions(C, 2, torch.Generator())
+        .allclose(torch.eye(4).double()[[1, 3]])
+    )
 
 
 def test_a_gates_key_starts_as_long_as_a_uniform_one(t5):
@@ -305,30 +387,55 @@ def test_a_gates_key_starts_as_long_as_a_uniform_one(t5):
 
 def test_the_routers_radius(t5):
     learner = trained(t5, "routed_lora", ["pets"])
-    features = learner.network.features([pair.prompt for pair in learner._encode(dict(make_pairs("pets", 13)))])
+    features = learner.network.features(
+        [pair.prompt for pair in learner._encode(dict(make_pairs("pets", 13)))]
+    )
     assert len(features) == 13
     far = torch.cdist(features, features.mean(0, keepdim=True)).quantile(0.99)
     assert learner.adapters.method.radii.item() == pytest.approx(far.item() * 17 / 12, rel=1e-4)
 
 
 def test_keywords_are_flags_and_are_recorded(t5, tasks, tmp_path, capsys):
-    flags = train_flags(t5, tasks, tmp_path / "run", f"{OWN}:Anchor", "pets,farm", "--strength", 5, "--norm", "l1")
+    flags = train_flags(
+        t5, tasks, tmp_path / "run", f"{OWN}:Anchor", "pets,farm", "--strength", 5, "--norm", "l1"
+    )
     run_cli(capsys, *flags)
     found = outcome(tmp_path / "run")
     assert {"strength": 5, "norm": "l1", "on": True}.items() <= found["results"]["settings"].items()
     assert found["log"][-1]["penalty"] > 0 and found["results"]["method"] == "Anchor"
-    assert "--strength was 5.0, and is now 6.0" in run_cli(capsys, *flags, "--strength", 6, status=1)[1]
+    assert (
+        "--strength was 5.0, and is now 6.0"
+        in run_cli(capsys, *flags, "--strength", 6, status=1)[1]
+    )
     assert "--on was True" in run_cli(capsys, *flags, "--no-on", status=1)[1]
     assert "--method FILE.py:Anchor" in run_cli(capsys, "eval", tmp_path / "run", status=1)[1]
     out, _ = run_cli(capsys, "eval", tmp_path / "run", "--method", "own_methods:Anchor", "--json")
     assert json.loads(out)["ap"] == found["results"]["ap"]
 
-    sizes = {"epochs": 2, "batch_size": 5, "lr": 0.003, "lora_rank": 2, "max_target_length": 12, "metric": "rouge_l"}
+    sizes = {
+        "epochs": 2,
+        "batch_size": 5,
+        "lr": 0.003,
+        "lora_rank": 2,
+        "max_target_length": 12,
+        "metric": "rouge_l",
+    }
     sheets = [minicl.load_task(tasks / "pets", metric="rouge_l"), tasks / "farm"]
     for _ in range(2):
-        results = minicl.run(sheets, Anchor(5.0, "l1"), model=t5, out=tmp_path / "python", device="cpu", **sizes)
+        results = minicl.run(
+            sheets, Anchor(5.0, "l1"), model=t5, out=tmp_path / "python", device="cpu", **sizes
+        )
         assert outcome(tmp_path / "python") == found and results == found["results"]
-    run_cli(capsys, "train", "--out", tmp_path / "python", "--method", f"{OWN}:Anchor", "--add", tasks / "yard")
+    run_cli(
+        capsys,
+        "train",
+        "--out",
+        tmp_path / "python",
+        "--method",
+        f"{OWN}:Anchor",
+        "--add",
+        tasks / "yard",
+    )
     assert outcome(tmp_path / "python")["results"]["settings"]["strength"] == 5
 
 
@@ -359,12 +466,18 @@ def test_an_unknown_keyword_is_named(t5, tasks, tmp_path, capsys):
 
 
 def test_an_exception_in_a_hook_shows_the_users_own_traceback(t5, tasks, tmp_path, capsys):
-    err = run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", f"{OWN}:Anchor", "pets", "--fail"), status=1)[1]
+    err = run_cli(
+        capsys,
+        *train_flags(t5, tasks, tmp_path / "run", f"{OWN}:Anchor", "pets", "--fail"),
+        status=1,
+    )[1]
     assert "return 1 / 0" in err and "ZeroDivisionError" in err and "failed in penalty" in err
     assert "trainer.py" not in err
 
 
-def test_a_mixture_of_experts_trains_resumes_and_is_scored_on_two_processes(llama, tasks, tmp_path, capsys):
+def test_a_mixture_of_experts_trains_resumes_and_is_scored_on_two_processes(
+    llama, tasks, tmp_path, capsys
+):
     def flags(name):
         more = [
             "--experts",
@@ -385,16 +498,32 @@ def test_a_mixture_of_experts_trains_resumes_and_is_scored_on_two_processes(llam
 
     def start(*arguments, **variables):
         environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
-        return subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True
+        )
 
     run_cli(capsys, *flags("whole"))
     assert start(ROOT / "train.py", *flags("killed")[1:], DIE_AT_STEP="28").returncode == -9
     assert "Resuming after step 2" in run_cli(capsys, *flags("killed"))[1]
     whole = outcome(tmp_path / "whole")
-    assert outcome(tmp_path / "killed") == whole and whole["log"][23]["loss"] < 0.8 * whole["log"][0]["loss"]
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, ROOT / "eval.py"]
-    done = start(*torchrun, tmp_path / "killed", "--method", f"{OWN}:Mixture", "--json", "--device", "cpu")
-    assert list(json.loads(done.stdout)["scores"].values()) == whole["results"]["matrix"][-1], done.stderr
+    assert (
+        outcome(tmp_path / "killed") == whole
+        and whole["log"][23]["loss"] < 0.8 * whole["log"][0]["loss"]
+    )
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc-per-node",
+        2,
+        ROOT / "eval.py",
+    ]
+    done = start(
+        *torchrun, tmp_path / "killed", "--method", f"{OWN}:Mixture", "--json", "--device", "cpu"
+    )
+    assert list(json.loads(done.stdout)["scores"].values()) == whole["results"]["matrix"][-1], (
+        done.stderr
+    )
     assert whole["results"]["ap"] > 0
     with pytest.raises(MiniclError, match="modules of its own"):
         Learner.load(tmp_path / "whole", method=Mixture(2)).export_peft(tmp_path / "peft")

@@ -30,7 +30,9 @@ def shard(files, *names):
 
 
 def run_python(code):
-    return subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parents[1], stdout=subprocess.PIPE)
+    return subprocess.Popen(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[1], stdout=subprocess.PIPE
+    )
 
 
 @pytest.mark.parametrize("source", ["variable", "file"])
@@ -72,7 +74,9 @@ def test_a_tokenizer_json_is_enough_only_if_byte_level(hub):
     (resolve_model(MODEL) / "spiece.model").unlink()
     assert "spiece.model" in contents(resolve_model(MODEL))
     del hub.files["spiece.model"]
-    hub.files.update({"config.json": b'{"model_type": "llama"}', "tokenizer.json": b'{"type": "ByteLevel"}'})
+    hub.files.update(
+        {"config.json": b'{"model_type": "llama"}', "tokenizer.json": b'{"type": "ByteLevel"}'}
+    )
     hub.absent = ""
     assert contents(resolve_model("org/llama")) == hub.files
     hub.seen.clear()
@@ -89,7 +93,9 @@ def test_shards_are_fetched_and_completed(hub):
     assert sum(path.endswith("one.safetensors") for _, path, _ in hub.cdn.seen) == 1
 
 
-@pytest.mark.parametrize("name", ["../out.safetensors", "/out.safetensors", "..\\out.safetensors", "out.bin"])
+@pytest.mark.parametrize(
+    "name", ["../out.safetensors", "/out.safetensors", "..\\out.safetensors", "out.bin"]
+)
 def test_shards_stay_inside_the_snapshot(hub, name):
     shard(hub.files, name)
     with pytest.raises(MiniclError, match="not a safetensors file in the same folder"):
@@ -110,7 +116,9 @@ def test_damaged_bytes_never_enter_the_cache(hub, name):
     hub.faults[name] = ["flip"]
     with pytest.raises(MiniclError, match="hash is wrong"):
         resolve_model(MODEL)
-    assert set(contents(cache_folder() / "models--org--tiny" / "blobs").values()) < set(FILES.values())
+    assert set(contents(cache_folder() / "models--org--tiny" / "blobs").values()) < set(
+        FILES.values()
+    )
     assert contents(resolve_model(MODEL)) == FILES
 
 
@@ -119,7 +127,10 @@ def test_damaged_bytes_never_enter_the_cache(hub, name):
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
         ({}, "model_type None"),
-        ({"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}, "quantization_config: gptq"),
+        (
+            {"model_type": "llama", "quantization_config": {"quant_method": "gptq"}},
+            "quantization_config: gptq",
+        ),
     ],
 )
 def test_other_architectures_are_refused_before_the_weights(hub, config, message):
@@ -185,7 +196,11 @@ def test_folders(hub, tmp_path):
 def test_cache_variables_in_order(hub, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    for name, folder in [("HF_HUB_CACHE", "cache"), ("HF_HOME", "home/hub"), ("XDG_CACHE_HOME", "xdg/huggingface/hub")]:
+    for name, folder in [
+        ("HF_HUB_CACHE", "cache"),
+        ("HF_HOME", "home/hub"),
+        ("XDG_CACHE_HOME", "xdg/huggingface/hub"),
+    ]:
         assert cache_folder() == tmp_path / folder
         monkeypatch.delenv(name)
     assert cache_folder() == Path.home() / ".cache/huggingface/hub"
@@ -202,7 +217,9 @@ def test_files_are_copied_where_links_fail(hub, monkeypatch):
 
 def test_abandoned_parts_are_removed(hub):
     blobs = resolve_model(MODEL, weights=False).parents[1] / "blobs"
-    old, live = (blobs / f"{hashlib.sha256(FILES[WEIGHTS]).hexdigest()}.{pid}.minicl-partial" for pid in "ab")
+    old, live = (
+        blobs / f"{hashlib.sha256(FILES[WEIGHTS]).hexdigest()}.{pid}.minicl-partial" for pid in "ab"
+    )
     old.touch()
     live.touch()
     os.utime(old, (0, 0))
@@ -213,7 +230,10 @@ def test_abandoned_parts_are_removed(hub):
 @pytest.mark.skipif(os.name == "nt", reason="there is no lock on Windows")
 def test_two_processes_share_one_download(hub):
     hub.faults[WEIGHTS] = ["cut"]  # the pause before the second try keeps the first process busy
-    processes = [run_python(f"from minicl.hub.repository import *; print(resolve_model({MODEL!r}))") for _ in range(2)]
+    processes = [
+        run_python(f"from minicl.hub.repository import *; print(resolve_model({MODEL!r}))")
+        for _ in range(2)
+    ]
     first, second = (process.communicate(timeout=120)[0].decode().strip() for process in processes)
     assert [process.returncode for process in processes] == [0, 0]
     assert first == second and contents(Path(first)) == FILES
@@ -231,7 +251,9 @@ def test_huggingface_hub_reads_our_cache(hub):
 def test_we_read_the_cache_of_huggingface_hub(hub, monkeypatch):
     pytest.importorskip("huggingface_hub")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    process = run_python(f"import huggingface_hub as h; [h.hf_hub_download({MODEL!r}, name) for name in {list(FILES)}]")
+    process = run_python(
+        f"import huggingface_hub as h; [h.hf_hub_download({MODEL!r}, name) for name in {list(FILES)}]"
+    )
     process.communicate(timeout=120)
     assert process.returncode == 0
     hub.seen.clear()
@@ -279,7 +301,9 @@ def test_a_run_keeps_the_commit_that_it_trained_on(hub, t5, tmp_path, monkeypatc
     assert Learner.load(tmp_path / "run").network.files.folder.name == COMMIT
 
 
-@pytest.mark.parametrize(("file", "what"), [("adapter_config.json", "PEFT adapter"), ("minicl.json", "minicl run")])
+@pytest.mark.parametrize(
+    ("file", "what"), [("adapter_config.json", "PEFT adapter"), ("minicl.json", "minicl run")]
+)
 def test_what_is_not_a_model_is_named(tmp_path, file, what):
     (tmp_path / file).write_text("{}")
     with pytest.raises(MiniclError, match=what):

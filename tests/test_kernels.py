@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from minicl.models import kernels, products
+from minicl.models import kernels, matmul
+from minicl.models.matmul import linear
 from minicl.models.packing import bucket, group_by_length
-from minicl.models.products import linear
 from minicl.settings import Training
 from minicl.training.optimizers import Adafactor, AdamW, rate_at
 
@@ -30,12 +30,17 @@ def test_linear():
 def test_rms_norm():
     weight = torch.linspace(0.5, 2, 9)
     assert_same_function(
-        lambda x: kernels.rms_norm(x, weight, 1e-6), lambda x: F.rms_norm(x, [9], weight, 1e-6), (5, 9)
+        lambda x: kernels.rms_norm(x, weight, 1e-6),
+        lambda x: F.rms_norm(x, [9], weight, 1e-6),
+        (5, 9),
     )
 
 
 def test_the_sliced_loss():
-    head, labels = torch.randn(2500, 20, generator=torch.Generator().manual_seed(0)), torch.arange(600) * 4
+    head, labels = (
+        torch.randn(2500, 20, generator=torch.Generator().manual_seed(0)),
+        torch.arange(600) * 4,
+    )
     assert_same_function(
         lambda x: kernels.token_losses(x, head, labels),
         lambda x: F.cross_entropy(x @ head.T, labels, reduction="none"),
@@ -55,7 +60,10 @@ def test_attention_with_dropout():
 
 def test_dropout_has_the_rate_the_mean_and_the_gradient():
     torch.manual_seed(0)
-    x, residual = torch.ones(400_001, requires_grad=True), torch.full((400_001,), 2.0, requires_grad=True)
+    x, residual = (
+        torch.ones(400_001, requires_grad=True),
+        torch.full((400_001,), 2.0, requires_grad=True),
+    )
     y = kernels.dropout(x, 0.1, plus=residual) - 2
     y.sum().backward()
     assert (y == 0).float().mean() == pytest.approx(0.1, abs=0.002)
@@ -67,10 +75,14 @@ def test_dropout_has_the_rate_the_mean_and_the_gradient():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_groups_hold_each_index_once_within_the_budget(seed):
-    lengths = torch.randint(1, 60, (seed * 3,), generator=torch.Generator().manual_seed(seed)).tolist()
+    lengths = torch.randint(
+        1, 60, (seed * 3,), generator=torch.Generator().manual_seed(seed)
+    ).tolist()
     groups = group_by_length(lengths, 50)
     assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
-    assert all(len(group) == 1 or len(group) * max(lengths[i] for i in group) <= 50 for group in groups)
+    assert all(
+        len(group) == 1 or len(group) * max(lengths[i] for i in group) <= 50 for group in groups
+    )
 
 
 @pytest.mark.parametrize("name", ["adamw", "adafactor"])
@@ -82,7 +94,10 @@ def test_optimisers(name):
         stock, optimizer = torch.optim.AdamW(theirs, 0.01, weight_decay=0), AdamW(ours)
     else:
         kind = pytest.importorskip("transformers.optimization").Adafactor
-        stock, optimizer = kind(theirs, 0.01, scale_parameter=False, relative_step=False), Adafactor(ours)
+        stock, optimizer = (
+            kind(theirs, 0.01, scale_parameter=False, relative_step=False),
+            Adafactor(ours),
+        )
     for count in range(1, 8):
         for their, our in zip(theirs, ours):
             their.grad = torch.randn_like(their) * (count - 1)  # a new A has no gradient at first
@@ -94,11 +109,17 @@ def test_optimisers(name):
 
 @pytest.mark.parametrize(
     ("schedule", "rates"),
-    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.85355, 0.5, 0.14645])],
+    [
+        ("constant", [1, 1, 1, 1]),
+        ("linear", [1, 0.75, 0.5, 0.25]),
+        ("cosine", [1, 0.85355, 0.5, 0.14645]),
+    ],
 )
 def test_schedules(schedule, rates):
     training = Training(lr=1.0, warmup_steps=3, schedule=schedule)
-    assert [rate_at(step, 7, training) for step in range(7)] == pytest.approx([0.25, 0.5, 0.75, *rates], abs=1e-5)
+    assert [rate_at(step, 7, training) for step in range(7)] == pytest.approx(
+        [0.25, 0.5, 0.75, *rates], abs=1e-5
+    )
 
 
 def test_an_fp16_product_rounds_and_overflows_as_fp16():
@@ -106,14 +127,18 @@ def test_an_fp16_product_rounds_and_overflows_as_fp16():
     ours, stock = linear(x, weight), F.linear(x, weight)
     assert_close(ours, stock)
     assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, stock)))
-    assert linear(torch.full((1, 16), 300.0).half(), torch.full((1, 16), 300.0).half()).isinf().all()
+    assert (
+        linear(torch.full((1, 16), 300.0).half(), torch.full((1, 16), 300.0).half()).isinf().all()
+    )
 
 
 def test_a_cpu_without_bf16_multiplies_in_fp32_and_rounds(monkeypatch):
     x, weight = torch.randn(5, 16).bfloat16().requires_grad_(), torch.randn(7, 16).bfloat16()
     stock_linear, seen = F.linear, []
-    monkeypatch.setattr(products, "LACKS_BF16", True)
-    monkeypatch.setattr(F, "linear", lambda x, weight: seen.append(x.dtype) or stock_linear(x, weight))
+    monkeypatch.setattr(matmul, "LACKS_BF16", True)
+    monkeypatch.setattr(
+        F, "linear", lambda x, weight: seen.append(x.dtype) or stock_linear(x, weight)
+    )
     ours, stock = linear(x, weight), stock_linear(x, weight)
     assert_close(ours, stock)
     assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, stock)))

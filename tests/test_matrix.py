@@ -1,10 +1,20 @@
 import pytest
 
-from minicl.evaluation.matrix import display_width, format_results, format_scores, forward_transfer, summarize
+from minicl.evaluation.matrix import (
+    display_width,
+    format_results,
+    format_scores,
+    forward_transfer,
+    summarize,
+)
 
 
 def results(matrix, stages, **changes):
-    return {"tasks": list(dict.fromkeys(stages)), "stages": numbers(stages), "matrix": matrix} | changes
+    return {
+        "tasks": list(dict.fromkeys(stages)),
+        "stages": numbers(stages),
+        "matrix": matrix,
+    } | changes
 
 
 def numbers(names):
@@ -37,12 +47,24 @@ def test_forward_transfer_takes_the_score_just_before_a_task_is_first_trained():
     assert forward_transfer(ahead, [99, 10, 20]) == 25
     assert forward_transfer([*ahead[:2], [None, None, 60], []], [99, 10, 20], [0, 1, 0, 2]) == 30
     assert forward_transfer(ahead[:2], [99, 10]) == 20  # a third task is still to come
-    for absent, untrained in ([None, [1, 2]], [ahead, None], [ahead, [1, None, 2]], [[[], []], [1, 2]], [[[]], [1]]):
+    for absent, untrained in (
+        [None, [1, 2]],
+        [ahead, None],
+        [ahead, [1, None, 2]],
+        [[[], []], [1, 2]],
+        [[[]], [1]],
+    ):
         assert forward_transfer(absent, untrained) is None
 
 
 def test_a_short_run_shows_its_matrix():
-    run = results([[90], [50, 60], [70, 40]], list("aba"), untrained=[1, 2], baselines=baselines(b=40), fwt=1.5)
+    run = results(
+        [[90], [50, 60], [70, 40]],
+        list("aba"),
+        untrained=[1, 2],
+        baselines=baselines(b=40),
+        fwt=1.5,
+    )
     run["watched"] = {"facts\x1b": [30, None, 20, 25]}
     assert format_results(run) == format_results(run, final=True)
     assert format_results(run).splitlines() == [
@@ -60,14 +82,18 @@ def test_a_short_run_shows_its_matrix():
 
 
 @pytest.mark.parametrize("ends", [False, True])
-@pytest.mark.parametrize(("count", "word"), [(16, "long name "), (100, "long name "), (100, "日本語の名前")])
+@pytest.mark.parametrize(
+    ("count", "word"), [(16, "long name "), (100, "long name "), (100, "日本語の名前")]
+)
 def test_a_long_run_shows_a_few_lines(count, word, ends):
     names = [f"{word * 5} name {n}" for n in range(count)]
     matrix = [[None if ends else 80.0] * n + [80.0] for n in range(count)]
     matrix[-1] = [80.0] * 7 + [50.0] + [80.0] * (count - 9) + [66.0]
     run = results(matrix, names, baselines=baselines(**dict.fromkeys(names, 90.0)))
     newest, figures, forgotten, weak = lines = format_results(run).splitlines()
-    assert newest.endswith(f"{count - 1}: 66.0, commonest answer 90.0") and figures.startswith("AP 7")
+    assert newest.endswith(f"{count - 1}: 66.0, commonest answer 90.0") and figures.startswith(
+        "AP 7"
+    )
     assert forgotten.endswith("name 7 -30.0") and weak.endswith(f"and {count - 3} more")
     final = format_results(run, final=True).splitlines()
     assert final[count + 1 :] == lines[1:] and final[8].split()[-3:] == ["90.0", "80.0", "50.0"]

@@ -19,7 +19,9 @@ def split(name, count=8, seed=2):
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name not in ("joint", "nlora")])
 def test_every_method_learns_and_reloads(tmp_path, model, method):
-    learner = trained(model, method, ["pets"], dropout=0, ella_lambda=1, ewc_lambda=100)  # for random weights
+    learner = trained(
+        model, method, ["pets"], dropout=0, ella_lambda=1, ewc_lambda=100
+    )  # for random weights
     learner.save(tmp_path)
     resumed, prompts, answers = Learner.load(tmp_path, device="cpu"), *split("farm", 13, seed=0)
     before = np.mean(Learner(model).nll(prompts, answers))
@@ -28,7 +30,9 @@ def test_every_method_learns_and_reloads(tmp_path, model, method):
     assert np.mean(learner.nll(prompts, answers, task="farm")) < 0.9 * before
     assert_same_state(learner.adapters.state_dict(), resumed.adapters.state_dict())
     assert learner.evaluate(make_task("pets")) == resumed.evaluate(make_task("pets"))
-    branches = 0 if method == "finetune" else 1 if isinstance(learner.adapters.method, SeqLoRA) else 2
+    branches = (
+        0 if method == "finetune" else 1 if isinstance(learner.adapters.method, SeqLoRA) else 2
+    )
     assert learner.gates(prompts, task="farm").shape == (13, branches)
 
 
@@ -41,7 +45,10 @@ def test_old_weights_stay_bit_identical(model, method):
     for name, old in before.items():
         if name.startswith("lora.") or "task_gates" in name or name.endswith("basis"):
             assert torch.equal(after[name][tuple(map(slice, old.shape))], old), name
-    assert_same_state(learner.network.backbone.state_dict(), Learner(model, device="cpu").network.backbone.state_dict())
+    assert_same_state(
+        learner.network.backbone.state_dict(),
+        Learner(model, device="cpu").network.backbone.state_dict(),
+    )
 
 
 @pytest.mark.parametrize("chunks", [1, 4])
@@ -65,9 +72,13 @@ def test_statistics_cover_real_tokens_however_they_are_batched(model):
     learner = trained(model, "gainlora_inflora", dropout=0.5)
     network, rows = learner.network, {name: [] for name in learner.adapters.lora.projections}
     pairs = learner._encode(*split("yard"))
-    moments = task_data(network, pairs, network.adapters.lora.task_count - 1).moments(dict.fromkeys(rows, 1))
+    moments = task_data(network, pairs, network.adapters.lora.task_count - 1).moments(
+        dict.fromkeys(rows, 1)
+    )
     for name, layer in learner.adapters.lora.projections.items():
-        layer.register_forward_pre_hook(lambda _, inputs, name=name: rows[name].append(inputs[0].detach().double()))
+        layer.register_forward_pre_hook(
+            lambda _, inputs, name=name: rows[name].append(inputs[0].detach().double())
+        )
     for pair in pairs:
         network.states([pair], None, all_tokens=True)
     assert len(moments) < len(rows)
@@ -80,13 +91,20 @@ def test_the_memory_grows_to_the_threshold():
     def size_after(task_number, eps, horizon=15):
         memory = Memory(4, "x")
         memory.extend(
-            torch.diag(torch.tensor([0.6, 0.3, 0.08, 0.02]).double().sqrt()), Coverage(eps, horizon), task_number
+            torch.diag(torch.tensor([0.6, 0.3, 0.08, 0.02]).double().sqrt()),
+            Coverage(eps, horizon),
+            task_number,
         )
         assert_close(memory.basis, torch.eye(4).double()[:, : memory.basis.shape[1]])
         return memory.basis.shape[1]
 
     assert [size_after(2, eps) for eps in (0.5, 0.85, 0.95, 0.99)] == [1, 2, 3, 4]
-    assert [size_after(1, eps) for eps in (0.5, 0.85, 0.95, 0.99)] == [1, 1, 2, 3]  # one short, and at least one
+    assert [size_after(1, eps) for eps in (0.5, 0.85, 0.95, 0.99)] == [
+        1,
+        1,
+        2,
+        3,
+    ]  # one short, and at least one
     assert [size_after(number, 0.5, horizon=10) for number in (2, 4, 10, 99)] == [1, 2, 3, 3]
 
 
@@ -121,13 +139,21 @@ def test_a_gate_is_zero_with_finite_gradients_for_a_zero_vector():
 
 def test_gates_read_the_prompt_alone(model):
     learner, (prompts, _) = trained(model, "gainlora_olora"), split("pets")
-    assert_close(learner.gates([*prompts, "the dog " * 50])[:-1], torch.cat([learner.gates([p]) for p in prompts]))
+    assert_close(
+        learner.gates([*prompts, "the dog " * 50])[:-1],
+        torch.cat([learner.gates([p]) for p in prompts]),
+    )
 
 
 def test_the_penalty_of_olora_covers_every_old_branch(model):
     log = []
     learner = trained(
-        model, "olora", ["pets", "farm", "yard"], {"callback": log.append}, lambda1=[9, 1, 0.3], lambda2=0.1
+        model,
+        "olora",
+        ["pets", "farm", "yard"],
+        {"callback": log.append},
+        lambda1=[9, 1, 0.3],
+        lambda2=0.1,
     )
     expected = 0
     for name in learner.adapters.lora.projections:
@@ -135,7 +161,9 @@ def test_the_penalty_of_olora_covers_every_old_branch(model):
             learner.adapters.state_dict()[f"lora.{name}.A"].split(2),
             learner.adapters.state_dict()[f"lora.{name}.B"],
         )
-        expected += 0.3 * sum((old @ As[2].T).abs().sum() for old in As[:2]) + 0.1 * (As[2].norm() + B[:, 4:].norm())
+        expected += 0.3 * sum((old @ As[2].T).abs().sum() for old in As[:2]) + 0.1 * (
+            As[2].norm() + B[:, 4:].norm()
+        )
     assert_close(learner.adapters.penalty(), expected)
     assert all(line["penalty"] > 0 for line in log if line["event"] == "step")
     with pytest.raises(MiniclError, match="lambda1 has 3 values"):
@@ -148,7 +176,9 @@ def test_loss_and_penalty_are_logged_apart(t5):
         trained(t5, "olora", learn={"callback": log.append}, lambda1=weight)
     small, large = ([line for line in log if line["event"] == "step"] for log in logs.values())
     assert [line["penalty"] for line in small[:3]] == [0, 0, 0]
-    assert large[3]["loss"] == small[3]["loss"] and large[3]["penalty"] == pytest.approx(100 * small[3]["penalty"])
+    assert large[3]["loss"] == small[3]["loss"] and large[3]["penalty"] == pytest.approx(
+        100 * small[3]["penalty"]
+    )
 
 
 def test_separate_needs_the_task_and_joint_takes_all(t5):

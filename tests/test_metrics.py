@@ -22,7 +22,10 @@ def oracle_stems():
 
 def assert_same_rouge(oracle, prediction, reference):
     expected = 100 * oracle.score(reference, prediction)["rougeL"].fmeasure
-    assert score("rouge_l", prediction, [reference]) == pytest.approx(expected, abs=1e-9), (prediction, reference)
+    assert score("rouge_l", prediction, [reference]) == pytest.approx(expected, abs=1e-9), (
+        prediction,
+        reference,
+    )
 
 
 def test_stems_equal_the_oracle_on_invented_words(oracle_stems):
@@ -30,7 +33,9 @@ def test_stems_equal_the_oracle_on_invented_words(oracle_stems):
     endings += " tion ion ou ous ism ate ity ive ize at bl iz"
     suffixes = ["", *endings.split(), *DOUBLE_SUFFIXES, *DERIVING_SUFFIXES]
     rng = random.Random(0)
-    words = ascii_words("skies dying lying tying news howe innings outing cannings proceed exceeds succeed")
+    words = ascii_words(
+        "skies dying lying tying news howe innings outing cannings proceed exceeds succeed"
+    )
     for _ in range(30_000):
         root = rng.choices("aeiouyybcdlstwxz1", k=rng.randrange(6))
         words.append("".join(root + rng.choices(suffixes, k=rng.randrange(1, 4))))
@@ -38,10 +43,27 @@ def test_stems_equal_the_oracle_on_invented_words(oracle_stems):
 
 
 def test_rouge_equals_the_oracle_on_english_with_stray_characters(oracle):
-    words = ["The", "cats", "cat", "running", "runs", "café", "ΔFEV1", "don't", "3.5", "-", "“quoted”", "a_b", "İs", ""]
+    words = [
+        "The",
+        "cats",
+        "cat",
+        "running",
+        "runs",
+        "café",
+        "ΔFEV1",
+        "don't",
+        "3.5",
+        "-",
+        "“quoted”",
+        "a_b",
+        "İs",
+        "",
+    ]
     rng = random.Random(0)
     for _ in range(500):
-        assert_same_rouge(oracle, *(" ".join(rng.choices(words, k=rng.randrange(9))) for _ in range(2)))
+        assert_same_rouge(
+            oracle, *(" ".join(rng.choices(words, k=rng.randrange(9))) for _ in range(2))
+        )
     assert_same_rouge(oracle, "the β blocker", "the dose of the β blocker was halved")
 
 
@@ -49,8 +71,12 @@ def test_rouge_equals_the_oracle_on_english_with_stray_characters(oracle):
 def test_rouge_equals_the_oracle_on_the_benchmark(oracle, oracle_stems, test_data):
     answers, vocabulary = set(), set()
     for path in test_data.glob("data/CL_Benchmark/*/*/*.json"):
-        for instance in [] if path.name == "labels.json" else json.loads(path.read_bytes())["Instances"]:
-            answers.update([instance["output"]] if isinstance(instance["output"], str) else instance["output"])
+        for instance in (
+            [] if path.name == "labels.json" else json.loads(path.read_bytes())["Instances"]
+        ):
+            answers.update(
+                [instance["output"]] if isinstance(instance["output"], str) else instance["output"]
+            )
             vocabulary.update(ascii_words(instance["input"]))
     assert len(answers) > 1000
     assert [answer for answer in answers if in_other_script(answer)] == []
@@ -80,7 +106,11 @@ def test_rouge_equals_the_oracle_on_the_benchmark(oracle, oracle_stems, test_dat
 )
 def test_other_scripts_are_scored_by_their_words(prediction, reference, expected):
     assert score("rouge_l", prediction, [reference]) == pytest.approx(expected)
-    assert score("rouge_l", reference, [reference]) == score("exact_match", reference, [reference]) == 100
+    assert (
+        score("rouge_l", reference, [reference])
+        == score("exact_match", reference, [reference])
+        == 100
+    )
     assert score("rouge_l", "", [reference]) == score("exact_match", "other", [reference]) == 0
 
 
@@ -90,7 +120,9 @@ def test_exact_match_ignores_case_punctuation_and_spacing_only():
     assert score("exact_match", "very-good", ["very good"]) == 0
 
 
-@pytest.mark.parametrize(("metric", "references"), [("bleu", ["a"]), ("rouge_l", []), ("rouge_l", "abc")])
+@pytest.mark.parametrize(
+    ("metric", "references"), [("bleu", ["a"]), ("rouge_l", []), ("rouge_l", "abc")]
+)
 def test_misuse_is_refused(metric, references):
     with pytest.raises(MiniclError):
         score(metric, "a", references)
@@ -99,7 +131,11 @@ def test_misuse_is_refused(metric, references):
 @pytest.mark.parametrize("metric", ["exact_match", "rouge_l"])
 @pytest.mark.parametrize(
     ("labels", "message"),
-    [(["+", "-"], "nothing in 2 of 2"), (["-1", "0", "1"], "2 of 3 .*'-1', '1'"), (["C", "C++"], "cannot tell")],
+    [
+        (["+", "-"], "nothing in 2 of 2"),
+        (["-1", "0", "1"], "2 of 3 .*'-1', '1'"),
+        (["C", "C++"], "cannot tell"),
+    ],
 )
 def test_labels_that_the_metric_confuses_are_reported(metric, labels, message):
     with pytest.warns(MiniclWarning, match=f"'signs'.*{message}"):
@@ -110,7 +146,9 @@ def test_ordinary_answers_cause_no_warning():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warn_about_labels("exact_match", ["yes", "no", "yes ", "да", "нет"], "labels")
-        warn_about_labels("rouge_l", ["Hi.", "hi", "猫", *(f"text {n}" for n in range(30))], "free text")
+        warn_about_labels(
+            "rouge_l", ["Hi.", "hi", "猫", *(f"text {n}" for n in range(30))], "free text"
+        )
     assert caught == []
 
 

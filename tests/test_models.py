@@ -12,7 +12,12 @@ from minicl import Learner, MiniclError, MiniclWarning
 from minicl.generation.choices import choice_scores
 from minicl.models import nf4
 
-LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3_ROPE = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 VARIANTS = {
     "t5 original": ("t5", {"feed_forward_proj": "relu", "tie_word_embeddings": True}),
     "t5 v1.1": ("t5", {}),
@@ -23,19 +28,33 @@ VARIANTS = {
     "llama tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
     "llama head_dim": ("llama", {"head_dim": 12}),
     "llama biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama3 old": ("llama", {"rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3_ROPE}}),
-    "llama3 new": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE}}),
+    "llama3 old": (
+        "llama",
+        {"rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3_ROPE}},
+    ),
+    "llama3 new": (
+        "llama",
+        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE}},
+    ),
     "t5 early flan": ("t5", {"feed_forward_proj": "gelu", "is_gated_act": True}),
     "mistral": ("llama", {"model_type": "mistral", "sliding_window": 5}),
     "mistral without a window": ("llama", {"model_type": "mistral", "sliding_window": None}),
     "qwen2": ("llama", {"model_type": "qwen2", "sliding_window": 5, "max_window_layers": 1}),
     "qwen2 windows": (
         "llama",
-        {"model_type": "qwen2", "sliding_window": 5, "max_window_layers": 1, "use_sliding_window": True},
+        {
+            "model_type": "qwen2",
+            "sliding_window": 5,
+            "max_window_layers": 1,
+            "use_sliding_window": True,
+        },
     ),
     "qwen3": ("llama", {"model_type": "qwen3", "head_dim": 12, "tie_word_embeddings": True}),
     "linear old": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
-    "linear new": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0}}),
+    "linear new": (
+        "llama",
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0}},
+    ),
 }
 EXAMPLES = [*make_pairs("pets", 4), ("the dog " * 40, "a quick brown fox"), ("a", "")]
 
@@ -46,13 +65,21 @@ def test_agrees_with_transformers(tmp_path, variant):
     learner, reference = Learner(folder, device="cpu"), load_reference(folder)
     assert_agrees(learner, reference, EXAMPLES)
     assert_agrees(learner, reference, make_pairs("farm", 3), new_tokens=2)  # these share a prefix
-    prompts, choices = [prompt for prompt, _ in EXAMPLES], ["the cat sat on the mat", "the cat", "the dog", "a", ""]
-    pairs = [learner._encode([prompt] * 5, choices) for prompt in prompts]
-    totals = [[-loss * len(pair.answer) for pair, loss in zip(row, reference_nll(reference, row))] for row in pairs]
-    found = choice_scores(learner.network, [row[0].prompt for row in pairs], [x.answer for x in pairs[0]], None)
-    assert found.allclose(torch.tensor(totals), atol=1e-3) and learner.classify(prompts, choices).equal(
-        found.softmax(1)
+    prompts, choices = (
+        [prompt for prompt, _ in EXAMPLES],
+        ["the cat sat on the mat", "the cat", "the dog", "a", ""],
     )
+    pairs = [learner._encode([prompt] * 5, choices) for prompt in prompts]
+    totals = [
+        [-loss * len(pair.answer) for pair, loss in zip(row, reference_nll(reference, row))]
+        for row in pairs
+    ]
+    found = choice_scores(
+        learner.network, [row[0].prompt for row in pairs], [x.answer for x in pairs[0]], None
+    )
+    assert found.allclose(torch.tensor(totals), atol=1e-3) and learner.classify(
+        prompts, choices
+    ).equal(found.softmax(1))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -60,10 +87,12 @@ def test_agrees_with_transformers(tmp_path, variant):
 def test_reads_shards_that_transformers_wrote(tmp_path, family, dtype):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
-    kind = transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
-    kind.from_config(transformers.AutoConfig.for_model(**CONFIGS[family])).to(dtype).save_pretrained(
-        tmp_path, max_shard_size="20KB"
+    kind = (
+        transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
     )
+    kind.from_config(transformers.AutoConfig.for_model(**CONFIGS[family])).to(
+        dtype
+    ).save_pretrained(tmp_path, max_shard_size="20KB")
     add_tokenizer(tmp_path, family)
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     assert_agrees(Learner(tmp_path, device="cpu"), load_reference(tmp_path), EXAMPLES[:3])
@@ -73,9 +102,15 @@ def test_reads_shards_that_transformers_wrote(tmp_path, family, dtype):
     ("edit", "message"),
     [
         (lambda weights: weights.pop("lm_head.weight"), "lm_head.weight is missing"),
-        (lambda weights: weights.update({"lm_head.weight": torch.zeros(3, 32)}), r"lm_head.weight.*\[3, 32\]"),
+        (
+            lambda weights: weights.update({"lm_head.weight": torch.zeros(3, 32)}),
+            r"lm_head.weight.*\[3, 32\]",
+        ),
         (lambda weights: weights.update({"extra.weight": torch.zeros(1)}), "extra.weight"),
-        (lambda weights: weights.update({"lm_head.weight": weights["lm_head.weight"].char()}), "quantised"),
+        (
+            lambda weights: weights.update({"lm_head.weight": weights["lm_head.weight"].char()}),
+            "quantised",
+        ),
     ],
 )
 @pytest.mark.parametrize("family", ["t5", "llama"])
@@ -86,7 +121,9 @@ def test_a_wrong_tensor_is_named(tmp_path, family, edit, message):
 
 
 def test_known_leftovers_are_ignored(tmp_path, t5):
-    leftover = {"decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight": torch.ones(32, 4)}
+    leftover = {
+        "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight": torch.ones(32, 4)
+    }
     edit_weights(make_model(tmp_path, "t5"), lambda weights: weights.update(leftover))
     assert Learner(tmp_path).nll(["a"], ["dog"]) == Learner(t5).nll(["a"], ["dog"])
 
@@ -126,16 +163,19 @@ def test_a_small_table_grows_and_is_saved(tmp_path, family):
     with pytest.warns(MiniclWarning, match="seeded rows"):
         learner = trained(folder, "olora", ["pets"])
         learner.save(tmp_path / "run")
-        loaded, other_seed = Learner.load(tmp_path / "run", seed=5, device="cpu"), Learner(folder, seed=5, device="cpu")
+        loaded, other_seed = (
+            Learner.load(tmp_path / "run", seed=5, device="cpu"),
+            Learner(folder, seed=5, device="cpu"),
+        )
     tables = [each.network.backbone.embedding.weight for each in (learner, loaded, other_seed)]
-    assert len(tables[0]) == learner.network.encoder.tokenizer.size
+    assert len(tables[0]) == learner.network.example_tokenizer.tokenizer.size
     assert torch.equal(tables[0], tables[1]) and not torch.equal(tables[0], tables[2])
 
 
 def test_spare_rows_decode_to_nothing(model):
     network = Learner(model).network
-    spare = range(network.encoder.tokenizer.size, len(network.backbone.head))
-    assert spare and network.encoder.tokenizer.decode(spare) == ""
+    spare = range(network.example_tokenizer.tokenizer.size, len(network.backbone.head))
+    assert spare and network.example_tokenizer.tokenizer.decode(spare) == ""
 
 
 def test_long_prompts_work_on_t5_with_a_note(t5):
@@ -181,7 +221,11 @@ def test_nf4_equals_bitsandbytes():
 def test_nf4_trains_as_the_rounded_model_does_and_keeps_no_whole_weight(model, tmp_path):
     learner = trained(model, "olora", quantize="nf4")
     rounded = shutil.copytree(model, tmp_path / "rounded")
-    layers = {name: layer for name, layer in learner.network.backbone.named_modules() if hasattr(layer, "absmax")}
+    layers = {
+        name: layer
+        for name, layer in learner.network.backbone.named_modules()
+        if hasattr(layer, "absmax")
+    }
 
     def to_nf4(weights):
         for name in layers:
@@ -197,6 +241,9 @@ def test_nf4_trains_as_the_rounded_model_does_and_keeps_no_whole_weight(model, t
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
         layer.forward(torch.ones(1, 32, requires_grad=True), None)
     assert not saved and layer.weight.dtype == torch.uint8
-    for refused in (lambda: learner.merge(tmp_path / "m"), lambda: Learner(model, "finetune", quantize="nf4")):
+    for refused in (
+        lambda: learner.merge(tmp_path / "m"),
+        lambda: Learner(model, "finetune", quantize="nf4"),
+    ):
         with pytest.raises(MiniclError, match="--quantize"):
             refused()

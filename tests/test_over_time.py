@@ -49,10 +49,14 @@ def test_adding_one_at_a_time_equals_one_long_run(t5, tasks, tmp_path, capsys, m
     run_cli(capsys, *train_flags(t5, tasks, tmp_path / "long", method, "pets,farm,yard"))
     run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", method, "pets"))
     shutil.rmtree(tasks / "pets")
-    run_cli(capsys, "train", "--out", tmp_path / "run", "--add", tasks / "farm", "--metric", "rouge_l")
+    run_cli(
+        capsys, "train", "--out", tmp_path / "run", "--add", tasks / "farm", "--metric", "rouge_l"
+    )
     shutil.rmtree(tasks / "farm")
     learner = Learner.load(tmp_path / "run")
-    learner.learn(minicl.load_task(tasks / "yard", metric="rouge_l"), epochs=2, batch_size=5, lr=0.003)
+    learner.learn(
+        minicl.load_task(tasks / "yard", metric="rouge_l"), epochs=2, batch_size=5, lr=0.003
+    )
     learner.save(tmp_path / "run")
     assert outcome(tmp_path / "run") == outcome(tmp_path / "long")
 
@@ -60,8 +64,24 @@ def test_adding_one_at_a_time_equals_one_long_run(t5, tasks, tmp_path, capsys, m
 def test_a_task_keeps_its_own_settings(t5, tasks, tmp_path, capsys):
     run = tmp_path / "run"
     run_cli(capsys, *train_flags(t5, tasks, run, "routed_lora", "pets"))
-    more = ["--input-field", "Text", "--output-field", "Kind", "--epochs", 1, "--max-target-length", 3]
-    add = ["train", "--out", run, "--add", sheet(tmp_path / "may.csv", "farm", ("Text", "Kind")), *more]
+    more = [
+        "--input-field",
+        "Text",
+        "--output-field",
+        "Kind",
+        "--epochs",
+        1,
+        "--max-target-length",
+        3,
+    ]
+    add = [
+        "train",
+        "--out",
+        run,
+        "--add",
+        sheet(tmp_path / "may.csv", "farm", ("Text", "Kind")),
+        *more,
+    ]
     run_cli(capsys, *add)
     assert "already learned" in run_cli(capsys, *add)[1]
     run_cli(capsys, "train", "--out", run, "--add", tasks / "yard")
@@ -100,7 +120,9 @@ def test_a_save_from_python_takes_more_tasks(t5, tasks, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("method", ["routed_lora", "separate"])
-def test_more_data_trains_one_branch_and_leaves_the_others(model, tasks, tmp_path, capsys, monkeypatch, method):
+def test_more_data_trains_one_branch_and_leaves_the_others(
+    model, tasks, tmp_path, capsys, monkeypatch, method
+):
     run = tmp_path / "run"
     run_cli(capsys, *train_flags(model, tasks, run, method, "pets,farm,yard"))
     before, new = Learner.load(run), make_pairs("pets", 20, 3)
@@ -111,7 +133,11 @@ def test_more_data_trains_one_branch_and_leaves_the_others(model, tasks, tmp_pat
     assert after.tasks == before.tasks and results(run)["stages"] == [0, 1, 2, 0]
     for old, now in zip(before.adapters.lora, after.adapters.lora):
         (old_A, old_B), (A, B) = old.stacked(), now.stacked()
-        assert A[2:].equal(old_A[2:]) and B[:, 2:].equal(old_B[:, 2:]) and not B[:, :2].equal(old_B[:, :2])
+        assert (
+            A[2:].equal(old_A[2:])
+            and B[:, 2:].equal(old_B[:, 2:])
+            and not B[:, :2].equal(old_B[:, :2])
+        )
     assert sum(after.nll(*zip(*new), task="pets")) < sum(before.nll(*zip(*new), task="pets"))
     assert "not learned again" in run_cli(capsys, *more, run)[1]
 
@@ -119,7 +145,8 @@ def test_more_data_trains_one_branch_and_leaves_the_others(model, tasks, tmp_pat
     run_cli(capsys, *more, tmp_path / "stopped", status=143)
     assert_same_state(state(tmp_path / "stopped"), before.adapters.state_dict())
     assert (
-        "has not finished" in run_cli(capsys, "train", "--out", tmp_path / "stopped", "--forget", "farm", status=1)[1]
+        "has not finished"
+        in run_cli(capsys, "train", "--out", tmp_path / "stopped", "--forget", "farm", status=1)[1]
     )
     run_cli(capsys, *more, tmp_path / "stopped")
     assert outcome(tmp_path / "stopped") == outcome(run)
@@ -136,40 +163,77 @@ def test_more_data_gives_the_router_of_all_the_data(t5):
 
 def test_more_private_data_is_one_more_stage_and_spends_budget(t5, tasks, tmp_path, capsys):
     run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "olora", "pets", "--dp-epsilon", 4))
-    run_cli(capsys, "train", "--out", tmp_path / "run", "--add", sheet(tmp_path / "more.csv", "pets"), "--into", "pets")
+    run_cli(
+        capsys,
+        "train",
+        "--out",
+        tmp_path / "run",
+        "--add",
+        sheet(tmp_path / "more.csv", "pets"),
+        "--into",
+        "pets",
+    )
     found = results(tmp_path / "run")
     assert found["tasks"] == ["pets"] and len(found["matrix"]) == len(found["privacy"]) == 2
-    assert found["privacy_total"]["epsilon"] > 4.5 and Learner.load(tmp_path / "run").adapters.lora.branch_count == 2
+    assert (
+        found["privacy_total"]["epsilon"] > 4.5
+        and Learner.load(tmp_path / "run").adapters.lora.branch_count == 2
+    )
 
 
 def test_a_private_task_whose_steps_were_all_lost_goes_on(t5, tasks, tmp_path, capsys, monkeypatch):
-    flags, real = train_flags(t5, tasks, tmp_path / "run", "olora", "pets", "--dp-epsilon", 4), Learner.checkpoint
-    monkeypatch.setattr(Learner, "checkpoint", lambda *given: 1 / 0 if given[0]._learning[2] else real(*given))
+    flags, real = (
+        train_flags(t5, tasks, tmp_path / "run", "olora", "pets", "--dp-epsilon", 4),
+        Learner.checkpoint,
+    )
+    monkeypatch.setattr(
+        Learner, "checkpoint", lambda *given: 1 / 0 if given[0]._learning[2] else real(*given)
+    )
     with pytest.raises(ZeroDivisionError):
         run_cli(capsys, *flags)
     monkeypatch.undo()
     assert "counts as spent" in run_cli(capsys, *flags)[1]
-    assert results(tmp_path / "run")["privacy"][0]["steps"] == len(read_lines(tmp_path / "run/log.jsonl")) == 6
+    assert (
+        results(tmp_path / "run")["privacy"][0]["steps"]
+        == len(read_lines(tmp_path / "run/log.jsonl"))
+        == 6
+    )
 
 
 def test_forgetting_leaves_nothing_in_any_file(t5, tasks, tmp_path, capsys):
     run = tmp_path / "run"
     run_cli(capsys, *train_flags(t5, tasks, run, "routed_lora", "pets,farm,yard"))
-    run_cli(capsys, "train", "--out", run, "--add", sheet(tmp_path / "more.csv", "farm"), "--into", "farm")
+    run_cli(
+        capsys,
+        "train",
+        "--out",
+        run,
+        "--add",
+        sheet(tmp_path / "more.csv", "farm"),
+        "--into",
+        "farm",
+    )
     before = Learner.load(run)
     rows = [part.stacked()[0][2].detach().numpy().tobytes() for part in before.adapters.lora]
     rows += [Learner.load(run, after="yard").adapters.method.means[1].numpy().tobytes()]
 
     def holders():
         traces = [b"farm", b"quick", b"fox jumps", *rows]
-        return [path for path in run.rglob("*.*") if any(trace in path.read_bytes() for trace in traces)]
+        return [
+            path for path in run.rglob("*.*") if any(trace in path.read_bytes() for trace in traces)
+        ]
 
     assert len(holders()) > 8
     assert "does not name" in run_cli(capsys, "train", "--out", run, "--forget", "far", status=1)[1]
     run_cli(capsys, "train", "--out", run, "--forget", "farm")
-    assert holders() == [] and results(run)["tasks"] == ["pets", "yard"] and results(run)["complete"]
+    assert (
+        holders() == [] and results(run)["tasks"] == ["pets", "yard"] and results(run)["complete"]
+    )
     for after, task in (("pets", "pets"), (None, "pets"), (None, "yard")):
-        losses = [each.nll(["a dog"], ["a"], task=task) for each in (before, Learner.load(run, after=after))]
+        losses = [
+            each.nll(["a dog"], ["a"], task=task)
+            for each in (before, Learner.load(run, after=after))
+        ]
         assert losses[0] == pytest.approx(losses[1], abs=1e-6)
     for name in ("yard", "pets"):
         run_cli(capsys, "train", "--out", run, "--forget", name)
@@ -181,7 +245,10 @@ def test_what_erases_takes_only_a_whole_name(t5):
     learner = trained(t5, "separate", [])
     for name in ("reviews_2024", "task363_sst2"):
         learner.learn(Task(name, make_pairs("pets", 4)), epochs=1)
-    for call in (lambda: learner.forget("reviews"), lambda: learner.evaluate(Task("reviews", test=[("a", "b")]))):
+    for call in (
+        lambda: learner.forget("reviews"),
+        lambda: learner.evaluate(Task("reviews", test=[("a", "b")])),
+    ):
         with pytest.raises(MiniclError, match="does not name one learned task"):
             call()
     learner.forget("task363")
@@ -192,9 +259,13 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("fault", [Killed(), OSError(errno.ENOSPC, "No space left")], ids=["kill", "full"])
+@pytest.mark.parametrize(
+    "fault", [Killed(), OSError(errno.ENOSPC, "No space left")], ids=["kill", "full"]
+)
 @pytest.mark.parametrize("change", ["add", "into", "forget", "overwrite", "migrate"])
-def test_a_fault_at_any_write_leaves_the_old_state_or_the_new(tasks, tmp_path, capsys, monkeypatch, change, fault):
+def test_a_fault_at_any_write_leaves_the_old_state_or_the_new(
+    tasks, tmp_path, capsys, monkeypatch, change, fault
+):
     """Every change to the folder is a rename or a removal. The fault comes before each in turn."""
     start, run, model = tmp_path / "start", tmp_path / "run", SAVED_RUNS / "1/model"
     short = ["--epochs", 1, "--batch-size", 20, "--max-target-length", 2, "--skip-untrained"]
@@ -204,7 +275,16 @@ def test_a_fault_at_any_write_leaves_the_old_state_or_the_new(tasks, tmp_path, c
         run_cli(capsys, *train_flags(model, tasks, start, "routed_lora", "pets,farm", *short))
     command = {
         "add": ["train", "--out", run, "--add", tasks / "yard", *short],
-        "into": ["train", "--out", run, "--add", sheet(tmp_path / "more.csv", "pets"), "--into", "pets", *short],
+        "into": [
+            "train",
+            "--out",
+            run,
+            "--add",
+            sheet(tmp_path / "more.csv", "pets"),
+            "--into",
+            "pets",
+            *short,
+        ],
         "forget": ["train", "--out", run, "--forget", "pets", *short[-1:]],
         "overwrite": train_flags(model, tasks, run, "routed_lora", "yard", "--overwrite", *short),
         "migrate": ["train", "--out", run, "--forget", "pets", "--model", model, "--restart-task"],
@@ -241,7 +321,9 @@ def test_a_fault_at_any_write_leaves_the_old_state_or_the_new(tasks, tmp_path, c
         limit, found = None, Learner.load(run, model=model)
         if found.tasks:  # an overwritten run may have begun, with nothing learned
             is_old = len(found.privacy) == len(old.privacy)
-            assert_same_state(found.adapters.state_dict(), (old if is_old else new).adapters.state_dict())
+            assert_same_state(
+                found.adapters.state_dict(), (old if is_old else new).adapters.state_dict()
+            )
         run_cli(capsys, *command)
         assert outcome(run) == expected and file_names(run) == names, place
 
@@ -251,7 +333,9 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_has_begun(t5, tasks, tmp_
     before = outcome(tmp_path / "run")
     broken = make_model(tmp_path / "broken", "t5")
     edit_weights(broken, lambda weights: weights["lm_head.weight"].zero_())
-    err = run_cli(capsys, *train_flags(broken, tasks, tmp_path / "run", "olora"), "--overwrite", status=1)[1]
+    err = run_cli(
+        capsys, *train_flags(broken, tasks, tmp_path / "run", "olora"), "--overwrite", status=1
+    )[1]
     assert "check before task" in err and outcome(tmp_path / "run") == before
 
 
@@ -325,7 +409,11 @@ def test_what_is_frozen_is_stored_once(t5, tmp_path, method):
     learner.save(tmp_path)
     stored = [item for path in tmp_path.glob("state/[wp]*") for item in load_file(path).items()]
     for prefix in ("lora.", "method.task_gates.", "method.means"):
-        held = [x.numel() for name, x in learner.adapters.state_dict().items() if name.startswith(prefix)]
+        held = [
+            x.numel()
+            for name, x in learner.adapters.state_dict().items()
+            if name.startswith(prefix)
+        ]
         assert sum(x.numel() for name, x in stored if name.startswith(prefix)) == sum(held)
 
 
@@ -336,9 +424,17 @@ def test_patches_give_back_any_state():
         for name in "abc":
             rows, columns, kind = torch.randint(4, (3,), generator=generator).tolist()
             base = old.get(name, torch.zeros(0, 0))
-            grown = torch.nn.functional.pad(base, (0, columns * (kind == 1), 0, rows * (kind == 2)), value=torch.nan)
+            grown = torch.nn.functional.pad(
+                base, (0, columns * (kind == 1), 0, rows * (kind == 2)), value=torch.nan
+            )
             grown[rows : rows + 1] = -grown[rows : rows + 1]
-            new |= {name: grown} if kind else {name: torch.rand(rows, columns, generator=generator)} if rows else {}
+            new |= (
+                {name: grown}
+                if kind
+                else {name: torch.rand(rows, columns, generator=generator)}
+                if rows
+                else {}
+            )
         found = apply_patch(old, make_patch(old, new))
         assert {k: (x.shape, x.numpy().tobytes()) for k, x in found.items()} == {
             k: (x.shape, x.numpy().tobytes()) for k, x in new.items()
@@ -355,7 +451,9 @@ def test_a_config_file_gives_each_task_its_settings(t5, tasks, tmp_path, capsys)
     (tmp_path / "run.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     command = ["train", "--config", tmp_path / "run.toml", "--out", tmp_path / "run", "--lr", 0.02]
     run_cli(capsys, *command)
-    last = {line["task"]: (line["epoch"], line["lr"]) for line in read_lines(tmp_path / "run/log.jsonl")}
+    last = {
+        line["task"]: (line["epoch"], line["lr"]) for line in read_lines(tmp_path / "run/log.jsonl")
+    }
     assert last == {"pets": (1, 0.02), "may": (2, 0.02)}
     for old, new, message in [
         ("epochs = 2", "epochs = 3", "for task 'may': --epochs was 2"),
@@ -370,12 +468,17 @@ def test_a_config_file_gives_each_task_its_settings(t5, tasks, tmp_path, capsys)
 
 def test_a_config_file_needs_python_3_11(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "version_info", (3, 10, 0))
-    assert "needs Python 3.11" in run_cli(capsys, "train", "--config", tmp_path / "run.toml", status=1)[1]
+    assert (
+        "needs Python 3.11"
+        in run_cli(capsys, "train", "--config", tmp_path / "run.toml", status=1)[1]
+    )
 
 
 @pytest.mark.parametrize("flags", [["--lora-rank", 10**9], ["--dp-epsilon", 1, "--dp-clip", 1e300]])
 def test_sizes_past_a_limit_are_refused_at_once(tmp_path, capsys, flags):
-    assert f"({flags[-2]}) must be" in run_cli(capsys, "train", "--out", tmp_path, *flags, status=1)[1]
+    assert (
+        f"({flags[-2]}) must be" in run_cli(capsys, "train", "--out", tmp_path, *flags, status=1)[1]
+    )
     for flag in ("--max-new-tokens", "--num-beams"):
         assert f"({flag}) must be" in run_cli(capsys, "eval", tmp_path, flag, 10**9, status=1)[1]
 
@@ -387,11 +490,24 @@ def test_the_task_that_diverges_is_blamed(t5):
 
 def test_names_and_prompts_stay_text_in_any_terminal(t5, tmp_path, capsys, monkeypatch):
     (tmp_path / "日本\x1b[2J.csv").write_text("input,output\na \x1b[31m 日,b\nc \x1b[31m 日,d\n")
-    flags = ["train", "--model", t5, "--tasks", tmp_path / "日本\x1b[2J.csv", "--out", tmp_path / "run", "--epochs", 1]
+    flags = [
+        "train",
+        "--model",
+        t5,
+        "--tasks",
+        tmp_path / "日本\x1b[2J.csv",
+        "--out",
+        tmp_path / "run",
+        "--epochs",
+        1,
+    ]
     with open(tmp_path / "terminal", "w", encoding="cp1252") as terminal:
         monkeypatch.setattr(sys, "stdout", terminal)
         monkeypatch.setattr(sys, "stderr", terminal)
-        assert [minicl.cli.main([*map(str, flags), *more]) for more in (["--dry-run"], [])] == [0, 0]
+        assert [minicl.cli.main([*map(str, flags), *more]) for more in (["--dry-run"], [])] == [
+            0,
+            0,
+        ]
     text = (tmp_path / "terminal").read_text("cp1252")
     assert "\x1b" not in text and "\\u65e5\\u672c\\x1b[2J" in text
 
@@ -399,7 +515,16 @@ def test_names_and_prompts_stay_text_in_any_terminal(t5, tmp_path, capsys, monke
 def test_a_setting_that_an_older_run_lacks_is_its_default(t5, tasks, tmp_path, capsys):
     for name in ("old", "new"):
         run_cli(
-            capsys, *train_flags(t5, tasks, tmp_path / name, "olora", "pets", "--seed", len(name + str(name == "old")))
+            capsys,
+            *train_flags(
+                t5,
+                tasks,
+                tmp_path / name,
+                "olora",
+                "pets",
+                "--seed",
+                len(name + str(name == "old")),
+            ),
         )
     found = results(tmp_path / "old")
     del found["settings"]["replay_share"], found["task_settings"]
@@ -413,10 +538,15 @@ def test_tasks_ahead_and_watched_tasks_are_scored(llama, tasks, tmp_path, capsys
     found, options = results(tmp_path / "run"), {"seed": 5, "max_test": 5, "metric": "rouge_l"}
     farm, yard = (minicl.load_task(tasks / name, **options) for name in ("farm", "yard"))
     first = Learner.load(tmp_path / "run", after="pets")
-    assert found["ahead"] == [[None, first.evaluate(farm)], [None, None]] and len(found["matrix"][0]) == 1
+    assert (
+        found["ahead"] == [[None, first.evaluate(farm)], [None, None]]
+        and len(found["matrix"][0]) == 1
+    )
     assert found["fwt"] == first.evaluate(farm) - found["untrained"][1]
     for learner, score in zip(
-        (Learner(llama), first, Learner.load(tmp_path / "run")), found["watched"]["yard"], strict=True
+        (Learner(llama), first, Learner.load(tmp_path / "run")),
+        found["watched"]["yard"],
+        strict=True,
     ):
         best = learner.classify(yard.test, yard.labels).argmax(1)
         assert score == yard.mean_score(yard.test, [yard.labels[index] for index in best])

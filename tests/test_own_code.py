@@ -18,7 +18,16 @@ from torch.testing import assert_close
 from minicl import Adapters, IncLoRA, Learner, MiniclError
 from minicl.methods import METHODS
 
-ORACLES = ["transformers", "peft", "tokenizers", "rouge_score", "opacus", "huggingface_hub", "requests", "scipy"]
+ORACLES = [
+    "transformers",
+    "peft",
+    "tokenizers",
+    "rouge_score",
+    "opacus",
+    "huggingface_hub",
+    "requests",
+    "scipy",
+]
 
 
 def own_model():
@@ -32,12 +41,24 @@ def mean(x):
 
 @pytest.mark.parametrize("method", [*PAPER_METHODS, "routed_lora"])
 def test_a_method_trains_in_the_users_loop(method):
-    options = {"targets": ["0", "3"], "feature_width": 16, "lora_rank": 2, "lora_alpha": 8, "memory_eps": 0.9}
+    options = {
+        "targets": ["0", "3"],
+        "feature_width": 16,
+        "lora_rank": 2,
+        "lora_alpha": 8,
+        "memory_eps": 0.9,
+    }
     model = own_model()
     adapters, original = Adapters(model, method, **options), own_model().state_dict()
     for task in range(2):
-        x, target = torch.randn(8, 5, 16) * 0.3 + torch.randn(16), torch.randn(12) / 2  # [examples, positions, width]
-        optimizer, losses = torch.optim.Adam(adapters.begin_task([x[:3], x[3:]], features=mean), 0.02), []
+        x, target = (
+            torch.randn(8, 5, 16) * 0.3 + torch.randn(16),
+            torch.randn(12) / 2,
+        )  # [examples, positions, width]
+        optimizer, losses = (
+            torch.optim.Adam(adapters.begin_task([x[:3], x[3:]], features=mean), 0.02),
+            [],
+        )
         for _ in range(25):
             with adapters.gated(mean(x)):
                 losses.append((model(x) - target).square().mean())
@@ -104,7 +125,9 @@ def test_a_callback_saves_between_tasks_only(t5, tmp_path):
     learner = Learner(t5, "olora")
     with pytest.raises(MiniclError, match="half learned"):
         learner.learn(make_task(), lambda event: learner.save(tmp_path))
-    learner.learn(make_task(), lambda event: event["event"] == "task_end" and learner.save(tmp_path), epochs=1)
+    learner.learn(
+        make_task(), lambda event: event["event"] == "task_end" and learner.save(tmp_path), epochs=1
+    )
     with torch.inference_mode():
         loaded = Learner.load(tmp_path)
     twin = copy.deepcopy(loaded)
@@ -125,7 +148,9 @@ def test_a_users_method_is_saved_and_loaded(t5, tmp_path):
     learner.save(tmp_path)
     with pytest.raises(MiniclError, match="Scaled object"):
         Learner.load(tmp_path)
-    assert Learner.load(tmp_path, method=Scaled(), device="cpu").nll(["a"], ["dog"]) == learner.nll(["a"], ["dog"])
+    assert Learner.load(tmp_path, method=Scaled(), device="cpu").nll(["a"], ["dog"]) == learner.nll(
+        ["a"], ["dog"]
+    )
 
 
 @pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
@@ -145,7 +170,9 @@ def python_blocks(page):
 
 def run(*command, cwd, **variables):
     environment = {**os.environ, "PYTHONPATH": "", "OMP_NUM_THREADS": "1", **variables}
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -163,7 +190,9 @@ print(learner.nll(["a"], ["dog"])[0])
 learner.learn(Task("more", train=[("a cat", "dog")]))
 learner.save("run")
 """
-    assert float(run(sys.executable, "-c", program, cwd=tmp_path)) == pytest.approx(learner.nll(["a"], ["dog"])[0])
+    assert float(run(sys.executable, "-c", program, cwd=tmp_path)) == pytest.approx(
+        learner.nll(["a"], ["dog"])[0]
+    )
     assert Learner.load(tmp_path / "run").tasks == ["pets", "farm", "more"]
 
 
@@ -171,18 +200,30 @@ learner.save("run")
 def test_an_installed_package_works_outside_the_checkout(source, t5, tasks, tmp_path):
     pytest.importorskip("setuptools", "70.1")  # builds a wheel with no download
     checkout, site, pip = tmp_path / "checkout", tmp_path / "site", [sys.executable, "-m", "pip"]
-    shutil.copytree(ROOT / "minicl", checkout / "minicl", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "minicl", checkout / "minicl", ignore=shutil.ignore_patterns("__pycache__")
+    )
     for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, checkout)
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     if source == "wheel":
         run(*pip, "wheel", *offline, checkout, cwd=tmp_path)
         (target,) = tmp_path.glob("minicl-*.whl")
-        (metadata,) = [name for name in zipfile.ZipFile(target).namelist() if name.endswith("METADATA")]
-        needs = re.findall(r"^Requires-Dist: ([\w-]+)[^;\n]*$", zipfile.ZipFile(target).read(metadata).decode(), re.M)
+        (metadata,) = [
+            name for name in zipfile.ZipFile(target).namelist() if name.endswith("METADATA")
+        ]
+        needs = re.findall(
+            r"^Requires-Dist: ([\w-]+)[^;\n]*$",
+            zipfile.ZipFile(target).read(metadata).decode(),
+            re.M,
+        )
         assert needs == ["torch", "sentencepiece", "safetensors", "numpy", "tqdm"]
     else:
-        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m test"):
+        for command in (
+            "init",
+            "add .",
+            "-c user.name=test -c user.email=test@example.org commit -m test",
+        ):
             run("git", *command.split(), cwd=checkout)
         target = f"git+{checkout.as_uri()}"
     run(*pip, "install", *offline, "--target", site, target, cwd=tmp_path)
@@ -190,11 +231,22 @@ def test_an_installed_package_works_outside_the_checkout(source, t5, tasks, tmp_
     assert (site / "minicl/py.typed").exists()
     flags = ["--model", t5, "--data", tasks, "--tasks", "pets", "--max-target-length", 9]
     run(site / "bin/minicl", "train", *flags, cwd=tmp_path, PYTHONPATH=str(site))
-    assert "AP" in run(sys.executable, "-m", "minicl", "eval", "ckpt", cwd=tmp_path, PYTHONPATH=str(site))
+    assert "AP" in run(
+        sys.executable, "-m", "minicl", "eval", "ckpt", cwd=tmp_path, PYTHONPATH=str(site)
+    )
 
 
 LAYERS = "version messages utils metrics hub tokenizers models adapters methods settings data attach engine generation"
-LAYERS = [*LAYERS.split(), "training", "evaluation", "checkpoint", "learner", "experiment", "cli"]
+LAYERS = [
+    *LAYERS.split(),
+    "training",
+    "evaluation",
+    "checkpoint",
+    "scoring",
+    "learner",
+    "experiment",
+    "cli",
+]
 
 
 def test_imports_run_one_way_and_only_methods_know_a_method_by_name():
@@ -203,17 +255,24 @@ def test_imports_run_one_way_and_only_methods_know_a_method_by_name():
         parts = path.relative_to(package).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                assert LAYERS.index(node.module.partition(".")[0]) < LAYERS.index(parts[0]), (path, node.module)
+                assert LAYERS.index(node.module.partition(".")[0]) < LAYERS.index(parts[0]), (
+                    path,
+                    node.module,
+                )
             # Files that others wrote, or that an earlier release did, name their methods or their layouts.
             if (
                 isinstance(node, ast.Compare)
                 and parts[0] != "methods"
                 and parts[-1] not in ("migration", "official", "reading", "fetch")
             ):
-                assert not {getattr(side, "value", None) for side in node.comparators} & METHODS.keys(), path
+                assert (
+                    not {getattr(side, "value", None) for side in node.comparators} & METHODS.keys()
+                ), path
 
 
-def test_the_manual_takes_a_researcher_from_an_empty_file_to_a_matrix(t5, tmp_path, monkeypatch, capsys):
+def test_the_manual_takes_a_researcher_from_an_empty_file_to_a_matrix(
+    t5, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     method, comparison = python_blocks("docs/own-method.md")
     (tmp_path / "mine.py").write_text(method)

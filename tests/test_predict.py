@@ -29,7 +29,10 @@ def write(path, rows):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, llama):
     folder = tmp_path_factory.mktemp("predict")
-    pets = {"path": write(folder / "pets.csv", [("Text", "Label"), *texts("pets", 60)]), "template": PETS}
+    pets = {
+        "path": write(folder / "pets.csv", [("Text", "Label"), *texts("pets", 60)]),
+        "template": PETS,
+    }
     farm = write(folder / "farm.csv", [("question", "answer"), *texts("farm", 60)])
     farm = {"path": farm, "instruction": "quick brown fox jumps over a lazy fox"}
     run([pets, farm], model=llama, out=folder / "run", epochs=2, lr=0.01, max_target_length=8)
@@ -39,25 +42,55 @@ def folder(tmp_path_factory, llama):
 def test_rows_come_out_in_order_with_their_own_fields(folder, tmp_path, capsys):
     inputs = [text for text, _ in texts("pets", 4, seed=5)]
     notes = ["=1+1", "-5", '@a, "b"\nc', ""]
-    source = write(tmp_path / "in.csv", [("ID", "text", "Task"), *zip(["007", "8", "9", "10"], inputs, notes)])
+    source = write(
+        tmp_path / "in.csv", [("ID", "text", "Task"), *zip(["007", "8", "9", "10"], inputs, notes)]
+    )
     for name in ("out.csv", "out.jsonl"):
-        run_cli(capsys, "eval", folder, "--predict", source, "--output", tmp_path / name, "--task", "pets")
+        run_cli(
+            capsys,
+            "eval",
+            folder,
+            "--predict",
+            source,
+            "--output",
+            tmp_path / name,
+            "--task",
+            "pets",
+        )
     header, *rows = csv.reader((tmp_path / "out.csv").open(newline=""))
     lines = read_lines(tmp_path / "out.jsonl")
-    assert header == list(lines[0]) == ["ID", "text", "Task", "prediction", "minicl_task", "confidence"]
+    assert (
+        header
+        == list(lines[0])
+        == ["ID", "text", "Task", "prediction", "minicl_task", "confidence"]
+    )
     assert [row[2] for row in rows] == ["'=1+1", "-5", "'" + notes[2], ""]
     assert [line["Task"] or "" for line in lines] == notes and lines[0]["ID"] == rows[0][0] == "007"
     labels = ["cat sat", "the"]
-    chances, best = Learner.load(folder).classify([PETS.format(text=text) for text in inputs], labels, "pets").max(1)
+    chances, best = (
+        Learner.load(folder)
+        .classify([PETS.format(text=text) for text in inputs], labels, "pets")
+        .max(1)
+    )
     assert [line["prediction"] for line in lines] == [labels[index] for index in best]
     assert [line["confidence"] for line in lines] == pytest.approx(chances.tolist(), abs=1e-4)
 
 
 def test_json_lines_stay_exact(folder, tmp_path, capsys):
-    line = '{"Text": "the cat", "n": 1.50, "big": 12345678901234567890, "x": {"A": [true, null, "é"]}'
+    line = (
+        '{"Text": "the cat", "n": 1.50, "big": 12345678901234567890, "x": {"A": [true, null, "é"]}'
+    )
     (tmp_path / "in.jsonl").write_text(line + "}\n")
     run_cli(
-        capsys, "eval", folder, "--predict", tmp_path / "in.jsonl", "--output", tmp_path / "o.jsonl", "--task", "pets"
+        capsys,
+        "eval",
+        folder,
+        "--predict",
+        tmp_path / "in.jsonl",
+        "--output",
+        tmp_path / "o.jsonl",
+        "--task",
+        "pets",
     )
     assert (tmp_path / "o.jsonl").read_text().startswith(line + ', "prediction": ')
 
@@ -67,14 +100,19 @@ def test_one_input_goes_into_the_template(folder, capsys):
         return json.loads(run_cli(capsys, "eval", folder, "--json", *flags)[0])
 
     prompt = PETS.format(text="on mat")
-    free = answer("--input", "on mat", "--task", "pets", "--choices", "none", "--max-new-tokens", 40)
+    free = answer(
+        "--input", "on mat", "--task", "pets", "--choices", "none", "--max-new-tokens", 40
+    )
     assert free == answer("--prompt", prompt, "--max-new-tokens", 40) and free["task"] == "pets"
     learner = Learner.load(folder)
     (pair,) = learner._encode([prompt], [free["answer"]])
     assert free["confidence"] == pytest.approx(
         math.exp(-learner.nll([prompt], [free["answer"]])[0] * len(pair.answer)), rel=1e-3
     )
-    assert answer("--input", "on mat", "--task", "pets", "--choices", 'fox,"a, dog"')["answer"] in ("fox", "a, dog")
+    assert answer("--input", "on mat", "--task", "pets", "--choices", 'fox,"a, dog"')["answer"] in (
+        "fox",
+        "a, dog",
+    )
 
 
 @pytest.mark.parametrize(
@@ -85,7 +123,11 @@ def test_one_input_goes_into_the_template(folder, capsys):
         ([("text",), ("a",)], ["--output", "out.xlsx", "--task", "pets"], "must end in"),
         ([("text",), ("a",)], ["--task", "pets"], "go together"),
         ([("id", "body"), (1, "a")], ["--output", "out.csv", "--task", "pets"], "no field 'text'"),
-        ([("id", "text"), (1, "a"), (2, "")], ["--output", "out.csv", "--task", "pets"], "line 3: the input is empty"),
+        (
+            [("id", "text"), (1, "a"), (2, "")],
+            ["--output", "out.csv", "--task", "pets"],
+            "line 3: the input is empty",
+        ),
         (
             [("text",), ("a",), ("a " * 700,), ("a",)],
             ["--output", "out.csv", "--task", "pets", "--max-source-length", 640],
@@ -93,7 +135,9 @@ def test_one_input_goes_into_the_template(folder, capsys):
         ),
     ],
 )
-def test_a_mistake_is_named_and_nothing_is_written(folder, tmp_path, capsys, monkeypatch, rows, flags, message):
+def test_a_mistake_is_named_and_nothing_is_written(
+    folder, tmp_path, capsys, monkeypatch, rows, flags, message
+):
     monkeypatch.chdir(tmp_path)
     before = write(tmp_path / "in.csv", rows).read_bytes()
     assert message in run_cli(capsys, "eval", folder, "--predict", "in.csv", *flags, status=1)[1]
@@ -142,7 +186,11 @@ def test_a_task_without_wording_warns_and_examples_keep_the_base(llama, tmp_path
     for _ in range(2):
         run_cli(capsys, "train", "--out", tmp_path / "run", "--keep-base", source)
     kept = Learner.load(tmp_path / "run")
-    assert kept.gates(own).all() and not kept.gates(foreign).any() and len(kept.adapters.method.kept) == 1
+    assert (
+        kept.gates(own).all()
+        and not kept.gates(foreign).any()
+        and len(kept.adapters.method.kept) == 1
+    )
     with pytest.raises(MiniclError, match="no router"):
         Learner(llama, "olora").keep_base(foreign)
 

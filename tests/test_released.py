@@ -46,5 +46,9 @@ def test_released_names_take_their_released_arguments(release):
         assert list(now)[: len(positional)] == positional, name
         for parameter, kind, default in then:
             _, new_kind, new_default = now.pop(parameter)
-            assert new_kind == kind and (new_default in (default, "None") or "Options(" in default), name
-        assert all(default is not None or kind.startswith("VAR") for _, kind, default in now.values()), name
+            assert new_kind == kind and (
+                new_default in (default, "None") or "Options(" in default
+            ), name
+        assert all(
+            default is not None or kind.startswith("VAR") for _, kind, default in now.values()
+        ), name

@@ -44,11 +44,24 @@ def before_step(monkeypatch, task, step, action):
 
 
 def test_a_run_killed_at_20_moments_resumes_bit_identically(t5, tasks, tmp_path):
-    more = ["--save-every", 2, "--select", "best", "--schedule", "cosine", "--dropout", 0.1, "--max-target-length", 6]
+    more = [
+        "--save-every",
+        2,
+        "--select",
+        "best",
+        "--schedule",
+        "cosine",
+        "--dropout",
+        0.1,
+        "--max-target-length",
+        6,
+    ]
     flags = train_flags(t5, tasks, tmp_path / "run", "gainlora_inflora", "pets,farm", *more)
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        [sys.executable, ROOT / "tests/killer.py", "20", *flags], env=environment, capture_output=True
+        [sys.executable, ROOT / "tests/killer.py", "20", *flags],
+        env=environment,
+        capture_output=True,
     )
     assert done.returncode == 0, done.stderr.decode()[-2000:]
     assert set(read_lines(tmp_path / "run.killed-in")) & {"sync", "write_file"}
@@ -67,7 +80,9 @@ def test_a_run_killed_at_20_moments_resumes_bit_identically(t5, tasks, tmp_path)
         (signal.SIGTERM, "finetune", []),
     ],
 )
-def test_a_signal_saves_and_stops(model, tasks, tmp_path, capsys, monkeypatch, number, method, more):
+def test_a_signal_saves_and_stops(
+    model, tasks, tmp_path, capsys, monkeypatch, number, method, more
+):
     run_cli(capsys, *train_flags(model, tasks, tmp_path / "whole", method, "pets,farm", *more))
     flags = train_flags(model, tasks, tmp_path / "run", method, "pets,farm", *more)
     before_step(monkeypatch, "farm", 2, lambda trainer: os.kill(os.getpid(), number))
@@ -78,7 +93,9 @@ def test_a_signal_saves_and_stops(model, tasks, tmp_path, capsys, monkeypatch, n
 
 
 @pytest.mark.parametrize("failing_write", [0, 1, 2, 5])
-def test_a_full_disk_leaves_the_last_checkpoint_whole(t5, tasks, tmp_path, capsys, monkeypatch, failing_write):
+def test_a_full_disk_leaves_the_last_checkpoint_whole(
+    t5, tasks, tmp_path, capsys, monkeypatch, failing_write
+):
     real, writes = Path.write_bytes, iter(range(999))
 
     def write_bytes(path, content):
@@ -89,7 +106,12 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(t5, tasks, tmp_path, capsy
 
     run_cli(capsys, *train_flags(t5, tasks, tmp_path / "whole"))
     flags = [*train_flags(t5, tasks, tmp_path / "run"), "--save-every", 1]
-    before_step(monkeypatch, "farm", 3, lambda trainer: monkeypatch.setattr(Path, "write_bytes", write_bytes))
+    before_step(
+        monkeypatch,
+        "farm",
+        3,
+        lambda trainer: monkeypatch.setattr(Path, "write_bytes", write_bytes),
+    )
     assert "No space left" in run_cli(capsys, *flags, status=1)[1]
     monkeypatch.undo()
     assert Learner.load(tmp_path / "run").tasks == ["pets"]
@@ -97,11 +119,19 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(t5, tasks, tmp_path, capsy
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 
-def test_a_number_that_is_not_finite_never_reaches_a_checkpoint(t5, tasks, tmp_path, capsys, monkeypatch):
-    before_step(monkeypatch, "farm", 3, lambda trainer: trainer.optimizer.state["mean"].fill_(math.inf))
+def test_a_number_that_is_not_finite_never_reaches_a_checkpoint(
+    t5, tasks, tmp_path, capsys, monkeypatch
+):
+    before_step(
+        monkeypatch, "farm", 3, lambda trainer: trainer.optimizer.state["mean"].fill_(math.inf)
+    )
     _, err = run_cli(capsys, *train_flags(t5, tasks, tmp_path), "--save-every", 1, status=1)
     assert "Task 'farm', step 3" in err and "lora.encoder.block.0.layer.0.SelfAttention.q.B" in err
-    assert all(x.isfinite().all() for path in tmp_path.glob("state/*.safetensors") for x in load_file(path).values())
+    assert all(
+        x.isfinite().all()
+        for path in tmp_path.glob("state/*.safetensors")
+        for x in load_file(path).values()
+    )
     assert Learner.load(tmp_path, resume=True).history.manifest.progress.position["step"] == 2
 
 
@@ -112,7 +142,9 @@ def test_a_damaged_file_is_named(t5, tasks, tmp_path, capsys, damage):
     for path in [tmp_path / "run/minicl.json", *tmp_path.glob("run/state/*")]:
         whole = path.read_bytes()
         middle = whole.index(b"0.003") + 4 if path.name == "minicl.json" else len(whole) // 2
-        path.write_bytes(whole[:middle] + (bytes([whole[middle] ^ 1]) + whole[middle + 1 :]) * (damage == "flip"))
+        path.write_bytes(
+            whole[:middle] + (bytes([whole[middle] ^ 1]) + whole[middle + 1 :]) * (damage == "flip")
+        )
         if damage == "remove":
             path.unlink()
         assert path.name in run_cli(capsys, *flags, status=1)[1]
@@ -136,7 +168,10 @@ def test_changes_are_noticed_and_nothing_is_lost(tasks, tmp_path, capsys):
     shutil.copytree(model, tmp_path / "moved")
     edit_weights(model, lambda weights: weights["shared.weight"][0].add_(1))
     assert "not those that the run was trained on" in run_cli(capsys, *flags, status=1)[1]
-    assert "not those that the run was trained on" in run_cli(capsys, "eval", tmp_path / "run", status=1)[1]
+    assert (
+        "not those that the run was trained on"
+        in run_cli(capsys, "eval", tmp_path / "run", status=1)[1]
+    )
     run_cli(capsys, "eval", tmp_path / "run", "--model", tmp_path / "moved")
     with open(tasks / "farm/train.jsonl", "a") as file:
         file.write('\n{"input": "a", "output": "dog"}')
@@ -144,7 +179,9 @@ def test_changes_are_noticed_and_nothing_is_lost(tasks, tmp_path, capsys):
     assert outcome(tmp_path / "run") == before
 
 
-def test_an_unfinished_task_is_reported_and_can_start_again_on_corrected_data(t5, tasks, tmp_path, capsys, monkeypatch):
+def test_an_unfinished_task_is_reported_and_can_start_again_on_corrected_data(
+    t5, tasks, tmp_path, capsys, monkeypatch
+):
     flags = train_flags(t5, tasks, tmp_path / "run")
     run_cli(capsys, *flags, "--tasks", "pets")
     before_step(monkeypatch, "farm", 2, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
@@ -158,7 +195,9 @@ def test_an_unfinished_task_is_reported_and_can_start_again_on_corrected_data(t5
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 
-def test_a_lost_log_is_written_again_and_a_changed_configuration_gives_a_warning(tasks, tmp_path, capsys):
+def test_a_lost_log_is_written_again_and_a_changed_configuration_gives_a_warning(
+    tasks, tmp_path, capsys
+):
     model = make_model(tmp_path / "model", "t5")
     flags = train_flags(model, tasks, tmp_path / "run")
     run_cli(capsys, *flags, "--tasks", "pets")
@@ -171,9 +210,16 @@ def test_a_lost_log_is_written_again_and_a_changed_configuration_gives_a_warning
 
 
 @pytest.mark.parametrize("more", [[], ["--overwrite"]])
-def test_a_second_run_is_refused_while_the_first_is_alive(t5, tasks, tmp_path, capsys, monkeypatch, more):
+def test_a_second_run_is_refused_while_the_first_is_alive(
+    t5, tasks, tmp_path, capsys, monkeypatch, more
+):
     flags, errors = train_flags(t5, tasks, tmp_path / "run"), []
-    before_step(monkeypatch, "pets", 2, lambda trainer: errors.append(run_cli(capsys, *flags, *more, status=1)[1]))
+    before_step(
+        monkeypatch,
+        "pets",
+        2,
+        lambda trainer: errors.append(run_cli(capsys, *flags, *more, status=1)[1]),
+    )
     run_cli(capsys, *flags)
     assert "Another run is using" in errors[0]
 
@@ -189,7 +235,10 @@ def test_overwrite_removes_only_what_minicl_wrote(t5, tasks, tmp_path, capsys):
     assert outcome(run) == outcome(fresh)
     assert file_names(run) - file_names(fresh) == {path.name for path in theirs}
     (tasks / "results.json").write_text("mine")
-    assert "no minicl.json" in run_cli(capsys, *train_flags(t5, tasks, tasks), "--overwrite", status=1)[1]
+    assert (
+        "no minicl.json"
+        in run_cli(capsys, *train_flags(t5, tasks, tasks), "--overwrite", status=1)[1]
+    )
 
 
 def test_save_replaces_a_save_but_not_a_run(t5, tasks, tmp_path, capsys):
@@ -215,14 +264,21 @@ def test_a_newer_format_is_refused(t5, tmp_path):
 @pytest.mark.parametrize("version", ["1", "2"])
 def test_a_saved_run_of_each_format_opens_and_goes_on(tasks, tmp_path, capsys, method, version):
     """The runs were stopped in their third task. They must never be made again: see docs/runs.md."""
-    run, model = shutil.copytree(SAVED_RUNS / version / method, tmp_path / "run"), SAVED_RUNS / "1/model"
+    run, model = (
+        shutil.copytree(SAVED_RUNS / version / method, tmp_path / "run"),
+        SAVED_RUNS / "1/model",
+    )
     expected = json.loads((SAVED_RUNS / "1/expected.json").read_text())[method]
     for after, losses in expected["nll"].items():
         learner = Learner.load(run, model=model, after=after)
-        assert learner.nll(expected["prompts"], expected["answers"]) == pytest.approx(losses, abs=1e-4)
+        assert learner.nll(expected["prompts"], expected["answers"]) == pytest.approx(
+            losses, abs=1e-4
+        )
     scores = json.loads(run_cli(capsys, "eval", run, "--model", model, "--json")[0])["scores"]
     assert list(scores.values()) == json.loads((run / "results.json").read_text())["matrix"][-1]
     assert file_names(run) == file_names(SAVED_RUNS / version / method)
     flags = train_flags(model, tasks, run, method, "pets,farm,yard", "--dropout", 0)
     assert "Resuming after step 2" in run_cli(capsys, *flags)[1]
-    assert [line["loss"] for line in outcome(run)["log"]] == pytest.approx(expected["losses"], abs=1e-3)
+    assert [line["loss"] for line in outcome(run)["log"]] == pytest.approx(
+        expected["losses"], abs=1e-3
+    )

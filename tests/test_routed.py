@@ -14,10 +14,15 @@ def columns(name):
 
 def test_it_answers_as_separate_does_without_being_told_the_task(model):
     # Far prompts have their own tests: a radius from 13 prompts need not hold the next 10.
-    routed, separate = trained(model, "routed_lora", NAMES, reject_margin=0), trained(model, "separate", NAMES)
+    routed, separate = (
+        trained(model, "routed_lora", NAMES, reject_margin=0),
+        trained(model, "separate", NAMES),
+    )
     for index, name in enumerate(NAMES):
         prompts, answers = columns(name)
-        assert routed.gates(prompts).tolist() == [[float(index == other) for other in range(3)]] * 10
+        assert (
+            routed.gates(prompts).tolist() == [[float(index == other) for other in range(3)]] * 10
+        )
         assert routed.nll(prompts, answers) == separate.nll(prompts, answers, task=name)
     first = trained(model, "routed_lora", ["pets"], reject_margin=0)
     assert routed.nll(*columns("pets")) == pytest.approx(first.nll(*columns("pets")), abs=1e-5)
@@ -25,19 +30,30 @@ def test_it_answers_as_separate_does_without_being_told_the_task(model):
 
 def test_the_router_is_the_nearest_mean_by_mahalanobis_distance(t5):
     learner = trained(t5, "routed_lora", NAMES, reject_margin=0)
-    rows = [learner.network.features([p.prompt for p in learner._encode(*zip(*make_pairs(n, 13)))]) for n in NAMES]
+    rows = [
+        learner.network.features([p.prompt for p in learner._encode(*zip(*make_pairs(n, 13)))])
+        for n in NAMES
+    ]
     rows = [each.double().numpy() for each in rows]
     pooled = np.mean([np.cov(each.T) for each in rows], 0)
     inverse = np.linalg.inv(pooled + 0.01 * np.diag(pooled).mean() * np.eye(32))
     points = np.random.default_rng(0).normal(np.mean(rows, (0, 1)), 0.3, (200, 32))
-    expected = [np.argmin([(x - each.mean(0)) @ inverse @ (x - each.mean(0)) for each in rows]) for x in points]
-    assert learner.adapters.method.choose(torch.tensor(points)).tolist() == expected and len(set(expected)) == 3
+    expected = [
+        np.argmin([(x - each.mean(0)) @ inverse @ (x - each.mean(0)) for each in rows])
+        for x in points
+    ]
+    assert (
+        learner.adapters.method.choose(torch.tensor(points)).tolist() == expected
+        and len(set(expected)) == 3
+    )
 
 
 def test_a_far_prompt_gets_the_base_model(model):
     learner, far = trained(model, "routed_lora"), ["0123456789" * 3]
     assert not learner.gates(far).any()
-    assert learner.nll(far, ["dog"]) == pytest.approx(Learner(model, device="cpu").nll(far, ["dog"]), abs=1e-6)
+    assert learner.nll(far, ["dog"]) == pytest.approx(
+        Learner(model, device="cpu").nll(far, ["dog"]), abs=1e-6
+    )
     assert trained(model, "routed_lora", reject_margin=0).gates(far).sum() == 1
 
 
@@ -59,16 +75,25 @@ def test_a_task_of_one_prompt_is_found(t5, copies):
 
 
 def test_a_warm_start_takes_the_most_useful_branch(model):
-    learner, log = trained(model, "routed_lora", learn={"epochs": 5}, warm_start=True, dropout=0), []
+    learner, log = (
+        trained(model, "routed_lora", learn={"epochs": 5}, warm_start=True, dropout=0),
+        [],
+    )
     again = Task("again", train=make_pairs("pets", 13, seed=7))
 
     def on_event(event):
         if event["event"] == "task_begin":
-            log.extend(torch.equal(branches.B, branches.old_B[:, :2]) for branches in learner.adapters.lora)
+            log.extend(
+                torch.equal(branches.B, branches.old_B[:, :2]) for branches in learner.adapters.lora
+            )
 
     before = learner.nll(*columns("pets"), task="pets")
     learner.learn(again, on_event, epochs=1)
-    assert log and all(log) and learner.nll(*columns("pets"), task="pets") == pytest.approx(before, abs=1e-5)
+    assert (
+        log
+        and all(log)
+        and learner.nll(*columns("pets"), task="pets") == pytest.approx(before, abs=1e-5)
+    )
 
 
 def test_forget_removes_a_branch_and_keeps_the_others(model, tmp_path):
@@ -88,7 +113,10 @@ def test_forget_removes_a_branch_and_keeps_the_others(model, tmp_path):
     loaded.save(tmp_path)
     for each in (loaded, Learner.load(tmp_path, device="cpu")):
         each.learn(make_task("pets"), epochs=1, lr=1e-2, batch_size=5)
-        assert_same_state(each.adapters.state_dict(), trained(model, "routed_lora", ["pets"]).adapters.state_dict())
+        assert_same_state(
+            each.adapters.state_dict(),
+            trained(model, "routed_lora", ["pets"]).adapters.state_dict(),
+        )
 
 
 def test_forget_is_refused_where_it_cannot_work(t5):

@@ -1,6 +1,12 @@
 import pytest
 import sentencepiece
-from tokenizer_samples import added, assert_equals_sentencepiece, random_texts, sentencepiece_model, write_json
+from tokenizer_samples import (
+    added,
+    assert_equals_sentencepiece,
+    random_texts,
+    sentencepiece_model,
+    write_json,
+)
 
 from minicl.tokenizers import load_tokenizer
 
@@ -24,8 +30,15 @@ def test_sentencepiece_ids_are_its_own(request, family):
 
 def test_t5_sentinels_and_special_tokens(t5):
     tokenizer = load_tokenizer(t5)
-    pieces = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model("t5")).get_piece_size()
-    assert (tokenizer.size, tokenizer.bos_id, tokenizer.eos_id, tokenizer.unk_id) == (pieces + 100, None, 1, 2)
+    pieces = sentencepiece.SentencePieceProcessor(
+        model_proto=sentencepiece_model("t5")
+    ).get_piece_size()
+    assert (tokenizer.size, tokenizer.bos_id, tokenizer.eos_id, tokenizer.unk_id) == (
+        pieces + 100,
+        None,
+        1,
+        2,
+    )
     text = "the <extra_id_0> cat<extra_id_10></s>"
     ids = tokenizer.encode(text, special=True)
     assert ids == [*tokenizer.encode("the"), pieces + 99, *tokenizer.encode("cat"), pieces + 89, 1]
@@ -49,7 +62,8 @@ def test_llama2_round_trip_and_bos(llama2):
 
 
 @pytest.mark.parametrize(
-    ("settings", "spaces"), [({}, (1, 1)), ({"legacy": False}, (1, 0)), ({"add_prefix_space": False}, (0, 0))]
+    ("settings", "spaces"),
+    [({}, (1, 1)), ({"legacy": False}, (1, 0)), ({"add_prefix_space": False}, (0, 0))],
 )
 def test_llama2_leading_spaces(llama2, settings, spaces):
     write_json(llama2 / "tokenizer_config.json", settings)
@@ -64,8 +78,13 @@ def test_added_tokens_extend_a_sentencepiece_model(llama2, source):
     entries = [added(pad, "[PAD]", special=True), added(pad + 2, "[word]")]
     contents = {
         "added_tokens.json": {entry["content"]: entry["id"] for entry in entries},
-        "tokenizer_config.json": {"added_tokens_decoder": {entry["id"]: entry for entry in entries}},
-        "tokenizer.json": {"added_tokens": entries, "model": {"type": "BPE", "byte_fallback": True}},
+        "tokenizer_config.json": {
+            "added_tokens_decoder": {entry["id"]: entry for entry in entries}
+        },
+        "tokenizer.json": {
+            "added_tokens": entries,
+            "model": {"type": "BPE", "byte_fallback": True},
+        },
     }
     write_json(llama2 / source, contents[source])
     if source == "added_tokens.json":

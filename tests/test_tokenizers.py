@@ -55,7 +55,10 @@ def test_loading_leaves_the_garbage_collector_as_it_was(tmp_path):
 
 
 def marked(*names):
-    return [pytest.param(name, marks=pytest.mark.download if "/" in name else pytest.mark.data) for name in names]
+    return [
+        pytest.param(name, marks=pytest.mark.download if "/" in name else pytest.mark.data)
+        for name in names
+    ]
 
 
 T5 = marked("google-t5/t5-small", "google/flan-t5-small")
@@ -72,7 +75,10 @@ def real(request):
 @pytest.fixture(scope="module")
 def benchmark_texts(test_data):
     """Every prompt as the model reads it, and every answer."""
-    tasks = [load_task(folder) for folder in {path.parent for path in (test_data / "data").rglob("*.json")}]
+    tasks = [
+        load_task(folder)
+        for folder in {path.parent for path in (test_data / "data").rglob("*.json")}
+    ]
     examples = [example for task in tasks for example in task.train + task.dev + task.test]
     texts = sorted({text for example in examples for text in (example.prompt, *example.answers)})
     assert len(texts) > 1000
@@ -96,10 +102,14 @@ def test_real_tokenizers_on_the_benchmarks(real, benchmark_texts):
 def test_real_byte_level_round_trip(real):
     tokenizer = load_tokenizer(real)
     vocabulary = json.loads((real / "tokenizer.json").read_bytes())["model"]["vocab"]
-    missing = bytes(byte for byte, spelled in byte_level.SPELLING.items() if spelled not in vocabulary)
+    missing = bytes(
+        byte for byte, spelled in byte_level.SPELLING.items() if spelled not in vocabulary
+    )
     for text in [*map(chr, range(0x800)), *random_texts(10_000, seed=2)]:
         kept = text.encode().translate(None, missing)
-        assert tokenizer.decode(tokenizer.encode(text)) == kept.decode(errors="replace"), ascii(text)
+        assert tokenizer.decode(tokenizer.encode(text)) == kept.decode(errors="replace"), ascii(
+            text
+        )
         assert tokenizer.count_unknown(text) == len(text.encode()) - len(kept)
 
 
@@ -118,9 +128,14 @@ def test_t5_on_the_benchmarks_against_transformers(real, benchmark_texts):
         return [(word.replace(" ", ""), sorted(word.split())) for word in pieces.split("▁")]
 
     for text in benchmark_texts:
-        ids, expected = tokenizer.encode(text.replace("\x85", " ")), oracle.encode(text, add_special_tokens=False)
+        ids, expected = (
+            tokenizer.encode(text.replace("\x85", " ")),
+            oracle.encode(text, add_special_tokens=False),
+        )
         if ids != expected:
-            assert words(ids) == words(expected), ascii(text)  # the same pieces in each word, so the same score
+            assert words(ids) == words(expected), ascii(
+                text
+            )  # the same pieces in each word, so the same score
             ties += 1
     assert ties <= len(benchmark_texts) / 1000
 
@@ -135,9 +150,23 @@ def test_real_tokenizers_equal_transformers(real, tmp_path):
         llama3 = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|eot_id|>"}
         write_json(real / "tokenizer_config.json", settings if is_llama2 else llama3)
     ours, oracle = load_tokenizer(real), transformers.AutoTokenizer.from_pretrained(real)
-    assert (ours.size, ours.eos_id, ours.unk_id) == (len(oracle), oracle.eos_token_id, oracle.unk_token_id)
-    assert [id for id in oracle.encode("") if id != ours.eos_id] == ([] if ours.bos_id is None else [ours.bos_id])
-    for text in ["The <extra_id_0> sat on<extra_id_1>.", "<s>Hi</s>there", "<|im_start|>user\nHi<|eot_id|> 12"]:
-        assert ours.encode(text, special=True) == oracle.encode(text, add_special_tokens=False), text
+    assert (ours.size, ours.eos_id, ours.unk_id) == (
+        len(oracle),
+        oracle.eos_token_id,
+        oracle.unk_token_id,
+    )
+    assert [id for id in oracle.encode("") if id != ours.eos_id] == (
+        [] if ours.bos_id is None else [ours.bos_id]
+    )
+    for text in [
+        "The <extra_id_0> sat on<extra_id_1>.",
+        "<s>Hi</s>there",
+        "<|im_start|>user\nHi<|eot_id|> 12",
+    ]:
+        assert ours.encode(text, special=True) == oracle.encode(text, add_special_tokens=False), (
+            text
+        )
     for ids in random_ids(ours.size, 3000):
-        assert ours.decode(ids) == oracle.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False), ids
+        assert ours.decode(ids) == oracle.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        ), ids

@@ -16,7 +16,9 @@ from minicl.training.prepare import PreparedTask
 
 def losses(model, method="gainlora_olora", learn=None, **options):
     log = []
-    learner = trained(model, method, learn={"callback": log.append, "lr": 3e-3} | (learn or {}), **options)
+    learner = trained(
+        model, method, learn={"callback": log.append, "lr": 3e-3} | (learn or {}), **options
+    )
     return learner, [line["loss"] for line in log if line["event"] == "step"]
 
 
@@ -29,14 +31,22 @@ def test_the_loss_is_the_mean_over_all_answer_tokens(model):
     prompts, answers = zip(*make_pairs("pets", 13))
     base = Learner(model, max_target_length=12, device="cpu")
     lengths = [len(pair.answer) for pair in base._encode(prompts, answers)]
-    expected = sum(loss * length for loss, length in zip(base.nll(prompts, answers), lengths)) / sum(lengths)
+    expected = sum(
+        loss * length for loss, length in zip(base.nll(prompts, answers), lengths)
+    ) / sum(lengths)
     assert len(set(lengths)) > 1
-    assert losses(model, learn={"batch_size": 99}, dropout=0, token_budget=1)[1][0] == pytest.approx(expected, abs=1e-5)
+    assert losses(model, learn={"batch_size": 99}, dropout=0, token_budget=1)[1][
+        0
+    ] == pytest.approx(expected, abs=1e-5)
 
 
 def test_each_example_is_trained_on_once_per_epoch(t5, monkeypatch):
     batches, real = [], loop.Trainer.data_gradient
-    monkeypatch.setattr(loop.Trainer, "data_gradient", lambda self, batch: batches.append(batch) or real(self, batch))
+    monkeypatch.setattr(
+        loop.Trainer,
+        "data_gradient",
+        lambda self, batch: batches.append(batch) or real(self, batch),
+    )
     learner = trained(t5, "seqlora", ["pets"], {"epochs": 2})
     everything = sorted(learner._encode(*zip(*make_pairs("pets", 13))))
     assert list(map(len, batches)) == [5, 5, 3] * 2 and batches[:3] != batches[3:]
@@ -55,7 +65,9 @@ def test_a_run_depends_on_its_seed_alone(t5):
 def test_the_check_before_a_task_changes_nothing(model, monkeypatch):
     checked = trained(model, "gainlora_inflora", dropout=0.1).adapters.state_dict()
     monkeypatch.setattr(loop, "check_before_task", lambda *arguments: None)
-    assert_same_state(checked, trained(model, "gainlora_inflora", dropout=0.1).adapters.state_dict())
+    assert_same_state(
+        checked, trained(model, "gainlora_inflora", dropout=0.1).adapters.state_dict()
+    )
 
 
 def test_zero_gate_weights_are_found_before_training(model):
@@ -71,7 +83,9 @@ def test_zero_gate_weights_are_found_before_training(model):
 def test_adapters_that_no_gradient_reaches_are_found_before_training(t5):
     learner = Learner(t5, "olora")
     learner.adapters.lora.hooks[-1].remove()
-    with pytest.raises(MiniclError, match=r"no gradient reaches lora.decoder.block.1.layer.1.EncDecAttention.v"):
+    with pytest.raises(
+        MiniclError, match=r"no gradient reaches lora.decoder.block.1.layer.1.EncDecAttention.v"
+    ):
         learner.learn(make_task())
 
 
@@ -87,16 +101,26 @@ def test_a_bad_base_weight_is_named(tmp_path):
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_number_that_is_not_finite_stops_the_task_and_is_named(t5, backward):
     learner = trained(t5, "gainlora_olora", ["pets"])
-    before, layer = learner.adapters.state_dict(), learner.network.backbone.encoder.block[1].layer[1].DenseReluDense.wo
+    before, layer = (
+        learner.adapters.state_dict(),
+        learner.network.backbone.encoder.block[1].layer[1].DenseReluDense.wo,
+    )
 
     def spoil(module, inputs, y):
         if not backward:
             return y * math.inf
         y.register_hook(lambda grad: grad * math.nan)
 
-    expected = "gradient of lora.encoder.block.0" if backward else "output of encoder.block.1.layer.1.DenseReluDense.wo"
+    expected = (
+        "gradient of lora.encoder.block.0"
+        if backward
+        else "output of encoder.block.1.layer.1.DenseReluDense.wo"
+    )
     with pytest.raises(MiniclError, match=f"Task 'farm', step 3: .* is the {expected}"):
-        learner.learn(make_task("farm"), lambda event: event.get("step") == 2 and layer.register_forward_hook(spoil))
+        learner.learn(
+            make_task("farm"),
+            lambda event: event.get("step") == 2 and layer.register_forward_hook(spoil),
+        )
     assert_same_state(before, learner.adapters.state_dict())
 
 
@@ -135,20 +159,40 @@ def test_t5_that_overflows_fp16_trains_in_it(tmp_path):
                 weights[name] *= 3e5
 
     edit_weights(make_model(tmp_path, "t5"), enlarge)
-    options = {"learn": {"optimizer": "adafactor"}, "grad_checkpointing": True, "token_budget": 1, "dropout": 0}
-    (learner, half), (_, full) = (losses(tmp_path, precision=name, **options) for name in ("fp16", "fp32"))
+    options = {
+        "learn": {"optimizer": "adafactor"},
+        "grad_checkpointing": True,
+        "token_budget": 1,
+        "dropout": 0,
+    }
+    (learner, half), (_, full) = (
+        losses(tmp_path, precision=name, **options) for name in ("fp16", "fp32")
+    )
     assert half == pytest.approx(full, rel=0.02)
     assert all(weight.dtype == torch.float32 for weight in learner.adapters.trainable().values())
-    assert learner.network.backbone.encoder.block[0].layer[0].SelfAttention.q.weight.dtype == torch.float16
+    assert (
+        learner.network.backbone.encoder.block[0].layer[0].SelfAttention.q.weight.dtype
+        == torch.float16
+    )
 
 
 @pytest.mark.parametrize("method", ["gainlora_inflora", "finetune"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_low_precision_stays_near_fp32(model, method, precision):
-    options = {"learn": {"optimizer": "adafactor", "lr": 1e-3}, "grad_checkpointing": True, "dropout": 0.1}
-    (learner, low), (_, full) = (losses(model, method, precision=name, **options) for name in (precision, "fp32"))
+    options = {
+        "learn": {"optimizer": "adafactor", "lr": 1e-3},
+        "grad_checkpointing": True,
+        "dropout": 0.1,
+    }
+    (learner, low), (_, full) = (
+        losses(model, method, precision=name, **options) for name in (precision, "fp32")
+    )
     assert low == pytest.approx(full, rel=0.03) and low != full
-    assert {x.dtype for x in learner.adapters.state_dict().values()} <= {torch.float32, torch.float64, torch.int64}
+    assert {x.dtype for x in learner.adapters.state_dict().values()} <= {
+        torch.float32,
+        torch.float64,
+        torch.int64,
+    }
     assert len(learner.generate(["a cat", "the dog"], num_beams=2)) == 2
 
 
@@ -176,7 +220,9 @@ def test_a_gpu_without_bf16_gets_a_safe_precision(tmp_path, t5, llama, monkeypat
 
 def test_a_gpus_token_budget_follows_the_room_beside_the_weights(model, monkeypatch):
     def budget(memory, precision="fp32", copies=1):
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=memory))
+        monkeypatch.setattr(
+            torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=memory)
+        )
         backbone = Learner(model, device="cpu", precision=precision).network.backbone
         return default_token_budget(backbone, torch.device("cuda"), copies)
 
@@ -198,7 +244,9 @@ def test_the_best_weights_on_dev_are_kept(t5, monkeypatch):
 def test_a_dev_split_that_copies_test_is_not_selected_on(t5, monkeypatch):
     scored, test = [], make_pairs("farm", 4)
     monkeypatch.setattr(
-        PreparedTask, "dev_score", lambda self, _: scored.append([x for _, x in self.dev_examples]) or 0
+        PreparedTask,
+        "dev_score",
+        lambda self, _: scored.append([x for _, x in self.dev_examples]) or 0,
     )
     task = Task("pets", train=make_pairs("pets", 20), test=test, dev=test)
     for trust in (False, True):

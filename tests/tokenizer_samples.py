@@ -15,14 +15,58 @@ LLAMA3_PATTERN = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 FRAGMENTS = [
-    *["the", "cat", "Sat", "aaaa", "abab", "it's", "WE'LL", "'ſ", "'ﬅ", "'Re", "don't", "İı", "naïve", "e\u0301\u0323"],
-    *["0", "12", "34567", "٣٤", "½", "Ⅷ", "²", "〇", "一二", "\U00011de0", "\U00010d41", "\U00010d4a", "\U000323b0"],
+    *[
+        "the",
+        "cat",
+        "Sat",
+        "aaaa",
+        "abab",
+        "it's",
+        "WE'LL",
+        "'ſ",
+        "'ﬅ",
+        "'Re",
+        "don't",
+        "İı",
+        "naïve",
+        "e\u0301\u0323",
+    ],
+    *[
+        "0",
+        "12",
+        "34567",
+        "٣٤",
+        "½",
+        "Ⅷ",
+        "²",
+        "〇",
+        "一二",
+        "\U00011de0",
+        "\U00010d41",
+        "\U00010d4a",
+        "\U000323b0",
+    ],
     *["привет", "こんにちは", "한글", "नमस्ते", "مرحبا", "ｆｕｌｌ"],
     *["🙂", "👩\u200d👩\u200d👧", "🇸🇪", "❤\ufe0f", "▁", "Ġ"],
     *[" ", " ", " ", "  ", "    ", "\n", "\r\n", "\n\n", "\t", "\v", "\f"],
     *["\x85", "\xa0", "\u2003", "\u2028", "\u3000"],
     *["\x00", "\x04", "\x1c", "\x1f", "\x7f", "\u180e", "\u200b", "\ufeff", "\ufffd", "\U0010ffff"],
-    *[".", ",", "!?", "'", " .", "{x}", "_", "<", "<s>", "</s>", "<unk>", "<pad>", "<0x41>", "<extra_id_1>"],
+    *[
+        ".",
+        ",",
+        "!?",
+        "'",
+        " .",
+        "{x}",
+        "_",
+        "<",
+        "<s>",
+        "</s>",
+        "<unk>",
+        "<pad>",
+        "<0x41>",
+        "<extra_id_1>",
+    ],
     *["<|endoftext|>", "<|begin_of_text|>", "<|im_start|>"],
 ]
 
@@ -42,7 +86,9 @@ def random_texts(count, seed=0, extra=()):
 def random_ids(size, count=300):
     rng = random.Random(0)
     limits = [size, size, min(size, 300), 5]  # bytes and special tokens have low ids
-    return [[rng.randrange(rng.choice(limits)) for _ in range(rng.randrange(8))] for _ in range(count)]
+    return [
+        [rng.randrange(rng.choice(limits)) for _ in range(rng.randrange(8))] for _ in range(count)
+    ]
 
 
 def write_json(path, value):
@@ -57,22 +103,47 @@ def added(id, content, **flags):
 @functools.cache
 def sentencepiece_model(family):
     t5 = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "vocab_size": 60}
-    llama = {"model_type": "bpe", "byte_fallback": True, "vocab_size": 320, "remove_extra_whitespaces": False}
+    llama = {
+        "model_type": "bpe",
+        "byte_fallback": True,
+        "vocab_size": 320,
+        "remove_extra_whitespaces": False,
+    }
     options = t5 if family == "t5" else {**llama, "normalization_rule_name": "identity"}
-    lines = ["the cat sat on the mat .", "a quick brown fox jumps over the lazy dog", "< / > extra_id_0123456789"]
+    lines = [
+        "the cat sat on the mat .",
+        "a quick brown fox jumps over the lazy dog",
+        "< / > extra_id_0123456789",
+    ]
     model, options = io.BytesIO(), {**options, "character_coverage": 1.0}
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines * 5), model_writer=model, hard_vocab_limit=False, minloglevel=2, **options
+        sentence_iterator=iter(lines * 5),
+        model_writer=model,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        **options,
     )
     return model.getvalue()
 
 
 def byte_level_step(**options):
-    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True, **options}
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": True,
+        **options,
+    }
 
 
 def split_step(pattern, kind="Regex", **options):
-    return {"type": "Split", "pattern": {kind: pattern}, "behavior": "Isolated", "invert": False, **options}
+    return {
+        "type": "Split",
+        "pattern": {kind: pattern},
+        "behavior": "Isolated",
+        "invert": False,
+        **options,
+    }
 
 
 def sequence(*steps):
@@ -83,7 +154,12 @@ def template(*names):
     single = [{"SpecialToken": {"id": name, "type_id": 0}} for name in names]
     single.append({"Sequence": {"id": "A", "type_id": 0}})
     tokens = {name: {"id": name, "ids": [1], "tokens": [name]} for name in names}
-    return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens}
+    return {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": single,
+        "special_tokens": tokens,
+    }
 
 
 PRE_TOKENIZERS = {
@@ -104,14 +180,18 @@ def bpe_spec(style="smollm2", missing=b""):
     rng = random.Random(0)
     specials = ["<|endoftext|>", "<|begin_of_text|>"]
     tokens = specials + [byte_level.SPELLING[byte] for byte in range(256) if byte not in missing]
-    samples = [[byte_level.SPELLING[byte] for byte in text.encode()] for text in random_texts(150, seed=9)]
+    samples = [
+        [byte_level.SPELLING[byte] for byte in text.encode()] for text in random_texts(150, seed=9)
+    ]
     merges = []
     for sample in samples:
         while len(sample) > 3 and rng.random() < 0.95:
             place = rng.randrange(len(sample) - 1)
             pair = sample[place : place + 2]
             sample[place : place + 2] = ["".join(pair)]
-            if not set(pair) & {byte_level.SPELLING[byte] for byte in missing} and set(pair) <= set(tokens):
+            if not set(pair) & {byte_level.SPELLING[byte] for byte in missing} and set(pair) <= set(
+                tokens
+            ):
                 merges.append(tuple(pair))
                 tokens.append("".join(pair))
     is_new = style == "llama3"
@@ -144,7 +224,9 @@ def assert_equals_tokenizers(folder, texts, modes=(False, True)):
     for special in modes:
         oracle.encode_special_tokens = not special
         for text in texts:
-            assert ours.encode(text, special) == oracle.encode(text, add_special_tokens=False).ids, ascii(text)
+            assert (
+                ours.encode(text, special) == oracle.encode(text, add_special_tokens=False).ids
+            ), ascii(text)
     for ids in random_ids(ours.size):
         assert ours.decode(ids) == oracle.decode(ids, skip_special_tokens=True), ids
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from minicl.cli.commands import evaluate, train
 from minicl.cli.flags import parse
 from minicl.engine.distributed import Distributed
-from minicl.experiment.stopping import Stopped
+from minicl.experiment.signals import Stopped
 from minicl.training.privacy import PrivateTrainer
 from minicl.training.trainer import Trainer
 
@@ -23,20 +23,32 @@ summed_loss = Trainer.summed_loss
 def finish_and_record(trainer):
     finish(trainer)
     save_file(trainer.adapters.state_dict(), f"{values['out']}.rank{dist.rank}")
-    weights = [weight for block in trainer.network.backbone.blocks() for weight in block.parameters()]
+    weights = [
+        weight for block in trainer.network.backbone.blocks() for weight in block.parameters()
+    ]
     held = sum(getattr(weight, "_local_tensor", weight).numel() for weight in weights)
-    Path(f"{values['out']}.share{dist.rank}").write_text(str(held / sum(weight.numel() for weight in weights)))
+    Path(f"{values['out']}.share{dist.rank}").write_text(
+        str(held / sum(weight.numel() for weight in weights))
+    )
 
 
 def loss_or_no_memory(trainer, pairs):
-    if values["out"].endswith("tight") and dist.rank == 1 and len(trainer.__dict__.get("in_flight", [])) > 1:
+    if (
+        values["out"].endswith("tight")
+        and dist.rank == 1
+        and len(trainer.__dict__.get("in_flight", [])) > 1
+    ):
         Path(f"{values['out']}.failed").touch()
         raise torch.OutOfMemoryError
     return summed_loss(trainer, pairs)
 
 
 def step_or_stop(trainer):
-    if values["out"].endswith("stopped") and (trainer.name, trainer.at.step, dist.rank) == ("farm", 1, 1):
+    if values["out"].endswith("stopped") and (trainer.name, trainer.at.step, dist.rank) == (
+        "farm",
+        1,
+        1,
+    ):
         os.kill(os.getpid(), signal.SIGTERM)
     if isinstance(trainer, PrivateTrainer) and not trainer.at.step and trainer.task == 0:
         record_private_gradient(trainer)
@@ -52,7 +64,11 @@ def record_private_gradient(trainer):
     save_file(found, f"{values['out']}.gradient{dist.rank}")
 
 
-Trainer.finish, Trainer.take_step, Trainer.summed_loss = finish_and_record, step_or_stop, loss_or_no_memory
+Trainer.finish, Trainer.take_step, Trainer.summed_loss = (
+    finish_and_record,
+    step_or_stop,
+    loss_or_no_memory,
+)
 for flags in json.loads(Path(sys.argv[1]).read_text()):
     values = parse(flags)
     try:

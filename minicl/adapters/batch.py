@@ -6,8 +6,8 @@ from functools import cached_property
 
 from torch import Tensor
 
+from ..models.matmul import linear
 from ..models.packing import Pair
-from ..models.products import linear
 
 
 @dataclass

@@ -18,5 +18,7 @@ class Gate(nn.Module):
         return p0, p1, F.silu(F.linear(p1, self.G2))
 
     def forward(self, p0: Tensor) -> Tensor:
-        cosine = F.normalize(self.inputs(p0)[2], dim=-1) @ F.normalize(self.key, dim=-1)  # 0 for a zero vector
+        cosine = F.normalize(self.inputs(p0)[2], dim=-1) @ F.normalize(
+            self.key, dim=-1
+        )  # 0 for a zero vector
         return (2 * torch.sigmoid(4 * cosine) - 1).abs()

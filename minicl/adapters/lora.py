@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ..messages import MiniclError
 from ..models.kernels import dropout
 from ..models.layers import Backbone, Linear
+from ..models.matmul import cast, multiply
 from ..models.packing import Routing
-from ..models.products import cast, multiply
 from ..utils.seeds import derive_seed
 
 ALL_LINEAR = "all-linear"  # as a target: every projection but the head
@@ -31,7 +31,9 @@ class Branches(nn.Module):
         self.register_buffer("old_A", torch.empty(0, in_features))
         self.register_buffer("old_B", torch.empty(out_features, 0))
         self.A, self.B = nn.Parameter(self.old_A.clone()), nn.Parameter(self.old_B.clone())
-        self.ready: list[Any] = [None]  # see `LoRA.unchanging`; in a list, since a module is slow to assign to
+        self.ready: list[Any] = [
+            None
+        ]  # see `LoRA.unchanging`; in a list, since a module is slow to assign to
 
     def stacked(self) -> tuple[Tensor, Tensor]:
         if not len(self.old_A):
@@ -42,7 +44,11 @@ class Branches(nn.Module):
         """Replaces all branches by these stacked ones."""
 
         def own(x: Tensor) -> Tensor:
-            return x.detach().to(self.A.device, torch.float32).clone(memory_format=torch.contiguous_format)
+            return (
+                x.detach()
+                .to(self.A.device, torch.float32)
+                .clone(memory_format=torch.contiguous_format)
+            )
 
         old = max(0, len(A) - self.rank)
         self.old_A, self.old_B, had = own(A[:old]), own(B[:, :old]), len(self.old_A) + len(self.A)
@@ -60,15 +66,22 @@ class Branches(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor, routing: Routing) -> Tensor:
         """x: [tokens, in]; y = W x: [tokens, out]; gates: [tokens, branches * rank]"""
-        down, up = self.ready[0] or factors([self.old_A, self.A, self.old_B, self.B], self.scale, y.dtype)
+        down, up = self.ready[0] or factors(
+            [self.old_A, self.A, self.old_B, self.B], self.scale, y.dtype
+        )
         low = multiply(cast(x, y.dtype), down)  # [tokens, branches * rank]
-        return multiply(low if routing.gates is None else cast(low * routing.gates, y.dtype), up, plus=y)
+        return multiply(
+            low if routing.gates is None else cast(low * routing.gates, y.dtype), up, plus=y
+        )
 
 
 def factors(weights: Sequence[Tensor], scale: float, dtype: torch.dtype) -> list[Tensor]:
     """A^T and scale * B^T of all branches, so that any number takes two products. Layers may be stacked in front."""
     old_A, A, old_B, B = weights
-    return [torch.cat([old_A, A], -2).to(dtype).mT, (scale * torch.cat([old_B, B], -1)).to(dtype).mT]
+    return [
+        torch.cat([old_A, A], -2).to(dtype).mT,
+        (scale * torch.cat([old_B, B], -1)).to(dtype).mT,
+    ]
 
 
 def uniform(shape: tuple[int, int], generator: torch.Generator) -> Tensor:
@@ -86,16 +99,21 @@ class LoRA(nn.Module):
     They join the model through forward hooks, so it keeps its own layers, names and state.
     """
 
-    def __init__(self, model: nn.Module, targets: Sequence[str], rank: int, alpha: float, seed: int) -> None:
+    def __init__(
+        self, model: nn.Module, targets: Sequence[str], rank: int, alpha: float, seed: int
+    ) -> None:
         super().__init__()
         self.rank, self.alpha, self.seed = rank, alpha, seed
         self.task_count = 0  # the task in training included
         self.projections = find_projections(model, targets)
         for name, layer in self.projections.items():
             if any(isinstance(hook, _Hook) for hook in layer._forward_hooks.values()):
-                raise MiniclError(f"{name} already has adapters. Call their remove() first, or use a new model.")
+                raise MiniclError(
+                    f"{name} already has adapters. Call their remove() first, or use a new model."
+                )
         self.branches = nn.ModuleList(
-            Branches(layer.in_features, layer.out_features, rank, alpha / rank) for layer in self.projections.values()
+            Branches(layer.in_features, layer.out_features, rank, alpha / rank)
+            for layer in self.projections.values()
         )
         self.groups: dict[tuple[int, int, Any], list[Branches]] = {}
         for layer, branches in zip(self.projections.values(), self):
@@ -106,7 +124,9 @@ class LoRA(nn.Module):
         self.reopened: int | None = None  # the branch that is in the newest one's place
         self.is_on, self.dropout = True, 0.0
         self.needs_gates = False
-        self.scoped_gates: Tensor | None = None  # for models whose forward pass has no argument for them
+        self.scoped_gates: Tensor | None = (
+            None  # for models whose forward pass has no argument for them
+        )
         self.hooks = [
             layer.register_forward_hook(_Hook(self._add_branches, name, branches))
             for (name, branches), layer in zip(self.items(), self.projections.values())
@@ -133,7 +153,9 @@ class LoRA(nn.Module):
 
         The factors are made once and for all layers together, rather than at each call of each layer.
         """
-        for ((*_, dtype), group), stacks in zip(self.groups.items(), self.stacks("old_A", "A", "old_B", "B")):
+        for ((*_, dtype), group), stacks in zip(
+            self.groups.items(), self.stacks("old_A", "A", "old_B", "B")
+        ):
             for branches, down, up in zip(group, *factors(stacks, self.alpha / self.rank, dtype)):
                 branches.ready[0] = down, up
         try:
@@ -180,22 +202,34 @@ class LoRA(nn.Module):
             return y
         x, routing = inputs[0], inputs[-1]
         if isinstance(routing, Routing):
-            return branches(dropout(x, self.dropout) if self.dropout and self.root[0].training else x, y, routing)
+            return branches(
+                dropout(x, self.dropout) if self.dropout and self.root[0].training else x,
+                y,
+                routing,
+            )
         x = dropout(x, self.dropout if layer.training else 0.0)
         if y.device != branches.A.device:
-            raise MiniclError(f"{name} has moved to {y.device}. Move the adapters too, with adapters.follow_model().")
+            raise MiniclError(
+                f"{name} has moved to {y.device}. Move the adapters too, with adapters.follow_model()."
+            )
         x = x.reshape(-1, x.shape[-1])
         return branches(x, y.reshape(len(x), -1), self._scoped_routing(name, inputs[0])).view_as(y)
 
     def _scoped_routing(self, name: str, x: Tensor) -> Routing:
-        owner = torch.arange(len(x) if x.dim() > 1 else 1, device=x.device).repeat_interleave(x.shape[1:-1].numel())
+        owner = torch.arange(len(x) if x.dim() > 1 else 1, device=x.device).repeat_interleave(
+            x.shape[1:-1].numel()
+        )
         if not self.needs_gates:
             return Routing(owner, None)
         # A pass that is replayed during backward might meet another batch's gates, and be silently wrong.
         if torch._C._current_graph_task_id() != -1:
-            raise MiniclError("Gated methods cannot be used with activation checkpointing in your own model.")
+            raise MiniclError(
+                "Gated methods cannot be used with activation checkpointing in your own model."
+            )
         if self.scoped_gates is None:
-            raise MiniclError("This method has gates: call the model inside `with adapters.gated(features):`.")
+            raise MiniclError(
+                "This method has gates: call the model inside `with adapters.gated(features):`."
+            )
         if x.dim() < 2 or len(x) != len(self.scoped_gates):
             raise MiniclError(
                 f"{name} got an input of shape {list(x.shape)}, but there are gates for {len(self.scoped_gates)} "
@@ -207,7 +241,9 @@ class LoRA(nn.Module):
 def find_projections(model: nn.Module, targets: Sequence[str]) -> dict[str, Any]:
     """The linear layers whose dotted name ends in one of the targets."""
     # nn.MultiheadAttention reads the weights of its out_proj without calling it, so a branch there would never run.
-    never_called = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    never_called = {
+        module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)
+    }
     linears = {
         name: layer
         for name, layer in model.named_modules()
@@ -215,10 +251,16 @@ def find_projections(model: nn.Module, targets: Sequence[str]) -> dict[str, Any]
     }
     if ALL_LINEAR in targets:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-        return {name: layer for name, layer in linears.items() if layer is not head and name != "lm_head"}
+        return {
+            name: layer
+            for name, layer in linears.items()
+            if layer is not head and name != "lm_head"
+        }
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in linears):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in linears}))
-            raise MiniclError(f"No linear layer that can be adapted is named {target!r}. The model has: {known}.")
+            raise MiniclError(
+                f"No linear layer that can be adapted is named {target!r}. The model has: {known}."
+            )
     endings = tuple(f".{target}" for target in targets)
     return {name: layer for name, layer in linears.items() if f".{name}".endswith(endings)}

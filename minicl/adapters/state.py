@@ -96,7 +96,9 @@ class MethodState:
         yield
         in_step = {name for name in before if before[name] == self.replayed.get(name)}
         now = self.summaries()
-        self.replayed = self.replayed | {name: now[name] for name in now if name in in_step or name not in before}
+        self.replayed = self.replayed | {
+            name: now[name] for name in now if name in in_step or name not in before
+        }
 
     def notes(self) -> dict[str, Tensor]:
         """Nothing, if the method's `state_dict` says it all."""
@@ -115,10 +117,16 @@ class MethodState:
         for name, tensor in self.method.state_dict(keep_vars=True).items():
             if self.replayed.get(name) is not Tensor:
                 if name.rpartition(".")[0] not in self.replayed:
-                    raise MiniclError(f"The method's {name} is in a module that loading cannot make. Make it in grow.")
-                notes["late"][name] = tensor.requires_grad if isinstance(tensor, nn.Parameter) else None
+                    raise MiniclError(
+                        f"The method's {name} is in a module that loading cannot make. Make it in grow."
+                    )
+                notes["late"][name] = (
+                    tensor.requires_grad if isinstance(tensor, nn.Parameter) else None
+                )
         if any(notes.values()):
-            tensors[NOTES] = torch.frombuffer(bytearray(json.dumps(notes).encode()), dtype=torch.uint8)
+            tensors[NOTES] = torch.frombuffer(
+                bytearray(json.dumps(notes).encode()), dtype=torch.uint8
+            )
         return tensors
 
     def load_notes(self, state: Mapping[str, Tensor], device: torch.device) -> None:
@@ -133,7 +141,10 @@ class MethodState:
             for name, value in notes["attributes"].items():
                 setattr(*place_of(self.method, name), decode(value, state, device))
             for name, requires_grad in notes["late"].items():
-                (owner, attribute), tensor = place_of(self.method, name), state[f"method.{name}"].to(device, copy=True)
+                (owner, attribute), tensor = (
+                    place_of(self.method, name),
+                    state[f"method.{name}"].to(device, copy=True),
+                )
                 if getattr(getattr(owner, attribute, None), "shape", None) == tensor.shape:
                     continue  # an optimiser may hold it
                 if requires_grad is None:
@@ -141,4 +152,6 @@ class MethodState:
                 else:
                     setattr(owner, attribute, nn.Parameter(tensor, requires_grad))
         except (AttributeError, KeyError) as error:
-            raise MiniclError(f"The saved state of the method has no place here ({error}): they differ.") from error
+            raise MiniclError(
+                f"The saved state of the method has no place here ({error}): they differ."
+            ) from error

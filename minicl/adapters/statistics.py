@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..messages import MiniclError, warn
+from ..models.matmul import product
 from ..models.packing import Pair
-from ..models.products import product
 from .lora import LoRA
 
 MOST_EXAMPLES = 32_000
 
 
 def needs_learner(*arguments: Any) -> NoReturn:
-    raise MiniclError("This method needs examples or logits, which Adapters cannot see in your loop. Use a Learner.")
+    raise MiniclError(
+        "This method needs examples or logits, which Adapters cannot see in your loop. Use a Learner."
+    )
 
 
 @dataclass
@@ -41,7 +43,9 @@ class TaskData:
 
     features: Callable[[], Tensor]  # [examples, width]: what the gates read
     moments: Callable[[Mapping[str, int]], list[Moment]]  # takes each projection's number of chunks
-    loss: Callable[[int], float] | None = None  # on a small sample, as if it belonged to the task of that index
+    loss: Callable[[int], float] | None = (
+        None  # on a small sample, as if it belonged to the task of that index
+    )
     examples: Callable[[], list[Pair]] = needs_learner
     # Takes a function f. For each trained weight: the mean over examples of f(that example's gradient).
     gradients: Callable[[Callable[[Tensor], Tensor]], dict[Tensor, Tensor]] = needs_learner
@@ -58,7 +62,9 @@ class Recorder:
     @contextmanager
     def recording(self) -> Iterator[None]:
         layers = self.lora.projections.items()
-        hooks = [layer.register_forward_pre_hook(partial(self._record, name)) for name, layer in layers]
+        hooks = [
+            layer.register_forward_pre_hook(partial(self._record, name)) for name, layer in layers
+        ]
         try:
             with torch.no_grad():
                 yield
@@ -69,7 +75,9 @@ class Recorder:
     def moments(self) -> list[Moment]:
         for name in self.lora.projections:
             if name not in self.moment_of:
-                raise MiniclError(f"{name} never ran on the task's data. Give some batches, or do not adapt it.")
+                raise MiniclError(
+                    f"{name} never ran on the task's data. Give some batches, or do not adapt it."
+                )
         return [moment for name, moment in self.moment_of.items() if moment.readers[0] == name]
 
     def _record(self, name: str, _: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -91,8 +99,12 @@ class Recorder:
         if self.mask is not None and len(rows) == self.mask.numel():
             rows = rows[self.mask.flatten().to(x.device)]
         elif self.mask is not None and len(rows) != len(self.mask):  # a pooled input has no padding
-            warn(f"The mask does not fit the input of {name}, so its statistics include the padding.")
+            warn(
+                f"The mask does not fit the input of {name}, so its statistics include the padding."
+            )
         with torch.autocast(x.device.type, enabled=False):
-            for total, chunk in zip(moment.total, rows.T.contiguous().chunk(chunks)):  # [size, tokens]
+            for total, chunk in zip(
+                moment.total, rows.T.contiguous().chunk(chunks)
+            ):  # [size, tokens]
                 total += product(chunk, chunk)
         moment.count += len(rows)

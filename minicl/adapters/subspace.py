@@ -40,7 +40,9 @@ class Memory(nn.Module):
     def _residual(self, C: Tensor) -> tuple[Tensor, Tensor]:
         """Left singular vectors of R = C - M M^T C that stand above the noise, and their shares of ||C||_F^2."""
         if not bool(C.isfinite().all()):
-            raise MiniclError(f"The input of {self.label} is not finite. Check the model, or use a higher precision.")
+            raise MiniclError(
+                f"The input of {self.label} is not finite. Check the model, or use a higher precision."
+            )
         vectors, values, _ = torch.linalg.svd(self.outside(C.T).T)
         solid = values > NOISE_FLOOR * C.norm()
         return vectors[:, solid], (values[solid] / C.norm()).square()
@@ -64,7 +66,9 @@ class Memory(nn.Module):
 
     def extend(self, C: Tensor, coverage: Coverage, task_number: int) -> None:
         vectors, shares = self._residual(C)
-        covered_before = 1 - shares.flip(0).cumsum(0).flip(0)  # entry i: the share without vectors i and later
+        covered_before = 1 - shares.flip(0).cumsum(0).flip(
+            0
+        )  # entry i: the share without vectors i and later
         count = int((covered_before < coverage.after(task_number)).sum())
         if task_number == 1 and count > 1:
             count -= 1  # as the official code does; eps is tuned to it

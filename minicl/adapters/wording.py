@@ -11,7 +11,9 @@ FEWEST_PROMPTS = 10  # what fewer prompts share may be their data
 FEWEST_PAIRS = 3  # a full stop before the end token is no wording
 SLACK = 0.15
 MOST_PROMPTS = 2000
-Wording = tuple[list[int], float]  # the pairs, each as one number, and the share of them that a prompt may lack
+Wording = tuple[
+    list[int], float
+]  # the pairs, each as one number, and the share of them that a prompt may lack
 
 
 def pairs_of(prompt: Sequence[int]) -> set[int]:
@@ -31,7 +33,9 @@ def find_wording(prompts: Sequence[Sequence[int]]) -> Wording | None:
     others = [pairs for place, pairs in enumerate(sets) if place % 3]
     counts = Counter(pair for pairs in others for pair in pairs)
     shared = sorted(pair for pair, count in counts.items() if count >= SHARED_BY * len(others))
-    shared = [pair for pair in shared if 2 * sum(pair in pairs for pairs in held_out) > len(held_out)]
+    shared = [
+        pair for pair in shared if 2 * sum(pair in pairs for pairs in held_out) > len(held_out)
+    ]
     if len(shared) < FEWEST_PAIRS:
         return None
     allowed = float(np.quantile([lacking(shared, pairs) for pairs in held_out], 0.99)) + SLACK

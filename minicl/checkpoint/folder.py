@@ -55,15 +55,21 @@ class RunFolder:
         """The manifest as it is stored, in any format so far."""
         path = self.path / MANIFEST
         if not self.has_run:
-            cause = f"holds no run: it has no {MANIFEST}" if self.path.is_dir() else "does not exist"
-            raise MiniclError(f"{self.path} {cause}. Give a folder that train.py or Learner.save wrote.")
+            cause = (
+                f"holds no run: it has no {MANIFEST}" if self.path.is_dir() else "does not exist"
+            )
+            raise MiniclError(
+                f"{self.path} {cause}. Give a folder that train.py or Learner.save wrote."
+            )
         manifest = read_json(path)
         if isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
             raise MiniclError(
                 f"{path} has format {manifest['format']}; this minicl reads up to {FORMAT}. Upgrade minicl."
             )
         if manifest.get("checksum") != checksum_of(manifest):
-            raise MiniclError(f"{path} is damaged or was edited: its checksum is wrong. Restore it from a copy.")
+            raise MiniclError(
+                f"{path} is damaged or was edited: its checksum is wrong. Restore it from a copy."
+            )
         return manifest
 
     def read_if_whole(self) -> dict[str, Any]:
@@ -88,7 +94,10 @@ class RunFolder:
             for name in self.state_files() - files - set(foreign):
                 (self.path / name).unlink(missing_ok=True)
                 self.whole.discard(name)
-            for path in [*self.path.glob(f"*{PARTIAL_SUFFIX}"), *self.path.glob(f"state/*{PARTIAL_SUFFIX}")]:
+            for path in [
+                *self.path.glob(f"*{PARTIAL_SUFFIX}"),
+                *self.path.glob(f"state/*{PARTIAL_SUFFIX}"),
+            ]:
                 path.unlink(missing_ok=True)
         return checksum
 
@@ -116,24 +125,34 @@ class RunFolder:
         try:
             content = path.read_bytes() if match else b""
         except OSError as error:
-            raise MiniclError(f"Cannot read {path}: {error.strerror}. Restore it from a copy.") from error
+            raise MiniclError(
+                f"Cannot read {path}: {error.strerror}. Restore it from a copy."
+            ) from error
         if not match or digest(content) != match[1]:
-            raise MiniclError(f"{path} is damaged: its content does not match its hash. Restore it from a copy.")
+            raise MiniclError(
+                f"{path} is damaged: its content does not match its hash. Restore it from a copy."
+            )
         self.whole.add(name)
         return content
 
     def check_usable(self) -> None:
         """For a run that will write its outputs here."""
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
+        nearest = next(
+            path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path)
+        )
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-            raise MiniclError(f"Cannot write {self.path}: {nearest} is not a folder that you may write in.")
+            raise MiniclError(
+                f"Cannot write {self.path}: {nearest} is not a folder that you may write in."
+            )
         manifest = self.read_if_whole()
         if owns_outputs(manifest) or (self.has_run and not manifest):
             return
         for name in OUTPUTS:
             if os.path.lexists(self.path / name):
                 cause = "that minicl did not write" if self.has_run else f"but no {MANIFEST}"
-                raise MiniclError(f"{self.path} has a {name} {cause}. Move that away, or use another folder.")
+                raise MiniclError(
+                    f"{self.path} has a {name} {cause}. Move that away, or use another folder."
+                )
 
     def remove_outputs(self, names: tuple[str, ...] = OUTPUTS) -> None:
         with self.writing():
@@ -159,7 +178,9 @@ class RunFolder:
             with self.writing():
                 self.path.mkdir(parents=True, exist_ok=True)
                 file = stack.enter_context(open(self.path / LOCK, "a"))
-            with suppress(ImportError, OSError):  # Windows and some network file systems have no such locks
+            with suppress(
+                ImportError, OSError
+            ):  # Windows and some network file systems have no such locks
                 import fcntl
 
                 try:

@@ -36,11 +36,16 @@ class History:
         self.contents: dict[File, bytes] = {}
         self.source: Path | None = None  # the folder with the files that are not in `contents`
         self.origin: str | None = None  # the checksum of the checkpoint that this one continues
-        self.published_in: Path | None = None  # the folder whose outputs are known to be this history's
+        self.published_in: Path | None = (
+            None  # the folder whose outputs are known to be this history's
+        )
         self.is_migrated = False
         self.lacks_memory = False
         self.scores_untrained = True
-        self._before: tuple[tuple[File | None, ...], State] = (), {}  # some stages' files, and the state after them
+        self._before: tuple[tuple[File | None, ...], State] = (
+            (),
+            {},
+        )  # some stages' files, and the state after them
 
     # Files
 
@@ -62,7 +67,9 @@ class History:
         return name
 
     def _get(self, name: File) -> bytes:
-        return self.contents[name] if name in self.contents else RunFolder(self.source or "").get(name)
+        return (
+            self.contents[name] if name in self.contents else RunFolder(self.source or "").get(name)
+        )
 
     def task(self, record: TaskRecord) -> Task:
         return Task.restore(record.name, record.description, self.get_json(record.test))
@@ -106,14 +113,18 @@ class History:
         state: State = {}
         for stage in self.manifest.stages:
             if stage.weights:
-                state = apply_patch({} if is_whole(stage.weights) else state, self.get_tensors(stage.weights))
+                state = apply_patch(
+                    {} if is_whole(stage.weights) else state, self.get_tensors(stage.weights)
+                )
             yield stage, state if stage.weights else None
 
     def encode_stages(self, stages: Iterable[tuple[Stage, State | None]]) -> list[Stage]:
         """These stages, with these weights stored anew."""
         encoded: list[Stage] = []
         for stage, state in stages:
-            encoded.append(replace(stage, weights=None if state is None else self.put_weights(state, encoded)))
+            encoded.append(
+                replace(stage, weights=None if state is None else self.put_weights(state, encoded))
+            )
         return encoded
 
     # Stages
@@ -125,11 +136,20 @@ class History:
         for record in records:
             if record.name not in [task.name for task in manifest.tasks]:
                 known = manifest.task(record.name)
-                is_same = known and (known.test, known.fingerprints) == (record.test, record.fingerprints)
+                is_same = known and (known.test, known.fingerprints) == (
+                    record.test,
+                    record.fingerprints,
+                )
                 manifest.tasks.append(known if known and is_same else record)
-            elif (old := manifest.task(record.name)) and old.description.get("labels") and record.fingerprints:
+            elif (
+                (old := manifest.task(record.name))
+                and old.description.get("labels")
+                and record.fingerprints
+            ):
                 # More data may bring more labels.
-                old.description["labels"] = sorted({*old.description["labels"], *(record.description["labels"] or [])})
+                old.description["labels"] = sorted(
+                    {*old.description["labels"], *(record.description["labels"] or [])}
+                )
         manifest.planned = [task for task in manifest.planned if task.name not in stage.tasks]
         manifest.watched = [task for task in manifest.watched if task.name not in stage.tasks]
         manifest.stages.append(stage)
@@ -139,9 +159,16 @@ class History:
         """Whatever is dropped here is still in the folder, so saving there then needs `overwrite`."""
         manifest = self.manifest
         if stage_count < len(manifest.stages):
-            manifest.stages, manifest.memory, manifest.answers = manifest.stages[:stage_count], None, None
+            manifest.stages, manifest.memory, manifest.answers = (
+                manifest.stages[:stage_count],
+                None,
+                None,
+            )
             learned = {name for stage in manifest.stages for name in stage.tasks}
-            manifest.tasks, manifest.planned = [task for task in manifest.tasks if task.name in learned], []
+            manifest.tasks, manifest.planned = (
+                [task for task in manifest.tasks if task.name in learned],
+                [],
+            )
             manifest.progress = self.origin = None
         if manifest.progress and not keep_progress:
             manifest.progress = self.origin = None
@@ -156,15 +183,29 @@ class History:
             )
         # Only a warning, since a library that saves the model again rewrites these without changing their meaning.
         names = sorted(now.model_files.keys() | then.model_files.keys())
-        if changed := [name for name in names if now.model_files.get(name) != then.model_files.get(name)]:
-            warn(f"{', '.join(changed)} of {now.model} changed since the run was trained. Its answers may differ.")
-        for name in ("model", "model_files", "revision", "method", "has_own_method", "settings", "method_options"):
+        if changed := [
+            name for name in names if now.model_files.get(name) != then.model_files.get(name)
+        ]:
+            warn(
+                f"{', '.join(changed)} of {now.model} changed since the run was trained. Its answers may differ."
+            )
+        for name in (
+            "model",
+            "model_files",
+            "revision",
+            "method",
+            "has_own_method",
+            "settings",
+            "method_options",
+        ):
             setattr(then, name, getattr(now, name))
 
     # Folders
 
     @classmethod
-    def read(cls, folder: RunFolder, stage_count: Callable[[Manifest], int] | None = None) -> "History":
+    def read(
+        cls, folder: RunFolder, stage_count: Callable[[Manifest], int] | None = None
+    ) -> "History":
         """`stage_count` picks an earlier stage, whose weights are read too."""
         for _ in range(MOST_READS):
             stored = folder.read()
@@ -173,7 +214,9 @@ class History:
             except MiniclError:
                 if folder.read() == stored:  # otherwise training has moved on, and removed a file
                     raise
-        raise MiniclError(f"{folder.path} changes faster than it can be read. Try again, or raise --save-every.")
+        raise MiniclError(
+            f"{folder.path} changes faster than it can be read. Try again, or raise --save-every."
+        )
 
     @classmethod
     def _read(cls, folder: RunFolder, stored: dict[str, Any], stage_count: Any) -> "History":
@@ -185,9 +228,13 @@ class History:
             history.is_migrated = True
         else:
             own = ("format", "checksum", "foreign", "owns_outputs")
-            history.manifest = Manifest.from_json({key: value for key, value in stored.items() if key not in own})
+            history.manifest = Manifest.from_json(
+                {key: value for key, value in stored.items() if key not in own}
+            )
         manifest = history.manifest
-        history.scores_untrained = not manifest.run or any(task.untrained is not None for task in manifest.tasks)
+        history.scores_untrained = not manifest.run or any(
+            task.untrained is not None for task in manifest.tasks
+        )
         needed = history.needed_files()
         if stage_count:
             needed |= set(history.chain(manifest.stages[: stage_count(manifest)]))
@@ -196,7 +243,9 @@ class History:
 
     def needed_files(self) -> set[File]:
         manifest = self.manifest
-        earlier = {stage.weights for stage in manifest.stages if stage.weights and is_whole(stage.weights)}
+        earlier = {
+            stage.weights for stage in manifest.stages if stage.weights and is_whole(stage.weights)
+        }
         return manifest.files() - earlier | set(self.chain(manifest.stages))
 
     def verify(self, folder: RunFolder) -> None:
@@ -226,17 +275,25 @@ class History:
                 folder.put(name, self._get(name))
         self.origin = folder.commit(asdict(manifest), manifest.files(), found)
         self.source = folder.path.absolute()
-        self.contents = {name: self.contents[name] for name in self.needed_files() & self.contents.keys()}
+        self.contents = {
+            name: self.contents[name] for name in self.needed_files() & self.contents.keys()
+        }
 
     def drop_unused_contents(self) -> None:
-        self.contents = {name: self.contents[name] for name in self.manifest.files() & self.contents.keys()}
+        self.contents = {
+            name: self.contents[name] for name in self.manifest.files() & self.contents.keys()
+        }
 
     def _drop_lost_weights(self, folder: RunFolder) -> None:
         is_lost = False
         for stage in self.manifest.stages:
             if stage.weights and is_whole(stage.weights):
                 places = [place / stage.weights for place in (folder.path, self.source) if place]
-                is_lost = stage.weights not in self.contents and not any(place.exists() for place in places)
+                is_lost = stage.weights not in self.contents and not any(
+                    place.exists() for place in places
+                )
             if is_lost and stage.weights:
-                warn(f"{self.source} no longer has the model as it was after {stage.name!r}, so it is not saved.")
+                warn(
+                    f"{self.source} no longer has the model as it was after {stage.name!r}, so it is not saved."
+                )
                 stage.weights = None

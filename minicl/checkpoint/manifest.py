@@ -28,7 +28,9 @@ class Stage:
     tasks: list[str]  # only `joint` has several
     is_new: bool = True  # false if it went on in a branch that the task already had
     settings: dict[str, Any] = field(default_factory=dict)
-    data: str | None = None  # the fingerprint of more data for an old task, or its name if it is private
+    data: str | None = (
+        None  # the fingerprint of more data for an old task, or its name if it is private
+    )
     privacy: dict[str, Any] | None = None
     weights: File | None = None  # whole, or as a patch to the stage before
     log: File | None = None
@@ -54,9 +56,13 @@ class Manifest:
     method: str
     has_own_method: bool
     settings: dict[str, Any]  # of the `Learner`
-    method_options: dict[str, Any] = field(default_factory=dict)  # what a user's class was made with
+    method_options: dict[str, Any] = field(
+        default_factory=dict
+    )  # what a user's class was made with
     revision: str | None = None  # the model's commit on the hub
-    run: dict[str, Any] | None = None  # the settings of train.py or `run`. Without them, nothing is scored.
+    run: dict[str, Any] | None = (
+        None  # the settings of train.py or `run`. Without them, nothing is scored.
+    )
     versions: dict[str, str] = field(default_factory=dict)
     tasks: list[TaskRecord] = field(default_factory=list)
     planned: list[TaskRecord] = field(default_factory=list)  # asked for, and not yet learned
@@ -70,7 +76,8 @@ class Manifest:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Manifest":
         parts: dict[str, Any] = {
-            key: [TaskRecord(**task) for task in values[key]] for key in ("tasks", "planned", "watched")
+            key: [TaskRecord(**task) for task in values[key]]
+            for key in ("tasks", "planned", "watched")
         }
         parts["stages"] = [Stage(**stage) for stage in values["stages"]]
         if progress := values["progress"]:
@@ -78,7 +85,10 @@ class Manifest:
         return cls(**values | parts)
 
     def task(self, name: str) -> TaskRecord | None:
-        return next((task for task in (*self.tasks, *self.planned, *self.watched) if task.name == name), None)
+        return next(
+            (task for task in (*self.tasks, *self.planned, *self.watched) if task.name == name),
+            None,
+        )
 
     @property
     def begun_stages(self) -> list[Stage]:

@@ -15,11 +15,16 @@ BRANCH_KEY = re.compile(r"(.*)\.lora_([qv])\.lora_([AB])")
 
 def official_tasks(folder: Path) -> list[tuple[str, Path]]:
     """Each task's name and weights, in order. Empty for any other kind of folder."""
-    found = [(re.fullmatch(r"(\d+)-(.+)", path.parent.name), path) for path in folder.glob("*/saved_weights")]
+    found = [
+        (re.fullmatch(r"(\d+)-(.+)", path.parent.name), path)
+        for path in folder.glob("*/saved_weights")
+    ]
     numbered = sorted((int(match[1]), match[2], path) for match, path in found if match)
     if [number for number, _, _ in numbered] != list(range(1, len(numbered) + 1)):
         numbers = ", ".join(str(number) for number, _, _ in numbered)
-        raise MiniclError(f"The tasks in {folder} are numbered {numbers}. Each from 1 on must be there, once.")
+        raise MiniclError(
+            f"The tasks in {folder} are numbered {numbers}. Each from 1 on must be there, once."
+        )
     return [(name, path) for _, name, path in numbered]
 
 
@@ -29,13 +34,19 @@ def read_pt(path: Path, kind: type = dict) -> Any:
     except OSError as error:
         raise MiniclError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
-        raise MiniclError(f"{path} is damaged, or holds more than plain tensors. Copy it again.") from error
+        raise MiniclError(
+            f"{path} is damaged, or holds more than plain tensors. Copy it again."
+        ) from error
     if not isinstance(content, kind) or not len(content):  # type: ignore[arg-type]
-        raise MiniclError(f"{path} does not hold what the official code saves there. Copy it again.")
+        raise MiniclError(
+            f"{path} does not hold what the official code saves there. Copy it again."
+        )
     return content
 
 
-def read_official(folders: list[Path], is_t5: bool) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
+def read_official(
+    folders: list[Path], is_t5: bool
+) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
     """The method that answers alike, its settings, and the state of its `Adapters`."""
     state = {"task_count": torch.tensor(len(folders))}
     for part, rank_axis in (("A", 0), ("B", 1)):
@@ -43,22 +54,35 @@ def read_official(folders: list[Path], is_t5: bool) -> tuple[str, dict[str, Any]
         for key in files[0]:
             if (match := BRANCH_KEY.fullmatch(key)) and "previous_lora_weights" not in key:
                 if any(key not in file or file[key].shape != files[0][key].shape for file in files):
-                    raise MiniclError(f"The tasks in {folders[0].parents[1]} disagree about the tensor {key}.")
+                    raise MiniclError(
+                        f"The tasks in {folders[0].parents[1]} disagree about the tensor {key}."
+                    )
                 name = f"lora.{match[1]}.{match[2]}{'' if is_t5 else '_proj'}.{part}"
                 state[name] = torch.cat([file[key].detach().float() for file in files], rank_axis)
     ranks = [len(tensor) // len(folders) for name, tensor in state.items() if name.endswith(".A")]
     if not ranks:
-        raise MiniclError(f"{folders[0] / 'lora_weights_A.pt'} holds no LoRA weights with the official names.")
+        raise MiniclError(
+            f"{folders[0] / 'lora_weights_A.pt'} holds no LoRA weights with the official names."
+        )
     keys_file = "prompts_keys_till_now.pt"
-    if not any((folder / name).exists() for folder in folders for name in ("trans_input.pt", keys_file)):
+    if not any(
+        (folder / name).exists() for folder in folders for name in ("trans_input.pt", keys_file)
+    ):
         return "inclora", {"lora_rank": ranks[0]}, state
     if not is_t5:
-        raise MiniclError("The official code's LLaMA gate is another function than its T5 gate, and is not supported.")
+        raise MiniclError(
+            "The official code's LLaMA gate is another function than its T5 gate, and is not supported."
+        )
     keys = read_pt(folders[-1] / keys_file, Tensor).flatten(1).flip(0)  # stored newest first
     for index, folder in enumerate(folders):
         gate = read_pt(folder / "trans_input.pt")
         if len(keys) != len(folders) or not {"0.weight", "2.weight"} <= gate.keys():
-            raise MiniclError(f"The gate in {folder} is incomplete, or {keys_file} has not one key per task.")
+            raise MiniclError(
+                f"The gate in {folder} is incomplete, or {keys_file} has not one key per task."
+            )
         parts = {"G1": gate["0.weight"], "G2": gate["2.weight"], "key": keys[index]}
-        state |= {f"method.task_gates.{index}.{name}": tensor.detach().float() for name, tensor in parts.items()}
+        state |= {
+            f"method.task_gates.{index}.{name}": tensor.detach().float()
+            for name, tensor in parts.items()
+        }
     return "gainlora_olora", {"lora_rank": ranks[0], "gate_hidden": len(gate["0.weight"])}, state

@@ -27,13 +27,19 @@ def make_results(history: History) -> Results:
     manifest = history.manifest
     tasks, names = manifest.tasks, [task.name for task in manifest.tasks]
     trained, rows = score_rows(manifest)
-    matrix = [[row.get(name) for name in names[: max(trained[: place + 1]) + 1]] for place, row in enumerate(rows)]
+    matrix = [
+        [row.get(name) for name in names[: max(trained[: place + 1]) + 1]]
+        for place, row in enumerate(rows)
+    ]
     privacy = [stage.privacy for stage in manifest.stages]
     untrained = [task.untrained for task in tasks]
     newest = history.get_json(manifest.answers, {})
     gates = [newest[name][1] if name in newest else None for name in names]
     settings = manifest.settings | (manifest.run or {})
-    settings |= {f"method.{name}" if name in settings else name: x for name, x in manifest.method_options.items()}
+    settings |= {
+        f"method.{name}" if name in settings else name: x
+        for name, x in manifest.method_options.items()
+    }
     is_scored = all(task.name in rows[-1] or not history.get_json(task.test) for task in tasks)
     results: Results = {
         "format": FORMAT,
@@ -46,14 +52,20 @@ def make_results(history: History) -> Results:
         "stages": trained,
         **(summarize(matrix, trained) if matrix else dict.fromkeys(("ap", "ft", "bwt"))),
         "untrained": untrained if any(value is not None for value in untrained) else None,
-        "baselines": {task.name: task.description["baseline"] for task in tasks if task.description.get("baseline")},
+        "baselines": {
+            task.name: task.description["baseline"]
+            for task in tasks
+            if task.description.get("baseline")
+        },
         "gates": gates if any(gates) else None,
         "settings": settings,
         "task_settings": own_settings(manifest, settings),
         "versions": manifest.versions,
         "fingerprints": {
             "model": manifest.model_fingerprint,
-            "data": None if any(privacy) else {task.name: task.fingerprints or {} for task in tasks},
+            "data": None
+            if any(privacy)
+            else {task.name: task.fingerprints or {} for task in tasks},
         },
     }
     if settings.get("score") == "full":
@@ -64,7 +76,8 @@ def make_results(history: History) -> Results:
         results["fwt"] = forward_transfer(results["ahead"], untrained, trained)
     if manifest.watched:
         results["watched"] = {
-            task.name: [task.untrained, *(row.get(task.name) for row in rows)] for task in manifest.watched
+            task.name: [task.untrained, *(row.get(task.name) for row in rows)]
+            for task in manifest.watched
         }
     if any(privacy):
         results |= {"privacy": privacy, "privacy_total": total_budget(privacy)}
@@ -80,12 +93,19 @@ def own_settings(manifest: Manifest, settings: dict[str, Any]) -> dict[str, dict
             found[f"{stage.name} (stage {number})"] = stage.settings
         seen.add(stage.name)
     defaults = default_settings() | settings
-    own = {name: {key: x for key, x in values.items() if x != defaults.get(key)} for name, values in found.items()}
+    own = {
+        name: {key: x for key, x in values.items() if x != defaults.get(key)}
+        for name, values in found.items()
+    }
     return {name: values for name, values in own.items() if values}
 
 
 def write_log(folder: RunFolder, history: History) -> None:
-    records = [record for stage in history.manifest.begun_stages for record in history.get_json(stage.log, [])]
+    records = [
+        record
+        for stage in history.manifest.begun_stages
+        for record in history.get_json(stage.log, [])
+    ]
     write_file(folder.path / LOG, "".join(json.dumps(record) + "\n" for record in records))
 
 
@@ -100,7 +120,12 @@ def write_outputs(folder: RunFolder, history: History) -> None:
     for record in manifest.tasks:
         task = history.task(record)
         for example, answer in zip(task.test, newest[task.name][0] if task.name in newest else []):
-            line = {"task": task.name, "prompt": example.prompt, "references": example.answers, "prediction": answer}
+            line = {
+                "task": task.name,
+                "prompt": example.prompt,
+                "references": example.answers,
+                "prediction": answer,
+            }
             lines.append(json.dumps(line | {"score": task.score(example, answer)}) + "\n")
     write_file(folder.path / PREDICTIONS, "".join(lines))
     results = make_results(history)

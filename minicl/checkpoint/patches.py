@@ -21,7 +21,10 @@ def smallest_change(name: str, old: Tensor, new: Tensor) -> State:
     best = {name: new}
     if (old.dtype, old.dim()) != (new.dtype, new.dim()) or new.itemsize not in BITS:
         return best
-    old_bits, new_bits = old.view(BITS[old.itemsize]), new.view(BITS[new.itemsize])  # NaN equals itself, and -0 not 0
+    old_bits, new_bits = (
+        old.view(BITS[old.itemsize]),
+        new.view(BITS[new.itemsize]),
+    )  # NaN equals itself, and -0 not 0
     if torch.equal(old_bits, new_bits):
         return {}
     size = new.numel()
@@ -33,7 +36,10 @@ def smallest_change(name: str, old: Tensor, new: Tensor) -> State:
         changed = [*differs.nonzero().flatten().tolist(), *range(len(before), len(after))]
         part = new.narrow(dim, changed[0], changed[-1] + 1 - changed[0])
         if part.numel() < size:
-            best, size = {f"{name}|{dim}|{changed[0]}": part.clone(memory_format=torch.contiguous_format)}, part.numel()
+            best, size = (
+                {f"{name}|{dim}|{changed[0]}": part.clone(memory_format=torch.contiguous_format)},
+                part.numel(),
+            )
     return best
 
 

@@ -15,7 +15,9 @@ def split_state(network: Network) -> tuple[State, State]:
     """The weights, and the subspace memories, of which only the newest are worth keeping."""
     weights = network.adapters.state_dict()
     memory = {name: weights.pop(name) for name in network.adapters.memory_names()}
-    weights |= {f"vocabulary.{name}": rows.to("cpu", copy=True) for name, rows in network.new_rows.items()}
+    weights |= {
+        f"vocabulary.{name}": rows.to("cpu", copy=True) for name, rows in network.new_rows.items()
+    }
     return weights, memory
 
 
@@ -31,7 +33,9 @@ def store_weights(
     weights, memory = split_state(network)
     earlier = [] if trains_backbone else manifest.stages if in_progress else manifest.stages[:-1]
     weights_file = history.put_weights(weights, earlier)
-    memory_file = history.put_tensors("memory", memory) if memory and not history.lacks_memory else None
+    memory_file = (
+        history.put_tensors("memory", memory) if memory and not history.lacks_memory else None
+    )
     if not in_progress:
         manifest.memory = memory_file
         if manifest.stages:
@@ -45,11 +49,15 @@ def store_weights(
 @torch.inference_mode(False)
 def load_state(network: Network, weights: State, memory: State) -> None:
     weights = dict(weights)
-    network.restore_vocabulary({name: weights.pop(name) for name in list(weights) if name.startswith("vocabulary.")})
+    network.restore_vocabulary(
+        {name: weights.pop(name) for name in list(weights) if name.startswith("vocabulary.")}
+    )
     network.adapters.load_state_dict(weights | memory, with_memory=bool(memory))
 
 
-def restore_weights(network: Network, history: History, stages: Sequence[Stage], memory: File | None) -> None:
+def restore_weights(
+    network: Network, history: History, stages: Sequence[Stage], memory: File | None
+) -> None:
     load_state(network, history.weights_after(stages), history.get_tensors(memory))
     history.lacks_memory = bool(network.adapters.memory_names()) and not memory
 
@@ -72,7 +80,10 @@ def forget_task(network: Network, history: History, name: str) -> None:
                 load_state(network, weights, {})
                 forget_branches()
                 weights = split_state(network)[0]
-            yield replace(stage, scores={key: x for key, x in stage.scores.items() if key != name}), weights
+            yield (
+                replace(stage, scores={key: x for key, x in stage.scores.items() if key != name}),
+                weights,
+            )
 
     with adapters.undone_on_error():
         forget_branches()

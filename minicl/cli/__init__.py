@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from ..engine.distributed import Distributed
 from ..evaluation.text import as_text
-from ..experiment.stopping import Stopped, handling, stop_now
+from ..experiment.signals import Stopped, handling, stop_now
 from ..messages import MiniclError, MiniclWarning, log
 from ..methods.loading import USERS_FILES
 from .commands import evaluate, train
@@ -54,7 +54,9 @@ def speaking(is_main: bool) -> Iterator[None]:
 
 
 def leave_dead_run() -> None:
-    say("error: Another process of this run has stopped. Mend that, and give the same command to resume.")
+    say(
+        "error: Another process of this run has stopped. Mend that, and give the same command to resume."
+    )
     os._exit(1)  # the main thread may be waiting for it, where no exception reaches
 
 
@@ -77,10 +79,17 @@ def run_command(values: dict[str, Any], dist: Distributed) -> int:
         with speaking(dist.is_main), handling(stop_now), dist.heartbeat(leave_dead_run):
             command(values, dist)
     except Exception as error:
-        return report(error, dist.is_main, f" in process {dist.rank}" if dist.left_alone and not dist.is_main else "")
+        return report(
+            error,
+            dist.is_main,
+            f" in process {dist.rank}" if dist.left_alone and not dist.is_main else "",
+        )
     except Stopped as stop:
         if dist.is_main:
-            say("Stopped." + " The same command resumes from the last checkpoint." * (command is train))
+            say(
+                "Stopped."
+                + " The same command resumes from the last checkpoint." * (command is train)
+            )
         return 128 + stop.number
     return 0
 
@@ -95,9 +104,17 @@ def report(error: Exception, is_main: bool, where: str = "") -> int:
             "That last one changes the dropout masks, as another seed would."
         )
     elif (own or isinstance(error, SyntaxError)) and not isinstance(error, MiniclError):
-        lines = traceback.format_list(frames[own[0] :] if own else []) + traceback.format_exception_only(error)
-        place = f" in {frames[own[0]].name}, at {frames[own[-1]].filename}:{frames[own[-1]].lineno}" if own else ""
-        say(f"Traceback (most recent call last):\n{''.join(lines)}error: Your method failed{place}. See above.")
+        lines = traceback.format_list(
+            frames[own[0] :] if own else []
+        ) + traceback.format_exception_only(error)
+        place = (
+            f" in {frames[own[0]].name}, at {frames[own[-1]].filename}:{frames[own[-1]].lineno}"
+            if own
+            else ""
+        )
+        say(
+            f"Traceback (most recent call last):\n{''.join(lines)}error: Your method failed{place}. See above."
+        )
     elif not isinstance(error, MiniclError | OSError):
         raise error
     elif is_main or where:

@@ -43,7 +43,9 @@ def rejoin_paths(parts: list[str]) -> list[str]:
     """A comma inside the name of a file that exists separates nothing."""
     joined = []
     while parts:
-        count = next((n for n in range(min(len(parts), 8), 1, -1) if os.path.exists(",".join(parts[:n]))), 1)
+        count = next(
+            (n for n in range(min(len(parts), 8), 1, -1) if os.path.exists(",".join(parts[:n]))), 1
+        )
         joined.append(",".join(parts[:count]))
         parts = parts[count:]
     return joined
@@ -60,7 +62,11 @@ def one_or_many(kind: type) -> Callable[[str], Any]:
 
 
 def add_options(
-    parser: Parser, title: str, options: type[Options], only: Collection[str] | None = None, negatable: bool = False
+    parser: Parser,
+    title: str,
+    options: type[Options],
+    only: Collection[str] | None = None,
+    negatable: bool = False,
 ) -> None:
     group = parser.add_argument_group(title)
     for entry in fields(options):
@@ -69,14 +75,18 @@ def add_options(
             continue
         if about["kind"] is bool:
             action: Any = argparse.BooleanOptionalAction if negatable else "store_true"
-            group.add_argument(flag(entry.name), action=action, help=about["help"].replace("%", "%%"))
+            group.add_argument(
+                flag(entry.name), action=action, help=about["help"].replace("%", "%%")
+            )
             continue
         kind, name = about["kind"], {int: "N", float: "X", str: "TEXT"}[about["kind"]]
         if about.get("many"):
             kind, name = one_or_many(kind), f"{name}[,{name}]"
         text = about["help"] + f" (default: {entry.default})" * is_shown
         metavar = "|".join(map(str, about.get("choices", [name])))
-        group.add_argument(flag(entry.name), type=kind, metavar=metavar, help=text.replace("%", "%%"))
+        group.add_argument(
+            flag(entry.name), type=kind, metavar=metavar, help=text.replace("%", "%%")
+        )
 
 
 def make_parser(own_options: type[Options] | None = None) -> Parser:
@@ -85,31 +95,60 @@ def make_parser(own_options: type[Options] | None = None) -> Parser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     about = "Learns tasks one after another. The same command resumes, and learns tasks added at the end."
-    train = commands.add_parser("train", help="learn tasks", description=about, usage="%(prog)s [flags]")
+    train = commands.add_parser(
+        "train", help="learn tasks", description=about, usage="%(prog)s [flags]"
+    )
     add_options(train, "the run", Plan)
-    train.add_argument("--config", metavar="FILE.toml", help="flags as keys, and a [[task]] table per task; flags win")
+    train.add_argument(
+        "--config",
+        metavar="FILE.toml",
+        help="flags as keys, and a [[task]] table per task; flags win",
+    )
     add_options(train, "training", Training)
     add_options(train, "model and method", Settings)
     add_options(train, "reading data", DataOptions)
 
     about = "Scores a run again, answers a prompt, exports a run, or compares several."
-    evaluate = commands.add_parser("eval", help="use runs", description=about, usage="%(prog)s RUN [RUN ...] [flags]")
+    evaluate = commands.add_parser(
+        "eval", help="use runs", description=about, usage="%(prog)s RUN [RUN ...] [flags]"
+    )
     add = evaluate.add_argument
-    add("runs", nargs="+", metavar="RUN", help="a run's folder, or a checkpoint of the official GainLoRA code")
+    add(
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        help="a run's folder, or a checkpoint of the official GainLoRA code",
+    )
     add("--json", action="store_true", help="print one JSON object")
     add("--format", choices=FORMATS, help="print the table that compares runs, in this format")
-    add("--by-order", action="store_true", help="in that table, set task orders side by side, with their mean")
+    add(
+        "--by-order",
+        action="store_true",
+        help="in that table, set task orders side by side, with their mean",
+    )
     add("--plot", metavar="FILE.svg", help="draw the methods over the tasks")
     add("--after", metavar="TASK", help="the model as it was after that task")
-    add("--model", metavar="ID_OR_FOLDER", help="the base model, if it has moved or the checkpoint is official")
-    add("--method", metavar="FILE.py:CLASS", help="your own method, if the run was trained with one")
+    add(
+        "--model",
+        metavar="ID_OR_FOLDER",
+        help="the base model, if it has moved or the checkpoint is official",
+    )
+    add(
+        "--method", metavar="FILE.py:CLASS", help="your own method, if the run was trained with one"
+    )
     action = evaluate.add_mutually_exclusive_group().add_argument
-    action("--prompt", metavar="TEXT", help="print the answer to this, and the gates on standard error")
+    action(
+        "--prompt", metavar="TEXT", help="print the answer to this, and the gates on standard error"
+    )
     action("--input", metavar="TEXT", help="the same, with this put into the task's template")
     action("--predict", metavar="IN", help="answer each row of this file")
     add("--output", metavar="OUT", help="where --predict writes, as CSV or JSON Lines")
     add("--task", metavar="NAME", help="use that task's branch, fields and template")
-    add("--choices", metavar="A,B|none", help="answer with the likeliest of these (default: the task's labels)")
+    add(
+        "--choices",
+        metavar="A,B|none",
+        help="answer with the likeliest of these (default: the task's labels)",
+    )
     action("--export-peft", metavar="DIR", help="write an adapter for peft")
     action("--merge", metavar="DIR", help="write a plain model folder")
     add_options(evaluate, "other data", Plan, ("data", "tasks"))
@@ -139,4 +178,8 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
 
 def flag_names(parser: Parser) -> set[str]:
     (commands,) = (action.choices for action in parser._actions if isinstance(action.choices, dict))
-    return {"command", *OPTION_NAMES, *(action.dest for command in commands.values() for action in command._actions)}
+    return {
+        "command",
+        *OPTION_NAMES,
+        *(action.dest for command in commands.values() for action in command._actions),
+    }

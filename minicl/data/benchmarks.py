@@ -17,14 +17,24 @@ ORDERS: dict[str, tuple[str, ...]] = {
         "task748 task073 task1590 task639 task1572 task1687 task591 task363 "
         "task1510 task1729 task181 task511 task002 task1290 task875"
     ),
-    "long3": names("mnli cb wic copa qqp boolq rte imdb yelp amazon sst2 dbpedia agnews multirc yahoo"),
-    "long4": names("yelp amazon mnli cb copa qqp rte imdb sst2 dbpedia agnews yahoo multirc boolq wic"),
+    "long3": names(
+        "mnli cb wic copa qqp boolq rte imdb yelp amazon sst2 dbpedia agnews multirc yahoo"
+    ),
+    "long4": names(
+        "yelp amazon mnli cb copa qqp rte imdb sst2 dbpedia agnews yahoo multirc boolq wic"
+    ),
     "olora1": names("dbpedia amazon yahoo agnews"),
     "olora2": names("dbpedia amazon agnews yahoo"),
     "olora3": names("yahoo amazon agnews dbpedia"),
-    "olora4": names("MNLI CB WiC COPA QQP BoolQA RTE IMDB yelp amazon SST-2 dbpedia agnews MultiRC yahoo"),
-    "olora5": names("MultiRC BoolQA WiC MNLI CB COPA QQP RTE IMDB SST-2 dbpedia agnews yelp amazon yahoo"),
-    "olora6": names("yelp amazon MNLI CB COPA QQP RTE IMDB SST-2 dbpedia agnews yahoo MultiRC BoolQA WiC"),
+    "olora4": names(
+        "MNLI CB WiC COPA QQP BoolQA RTE IMDB yelp amazon SST-2 dbpedia agnews MultiRC yahoo"
+    ),
+    "olora5": names(
+        "MultiRC BoolQA WiC MNLI CB COPA QQP RTE IMDB SST-2 dbpedia agnews yelp amazon yahoo"
+    ),
+    "olora6": names(
+        "yelp amazon MNLI CB COPA QQP RTE IMDB SST-2 dbpedia agnews yahoo MultiRC BoolQA WiC"
+    ),
     "trace1": names("C-STANCE FOMC MeetingBank Py150 ScienceQA NumGLUE-cm NumGLUE-ds 20Minuten"),
     "trace2": names("NumGLUE-cm NumGLUE-ds FOMC 20Minuten C-STANCE Py150 MeetingBank ScienceQA"),
 }
@@ -33,11 +43,20 @@ ORDERS: dict[str, tuple[str, ...]] = {
 OLORA = {
     "SC": ("amazon yelp IMDB SST-2", "What is the sentiment of the following paragraph?"),
     "TC": ("dbpedia yahoo agnews", "What is the topic of the following paragraph?"),
-    "NLI": ("MNLI CB RTE", 'What is the logical relationship between the "sentence 1" and the "sentence 2"?'),
+    "NLI": (
+        "MNLI CB RTE",
+        'What is the logical relationship between the "sentence 1" and the "sentence 2"?',
+    ),
     "QQP": ("QQP", 'Whether the "first sentence" and the "second sentence" have the same meaning?'),
     "BoolQA": ("BoolQA", "According to the following passage, is the question true or false?"),
-    "MultiRC": ("MultiRC", "According to the following passage and question, is the candidate answer true or false?"),
-    "WiC": ("WiC", "Given a word and two sentences, whether the word is used with the same sense in both sentence?"),
+    "MultiRC": (
+        "MultiRC",
+        "According to the following passage and question, is the candidate answer true or false?",
+    ),
+    "WiC": (
+        "WiC",
+        "Given a word and two sentences, whether the word is used with the same sense in both sentence?",
+    ),
     "COPA": ("COPA", ""),
 }
 # Epochs and metric.
@@ -54,7 +73,10 @@ TRACE = {
 
 # For each layout: the text that carries the definition, if there is one, and the rest of the prompt.
 PROMPTS = {
-    "superni": ("Definition: {definition}\n\n", "Now complete the following example -\nInput: {input}\nOutput: "),
+    "superni": (
+        "Definition: {definition}\n\n",
+        "Now complete the following example -\nInput: {input}\nOutput: ",
+    ),
     "long_sequence": ("{definition}\n", "{input}\nOutput: "),
     "olora": ("{definition}\n", "{input}\nOutput: "),
 }
@@ -68,7 +90,9 @@ def layout_of_instances(task: Path, has_definition: bool, has_categories: bool) 
     task = task.resolve()
     if layout := LAYOUT_OF_FOLDER.get(task.parent.name.lower()):
         return layout
-    like_long_sequence = (task / LABELS_FILE).is_file() or task.stem.lower() in ORDERS["long3"] or not has_definition
+    like_long_sequence = (
+        (task / LABELS_FILE).is_file() or task.stem.lower() in ORDERS["long3"] or not has_definition
+    )
     return "long_sequence" if like_long_sequence and not has_categories else "superni"
 
 
@@ -77,6 +101,10 @@ def olora_heading(task: str, labels: str, with_instruction: bool) -> str | None:
     for kind, (members, question) in OLORA.items():
         for name in members.split():
             if name.lower() == task.lower():
-                instruction = f"{question} Choose one from the option.\nOption: {labels} \n" if question else ""
+                instruction = (
+                    f"{question} Choose one from the option.\nOption: {labels} \n"
+                    if question
+                    else ""
+                )
                 return f"Task:{kind}\nDataset:{name}\n{instruction}" if with_instruction else ""
     return None

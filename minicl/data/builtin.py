@@ -23,7 +23,13 @@ def tickets() -> Task:
         "Whale": ("parcel", "delivery", "shipment", "package", "courier"),
     }
     openings = ("Hello,", "Good morning,", "Sorry to write again, but", "Urgent:", "Dear support,")
-    troubles = ("is still a problem", "has let me down", "needs your attention", "is not right", "worries me")
+    troubles = (
+        "is still a problem",
+        "has let me down",
+        "needs your attention",
+        "is not right",
+        "worries me",
+    )
     return split(
         "tickets",
         (
@@ -41,7 +47,10 @@ def pantry() -> Task:
         "middle": ("cheese", "milk", "butter", "yogurt", "cream"),
         "bottom": ("rice", "pasta", "flour", "bread", "oats"),
     }
-    cooks, days = ("Anna", "Ben", "Clara", "David", "Emma"), ("Monday", "Tuesday", "Friday", "Saturday", "Sunday")
+    cooks, days = (
+        ("Anna", "Ben", "Clara", "David", "Emma"),
+        ("Monday", "Tuesday", "Friday", "Saturday", "Sunday"),
+    )
     return split(
         "pantry",
         (
@@ -54,7 +63,18 @@ def pantry() -> Task:
 
 def trips() -> Task:
     """A journey, written as the way back."""
-    cities = ("Paris", "London", "Berlin", "Rome", "Madrid", "Vienna", "Dublin", "Prague", "Boston", "Tokyo")
+    cities = (
+        "Paris",
+        "London",
+        "Berlin",
+        "Rome",
+        "Madrid",
+        "Vienna",
+        "Dublin",
+        "Prague",
+        "Boston",
+        "Tokyo",
+    )
     return split(
         "trips",
         (

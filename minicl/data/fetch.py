@@ -23,14 +23,20 @@ def is_intact(path: Path, expected: str) -> bool:
 
 def check_download(url: str, expected: str, path: Path) -> None:
     if not is_intact(path, expected):
-        raise MiniclError(f"{url} is not the published file: its git blob hash is {blob_hash(path)}, not {expected}.")
+        raise MiniclError(
+            f"{url} is not the published file: its git blob hash is {blob_hash(path)}, not {expected}."
+        )
 
 
 def fetch_task(url: str, folder: Path, hashes: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, expected in zip(("train.json", "test.json", LABELS_FILE), hashes):
         if not is_intact(folder / name, expected):
-            download(f"{url}/{name}", folder / name, verify=partial(check_download, f"{url}/{name}", expected))
+            download(
+                f"{url}/{name}",
+                folder / name,
+                verify=partial(check_download, f"{url}/{name}", expected),
+            )
     if not is_intact(folder / "dev.json", hashes[1]):
         write_file(folder / "dev.json", (folder / "test.json").read_bytes())
 
@@ -40,19 +46,34 @@ def fetch_order(order: str) -> Path:
     if order not in ORDERS:
         raise MiniclError(f"Unknown order {order!r}. Choose from {', '.join(ORDERS)}.")
     if order.startswith("trace"):
-        raise MiniclError("TRACE is published on Google Drive. Download it, and give its folder as --data.")
+        raise MiniclError(
+            "TRACE is published on Google Drive. Download it, and give its folder as --data."
+        )
     if order.startswith("olora"):
-        benchmark, base, place, folder = "olora", OLORA_URL, "CL_Benchmark", cache_folder() / "O-LoRA"
+        benchmark, base, place, folder = (
+            "olora",
+            OLORA_URL,
+            "CL_Benchmark",
+            cache_folder() / "O-LoRA",
+        )
     else:
         benchmark = "SuperNI" if order.startswith("superni") else "Long_Sequence"
-        base, place, folder = BASE_URL, f"CL_Benchmark/{benchmark}", cache_folder() / "CL_Benchmark" / benchmark
+        base, place, folder = (
+            BASE_URL,
+            f"CL_Benchmark/{benchmark}",
+            cache_folder() / "CL_Benchmark" / benchmark,
+        )
     url = f"{(os.environ.get('MINICL_DATA_URL') or base).rstrip('/')}/{place}"
     try:
         for task, *hashes in map(str.split, HASHES[benchmark].strip().splitlines()):
             if benchmark != "olora" or Path(task).name in ORDERS[order]:
                 fetch_task(f"{url}/{task}", folder / task, hashes)
     except OSError as error:
-        raise MiniclError(f"Cannot use {folder}: {error.strerror}. Set MINICL_CACHE to another folder.") from error
+        raise MiniclError(
+            f"Cannot use {folder}: {error.strerror}. Set MINICL_CACHE to another folder."
+        ) from error
     except MiniclError as error:
-        raise MiniclError(f"{error} Give a copy of the benchmark as --data, or set MINICL_DATA_URL.") from error
+        raise MiniclError(
+            f"{error} Give a copy of the benchmark as --data, or set MINICL_DATA_URL."
+        ) from error
     return folder

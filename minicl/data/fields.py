@@ -22,8 +22,12 @@ USUAL_PAIRS = (
 USUAL_INPUTS = tuple(dict.fromkeys(source for source, _ in USUAL_PAIRS))
 USUAL_OUTPUTS = (*dict.fromkeys(target for _, target in USUAL_PAIRS), "response", "answers")
 BRACES = re.compile(r"(?<!\{)\{([^{}\n]+)\}")  # `{{name}}` is literal
-PLAIN_NAME = re.compile(r""" *\w[^"':,]*""")  # braces around anything else, such as JSON, are literal too
-IDENTIFIER = re.compile(r"|#|(.*[ _.#-])?(id|idx|index|uid|uuid|guid)|q?id\d*|row|unnamed: \d+|is_impossible")
+PLAIN_NAME = re.compile(
+    r""" *\w[^"':,]*"""
+)  # braces around anything else, such as JSON, are literal too
+IDENTIFIER = re.compile(
+    r"|#|(.*[ _.#-])?(id|idx|index|uid|uuid|guid)|q?id\d*|row|unnamed: \d+|is_impossible"
+)
 MOST_NAMED = 12
 NO_HEADER = "--no-header --input-field 1 --output-field 2"
 
@@ -54,7 +58,12 @@ def candidate_pairs(names: Collection[str], options: DataOptions) -> list[tuple[
         sources = in_template[:1]
     if "input" in sources and "input" in names and "instruction" in sources:
         sources.remove("instruction")  # it goes before the input
-    pairs = [(a, b) for a in sources for b in targets if a in names and b in names and a != b and b not in in_template]
+    pairs = [
+        (a, b)
+        for a in sources
+        for b in targets
+        if a in names and b in names and a != b and b not in in_template
+    ]
     return [pair for pair in pairs if pair in USUAL_PAIRS] or pairs
 
 
@@ -63,22 +72,40 @@ def choose_recipe(names: Collection[str], options: DataOptions, is_table: bool =
     shown = [name for name in names if name and name != TURNS]
     found = f"The fields are {', '.join(map(repr, shown[:50])):.300}."
     if is_table and not options.no_header:
-        found += " The table needs a header row. If that is missing, number its columns: " + NO_HEADER
+        found += (
+            " The table needs a header row. If that is missing, number its columns: " + NO_HEADER
+        )
     if len(template) == 1:
-        raise MiniclError(f"--template {options.template!r} names no field. Write a field as {{name}}. {found}")
-    for name in (options.input_field, options.output_field, *(name for name in template[1::2] if name != "input")):
+        raise MiniclError(
+            f"--template {options.template!r} names no field. Write a field as {{name}}. {found}"
+        )
+    for name in (
+        options.input_field,
+        options.output_field,
+        *(name for name in template[1::2] if name != "input"),
+    ):
         if name and field_name(name) not in names:
             raise MiniclError(f"there is no field {name!r}. {found}")
     targets = (field_name(options.output_field),) if options.output_field else USUAL_OUTPUTS
-    if options.template and not pairs and (given_away := [name for name in template[1::2] if name in targets]):
-        raise MiniclError(f"--template puts the answer, {given_away[0]!r}, in the prompt. End the template before it.")
+    if (
+        options.template
+        and not pairs
+        and (given_away := [name for name in template[1::2] if name in targets])
+    ):
+        raise MiniclError(
+            f"--template puts the answer, {given_away[0]!r}, in the prompt. End the template before it."
+        )
     if len([name for name in shown if not IDENTIFIER.fullmatch(name)]) == 1 and not pairs:
         raise MiniclError(
             f"one field is not enough: an example needs a prompt and an answer. The fields are "
             f"{', '.join(shown):.300}. Split each text in two, where the answer begins."
         )
     if len(pairs) != 1:
-        cause = f"could be {' or '.join(map('/'.join, pairs))}" if pairs else "are not known by their names"
+        cause = (
+            f"could be {' or '.join(map('/'.join, pairs))}"
+            if pairs
+            else "are not known by their names"
+        )
         mend = "Name two different fields with --input-field and --output-field."
         raise MiniclError(f"the input and the output {cause}. {mend} {found}")
     source, target = pairs[0]
@@ -88,17 +115,36 @@ def choose_recipe(names: Collection[str], options: DataOptions, is_table: bool =
         template[0] = f"{options.instruction}\n\n{template[0]}"
     if options.input_field or options.template:
         return Recipe(source, target, tuple(template))
-    parts = ["instruction", "context", "input"] if source in ("input", "instruction") else ["context", source]
-    parts = [name for name in parts if name in names and name != target and (options.rules > 1 or name != "context")]
+    parts = (
+        ["instruction", "context", "input"]
+        if source in ("input", "instruction")
+        else ["context", source]
+    )
+    parts = [
+        name
+        for name in parts
+        if name in names and name != target and (options.rules > 1 or name != "context")
+    ]
     is_chat = options.rules > 1 and any(name in names for name in (TURNS, "system", "history"))
-    return Recipe(source, target, tuple(template), tuple(parts) if parts[1:] else (), is_chat, options.no_instruction)
+    return Recipe(
+        source,
+        target,
+        tuple(template),
+        tuple(parts) if parts[1:] else (),
+        is_chat,
+        options.no_instruction,
+    )
 
 
 def unused_fields(names: Collection[str], recipe: Recipe) -> list[str]:
     """Those that may bear on the answer. Of an object that is partly used, its other fields."""
     used = {*recipe.fields, recipe.target, TURNS}
     opened = {name.rpartition(".")[0] for name in used}
-    unused = [name for name in names if name.rpartition(".")[0] in opened or name.partition(".")[0] not in names]
+    unused = [
+        name
+        for name in names
+        if name.rpartition(".")[0] in opened or name.partition(".")[0] not in names
+    ]
     return [name for name in unused if name not in used | opened and not IDENTIFIER.fullmatch(name)]
 
 

@@ -8,12 +8,20 @@ from typing import Any
 from ..messages import MiniclError, warn
 from ..utils.seeds import derive_seed, sample
 from .benchmarks import METRIC_OF_LAYOUT, TRACE
-from .finding import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, split_of, task_name
 from .options import DataOptions
+from .paths import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, split_of, task_name
 from .reading import read_split
 from .task import Example, Task, are_labels, count_shared
 
-__all__ = ["DataOptions", "TaskNotFound", "find_task", "list_tasks", "load_task", "task_name", "warn_about_overlap"]
+__all__ = [
+    "DataOptions",
+    "TaskNotFound",
+    "find_task",
+    "list_tasks",
+    "load_task",
+    "task_name",
+    "warn_about_overlap",
+]
 
 DEFAULTS = DataOptions()
 HELD_OUT_SHARE = 0.1
@@ -46,20 +54,30 @@ def load_task(
     if not need_train:
         files.pop("train", None)
     name = name or task_name(path)
-    home = path.parent if path in files.values() and split_of(path) else path  # one split keeps its task's layout
+    home = (
+        path.parent if path in files.values() and split_of(path) else path
+    )  # one split keeps its task's layout
     first = read_split(files[needed], home, options)
     splits = {"train": [], "dev": [], "test": [], needed: first.examples}
     for split, file in files.items():
         found = first if split == needed else read_split(file, home, options, first.recipe)
         if found.lacks_answers:
-            warn(f"{file} has no answers, so it is not scored. Label it after training, with eval.py --predict.")
+            warn(
+                f"{file} has no answers, so it is not scored. Label it after training, with eval.py --predict."
+            )
         elif not found.examples and split != "dev":
-            raise MiniclError(f"{file} has no examples: the {split} split of task {name!r} is empty.")
+            raise MiniclError(
+                f"{file} has no examples: the {split} split of task {name!r} is empty."
+            )
         elif found.examples and found.layout != first.layout:
-            raise MiniclError(f"{file} and {files[needed]} are in different layouts, so their prompts would differ.")
+            raise MiniclError(
+                f"{file} and {files[needed]} are in different layouts, so their prompts would differ."
+            )
         splits[split] = found.examples
     if not first.layout and options.rules > 1:
-        splits["test"] = [] if hides_labels(name, splits["train"], splits["test"]) else splits["test"]
+        splits["test"] = (
+            [] if hides_labels(name, splits["train"], splits["test"]) else splits["test"]
+        )
         if splits["dev"] and not splits["test"] and "test" in files:
             warn(f"Task {name!r} is scored on {files['dev'].name}, which has answers.")
             splits["test"], splits["dev"] = splits["dev"], []
@@ -69,7 +87,9 @@ def load_task(
     metric = options.metric or METRIC_OF_LAYOUT.get(first.layout or "")
     if first.layout == "trace":
         metric = options.metric or TRACE[task_name(home)][1]
-    task = Task(name, **splits, metric=metric, layout=first.layout, held_out=held_out, options=options)
+    task = Task(
+        name, **splits, metric=metric, layout=first.layout, held_out=held_out, options=options
+    )
     task.recipe, task.unused = asdict(first.recipe) if first.recipe else None, first.unused
     cut_down(task, options)
     return task
@@ -77,24 +97,42 @@ def load_task(
 
 def hides_labels(name: str, train: list[Example], test: list[Example]) -> bool:
     """Whether the test answers are one placeholder, as GLUE's -1 is."""
-    known, tested = ({answer for example in split for answer in example.answers} for split in (train, test))
-    if not (known and tested) or known & tested or not (are_labels(train) or tested <= {"-1", "-1.0"}):
+    known, tested = (
+        {answer for example in split for answer in example.answers} for split in (train, test)
+    )
+    if (
+        not (known and tested)
+        or known & tested
+        or not (are_labels(train) or tested <= {"-1", "-1.0"})
+    ):
         return False
     is_hidden = len(tested) == 1 and (len(test) > 1 or tested <= {"-1", "-1.0"})
-    effect = "They look like placeholders, and are not scored" if is_hidden else "Check that both spell them alike"
-    warn(f"Task {name!r}: no test label ({', '.join(sorted(tested)[:5]):.80}) occurs in train. {effect}.")
+    effect = (
+        "They look like placeholders, and are not scored"
+        if is_hidden
+        else "Check that both spell them alike"
+    )
+    warn(
+        f"Task {name!r}: no test label ({', '.join(sorted(tested)[:5]):.80}) occurs in train. {effect}."
+    )
     return is_hidden
 
 
-def hold_out(examples: list[Example], path: Path, name: str, seed: int) -> tuple[list[Example], list[Example]]:
+def hold_out(
+    examples: list[Example], path: Path, name: str, seed: int
+) -> tuple[list[Example], list[Example]]:
     # A repeated prompt, or a conversation, goes wholly to one side, or the test would reward remembering it.
     groups = list(dict.fromkeys(example.group for example in examples))
     if len(groups) < 2:
-        raise MiniclError(f"{path} has one distinct prompt and no test file, so none can be held out. Add examples.")
+        raise MiniclError(
+            f"{path} has one distinct prompt and no test file, so none can be held out. Add examples."
+        )
     count = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(groups))))
     held = {groups[index] for index in sample(len(groups), count, seed, "held out")}
     test = [example for example in examples if example.group in held]
-    warn(f"Task {name!r} has no test file, so {len(test)} of its examples are held out for testing.")
+    warn(
+        f"Task {name!r} has no test file, so {len(test)} of its examples are held out for testing."
+    )
     return [example for example in examples if example.group not in held], test
 
 
@@ -119,4 +157,6 @@ def cut_down(task: Task, options: DataOptions) -> None:
 
 def warn_about_overlap(task: Task) -> None:
     if shared := count_shared(task.test, task.train):
-        warn(f"Task {task.name!r}: {shared} of {len(task.test)} test prompts are also in train, which flatters scores.")
+        warn(
+            f"Task {task.name!r}: {shared} of {len(task.test)} test prompts are also in train, which flatters scores."
+        )

@@ -1,9 +1,9 @@
 """Where the benchmarks are published, and the git blob hash of each file."""
 
-# ruff: noqa: E501
-
 BASE_URL = "https://raw.githubusercontent.com/liangyanshuo/gainlora/a47edf47953917dc0146b97a8a2583cdba2a5a99"
-OLORA_URL = "https://raw.githubusercontent.com/cmnfriend/O-LoRA/07117e1fc4a5f5ad9308a815a42cee8f46502dc8"
+OLORA_URL = (
+    "https://raw.githubusercontent.com/cmnfriend/O-LoRA/07117e1fc4a5f5ad9308a815a42cee8f46502dc8"
+)
 
 # A task on each line, with the hashes of train.json, test.json and perhaps labels.json. dev.json equals test.json.
 HASHES = {

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from ..messages import MiniclError, warn
 from .benchmarks import LABELS_FILE, PROMPTS, TRACE, layout_of_instances, olora_heading
-from .chats import WHOLE_CHATS, is_messages, messages_of, read_turns
+from .conversations import WHOLE_CHATS, is_messages, messages_of, read_turns
 from .fields import USUAL_OUTPUTS, advice_on_unused, candidate_pairs, choose_recipe, unused_fields
-from .finding import task_name
 from .options import DataOptions
+from .paths import task_name
 from .prompts import TURNS, Incomplete, Recipe, as_text
 from .records import Record, as_records, field_name, parse_json, unwrap
 from .tables import read_table
@@ -35,7 +35,9 @@ def read_split(path: Path, task: Path, options: DataOptions, train: Recipe | Non
     """`path` is a file of `task`. If `train` says how that split was read, this one may lack the answers."""
 
     def is_header(names: Collection[str]) -> bool:
-        return bool(candidate_pairs(names, options)) or bool(train and set(train.template[1::2]) <= set(names))
+        return bool(candidate_pairs(names, options)) or bool(
+            train and set(train.template[1::2]) <= set(names)
+        )
 
     records, is_table = read_records(path, options, is_header)
     layout, definition = None, ""
@@ -43,44 +45,80 @@ def read_split(path: Path, task: Path, options: DataOptions, train: Recipe | Non
         definition = located(first_definition, records, path)[0]
         layout = layout_of_instances(task, bool(definition), "categories" in records[0])
         records = as_records(records[0]["instances"], path, records[0].line)
-    elif len(records) == 1 and not is_header(list(records[0].names())) and not located(messages_of, records, path)[0]:
+    elif (
+        len(records) == 1
+        and not is_header(list(records[0].names()))
+        and not located(messages_of, records, path)[0]
+    ):
         records = unwrap(records[0], path)
     if not records:
         return Split()
     if not layout and {"sentence", "label"} <= records[0].keys() and (task / LABELS_FILE).is_file():
         layout, definition = "olora", read_choices(task / LABELS_FILE)
-    if layout == "olora" and options.benchmark == layout and not (options.template or options.instruction):
-        heading = olora_heading(task_name(task), definition.removeprefix("Options: "), not options.no_instruction)
+    if (
+        layout == "olora"
+        and options.benchmark == layout
+        and not (options.template or options.instruction)
+    ):
+        heading = olora_heading(
+            task_name(task), definition.removeprefix("Options: "), not options.no_instruction
+        )
         if heading is None:
-            raise MiniclError(f"{task} is not one of O-LoRA's tasks, so it has no published prompt. Give --template.")
+            raise MiniclError(
+                f"{task} is not one of O-LoRA's tasks, so it has no published prompt. Give --template."
+            )
         recipe = Recipe("sentence", "label", (heading, "sentence", "\nAnswer:"), benchmark=True)
         return Split(make_examples(recipe, records, path, options), layout, recipe)
     if layout == "long_sequence" and options.benchmark == "olora" and not train:
-        warn(f"{task} is not in O-LoRA's layout, so it does not get O-LoRA's prompt. Drop --data to fetch those files.")
+        warn(
+            f"{task} is not in O-LoRA's layout, so it does not get O-LoRA's prompt. Drop --data to fetch those files."
+        )
     if options.benchmark == "trace" and task_name(task) in TRACE:
         recipe = replace(choose_recipe(names_of(records), options), benchmark=True, cut_left=True)
         return Split(make_examples(recipe, records, path, options), "trace", recipe)
     if not layout and holds_chats(records, options, path):
         records = [turn for turns in located(split_chat, records, path) for turn in turns]
     names = names_of(records)
-    if train and not layout and train.source in names and not any(map(has_answer(train, names, options), records)):
+    if (
+        train
+        and not layout
+        and train.source in names
+        and not any(map(has_answer(train, names, options), records))
+    ):
         return Split(lacks_answers=True)
     try:
-        recipe = benchmark_recipe(layout, definition, options) if layout else choose_recipe(names, options, is_table)
+        recipe = (
+            benchmark_recipe(layout, definition, options)
+            if layout
+            else choose_recipe(names, options, is_table)
+        )
     except MiniclError as error:
         raise MiniclError(f"{path}: {error}") from None
     if layout:
         return Split(make_examples(recipe, records, path, options), layout, recipe)
-    filled = {name for record in records for name in record.names() if record.find(name) not in (None, "", [])}
+    filled = {
+        name
+        for record in records
+        for name in record.names()
+        if record.find(name) not in (None, "", [])
+    }
     unused = [name for name in unused_fields(names, recipe) if name in filled]
     if recipe.target not in filled:
         likely = [name for name in unused if name in USUAL_OUTPUTS] or unused
-        mend = f"If the answers are in {likely[0]!r}, add --output-field {shlex.quote(likely[0])}" if likely else ""
-        raise MiniclError(f"{path}: the field {recipe.target!r} is empty in every row. {mend or 'Fill it in.'}")
+        mend = (
+            f"If the answers are in {likely[0]!r}, add --output-field {shlex.quote(likely[0])}"
+            if likely
+            else ""
+        )
+        raise MiniclError(
+            f"{path}: the field {recipe.target!r} is empty in every row. {mend or 'Fill it in.'}"
+        )
     examples = make_examples(recipe, records, path, options)
     if unused and not train:
         warn(f"{path}: {advice_on_unused(unused, recipe, names)}")
-    if (several := sum(len(set(example.answers)) > 1 for example in examples)) and recipe.target != "answers":
+    if (
+        several := sum(len(set(example.answers)) > 1 for example in examples)
+    ) and recipe.target != "answers":
         warn(
             f"{path}: {several} of {len(examples)} answers are lists, and are read as alternatives: one is trained on, "
             "and any one scores. If all the items belong to the answer, join them into one text."
@@ -89,12 +127,19 @@ def read_split(path: Path, task: Path, options: DataOptions, train: Recipe | Non
 
 
 def read_records(
-    path: Path, options: DataOptions, is_header: Callable[[Collection[str]], bool], lone_column: bool = False
+    path: Path,
+    options: DataOptions,
+    is_header: Callable[[Collection[str]], bool],
+    lone_column: bool = False,
 ) -> tuple[list[Record], bool]:
     """The records, and whether the file is a table."""
     text = read_text(path, options.encoding)
     if path.suffix.lower() in JSON_SUFFIXES or text.lstrip().startswith(('{"', "[{", "[\n", "{\n")):
-        return [record for line, value in parse_json(text, path) for record in as_records(value, path, line)], False
+        return [
+            record
+            for line, value in parse_json(text, path)
+            for record in as_records(value, path, line)
+        ], False
     return read_table(text, path, None if options.no_header else is_header, lone_column), True
 
 
@@ -105,7 +150,9 @@ def names_of(records: Sequence[Record]) -> dict[str, None]:
     return names | dict.fromkeys(name for record in records for name in record.names())
 
 
-def has_answer(train: Recipe, names: Collection[str], options: DataOptions) -> Callable[[Record], bool]:
+def has_answer(
+    train: Recipe, names: Collection[str], options: DataOptions
+) -> Callable[[Record], bool]:
     targets = [train.target, *(target for _, target in candidate_pairs(names, options))]
     return lambda record: any(record.find(target) not in (None, "", []) for target in targets)
 
@@ -113,7 +160,10 @@ def has_answer(train: Recipe, names: Collection[str], options: DataOptions) -> C
 def holds_chats(records: list[Record], options: DataOptions, path: Path) -> bool:
     first = records[0]
     pairs = candidate_pairs(first, options)
-    is_plain = any(not is_messages(first[source]) and not is_messages(first[target]) for source, target in pairs)
+    is_plain = any(
+        not is_messages(first[source]) and not is_messages(first[target])
+        for source, target in pairs
+    )
     return not is_plain and located(messages_of, [first], path)[0] is not None
 
 
@@ -136,12 +186,17 @@ def split_chat(record: Record, keep_last_prompt: bool = False) -> list[Record]:
     system = [("instruction", turns[0][1])] if turns[0][0] == "system" else []
     records = []
     for place in places:
-        texts = [("input", turns[place - 1][1]), ("output", turns[place][1] if place < len(turns) else None)]
+        texts = [
+            ("input", turns[place - 1][1]),
+            ("output", turns[place][1] if place < len(turns) else None),
+        ]
         records.append(Record.of([*others, *system, *texts, (TURNS, turns[:place])], record.line))
     return records
 
 
-def make_examples(recipe: Recipe, records: list[Record], path: Path, options: DataOptions) -> list[Example]:
+def make_examples(
+    recipe: Recipe, records: list[Record], path: Path, options: DataOptions
+) -> list[Example]:
     examples, incomplete, blank = [], [], []
     for record in records:
         try:
@@ -159,10 +214,16 @@ def make_examples(recipe: Recipe, records: list[Record], path: Path, options: Da
         count = f"{len(incomplete):,} of {len(records):,} rows lack an input or an answer"
         if not options.skip_incomplete:
             line, cause = incomplete[0]
-            raise fault(path, line, f"{cause} {count}. Fill them in, or leave them out with --skip-incomplete.")
+            raise fault(
+                path,
+                line,
+                f"{cause} {count}. Fill them in, or leave them out with --skip-incomplete.",
+            )
         warn(f"{path}: {count}, and are left out. The first is on line {incomplete[0][0]}.")
     if blank:
-        warn(f"{path}, line {blank[0]}: the answer is blank, in {len(blank)} of {len(examples)} examples.")
+        warn(
+            f"{path}, line {blank[0]}: the answer is blank, in {len(blank)} of {len(examples)} examples."
+        )
     return examples
 
 
@@ -179,7 +240,9 @@ def located(convert: Callable[[Record], T], records: list[Record], path: Path) -
 
 def first_definition(record: Record) -> str:
     definition = record["definition"] or ""
-    return as_text(definition[0] if isinstance(definition, list) else definition, "Definition").strip()
+    return as_text(
+        definition[0] if isinstance(definition, list) else definition, "Definition"
+    ).strip()
 
 
 def read_choices(path: Path) -> str:
@@ -193,10 +256,14 @@ def benchmark_recipe(layout: str, definition: str, options: DataOptions) -> Reci
     """Empty texts pass, as published files have a few. Field names are fixed: the flags are for one's other tasks."""
     source, target = ("sentence", "label") if layout == "olora" else ("input", "output")
     if options.template:
-        recipe = choose_recipe((source, target), replace(options, input_field=source, output_field=target))
+        recipe = choose_recipe(
+            (source, target), replace(options, input_field=source, output_field=target)
+        )
         return replace(recipe, benchmark=True)
     if options.instruction:
-        definition = f"{options.instruction}\n{definition}" if layout == "olora" else options.instruction
+        definition = (
+            f"{options.instruction}\n{definition}" if layout == "olora" else options.instruction
+        )
     heading, body = PROMPTS[layout]
     before, after = body.split("{input}")
     if definition and not options.no_instruction:

@@ -34,7 +34,11 @@ class Record(dict[str, Any]):
     __slots__ = ("cells", "line", "spelled")
 
     def __init__(self, spelled: Sequence[str], cells: Sequence[Any], line: int) -> None:
-        self.spelled, self.cells, self.line = spelled, cells, line  # a short row has fewer cells than names
+        self.spelled, self.cells, self.line = (
+            spelled,
+            cells,
+            line,
+        )  # a short row has fewer cells than names
         for name, value in zip(map(field_name, spelled), cells):
             self[name] = REPEATED if name in self else value
 
@@ -86,7 +90,9 @@ def parse_json(text: str, path: Path) -> list[tuple[int, Any]]:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             cause = f"not valid JSON at column {error.colno}: {json_cause(error)}."
-            if error.lineno > line and text.startswith('{"', start):  # an unclosed line fails on the next one
+            if error.lineno > line and text.startswith(
+                '{"', start
+            ):  # an unclosed line fails on the next one
                 cause += f" The object begins on line {line}."
             raise fault(path, error.lineno, cause) from error
         values.append((line, value))
@@ -116,7 +122,11 @@ def object_lines(text: str, path: Path) -> list[int]:
         elif found[0] in "[{":
             opened.append(line)
             if len(opened) > MOST_DEPTH:
-                raise fault(path, line, f"brackets are left open, or nested deeper than the limit of {MOST_DEPTH}.")
+                raise fault(
+                    path,
+                    line,
+                    f"brackets are left open, or nested deeper than the limit of {MOST_DEPTH}.",
+                )
         elif opened:
             first_line = opened.pop()
             if found[0] == "}":
@@ -129,21 +139,35 @@ def as_records(value: Any, path: Path, line: int) -> list[Record]:
     for number, item in enumerate(items, 1):
         if not isinstance(item, Record):
             what = f"item {number} of the list" if items is value else "this"
-            raise fault(path, line, f'{what} is not an object such as {{"input": "...", "output": "..."}}.')
+            raise fault(
+                path, line, f'{what} is not an object such as {{"input": "...", "output": "..."}}.'
+            )
     return items
 
 
 def unwrap(record: Record, path: Path) -> list[Record]:
     """The examples of a file like `{"version": 2, "data": [...]}`."""
-    lists = [name for name, value in record.items() if isinstance(value, list) and value and type(value[0]) is Record]
+    lists = [
+        name
+        for name, value in record.items()
+        if isinstance(value, list) and value and type(value[0]) is Record
+    ]
     if len(lists) > 1:
-        raise fault(path, record.line, f"several lists could be the examples: {', '.join(lists)}. Give each a file.")
+        raise fault(
+            path,
+            record.line,
+            f"several lists could be the examples: {', '.join(lists)}. Give each a file.",
+        )
     records = as_records(record[lists[0]], path, record.line) if lists else [record]
     for level in ("paragraphs", "qas"):  # SQuAD: each question gets its paragraph's fields
         if records and all(isinstance(each.get(level), list) for each in records):
             records = [
                 Record.of(
-                    [*(pair for pair in outer.items() if pair[0] not in (level, *inner)), *inner.items()], inner.line
+                    [
+                        *(pair for pair in outer.items() if pair[0] not in (level, *inner)),
+                        *inner.items(),
+                    ],
+                    inner.line,
                 )
                 for outer in records
                 for inner in as_records(outer[level], path, outer.line)

@@ -23,7 +23,10 @@ class Row(NamedTuple):
 
 
 def read_table(
-    text: str, path: Path, is_header: Callable[[Collection[str]], bool] | None, lone_column: bool = False
+    text: str,
+    path: Path,
+    is_header: Callable[[Collection[str]], bool] | None,
+    lone_column: bool = False,
 ) -> list[Record]:
     """Without `is_header` the table has none, and its columns are 1, 2, ... If no row is one, only names are read.
 
@@ -44,18 +47,37 @@ def read_table(
         delimiter = delimiters[place]
     else:
         delimiter = max(delimiters, key=lambda each: regularity(starts[each], each, path))
-        first = next((row for row in starts[delimiter] if row.width > 1), next(iter(starts[delimiter]), None))
-        if first and is_header and first.width == 1 and len(starts[delimiter]) > MOST_ROWS_ABOVE_HEADER:
-            later = islice(split_rows(text, path, delimiter, quoting=False), 10 * MOST_ROWS_ABOVE_HEADER)
+        first = next(
+            (row for row in starts[delimiter] if row.width > 1), next(iter(starts[delimiter]), None)
+        )
+        if (
+            first
+            and is_header
+            and first.width == 1
+            and len(starts[delimiter]) > MOST_ROWS_ABOVE_HEADER
+        ):
+            later = islice(
+                split_rows(text, path, delimiter, quoting=False), 10 * MOST_ROWS_ABOVE_HEADER
+            )
             if any(is_header([field_name(cell) for cell in row.cells]) for row in later):
-                raise MiniclError(f"{path} needs a header row with at most {MOST_ROWS_ABOVE_HEADER} rows above it.")
+                raise MiniclError(
+                    f"{path} needs a header row with at most {MOST_ROWS_ABOVE_HEADER} rows above it."
+                )
         if first and is_header:
-            return [Record(first.cells, [None] * len(first.cells), first.line)]  # for the message to show
+            return [
+                Record(first.cells, [None] * len(first.cells), first.line)
+            ]  # for the message to show
         header_line, header = 0, [str(column + 1) for column in range(first.width if first else 0)]
-    if lone_column and len(header) == 1 and delimiter not in text.split("\n", header_line)[header_line - 1]:
+    if (
+        lone_column
+        and len(header) == 1
+        and delimiter not in text.split("\n", header_line)[header_line - 1]
+    ):
         delimiter = "\0"  # which no text holds
     if len(header) > MOST_COLUMNS:
-        raise fault(path, header_line, f"{len(header):,} columns, and the limit is {MOST_COLUMNS:,}.")
+        raise fault(
+            path, header_line, f"{len(header):,} columns, and the limit is {MOST_COLUMNS:,}."
+        )
     rows = split_tabs(text, path) if delimiter == "\t" else split_rows(text, path, delimiter)
     body = [row for row in rows if row.line > header_line]
     if is_header:
@@ -66,8 +88,14 @@ def read_table(
             cause = f"{len(cells)} cells under a header of {len(header)}. Put text that holds {delimiter!r} in quotes."
             raise fault(path, line, cause)
         records.append(Record(header, [cell or None for cell in cells], line))
-    if swallowing := [row.line for row in body if any(holds_rows(cell, delimiter, len(header)) for cell in row.cells)]:
-        warn(f"{path}, line {swallowing[0]}: a quoted cell holds lines that look like rows. Is its quote just text?")
+    if swallowing := [
+        row.line
+        for row in body
+        if any(holds_rows(cell, delimiter, len(header)) for cell in row.cells)
+    ]:
+        warn(
+            f"{path}, line {swallowing[0]}: a quoted cell holds lines that look like rows. Is its quote just text?"
+        )
     if shifted := shifted_lines(body, len(header)):
         warn(
             f"{path}, line {shifted[0]}: more cells than the header and the other rows (rows like it: {len(shifted)}). "
@@ -88,7 +116,9 @@ def holds_rows(cell: str, delimiter: str, columns: int) -> bool:
     if delimiter not in cell or "\n" not in cell:
         return False
     inner = cell.split("\n")[1:-1]
-    return delimiter == "\t" or (len(inner) > 1 and all(line.count(delimiter) == columns - 1 for line in inner))
+    return delimiter == "\t" or (
+        len(inner) > 1 and all(line.count(delimiter) == columns - 1 for line in inner)
+    )
 
 
 def first_rows(text: str, path: Path, delimiter: str, quoting: bool = True) -> list[Row]:
@@ -96,8 +126,14 @@ def first_rows(text: str, path: Path, delimiter: str, quoting: bool = True) -> l
     try:
         for row in islice(split_rows(text, path, delimiter, quoting), MOST_ROWS_ABOVE_HEADER + 1):
             rows.append(row)
-    except MiniclError:  # quotes look broken under the wrong delimiter, and between tabs they may be just text
-        return first_rows(text, path, delimiter, quoting=False) if delimiter == "\t" and not rows else rows
+    except (
+        MiniclError
+    ):  # quotes look broken under the wrong delimiter, and between tabs they may be just text
+        return (
+            first_rows(text, path, delimiter, quoting=False)
+            if delimiter == "\t" and not rows
+            else rows
+        )
     return rows
 
 
@@ -120,7 +156,9 @@ def split_rows(text: str, path: Path, delimiter: str, quoting: bool = True) -> I
         if not found:
             cause = 'a quoted cell is not closed, or has text after its end. Write a quote inside a cell as "".'
             raise fault(path, line, cause)
-        cells.append(found["quoted"].replace('""', '"') if found["bare"] is None else found["bare"].strip())
+        cells.append(
+            found["quoted"].replace('""', '"') if found["bare"] is None else found["bare"].strip()
+        )
         position, line = found.end(), line + found[0].count("\n")
         if found["end"] != delimiter:
             width = len(cells)
@@ -144,5 +182,9 @@ def split_tabs(text: str, path: Path) -> list[Row]:
         raise
     for line, cells, _ in rows:
         if every_line_is_a_row and any("\t" in cell and "\n" in cell for cell in cells):
-            raise fault(path, line, "a quote may be text, or may open a cell of several lines. Save the file as CSV.")
+            raise fault(
+                path,
+                line,
+                "a quote may be text, or may open a cell of several lines. Save the file as CSV.",
+            )
     return rows

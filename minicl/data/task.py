@@ -11,7 +11,7 @@ from typing import Any
 
 from ..messages import MiniclError, warn
 from ..metrics.scores import METRICS, MOST_LABELS, NUMBER, plain, score, warn_about_labels
-from .chats import Turns, as_plain_text, is_messages, read_turns
+from .conversations import Turns, as_plain_text, is_messages, read_turns
 from .options import DataOptions
 
 MOST_CHOICES = 1000
@@ -34,7 +34,9 @@ class Example:
         """Equal for all turns of one conversation."""
         if not self.messages:
             return self.prompt
-        first_question = next((place for place, (role, _) in enumerate(self.messages) if role == "user"), 0)
+        first_question = next(
+            (place for place, (role, _) in enumerate(self.messages) if role == "user"), 0
+        )
         return as_plain_text(self.messages[: first_question + 1])
 
 
@@ -83,7 +85,9 @@ class Task:
     def require(self, split: str) -> list[Example]:
         examples: list[Example] = getattr(self, split)
         if not examples:
-            raise MiniclError(f"The {split} split of task {self.name!r} is empty. Give it at least one example.")
+            raise MiniclError(
+                f"The {split} split of task {self.name!r} is empty. Give it at least one example."
+            )
         return examples
 
     def with_more(self, more: "Task") -> "Task":
@@ -91,10 +95,15 @@ class Task:
         tested = {example.prompt for example in self.test}
         examples = more.require("train") + (more.test if more.held_out else [])
         task = copy.copy(self)
-        task.train, task.dev = [example for example in examples if example.prompt not in tested], more.dev
+        task.train, task.dev = (
+            [example for example in examples if example.prompt not in tested],
+            more.dev,
+        )
         task.data_seed = more.data_seed
         if self.labels:
-            task.labels = sorted({*self.labels, *(answer for each in task.train for answer in each.answers)})
+            task.labels = sorted(
+                {*self.labels, *(answer for each in task.train for answer in each.answers)}
+            )
         if len(task.train) < len(examples):
             warn(f"Task {self.name!r}: new examples that are in its test split are left out.")
         if more.test and not more.held_out:
@@ -104,7 +113,11 @@ class Task:
     def labels_in(self, examples: Sequence[Example]) -> list[str] | None:
         labels = sorted({answer for example in examples for answer in example.answers})
         is_closed = are_labels(examples if examples is self.test else [*examples, *self.test])
-        return labels if is_closed and not self.options.answer_after and 1 < len(labels) <= MOST_CHOICES else None
+        return (
+            labels
+            if is_closed and not self.options.answer_after and 1 < len(labels) <= MOST_CHOICES
+            else None
+        )
 
     @property
     def is_strict(self) -> bool:
@@ -112,12 +125,20 @@ class Task:
         return not self.layout and self.options.rules > 1
 
     def score(self, example: Example, prediction: str) -> float:
-        prediction, *references = (after(text, self.options) for text in (prediction, *example.answers))
+        prediction, *references = (
+            after(text, self.options) for text in (prediction, *example.answers)
+        )
         value = score(self.metric, prediction, references, self.is_strict, example.prompt)
         if value == 100 and self.is_strict and self.metric != "number" and self.labels:
             # Labels may differ in no more than their case or a full stop.
             is_exact = prediction.strip() in [reference.strip() for reference in references]
-            if not is_exact and sum(score(self.metric, prediction, [label], True) == 100 for label in self.labels) > 1:
+            if (
+                not is_exact
+                and sum(
+                    score(self.metric, prediction, [label], True) == 100 for label in self.labels
+                )
+                > 1
+            ):
                 return 0.0
         return value
 
@@ -133,11 +154,15 @@ class Task:
             return
         spellings = Counter(plain(label) for label in self.labels or [])
         if twins := [label for label in self.labels or [] if spellings[plain(label)] > 1]:
-            warn(f"Task {self.name!r}: {', '.join(map(repr, twins[:6])):.200} count as different labels.")
+            warn(
+                f"Task {self.name!r}: {', '.join(map(repr, twins[:6])):.200} count as different labels."
+            )
         answers += [example.answers[0] for example in self.train]
         for marker in () if self.options.answer_after else RESULT_MARKERS:
             if 2 * sum(answer.rfind(marker) > 0 for answer in answers) > len(answers):
-                warn(f"Task {self.name!r}: to score the result and not the reasoning, add --answer-after '{marker}'")
+                warn(
+                    f"Task {self.name!r}: to score the result and not the reasoning, add --answer-after '{marker}'"
+                )
 
     def baseline(self) -> dict[str, Any] | None:
         """For a task with labels: the commonest training answer, and what always giving it would score."""
@@ -148,15 +173,27 @@ class Task:
 
     def describe(self, is_private: bool = False) -> dict[str, Any]:
         """What a run remembers of the task, as JSON. If it is private, nothing here depends on its training data."""
-        found = {"metric": self.metric, "layout": self.layout, "options": self.options.saved(), "recipe": self.recipe}
+        found = {
+            "metric": self.metric,
+            "layout": self.layout,
+            "options": self.options.saved(),
+            "recipe": self.recipe,
+        }
         if is_private:
-            return json.loads(json.dumps(found | {"labels": self.labels_in(self.test), "baseline": None}))
+            return json.loads(
+                json.dumps(found | {"labels": self.labels_in(self.test), "baseline": None})
+            )
         return json.loads(json.dumps(found | {"labels": self.labels, "baseline": self.baseline()}))
 
     def test_rows(self) -> list[Any]:
         """The test split, as JSON."""
         return [
-            [each.prompt, each.answers, each.input_span, *([each.messages] if each.messages else [])]
+            [
+                each.prompt,
+                each.answers,
+                each.input_span,
+                *([each.messages] if each.messages else []),
+            ]
             for each in self.test
         ]
 
@@ -164,13 +201,26 @@ class Task:
     def restore(cls, name: str, description: dict[str, Any], test_rows: list[Any]) -> "Task":
         """The task without its train and dev splits. It scores as the original did."""
         test = [
-            Example(prompt, tuple(answers), span and tuple(span), tuple(map(tuple, turns[0])) if turns else None)
+            Example(
+                prompt,
+                tuple(answers),
+                span and tuple(span),
+                tuple(map(tuple, turns[0])) if turns else None,
+            )
             for prompt, answers, span, *turns in test_rows
         ]
         options = DataOptions.among(description["options"])
-        task = cls(name, test=test, metric=description["metric"], layout=description["layout"], options=options)
+        task = cls(
+            name,
+            test=test,
+            metric=description["metric"],
+            layout=description["layout"],
+            options=options,
+        )
         task.recipe = description.get("recipe")
-        task.labels = description["labels"] if "labels" in description else task.labels_in(task.test)  # format 1
+        task.labels = (
+            description["labels"] if "labels" in description else task.labels_in(task.test)
+        )  # format 1
         return task
 
     @property
@@ -181,19 +231,29 @@ class Task:
 
 def as_examples(items: Iterable[Any], where: str) -> list[Example]:
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-        raise MiniclError(f"{where}: expected a list of (prompt, answer) pairs, not {type(items).__name__}.")
+        raise MiniclError(
+            f"{where}: expected a list of (prompt, answer) pairs, not {type(items).__name__}."
+        )
     examples = []
     for number, item in enumerate(items, 1):
         if not isinstance(item, Example):
-            prompt, answer = item if isinstance(item, tuple | list) and len(item) == 2 else (None, None)
+            prompt, answer = (
+                item if isinstance(item, tuple | list) and len(item) == 2 else (None, None)
+            )
             answers = tuple(answer) if isinstance(answer, tuple | list) else (answer,)
             try:
                 turns = read_turns(prompt) if is_messages(prompt) else None
             except MiniclError as error:
                 raise MiniclError(f"{where}, example {number}: {error}") from None
             prompt = as_plain_text(turns) if turns else prompt
-            if not isinstance(prompt, str) or not answers or not all(isinstance(text, str) for text in answers):
-                raise MiniclError(f"{where}, example {number}: expected (prompt, answer) as text, not {item!r:.80}.")
+            if (
+                not isinstance(prompt, str)
+                or not answers
+                or not all(isinstance(text, str) for text in answers)
+            ):
+                raise MiniclError(
+                    f"{where}, example {number}: expected (prompt, answer) as text, not {item!r:.80}."
+                )
             item = Example(prompt, answers, None, turns)
         examples.append(item)
     return examples
@@ -206,8 +266,13 @@ def as_prompts(prompts: Iterable[Prompt], answers: Iterable[str] | None = None) 
     items = list(prompts)
     targets = [""] * len(items) if answers is None else list(answers)
     if len(items) != len(targets):
-        raise MiniclError(f"There are {len(items)} prompts but {len(targets)} answers. Give one for each.")
-    return as_examples([item if isinstance(item, Example) else (item, x) for item, x in zip(items, targets)], "Input")
+        raise MiniclError(
+            f"There are {len(items)} prompts but {len(targets)} answers. Give one for each."
+        )
+    return as_examples(
+        [item if isinstance(item, Example) else (item, x) for item, x in zip(items, targets)],
+        "Input",
+    )
 
 
 def after(text: str, options: DataOptions) -> str:
@@ -222,15 +287,22 @@ def are_labels(examples: Sequence[Example], any_number: bool = True) -> bool:
     if len(counts) <= MOST_LABELS or not any_number:
         return len(counts) <= MOST_LABELS
     single = sum(count == 1 for count in counts.values())
-    return 5 * single <= counts.total() and median(len(answer.split()) for answer in counts) <= LONGEST_LABEL
+    return (
+        5 * single <= counts.total()
+        and median(len(answer.split()) for answer in counts) <= LONGEST_LABEL
+    )
 
 
 def suitable_metric(examples: Sequence[Example], options: DataOptions) -> str:
     if options.answer_after:
-        examples = [Example("", tuple(after(text, options) for text in each.answers)) for each in examples]
+        examples = [
+            Example("", tuple(after(text, options) for text in each.answers)) for each in examples
+        ]
     if are_labels(examples, any_number=options.rules > 1):
         return "exact_match"
-    are_numbers = all(NUMBER.fullmatch(answer.strip()) for example in examples for answer in example.answers)
+    are_numbers = all(
+        NUMBER.fullmatch(answer.strip()) for example in examples for answer in example.answers
+    )
     return "number" if are_numbers and options.rules > 1 else "rouge_l"
 
 

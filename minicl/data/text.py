@@ -26,22 +26,37 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, with `\\n` for every kind of line end."""
     try:
         if path.stat().st_size > MOST_BYTES:
-            raise MiniclError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB. Use a sample of it.")
+            raise MiniclError(
+                f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB. Use a sample of it."
+            )
         if not path.is_file():  # a pipe or a device has no size, and perhaps no end
             raise MiniclError(f"{path} is not an ordinary file. Save the data to one.")
         content = path.read_bytes()
     except OSError as error:
         raise MiniclError(f"Cannot read {path}: {error.strerror}.") from error
     if path.suffix.lower() in FOREIGN_SUFFIXES or content.startswith(FOREIGN_SIGNATURES):
-        raise MiniclError(f"{path} is a workbook, an archive or a database. Save its table as CSV UTF-8.")
-    text = decode(content, path, encoding).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+        raise MiniclError(
+            f"{path} is a workbook, an archive or a database. Save its table as CSV UTF-8."
+        )
+    text = (
+        decode(content, path, encoding)
+        .replace("\r\r\n", "\n")
+        .replace("\r\n", "\n")
+        .replace("\r", "\n")
+    )
     # Files that were joined keep their byte order marks, and some Windows tools end a file with Ctrl-Z.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
     if "\0" in text:
-        raise fault(path, text.count("\n", 0, text.index("\0")) + 1, "a zero byte. Save the file as UTF-8 text.")
+        raise fault(
+            path,
+            text.count("\n", 0, text.index("\0")) + 1,
+            "a zero byte. Save the file as UTF-8 text.",
+        )
     if text.startswith("version https://git-lfs"):
         raise MiniclError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if text.startswith("```") and text.rstrip().endswith("\n```"):  # pasted from a chat; line numbers stay
+    if text.startswith("```") and text.rstrip().endswith(
+        "\n```"
+    ):  # pasted from a chat; line numbers stay
         return text[text.index("\n") :].rstrip().removesuffix("```")
     return text
 
@@ -51,10 +66,16 @@ def decode(content: bytes, path: Path, given: str | None) -> str:
         try:
             return content.decode(given)
         except LookupError:
-            raise MiniclError(f"--encoding {given} is not known. Try cp1252, cp1251, gbk or shift_jis.") from None
+            raise MiniclError(
+                f"--encoding {given} is not known. Try cp1252, cp1251, gbk or shift_jis."
+            ) from None
         except UnicodeError as error:
-            raise MiniclError(f"{path} is not in {given}: {error}. Give another --encoding.") from error
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if content.startswith(mark)), None)
+            raise MiniclError(
+                f"{path} is not in {given}: {error}. Give another --encoding."
+            ) from error
+    encoding = next(
+        (name for mark, name in BYTE_ORDER_MARKS.items() if content.startswith(mark)), None
+    )
     if not encoding and content[:4].count(0) == 2:
         encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
     try:
@@ -66,7 +87,9 @@ def decode(content: bytes, path: Path, given: str | None) -> str:
             raise fault(path, line, cause) from error
         # Other one-byte encodings cannot be told from this one, so show the guess.
         excerpt = content[max(0, error.start - 15) : error.start + 15].decode("cp1252")
-        warn(f"{path} was read as Windows-1252: line {line} has {excerpt!r}. If that is wrong, give --encoding.")
+        warn(
+            f"{path} was read as Windows-1252: line {line} has {excerpt!r}. If that is wrong, give --encoding."
+        )
         return content.decode("cp1252")
 
 

@@ -12,15 +12,15 @@ from ..models.packing import Pair
 from ..settings import Settings
 from ..tokenizers import Tokenizer
 from ..utils.seeds import derive_seed
-from .chats import Turns
-from .chatting import ChatFormat
+from .chat_format import ChatFormat
+from .conversations import Turns
 from .task import CUT_LEFT, Example, Task
 
 LONGEST_CUE = 40  # characters
 
 
 @dataclass
-class Encoder:
+class ExampleTokenizer:
     tokenizer: Tokenizer
     settings: Settings
     before: list[int]  # what the backbone reads around a prompt
@@ -40,7 +40,9 @@ class Encoder:
         """None unless the example goes through the chat template."""
         mode = self.settings.chat
         if mode == "on" and not self.chat.source:
-            raise MiniclError("--chat on needs a chat template, and this model has none. Choose an instruction model.")
+            raise MiniclError(
+                "--chat on needs a chat template, and this model has none. Choose an instruction model."
+            )
         if mode == "off" or not (example.messages or mode == "on") or not self.chat.source:
             return None
         if not self.is_chatting:
@@ -52,14 +54,18 @@ class Encoder:
         own = self.chat.around_answer[3] if is_chat else None
         return self.eos_id if own is None else own
 
-    def encode(self, examples: Sequence[Example], where: str | None, answers: bool = True) -> list[Pair]:
+    def encode(
+        self, examples: Sequence[Example], where: str | None, answers: bool = True
+    ) -> list[Pair]:
         """Warns, naming `where`, of what was lost. With None it is silent, since counts are not private."""
         pairs, losses = self.measure(examples, answers)
         for what, count in losses.items() if where is not None else ():
             warn(f"{where}: {count} of {len(examples)} {what}.")
         return pairs
 
-    def measure(self, examples: Sequence[Example], answers: bool = True) -> tuple[list[Pair], Counter[str]]:
+    def measure(
+        self, examples: Sequence[Example], answers: bool = True
+    ) -> tuple[list[Pair], Counter[str]]:
         """The pairs, and how many examples lost what."""
         pairs, losses, answer_lengths = [], Counter[str](), []
         special, target = self.settings.special_tokens, self.settings.max_target_length
@@ -68,7 +74,9 @@ class Encoder:
             prompt, answer, texts = self.prompt_ids(example, losses), [], [example.prompt]
             if answers:
                 # Drawn by the prompt, so that no other example has a say.
-                draw = derive_seed(self.settings.seed, "answer", example.prompt) % len(example.answers)
+                draw = derive_seed(self.settings.seed, "answer", example.prompt) % len(
+                    example.answers
+                )
                 texts.append(example.answers[draw])
                 *answer, end = self.answer_ids(example, texts[1])
                 answer_lengths.append(len(answer) + 1)
@@ -77,9 +85,13 @@ class Encoder:
                     loses_line_breaks and "\n" in texts[1].strip()
                 )
             is_unknown = any(self.tokenizer.count_unknown(text, special) for text in texts)
-            losses["examples hold characters that the model's vocabulary cannot represent"] += is_unknown
+            losses["examples hold characters that the model's vocabulary cannot represent"] += (
+                is_unknown
+            )
             if not special and any(map(self.tokenizer.special_in, texts)):
-                losses["examples spell a special token, which stays text unless you give --special-tokens"] += 1
+                losses[
+                    "examples spell a special token, which stays text unless you give --special-tokens"
+                ] += 1
             pairs.append(Pair(array("i", prompt), array("i", answer)))
         if cut := sum(length > target for length in answer_lengths):
             mend = f" {max(answer_lengths)} would fit all" if 2 * cut > len(examples) else ""
@@ -125,7 +137,11 @@ class Encoder:
         task = copy.copy(task)
         for split in ("train", "dev", "test"):
             examples = getattr(task, split)
-            setattr(task, split, [replace(x, answers=tuple(map(self.without_end, x.answers))) for x in examples])
+            setattr(
+                task,
+                split,
+                [replace(x, answers=tuple(map(self.without_end, x.answers))) for x in examples],
+            )
         task.labels = task.labels and sorted(set(map(self.without_end, task.labels)))
         return task
 
@@ -173,9 +189,13 @@ class Encoder:
         return ids[: min(head, room - tail - len(own))] + own + ids[len(ids) - tail :], True
 
 
-def make_encoder(
-    tokenizer: Tokenizer, settings: Settings, is_encoder_decoder: bool, stop_ids: Sequence[int], context: int
-) -> Encoder:
+def make_example_tokenizer(
+    tokenizer: Tokenizer,
+    settings: Settings,
+    is_encoder_decoder: bool,
+    stop_ids: Sequence[int],
+    context: int,
+) -> ExampleTokenizer:
     """`stop_ids` and `context` are what the model's configuration says."""
     stop_ids = [*stop_ids] if tokenizer.eos_id is None else [tokenizer.eos_id, *stop_ids]
     if not stop_ids:
@@ -183,10 +203,14 @@ def make_encoder(
     length = settings.max_source_length
     if is_encoder_decoder:
         if length > max(context, Settings.max_source_length):
-            warn(f"This T5 was trained on {context} tokens. Prompts of {length} work, but it may read them worse.")
-        return Encoder(tokenizer, settings, [], stop_ids[:1], stop_ids[0], stop_ids, None)
+            warn(
+                f"This T5 was trained on {context} tokens. Prompts of {length} work, but it may read them worse."
+            )
+        return ExampleTokenizer(tokenizer, settings, [], stop_ids[:1], stop_ids[0], stop_ids, None)
     start = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
-    encoder = Encoder(tokenizer, settings, start, [], stop_ids[0], stop_ids, context)
-    if length > Settings.max_source_length:  # with the default, only a prompt that is too long is refused
+    encoder = ExampleTokenizer(tokenizer, settings, start, [], stop_ids[0], stop_ids, context)
+    if (
+        length > Settings.max_source_length
+    ):  # with the default, only a prompt that is too long is refused
         encoder.check_context(length)
     return encoder

@@ -18,7 +18,9 @@ from torch import Tensor
 from ..messages import MiniclError
 
 T = TypeVar("T")
-LONGEST_WAIT = timedelta(days=1)  # the others wait while one downloads; the heartbeat notices a death
+LONGEST_WAIT = timedelta(
+    days=1
+)  # the others wait while one downloads; the heartbeat notices a death
 LONGEST_SILENCE = timedelta(minutes=5)
 
 # A gloo thread that frees a message while Python shuts down aborts the process, and the threads end only when nothing
@@ -50,7 +52,9 @@ class Distributed:
         if distributed and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not c10d.is_initialized():
             has_gpu = torch.cuda.is_available() and c10d.is_nccl_available()
             with quiet_output():
-                c10d.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=LONGEST_WAIT)
+                c10d.init_process_group(
+                    "cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=LONGEST_WAIT
+                )
         is_joined = distributed and c10d.is_available() and c10d.is_initialized()
         self.rank, self.size = (c10d.get_rank(), c10d.get_world_size()) if is_joined else (0, 1)
         if self.size > 1 and "cpu" not in _own_groups:
@@ -68,10 +72,18 @@ class Distributed:
         if device.type not in ("cpu", "cuda"):
             raise MiniclError(f"The device {name!r} is not supported. Choose cpu, cuda or cuda:N.")
         if device.type == "cuda":
-            if device.index is not None and self.size > 1 and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-                asked = self.all_gather((platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), device.index))
+            if (
+                device.index is not None
+                and self.size > 1
+                and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
+            ):
+                asked = self.all_gather(
+                    (platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), device.index)
+                )
                 if len(set(asked)) < len(asked):
-                    raise MiniclError(f"--device {name} puts several processes on one GPU. Give --device cuda.")
+                    raise MiniclError(
+                        f"--device {name} puts several processes on one GPU. Give --device cuda."
+                    )
             index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
             if index >= torch.cuda.device_count():
                 raise MiniclError(
@@ -122,7 +134,10 @@ class Distributed:
             yield
             return
         with quiet_output():
-            group, leaving = c10d.new_group(backend="gloo", timeout=LONGEST_SILENCE), threading.Event()
+            group, leaving = (
+                c10d.new_group(backend="gloo", timeout=LONGEST_SILENCE),
+                threading.Event(),
+            )
 
         def beat() -> None:
             staying = torch.ones(1)

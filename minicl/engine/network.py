@@ -14,14 +14,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..attach import Adapters
-from ..data.tokenizing import Encoder, make_encoder
+from ..data.tokenizing import ExampleTokenizer, make_example_tokenizer
 from ..hub import resolve_model
 from ..messages import MiniclError, warn
 from ..methods import Method, make_method
 from ..methods.base import hook_of
 from ..models.compiling import has_compiler
 from ..models.kernels import token_losses
-from ..models.loading import ModelFiles, check_architecture, check_config, grow_vocabulary, load_backbone
+from ..models.loading import (
+    ModelFiles,
+    check_architecture,
+    check_config,
+    grow_vocabulary,
+    load_backbone,
+)
 from ..models.packing import Pair, Sequences, group_by_length, upload
 from ..models.placement import DTYPES, choose_precision, default_token_budget, shard
 from ..settings import PER_TASK, AdapterSettings, Settings
@@ -32,7 +38,9 @@ T = TypeVar("T")
 STAND_IN = Pair([0], [0])
 
 
-def open_model(model: str | os.PathLike, dist: Distributed, revision: str | None = None) -> ModelFiles:
+def open_model(
+    model: str | os.PathLike, dist: Distributed, revision: str | None = None
+) -> ModelFiles:
     def fetch() -> Path:
         # A model that will be refused is refused before its weights download.
         folder = resolve_model(model, weights=False, revision=revision, check=check_architecture)
@@ -42,56 +50,85 @@ def open_model(model: str | os.PathLike, dist: Distributed, revision: str | None
         return resolve_model(model, revision=revision).absolute()
 
     folder = dist.on_main(fetch)
-    return ModelFiles(folder if Path(folder, "config.json").exists() else fetch())  # on another node
+    return ModelFiles(
+        folder if Path(folder, "config.json").exists() else fetch()
+    )  # on another node
 
 
 class Network:
-    def __init__(self, files: ModelFiles, method: str | Method, settings: Settings, dist: Distributed) -> None:
+    def __init__(
+        self, files: ModelFiles, method: str | Method, settings: Settings, dist: Distributed
+    ) -> None:
         self.files, self.dist = files, dist
         self.device = dist.device(settings.device)
         self.precision = choose_precision(settings.precision, self.device, files)
         method = make_method(method, settings)
         if settings.shard and method.trains_backbone:
-            raise MiniclError("--shard spreads frozen weights only, and this method trains them. Drop --shard.")
+            raise MiniclError(
+                "--shard spreads frozen weights only, and this method trains them. Drop --shard."
+            )
         if settings.quantize and (settings.shard or method.trains_backbone):
             cause = "--shard" if settings.shard else "a method that trains the backbone"
-            raise MiniclError(f"--quantize {settings.quantize} cannot be used with {cause}. Drop one of them.")
+            raise MiniclError(
+                f"--quantize {settings.quantize} cannot be used with {cause}. Drop one of them."
+            )
         self.is_sharded = settings.shard and dist.size > 1
         if settings.shard and not self.is_sharded:
-            warn("--shard does nothing with one process. Start several with torchrun --nproc-per-node.")
+            warn(
+                "--shard does nothing with one process. Start several with torchrun --nproc-per-node."
+            )
         home = torch.device("cpu") if self.is_sharded else self.device
         self.backbone = backbone = load_backbone(
             files, DTYPES[self.precision], home, method.trains_backbone, settings.quantize
         )
-        backbone.checkpointing, backbone.flash_prefix = settings.grad_checkpointing, settings.flash_prefix
+        backbone.checkpointing, backbone.flash_prefix = (
+            settings.grad_checkpointing,
+            settings.flash_prefix,
+        )
         self.own_dropout = backbone.dropout
         self.settings, self.tokenizer = settings, load_tokenizer(files.folder)
-        self.encoder = self.encoder_for({})
+        self.example_tokenizer = self.encoder_for({})
         self.new_rows: dict[str, Tensor] = {}
         if self.is_sharded:
             shard(backbone, self.device, dist.size)
         options = AdapterSettings.among(vars(settings)).saved()
         options["targets"] = settings.targets or backbone.query_and_value
         self.adapters = Adapters(backbone, method, feature_width=backbone.width, **options)
-        copies = 4 if method.trains_backbone else 1 / dist.size if self.is_sharded else 1  # 4: with gradient and AdamW
-        self.token_budget = settings.token_budget or default_token_budget(backbone, self.device, copies)
+        copies = (
+            4 if method.trains_backbone else 1 / dist.size if self.is_sharded else 1
+        )  # 4: with gradient and AdamW
+        self.token_budget = settings.token_budget or default_token_budget(
+            backbone, self.device, copies
+        )
         self.compiles = settings.compile and self._allows("--compile") and has_compiler(self.device)
         self.uses_graphs = settings.cuda_graphs and self._allows("--cuda-graphs")
 
     def _allows(self, flag: str) -> bool:
         """Compiled code and graphs need weights that stay as they are, and layers that run no foreign code."""
-        has_hooks = any(hook_of(self.adapters.method, name) for name in ("adapt_layer", "observe_layer"))
-        causes = {"--shard": self.is_sharded, "--quantize": self.settings.quantize, "this method": has_hooks}
+        has_hooks = any(
+            hook_of(self.adapters.method, name) for name in ("adapt_layer", "observe_layer")
+        )
+        causes = {
+            "--shard": self.is_sharded,
+            "--quantize": self.settings.quantize,
+            "this method": has_hooks,
+        }
         if cause := next((name for name, holds in causes.items() if holds), None):
             warn(f"{flag} does not work with {cause}. Going on without {flag}.")
         return cause is None
 
-    def encoder_for(self, values: Mapping[str, Any]) -> Encoder:
+    def encoder_for(self, values: Mapping[str, Any]) -> ExampleTokenizer:
         """With a task's own settings, where `values` has them."""
-        settings = replace(self.settings, **{name: values[name] for name in PER_TASK if name in values})
+        settings = replace(
+            self.settings, **{name: values[name] for name in PER_TASK if name in values}
+        )
         backbone = self.backbone
-        encoder = make_encoder(
-            self.tokenizer, settings, backbone.is_encoder_decoder, backbone.stop_ids, backbone.context_length
+        encoder = make_example_tokenizer(
+            self.tokenizer,
+            settings,
+            backbone.is_encoder_decoder,
+            backbone.stop_ids,
+            backbone.context_length,
         )
         encoder.rows, encoder.on_new_token = len(backbone.embedding.weight), self.grow_vocabulary
         return encoder
@@ -108,7 +145,9 @@ class Network:
 
     def features(self, prompts: Sequences) -> Tensor:
         """What gates read, the mean frozen input embedding of each prompt: [prompts, width]."""
-        ids, places = np.unique(np.fromiter(chain.from_iterable(prompts), np.int64), return_inverse=True)
+        ids, places = np.unique(
+            np.fromiter(chain.from_iterable(prompts), np.int64), return_inverse=True
+        )
         starts = upload([0, *accumulate(map(len, prompts))], self.device)[:-1]
         rows = self.backbone.embedding(upload(ids, self.device)).detach()  # fp32
         return F.embedding_bag(upload(places, self.device), rows, starts, mode="mean")
@@ -122,20 +161,30 @@ class Network:
 
     def states(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
         prompts, answers = zip(*pairs)
-        return self.backbone(prompts, answers, self.adapters.per_rank(self.gates(prompts, task)), all_tokens)
+        return self.backbone(
+            prompts, answers, self.adapters.per_rank(self.gates(prompts, task)), all_tokens
+        )
 
     def labels(self, pairs: Sequence[Pair]) -> Tensor:
         return upload([token for pair in pairs for token in pair.answer], self.device)
 
-    def token_losses(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
-        return token_losses(self.states(pairs, task, all_tokens), self.backbone.head, self.labels(pairs))
+    def token_losses(
+        self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False
+    ) -> Tensor:
+        return token_losses(
+            self.states(pairs, task, all_tokens), self.backbone.head, self.labels(pairs)
+        )
 
-    def example_losses(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
+    def example_losses(
+        self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False
+    ) -> Tensor:
         """The mean over each answer's tokens."""
         lengths = torch.tensor([len(pair.answer) for pair in pairs], device=self.device)
-        return torch.segment_reduce(self.token_losses(pairs, task, all_tokens), "mean", lengths=lengths)
+        return torch.segment_reduce(
+            self.token_losses(pairs, task, all_tokens), "mean", lengths=lengths
+        )
 
-    def in_step(self, work: Sequence[T], stand_in: T) -> Iterator[tuple[T, bool]]:
+    def padded_for_sync(self, work: Sequence[T], stand_in: T) -> Iterator[tuple[T, bool]]:
         """Each item, and whether it is real. Sharded processes must all run the backbone equally often."""
         rounds = self.dist.all_max(len(work)) if self.is_sharded else len(work)
         for index in range(max(rounds, 1)):
@@ -164,7 +213,9 @@ class Network:
     @torch.no_grad()
     def nll(self, pairs: Sequence[Pair], task: int | None) -> list[float]:
         found: list[tuple[int, float]] = []
-        for (indices, batch), _ in self.in_step(self.micro_batches(pairs, task), ([], [STAND_IN])):
+        for (indices, batch), _ in self.padded_for_sync(
+            self.micro_batches(pairs, task), ([], [STAND_IN])
+        ):
             found += zip(indices, self.example_losses(batch, task).tolist())
         return self.in_order(found)
 

@@ -13,7 +13,9 @@ Point = tuple[float, float]
 
 def escape(text: str) -> str:
     """Users' text as HTML text, with its line breaks and tabs."""
-    return html.escape("".join(c if c in "\n\t" else printable(c) for c in text.replace("\r\n", "\n")))
+    return html.escape(
+        "".join(c if c in "\n\t" else printable(c) for c in text.replace("\r\n", "\n"))
+    )
 
 
 def svg(width: float, height: float, title: str, parts: Sequence[str]) -> str:
@@ -33,7 +35,12 @@ def tint(color: tuple[int, int, int], strength: float) -> str:
 
 
 def heat_map(
-    title: str, rows: Sequence[str], columns: Sequence[str], values: Matrix, top: float, color: tuple[int, int, int]
+    title: str,
+    rows: Sequence[str],
+    columns: Sequence[str],
+    values: Matrix,
+    top: float,
+    color: tuple[int, int, int],
 ) -> str:
     """`top` is the value of the darkest cell. Columns are numbered, and named when they are few."""
     names = [shorten(name, 40) for name in rows]
@@ -50,11 +57,20 @@ def heat_map(
         for i, (column, value) in enumerate(zip(columns, row)):
             x, strength = left + i * width, min(max((value or 0) / top, 0), 1)
             text = format_number(value, 1 if top > 1 else 2)
-            fill = 'fill="white" stroke="#eceef2"' if value is None else f'fill="{tint(color, strength)}"'
+            fill = (
+                'fill="white" stroke="#eceef2"'
+                if value is None
+                else f'fill="{tint(color, strength)}"'
+            )
             parts += [
                 f"<g><title>{escape(f'{rows[j]} / {column}: {text}')}</title>",
                 f'<rect x="{x}" y="{y}" width="{width - 2}" height="{height - 2}" rx="3" {fill}/>',
-                label(x + width / 2 - 1, y + height / 2 - 1, text, color="white" if strength > 0.7 else INK),
+                label(
+                    x + width / 2 - 1,
+                    y + height / 2 - 1,
+                    text,
+                    color="white" if strength > 0.7 else INK,
+                ),
                 "</g>",
             ]
     return svg(left + width * len(columns), 24 + height * len(rows), title, parts)
@@ -69,14 +85,24 @@ def round_up(value: float) -> float:
 
 
 def line_chart(
-    title: str, points: Sequence[Point], span: Point, top: float, *, dots: bool = False, level: float | None = None
+    title: str,
+    points: Sequence[Point],
+    span: Point,
+    top: float,
+    *,
+    dots: bool = False,
+    level: float | None = None,
 ) -> str:
     """Draws x over `span` and y from 0 to `top`. `level` is a dashed line to compare with."""
     left, right, upper, lower, blue = 40, 226, 10, 110, tint(BLUE, 1)
     first, last = span
 
     def x(value: float) -> float:
-        return left + 6 + (right - left - 12) * ((value - first) / (last - first) if last > first else 0.5)
+        return (
+            left
+            + 6
+            + (right - left - 12) * ((value - first) / (last - first) if last > first else 0.5)
+        )
 
     def y(value: float) -> float:
         return lower - (lower - upper) * min(max(value / top, 0), 1)
@@ -87,11 +113,18 @@ def line_chart(
     parts = []
     for tick in (0, top / 2, top):
         parts += [rule(tick, 'stroke="#e3e6ec"'), label(left - 5, y(tick), f"{tick:.3g}", "end")]
-    parts += [label(x(tick), lower + 14, f"{tick:.0f}") for tick in sorted({first, (first + last) // 2, last})]
+    parts += [
+        label(x(tick), lower + 14, f"{tick:.0f}")
+        for tick in sorted({first, (first + last) // 2, last})
+    ]
     if level is not None:
         parts.append(rule(level, f'stroke="{GREY}" stroke-dasharray="4 3"'))
     path = " ".join(f"{x(a):.1f},{y(b):.1f}" for a, b in points)
-    parts.append(f'<polyline points="{path}" fill="none" stroke="{blue}" stroke-width="1.6" stroke-linejoin="round"/>')
+    parts.append(
+        f'<polyline points="{path}" fill="none" stroke="{blue}" stroke-width="1.6" stroke-linejoin="round"/>'
+    )
     if dots or len(points) == 1:
-        parts += [f'<circle cx="{x(a):.1f}" cy="{y(b):.1f}" r="2.6" fill="{blue}"/>' for a, b in points]
+        parts += [
+            f'<circle cx="{x(a):.1f}" cy="{y(b):.1f}" r="2.6" fill="{blue}"/>' for a, b in points
+        ]
     return svg(240, 134, title, parts)

@@ -35,7 +35,9 @@ def is_number(value: Any) -> bool:
 def read_results(folder: Path) -> Results:
     path = Path(folder) / "results.json"
     if not path.exists():
-        raise MiniclError(f"Cannot read {path}: there is none. train.py writes it after each task, and on resuming.")
+        raise MiniclError(
+            f"Cannot read {path}: there is none. train.py writes it after each task, and on resuming."
+        )
     return checked(read_json(path), path)
 
 
@@ -50,21 +52,29 @@ def checked(results: Results, path: Path) -> Results:
 
     run = dict(results)
     if run.get("format", 1) not in (1, 2):
-        raise MiniclError(f"{path} has format {run['format']!r:.20}, and this minicl reads 1 and 2. Upgrade minicl.")
+        raise MiniclError(
+            f"{path} has format {run['format']!r:.20}, and this minicl reads 1 and 2. Upgrade minicl."
+        )
     optional: Results = {"complete": True, "metrics": [], "untrained": [], "gates": []}
     optional |= {"settings": {}, "task_settings": {}, "versions": {}, "fingerprints": {}}
     run |= {key: empty for key, empty in optional.items() if run.get(key) is None}
     checks: dict[str, Callable[[Any], bool]] = {
         **dict.fromkeys(("method", "model"), lambda value: isinstance(value, str)),
-        **dict.fromkeys(("tasks", "metrics"), lambda value: each(value, lambda name: isinstance(name, str))),
+        **dict.fromkeys(
+            ("tasks", "metrics"), lambda value: each(value, lambda name: isinstance(name, str))
+        ),
         **dict.fromkeys(("settings", "versions"), lambda value: isinstance(value, dict)),
         **dict.fromkeys(FIGURES, score),
-        "task_settings": lambda value: isinstance(value, dict) and all(isinstance(x, dict) for x in value.values()),
+        "task_settings": lambda value: (
+            isinstance(value, dict) and all(isinstance(x, dict) for x in value.values())
+        ),
         "complete": lambda value: isinstance(value, bool),
         "untrained": lambda value: each(value, score),
         "gates": lambda rows: each(rows, lambda row: row is None or each(row, score)),
         "matrix": lambda rows: (
-            each(rows, lambda row: each(row, score)) and len(rows) >= len(run["tasks"]) and all(rows)
+            each(rows, lambda row: each(row, score))
+            and len(rows) >= len(run["tasks"])
+            and all(rows)
         ),
         "fingerprints": lambda value: (
             isinstance(value, dict)
@@ -74,7 +84,9 @@ def checked(results: Results, path: Path) -> Results:
     }
     for key, check in checks.items():
         if key not in run or not check(run[key]):
-            raise MiniclError(f"{path} is damaged: {key!r} is missing or malformed. Restore it from a copy.")
+            raise MiniclError(
+                f"{path} is damaged: {key!r} is missing or malformed. Restore it from a copy."
+            )
     return run
 
 
@@ -96,7 +108,11 @@ def differing_data(first: Results, second: Results) -> set[str]:
             if all(data[task].get("held_out", len(splits) == 2) for data in (ours, theirs)):
                 continue
             settings = [first["settings"], second["settings"]]
-            splits = {split for split in splits if not any(s.get(key) for s in settings for key in SEEDED_BY[split])}
+            splits = {
+                split
+                for split in splits
+                if not any(s.get(key) for s in settings for key in SEEDED_BY[split])
+            }
         if splits:
             tasks.add(task)
     return tasks
@@ -105,9 +121,15 @@ def differing_data(first: Results, second: Results) -> set[str]:
 def describe(runs: list[Results]) -> list[dict[str, Any]]:
     """For each run, whatever must be equal for scores to be comparable, the data aside."""
     keys = sorted({key for run in runs for key in run["settings"]} - UNCOMPARED_SETTINGS)
-    absent = default_settings() | {"rules": 1}  # a run from before a setting existed had its default
+    absent = default_settings() | {
+        "rules": 1
+    }  # a run from before a setting existed had its default
     owns = [
-        {f"{key} of {task}": value for task, values in run["task_settings"].items() for key, value in values.items()}
+        {
+            f"{key} of {task}": value
+            for task, values in run["task_settings"].items()
+            for key, value in values.items()
+        }
         for run in runs
     ]
     own_keys = sorted({key for own in owns for key in own if not key.startswith("seed ")})
@@ -139,14 +161,19 @@ def unequal_terms(runs: list[Results]) -> dict[str, list[Any]]:
     of_methods = {key for run in runs for key in run["settings"]} - shared
     found = {key: values for key, values in differences(traits).items() if key not in of_methods}
     for method in distinct([run["method"] for run in runs]):
-        found = differences([each for each, run in zip(traits, runs) if run["method"] == method]) | found
+        found = (
+            differences([each for each, run in zip(traits, runs) if run["method"] == method])
+            | found
+        )
     return found
 
 
 def extra(run: Results, name: str) -> Any:
     if name != "watched":
         return run.get(name)
-    return mean_of_all([difference(scores[-1], scores[0]) for scores in (run.get("watched") or {}).values()])
+    return mean_of_all(
+        [difference(scores[-1], scores[0]) for scores in (run.get("watched") or {}).values()]
+    )
 
 
 def summarize_group(group: list[Results], groups: list[list[Results]]) -> Row:
@@ -167,12 +194,19 @@ def summarize_group(group: list[Results], groups: list[list[Results]]) -> Row:
     if not traits["complete"]:
         marks.append("unfinished")
     row: Row = {"label": f"{method} ({', '.join(marks)})" if marks else method, "method": method}
-    extras = [name for name in EXTRA_FIGURES if any(extra(run, name) is not None for each in groups for run in each)]
+    extras = [
+        name
+        for name in EXTRA_FIGURES
+        if any(extra(run, name) is not None for each in groups for run in each)
+    ]
     for figure in (*FIGURES, *extras):
         values = [run[figure] if figure in FIGURES else extra(run, figure) for run in group]
         row[figure] = None if None in values else fmean(values)
         row[f"{figure}_std"] = None if None in values or len(values) < 2 else stdev(values)
-    return row | {"seeds": [run["settings"].get("seed") for run in group], "runs": [run["folder"] for run in group]}
+    return row | {
+        "seeds": [run["settings"].get("seed") for run in group],
+        "runs": [run["folder"] for run in group],
+    }
 
 
 def find_notes(runs: list[Results], rows: list[Row]) -> list[str]:
@@ -182,24 +216,37 @@ def find_notes(runs: list[Results], rows: list[Row]) -> list[str]:
     if models := differing.pop("model", None):
         causes.append(f"models ({', '.join(models)})")
     if sequences := differing.pop("tasks", None):
-        causes.append("task orders" if len(distinct([sorted(tasks) for tasks in sequences])) == 1 else "tasks")
+        causes.append(
+            "task orders" if len(distinct([sorted(tasks) for tasks in sequences])) == 1 else "tasks"
+        )
     differing.pop("metrics", None)
     scored = distinct([pair for run in runs for pair in zip(run["tasks"], run["metrics"])])
-    if tasks := {task for task, metric in scored for other in scored if other[0] == task and other[1] != metric}:
+    if tasks := {
+        task
+        for task, metric in scored
+        for other in scored
+        if other[0] == task and other[1] != metric
+    }:
         causes.append(f"metrics for {', '.join(sorted(tasks))}")
-    if tasks := {task for first in runs for second in runs for task in differing_data(first, second)}:
+    if tasks := {
+        task for first in runs for second in runs for task in differing_data(first, second)
+    }:
         causes.append(f"data for {', '.join(sorted(tasks))}")
     if differing.pop("rules", None):
         causes.append("rules of reading and scoring, since one was begun by an earlier minicl")
     if differing:
-        named = (f"{key}: {' / '.join(map(format_setting, values))}" for key, values in differing.items())
+        named = (
+            f"{key}: {' / '.join(map(format_setting, values))}" for key, values in differing.items()
+        )
         causes.append(f"settings ({'; '.join(named)})")
     notes = [f"These runs are not comparable: they have different {cause}." for cause in causes]
     if unfinished := [run["folder"] for run in runs if not run["complete"]]:
         notes.append(f"Unfinished, so not comparable with whole runs: {', '.join(unfinished)}.")
     for row in rows:
         if len(distinct(row["seeds"])) < len(row["seeds"]):
-            notes.append(f"{row['label']} has a repeated seed, so its spread is not that of independent runs.")
+            notes.append(
+                f"{row['label']} has a repeated seed, so its spread is not that of independent runs."
+            )
     return [printable(note) for note in notes]
 
 
@@ -219,7 +266,10 @@ def compare(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
         else:
             groups.append([run])
     methods = distinct([run["method"] for run in runs])
-    rows = sorted((summarize_group(group, groups) for group in groups), key=lambda row: methods.index(row["method"]))
+    rows = sorted(
+        (summarize_group(group, groups) for group in groups),
+        key=lambda row: methods.index(row["method"]),
+    )
     notes = find_notes(runs, rows)
     for note in notes:
         warn(note)
@@ -229,7 +279,11 @@ def compare(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
 def group_by_order(folders: Sequence[Path]) -> tuple[dict[str, list[Path]], list[str]]:
     """The runs of each sequence of tasks, and notes. An unfinished run would pass for a shorter sequence."""
     finished = [folder for folder in folders if read_results(folder)["complete"]] or folders
-    notes = [printable(f"{folder} is unfinished, and left out.") for folder in folders if folder not in finished]
+    notes = [
+        printable(f"{folder} is unfinished, and left out.")
+        for folder in folders
+        if folder not in finished
+    ]
     for note in notes:
         warn(note)
     sequences: dict[tuple[str, ...], list[Path]] = {}
@@ -238,7 +292,9 @@ def group_by_order(folders: Sequence[Path]) -> tuple[dict[str, list[Path]], list
     orders: dict[str, list[Path]] = {}
     for number, (tasks, members) in enumerate(sequences.items(), 1):
         short = tuple(task.partition("_")[0] if task.startswith("task") else task for task in tasks)
-        published = (name for name, order in ORDERS.items() if order == short and name not in orders)
+        published = (
+            name for name, order in ORDERS.items() if order == short and name not in orders
+        )
         orders[next(published, f"order {number}")] = members
     return orders, notes
 
@@ -255,7 +311,9 @@ def by_order(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
         for row in rows:
             found.setdefault(row["label"], {})[name] = row
     # A task's own settings may go by its place in the order, so they were compared within each order alone.
-    traits = unequal_terms([read_results(run) | {"task_settings": {}} for runs in orders.values() for run in runs])
+    traits = unequal_terms(
+        [read_results(run) | {"task_settings": {}} for runs in orders.values() for run in runs]
+    )
     if others := sorted(traits.keys() - {"tasks", "metrics", "complete", "lambda1", "lambda2"}):
         notes.append(printable(f"The runs also differ in {', '.join(others)}."))
     table = []
@@ -265,11 +323,21 @@ def by_order(folders: Sequence[Path]) -> tuple[list[Row], list[str]]:
         for name in orders:
             own = columns.get(name, {"ap": None, "ap_std": None, "seeds": [], "runs": []})
             row |= {name: own["ap"], f"{name}_std": own["ap_std"]}
-            scores.append({seed: read_results(Path(run))["ap"] for seed, run in zip(own["seeds"], own["runs"])})
+            scores.append(
+                {
+                    seed: read_results(Path(run))["ap"]
+                    for seed, run in zip(own["seeds"], own["runs"])
+                }
+            )
         seeds = [seed for seed in scores[0] if all(each.get(seed) is not None for each in scores)]
         means = [fmean(each[seed] for each in scores) for seed in seeds]
-        row |= {"mean": mean_of_all([row[name] for name in orders]), "mean_std": stdev(means) if means[1:] else None}
-        table.append(row | {"seeds": seeds, "runs": [run for own in columns.values() for run in own["runs"]]})
+        row |= {
+            "mean": mean_of_all([row[name] for name in orders]),
+            "mean_std": stdev(means) if means[1:] else None,
+        }
+        table.append(
+            row | {"seeds": seeds, "runs": [run for own in columns.values() for run in own["runs"]]}
+        )
     return table, notes
 
 

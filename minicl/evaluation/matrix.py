@@ -4,14 +4,24 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from .text import LONGEST_NAME, MOST_NAMED, display_width, format_number, format_table, shorten, some_of
+from .text import (
+    LONGEST_NAME,
+    MOST_NAMED,
+    display_width,
+    format_number,
+    format_table,
+    shorten,
+    some_of,
+)
 
 Scores = Sequence[float | None]  # None: not scored
 # A stage trains one task, new or old. `matrix[j][i]` is the score on task i after stage j. A row may stop early.
 Matrix = Sequence[Scores]
 Stages = Sequence[int] | None  # for each row, the task that was trained. None: 0, 1, 2, ...
 Results = dict[str, Any]  # the content of results.json
-Baselines = Mapping[str, Mapping[str, Any]]  # by task: the commonest training `answer`, and its `score`
+Baselines = Mapping[
+    str, Mapping[str, Any]
+]  # by task: the commonest training `answer`, and its `score`
 WIDEST_LINE, MOST_ROWS, MOST_WATCHED = 120, 30, 5
 
 
@@ -36,7 +46,9 @@ def rows_by_task(matrix: Matrix, stages: Stages) -> dict[int, list[int]]:
     return rows
 
 
-def changes(matrix: Matrix, stages: Stages) -> tuple[dict[int, float | None], dict[int, float | None]]:
+def changes(
+    matrix: Matrix, stages: Stages
+) -> tuple[dict[int, float | None], dict[int, float | None]]:
     """Forgetting and backward transfer by task, for every task but that of the last stage."""
     forgetting, transfer = {}, {}
     for task, rows in rows_by_task(matrix, stages).items():
@@ -61,7 +73,9 @@ def summarize(matrix: Matrix, stages: Stages = None) -> dict[str, float | None]:
     }
 
 
-def forward_transfer(ahead: Matrix | None, untrained: Scores | None, stages: Stages = None) -> float | None:
+def forward_transfer(
+    ahead: Matrix | None, untrained: Scores | None, stages: Stages = None
+) -> float | None:
     """The mean, over tasks but the first, of the score just before a task was first trained, less the untrained one.
 
     `ahead[j][i]` is the score after stage j on task i, which was not yet learned. Other cells are not read.
@@ -91,7 +105,11 @@ def when_learned(matrix: Matrix, stages: Stages) -> list[float | None]:
 
 
 def with_scores(named: Mapping[str, Scores | None]) -> dict[str, Scores]:
-    return {name: scores for name, scores in named.items() if scores and any(value is not None for value in scores)}
+    return {
+        name: scores
+        for name, scores in named.items()
+        if scores and any(value is not None for value in scores)
+    }
 
 
 def references(results: Results) -> dict[str, Scores]:
@@ -108,7 +126,9 @@ def matrix_table(results: Results, stages: Sequence[int]) -> str:
         rows.append([f"   {name}", *map(format_number, scores[:count])])
     for stage, (task, scores) in enumerate(zip(stages, results["matrix"])):
         is_again = task in stages[:stage]
-        name = f"{shorten(tasks[task], LONGEST_NAME - 7)} (more)" if is_again else shorten(tasks[task])
+        name = (
+            f"{shorten(tasks[task], LONGEST_NAME - 7)} (more)" if is_again else shorten(tasks[task])
+        )
         learned = max(stages[: stage + 1]) + 1
         rows.append([f"{task + 1:2} {name}", *map(format_number, scores[:learned])])
     return format_table(rows, gap=1)
@@ -116,7 +136,10 @@ def matrix_table(results: Results, stages: Sequence[int]) -> str:
 
 def task_table(results: Results, stages: Sequence[int]) -> str:
     matrix = results["matrix"]
-    columns = references(results) | {"when learned": when_learned(matrix, stages), "now": matrix[-1]}
+    columns = references(results) | {
+        "when learned": when_learned(matrix, stages),
+        "now": matrix[-1],
+    }
     rows = [["task", *columns]]
     for index, task in enumerate(results["tasks"]):
         values = [format_number(score_at(scores, index)) for scores in columns.values()]
@@ -127,7 +150,9 @@ def task_table(results: Results, stages: Sequence[int]) -> str:
 def newest_score(results: Results, task: int) -> str:
     score = format_number(score_at(results["matrix"][-1], task))
     known = {name: score_at(scores, task) for name, scores in references(results).items()}
-    beside = "".join(f", {name} {format_number(value)}" for name, value in known.items() if value is not None)
+    beside = "".join(
+        f", {name} {format_number(value)}" for name, value in known.items() if value is not None
+    )
     return f"Task {task + 1}, {shorten(results['tasks'][task])}: {score}{beside}"
 
 
@@ -135,8 +160,13 @@ def worst_forgetting(results: Results, stages: Sequence[int]) -> list[str]:
     """A line, or none. Where the rows between were not scored, the loss since a task was learned stands in."""
     forgetting, transfer = changes(results["matrix"], stages)
     moves = {task: transfer[task] if lost is None else -lost for task, lost in forgetting.items()}
-    worst = sorted((move, task) for task, move in moves.items() if move is not None and move <= -0.05)
-    named = [f"{shorten(results['tasks'][task])} {format_number(move)}" for move, task in worst[:MOST_NAMED]]
+    worst = sorted(
+        (move, task) for task, move in moves.items() if move is not None and move <= -0.05
+    )
+    named = [
+        f"{shorten(results['tasks'][task])} {format_number(move)}"
+        for move, task in worst[:MOST_NAMED]
+    ]
     return [f"Most forgotten: {', '.join(named)}"] if named else []
 
 
@@ -152,7 +182,9 @@ def watched_tasks(results: Results, final: bool) -> list[str]:
     lines = []
     for name, scores in (results.get("watched") or {}).items():
         if scores:
-            lines.append(f"Watched {shorten(name)}: {format_number(scores[-1])}, untrained {format_number(scores[0])}")
+            lines.append(
+                f"Watched {shorten(name)}: {format_number(scores[-1])}, untrained {format_number(scores[0])}"
+            )
     if len(lines) > MOST_WATCHED and not final:
         lines[MOST_WATCHED:] = [f"and {len(lines) - MOST_WATCHED} more watched tasks"]
     return lines
@@ -167,7 +199,9 @@ def format_results(results: Results, final: bool = False) -> str:
     figures = summarize(matrix, stages)
     if results.get("fwt") is not None:
         figures["fwt"] = results["fwt"]
-    summary = "   ".join(f"{name.upper()} {format_number(value, 2)}" for name, value in figures.items())
+    summary = "   ".join(
+        f"{name.upper()} {format_number(value, 2)}" for name, value in figures.items()
+    )
 
     table = matrix_table(results, stages) if len(matrix) <= MOST_ROWS else ""
     if table and max(map(display_width, table.splitlines())) <= WIDEST_LINE:
@@ -190,5 +224,8 @@ def format_scores(scores: Mapping[str, float], baselines: Baselines | None = Non
     for (task, score), baseline in zip(scores.items(), commonest):
         rows.append([shorten(task, 80), format_number(score, 2)])
         if baseline is not None:
-            rows[-1] += [format_number(baseline, 2), "no better" if is_no_better(score, baseline) else ""]
+            rows[-1] += [
+                format_number(baseline, 2),
+                "no better" if is_no_better(score, baseline) else "",
+            ]
     return format_table([*rows, ["AP", format_number(mean_of_all(list(scores.values())), 2)]])

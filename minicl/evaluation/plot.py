@@ -28,9 +28,7 @@ def curve_of(matrices: Sequence[Matrix]) -> Curve:
 
 
 def style(number: int) -> str:
-    return (
-        f'stroke="{COLORS[number % len(COLORS)]}" stroke-dasharray="{DASHES[number % len(DASHES)]}" stroke-width="1.8"'
-    )
+    return f'stroke="{COLORS[number % len(COLORS)]}" stroke-dasharray="{DASHES[number % len(DASHES)]}" stroke-width="1.8"'
 
 
 def panel(left: float, title: str, curves: dict[int, Curve]) -> list[str]:
@@ -49,15 +47,24 @@ def panel(left: float, title: str, curves: dict[int, Curve]) -> list[str]:
     for tick in range(0, 101, 20):
         parts.append(f'<path d="M{left} {y(tick)}h{WIDTH}" stroke="{"#e3e6ec" if tick else INK}"/>')
         parts.append(label(left - 6, y(tick), str(tick), "end", INK))
-    parts += [label(x(stage), y(0) + 13, str(stage), color=INK) for stage in range(1, last + 1, 1 + last // 16)]
+    parts += [
+        label(x(stage), y(0) + 13, str(stage), color=INK)
+        for stage in range(1, last + 1, 1 + last // 16)
+    ]
     for number, curve in curves.items():
         color = COLORS[number % len(COLORS)]
         upper, middle, lower = (
-            [f"{x(at):.1f},{y(mean + side * spread):.1f}" for at, mean, spread in curve] for side in (1, 0, -1)
+            [f"{x(at):.1f},{y(mean + side * spread):.1f}" for at, mean, spread in curve]
+            for side in (1, 0, -1)
         )
-        parts.append(f'<polygon points="{" ".join(upper + lower[::-1])}" fill="{color}" fill-opacity="0.15"/>')
+        parts.append(
+            f'<polygon points="{" ".join(upper + lower[::-1])}" fill="{color}" fill-opacity="0.15"/>'
+        )
         parts.append(f'<polyline points="{" ".join(middle)}" fill="none" {style(number)}/>')
-        parts += [f'<circle cx="{x(at):.1f}" cy="{y(mean):.1f}" r="2.4" fill="{color}"/>' for at, mean, _ in curve]
+        parts += [
+            f'<circle cx="{x(at):.1f}" cy="{y(mean):.1f}" r="2.4" fill="{color}"/>'
+            for at, mean, _ in curve
+        ]
     return parts
 
 
@@ -65,7 +72,10 @@ def figure(panels: Mapping[str, Mapping[str, Sequence[Matrix]]]) -> str:
     """`panels[title][method]` holds a score matrix per seed. A band is one standard deviation."""
     parts, numbers = [], dict[str, int]()
     for place, (title, methods) in enumerate(panels.items()):
-        curves = {numbers.setdefault(name, len(numbers)): curve_of(matrices) for name, matrices in methods.items()}
+        curves = {
+            numbers.setdefault(name, len(numbers)): curve_of(matrices)
+            for name, matrices in methods.items()
+        }
         parts += panel(LEFT + place * (WIDTH + GAP), title, curves)
     axis = label(0, 0, "Mean score on the tasks learned", color=INK)
     parts.append(f'<g transform="translate(12 {TOP + HEIGHT / 2}) rotate(-90)">{axis}</g>')
@@ -73,8 +83,16 @@ def figure(panels: Mapping[str, Mapping[str, Sequence[Matrix]]]) -> str:
     for number, name in enumerate(names):
         parts.append(f'<path d="M{left} {TOP + 6 + 19 * number}h28" {style(number)}/>')
         parts.append(label(left + 34, TOP + 6 + 19 * number, name, "start", INK))
-    width, height = left + 44 + 7 * max(map(display_width, names)), TOP + max(HEIGHT + 46, 19 * len(names))
-    drawing = svg(width, height, "Mean score by method", ['<rect width="100%" height="100%" fill="white"/>', *parts])
+    width, height = (
+        left + 44 + 7 * max(map(display_width, names)),
+        TOP + max(HEIGHT + 46, 19 * len(names)),
+    )
+    drawing = svg(
+        width,
+        height,
+        "Mean score by method",
+        ['<rect width="100%" height="100%" fill="white"/>', *parts],
+    )
     return drawing.replace("<svg ", '<svg xmlns="http://www.w3.org/2000/svg" ', 1) + "\n"
 
 
@@ -85,6 +103,7 @@ def write_plot(folders: Sequence[Path], path: Path) -> None:
     orders, panels = group_by_order(folders)[0], {}
     for name, members in orders.items():
         panels["" if list(orders) == ["order 1"] else name] = {
-            row["label"]: [read_results(Path(run))["matrix"] for run in row["runs"]] for row in compare(members)[0]
+            row["label"]: [read_results(Path(run))["matrix"] for run in row["runs"]]
+            for row in compare(members)[0]
         }
     write_file(path, figure(panels))

@@ -15,7 +15,11 @@ from .matrix import MOST_ROWS, references, score_at, when_learned
 from .text import format_number, format_setting
 
 MOST_POINTS, WRONG_PER_TASK, LONGEST_TEXT = 120, 3, 500
-MEANINGS = {"ap": "mean final score", "ft": "forgetting: lower is better", "bwt": "change since each task was learned"}
+MEANINGS = {
+    "ap": "mean final score",
+    "ft": "forgetting: lower is better",
+    "bwt": "change since each task was learned",
+}
 HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -49,7 +53,11 @@ def read_records(path: Path, usable: Callable[[dict[str, Any]], bool]) -> Iterat
                     record = json.loads(line)
                 except (ValueError, RecursionError):
                     record = None
-                if isinstance(record, dict) and isinstance(record.get("task"), str) and usable(record):
+                if (
+                    isinstance(record, dict)
+                    and isinstance(record.get("task"), str)
+                    and usable(record)
+                ):
                     yield record
                 else:
                     damaged += 1
@@ -74,7 +82,9 @@ def panels(charts: Iterable[tuple[str, str]]) -> str:
 
 
 def table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    body = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
+    body = "".join(
+        "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows
+    )
     return f"<table><tr>{''.join(f'<th>{name}</th>' for name in head)}</tr>{body}</table>"
 
 
@@ -96,7 +106,9 @@ def header(run: Results) -> str:
 
 def stage_names(run: Results) -> list[str]:
     names, stages = numbered(run["tasks"]), run.get("stages") or range(len(run["tasks"]))
-    return [names[task] + (" (more)" if task in stages[:row] else "") for row, task in enumerate(stages)]
+    return [
+        names[task] + (" (more)" if task in stages[:row] else "") for row, task in enumerate(stages)
+    ]
 
 
 def scores(run: Results) -> str:
@@ -104,18 +116,39 @@ def scores(run: Results) -> str:
     if not names:
         return ""
     if len(matrix) > MOST_ROWS:
-        columns = references(run) | {"when learned": when_learned(matrix, run.get("stages")), "now": matrix[-1]}
-        values = [[score_at(column, index) for column in columns.values()] for index in range(len(names))]
-        explanation = "The whole matrix is too large to show, and is in results.json. A dash was not scored."
-        return section("Scores", explanation, heat_map("Scores", names, list(columns), values, 100, BLUE))
+        columns = references(run) | {
+            "when learned": when_learned(matrix, run.get("stages")),
+            "now": matrix[-1],
+        }
+        values = [
+            [score_at(column, index) for column in columns.values()] for index in range(len(names))
+        ]
+        explanation = (
+            "The whole matrix is too large to show, and is in results.json. A dash was not scored."
+        )
+        return section(
+            "Scores", explanation, heat_map("Scores", names, list(columns), values, 100, BLUE)
+        )
     rows = [*references(run).items(), *zip(stage_names(run), matrix)]
-    heat = heat_map("Score matrix", [name for name, _ in rows], names, [row for _, row in rows], 100, BLUE)
-    curves = [(name, [score_at(untrained, i), *(score_at(row, i) for row in matrix)]) for i, name in enumerate(names)]
+    heat = heat_map(
+        "Score matrix", [name for name, _ in rows], names, [row for _, row in rows], 100, BLUE
+    )
+    curves = [
+        (name, [score_at(untrained, i), *(score_at(row, i) for row in matrix)])
+        for i, name in enumerate(names)
+    ]
     curves += [(f"watched: {name}", values) for name, values in (run.get("watched") or {}).items()]
     charts = []
     for name, (level, *later) in curves:
         points = [(row, value) for row, value in enumerate(later, 1) if value is not None]
-        charts.append((name, line_chart(f"Score on {name}", points, (1, len(matrix)), 100, dots=True, level=level)))
+        charts.append(
+            (
+                name,
+                line_chart(
+                    f"Score on {name}", points, (1, len(matrix)), 100, dots=True, level=level
+                ),
+            )
+        )
     over_time = "Each task's score against the number of tasks learned."
     over_time += " Dashed: the untrained model." if untrained else ""
     explanation = "A row is the model after a task; a column is the task it is scored on. A dash was not scored."
@@ -137,10 +170,14 @@ def losses(folder: Path, run: Results) -> str:
     for task, steps in list(curves.items())[-MOST_ROWS:]:
         size = math.ceil(len(steps) / MOST_POINTS)
         bins = (steps[start : start + size] for start in range(0, len(steps), size))
-        points = [(fmean(step for step, _ in part), fmean(loss for _, loss in part)) for part in bins]
+        points = [
+            (fmean(step for step, _ in part), fmean(loss for _, loss in part)) for part in bins
+        ]
         span, top = (min(steps)[0], max(steps)[0]), round_up(max(loss for _, loss in points))
         charts.append((names.get(task, task), line_chart(f"Loss on {task}", points, span, top)))
-    explanation = "By optimiser step, without penalties. In a long task, neighbouring steps are averaged."
+    explanation = (
+        "By optimiser step, without penalties. In a long task, neighbouring steps are averaged."
+    )
     explanation += f" Only the last {MOST_ROWS} tasks are shown." if len(curves) > MOST_ROWS else ""
     return section("Training loss", explanation, panels(charts))
 
@@ -152,12 +189,18 @@ def gates(run: Results) -> str:
     if len(rows) > MOST_ROWS:
         own = [score_at(row, index) or 0 for index, row in enumerate(rows)]
         values = [[gate, sum(filter(None, row)) - gate] for gate, row in zip(own, rows)]
-        heat = heat_map("Mean gates", numbered(run["tasks"]), ["own branch", "all others"], values, 1, GREEN)
+        heat = heat_map(
+            "Mean gates", numbered(run["tasks"]), ["own branch", "all others"], values, 1, GREEN
+        )
         body = f"<details><summary>Show</summary>{heat}</details>"
         return section("Gates", "The final model's mean gates on each task's prompts.", body)
     branches = [f"branch {number + 1}" for number in range(max(map(len, rows)))]
     explanation = "The final model's mean gate for each branch (columns, oldest first) on each task's prompts (rows)."
-    return section("Gates", explanation, heat_map("Mean gates", numbered(run["tasks"]), branches, rows, 1, GREEN))
+    return section(
+        "Gates",
+        explanation,
+        heat_map("Mean gates", numbered(run["tasks"]), branches, rows, 1, GREEN),
+    )
 
 
 def wrong_answers(folder: Path) -> str:
@@ -165,32 +208,58 @@ def wrong_answers(folder: Path) -> str:
         references = record.get("references")
         if not isinstance(references, list) or not is_number(record.get("score")):
             return False
-        return all(isinstance(text, str) for text in (record.get("prompt"), record.get("prediction"), *references))
+        return all(
+            isinstance(text, str)
+            for text in (record.get("prompt"), record.get("prediction"), *references)
+        )
 
-    def cut(text: str) -> str:  # a prompt's instruction is the same throughout a task, so keep more of the end
-        return text if len(text) <= LONGEST_TEXT else f"{text[:100]} […] {text[100 - LONGEST_TEXT :]}"
+    def cut(
+        text: str,
+    ) -> str:  # a prompt's instruction is the same throughout a task, so keep more of the end
+        return (
+            text if len(text) <= LONGEST_TEXT else f"{text[:100]} […] {text[100 - LONGEST_TEXT :]}"
+        )
 
     by_task: dict[str, list[dict[str, Any]]] = {}
     for record in read_records(folder / "predictions.jsonl", usable):
         by_task.setdefault(record["task"], []).append(record)
     parts: list[str] = []
     for task, records in by_task.items():
-        wrong = sorted((record for record in records if record["score"] < 100), key=lambda record: record["score"])
+        wrong = sorted(
+            (record for record in records if record["score"] < 100),
+            key=lambda record: record["score"],
+        )
         rows = [
-            (cut(r["prompt"]), cut("\nor: ".join(r["references"])), cut(r["prediction"]), format_number(r["score"]))
+            (
+                cut(r["prompt"]),
+                cut("\nor: ".join(r["references"])),
+                cut(r["prediction"]),
+                format_number(r["score"]),
+            )
             for r in wrong[:WRONG_PER_TASK]
         ]
-        body = table(("prompt", "expected", "answer", "score"), rows) if rows else "<p>All correct.</p>"
+        body = (
+            table(("prompt", "expected", "answer", "score"), rows)
+            if rows
+            else "<p>All correct.</p>"
+        )
         summary = f"<summary>{escape(task)} <small>{len(wrong)} of {len(records)} below 100</small></summary>"
-        parts.append(f"<details{' open' * (len(by_task) <= 4 or not parts)}>{summary}{body}</details>")
-    return section("Wrong answers", "The final model's lowest-scoring test answers.", "".join(parts))
+        parts.append(
+            f"<details{' open' * (len(by_task) <= 4 or not parts)}>{summary}{body}</details>"
+        )
+    return section(
+        "Wrong answers", "The final model's lowest-scoring test answers.", "".join(parts)
+    )
 
 
 def privacy(run: Results) -> str:
     keys = ("epsilon", "delta", "noise_multiplier", "sample_rate", "steps")
     costs = run.get("privacy")
     entries = (
-        [*zip((name.partition(". ")[2] for name in stage_names(run)), costs), ("all tasks", run.get("privacy_total"))]
+        [
+            *zip((name.partition(". ")[2] for name in stage_names(run)), costs),
+            ("all tasks", run.get("privacy_total")),
+        ]
         if isinstance(costs, list)
         else []
     )
@@ -205,12 +274,24 @@ def privacy(run: Results) -> str:
 
 def settings(run: Results) -> str:
     def listing(values: dict[str, Any]) -> str:
-        items = (f"<div><dt>{escape(k)}</dt><dd>{escape(format_setting(v))}</dd></div>" for k, v in values.items())
+        items = (
+            f"<div><dt>{escape(k)}</dt><dd>{escape(format_setting(v))}</dd></div>"
+            for k, v in values.items()
+        )
         return f"<dl>{''.join(items)}</dl>" if values else ""
 
     metrics = dict(zip(numbered(run["tasks"]), run["metrics"]))
-    own = {f"{task}: {key}": x for task, values in run["task_settings"].items() for key, x in values.items()}
-    groups = {"Settings": run["settings"], "Tasks' own settings": own, "Metrics": metrics, "Versions": run["versions"]}
+    own = {
+        f"{task}: {key}": x
+        for task, values in run["task_settings"].items()
+        for key, x in values.items()
+    }
+    groups = {
+        "Settings": run["settings"],
+        "Tasks' own settings": own,
+        "Metrics": metrics,
+        "Versions": run["versions"],
+    }
     return "".join(section(title, "", listing(values)) for title, values in groups.items())
 
 
@@ -218,8 +299,18 @@ def write_report(folder: Path, results: Results | None = None) -> Path:
     """Writes `report.html` into a run's folder. A section with nothing to show is left out."""
     folder = Path(folder)
     run = read_results(folder) if results is None else checked(results, folder)
-    body = [header(run), scores(run), losses(folder, run), gates(run), privacy(run), wrong_answers(folder)]
+    body = [
+        header(run),
+        scores(run),
+        losses(folder, run),
+        gates(run),
+        privacy(run),
+        wrong_answers(folder),
+    ]
     title = escape(f"{run['method']} on {run['model']}")
     path = folder / "report.html"
-    write_file(path, f"{HEAD}<title>{title}</title></head><body>\n{''.join(body)}{settings(run)}</body></html>\n")
+    write_file(
+        path,
+        f"{HEAD}<title>{title}</title></head><body>\n{''.join(body)}{settings(run)}</body></html>\n",
+    )
     return path

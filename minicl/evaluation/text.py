@@ -11,7 +11,9 @@ DISRUPTIVE = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069\ufffe\uffff
 
 
 def format_number(value: float | None, digits: int = 1) -> str:
-    return "-" if value is None else f"{round(value, digits) + 0.0:.{digits}f}"  # adding 0.0 turns -0.0 into 0.0
+    return (
+        "-" if value is None else f"{round(value, digits) + 0.0:.{digits}f}"
+    )  # adding 0.0 turns -0.0 into 0.0
 
 
 def format_setting(value: Any) -> str:
@@ -25,13 +27,17 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     hidden = ("Cc", "Cs", "Zl", "Zp")
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in hidden or c in DISRUPTIVE else c for c in text)
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c) in hidden or c in DISRUPTIVE else c for c in text
+    )
 
 
 def as_text(text: str, encoding: str | None = None) -> str:
     """Lines for a terminal, which must neither obey them nor fail to encode them."""
     lines = ("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
-    return "\n".join(lines).encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
+    return (
+        "\n".join(lines).encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
+    )
 
 
 def display_width(text: str) -> int:
@@ -61,7 +67,9 @@ def some_of(items: Sequence[str], most: int = MOST_NAMED) -> str:
 
 def format_table(rows: Sequence[Sequence[str]], gap: int = 2) -> str:
     """The first column is set to the left, the others to the right. No row is longer than the first."""
-    widths = [max(display_width(row[i]) for row in rows if i < len(row)) for i in range(len(rows[0]))]
+    widths = [
+        max(display_width(row[i]) for row in rows if i < len(row)) for i in range(len(rows[0]))
+    ]
     lines = []
     for row in rows:
         padding = [" " * (width - display_width(cell)) for cell, width in zip(row, widths)]

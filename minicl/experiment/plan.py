@@ -30,33 +30,69 @@ class Plan(Options):
     method: str = option(DEFAULT_METHOD, str, f"{', '.join(METHODS)}, or your own as FILE.py:CLASS")
     model: str = option(DEFAULT_MODEL, str, "a Hugging Face id, or a folder", local=True)
     data: str | None = option(None, str, "where tasks are found, at any depth", local=True)
-    tasks: str | list[str] | None = option(None, str, "in order: names under --data, or paths", many=True, local=True)
-    order: str | None = option(None, str, "a published order; fetched if no --data", choices=tuple(ORDERS), local=True)
-    add: str | list[str] | None = option(None, str, "more tasks for the run in --out", many=True, local=True)
+    tasks: str | list[str] | None = option(
+        None, str, "in order: names under --data, or paths", many=True, local=True
+    )
+    order: str | None = option(
+        None, str, "a published order; fetched if no --data", choices=tuple(ORDERS), local=True
+    )
+    add: str | list[str] | None = option(
+        None, str, "more tasks for the run in --out", many=True, local=True
+    )
     into: str | None = option(None, str, "the old task that --add gives more data for", local=True)
-    name: str | None = option(None, str, "of the task that --add gives (default: its file's)", NOT_BLANK, local=True)
+    name: str | None = option(
+        None, str, "of the task that --add gives (default: its file's)", NOT_BLANK, local=True
+    )
     forget: str | None = option(None, str, "remove this task from the run in --out", local=True)
-    watch: str | list[str] | None = option(None, str, "tasks to score, and never learn", many=True, local=True)
-    keep_base: str | None = option(None, str, "routed_lora: prompts like these get no branch", local=True)
-    preset: str | None = option(None, str, "a set of settings; explicit flags win", choices=tuple(PRESETS))
+    watch: str | list[str] | None = option(
+        None, str, "tasks to score, and never learn", many=True, local=True
+    )
+    keep_base: str | None = option(
+        None, str, "routed_lora: prompts like these get no branch", local=True
+    )
+    preset: str | None = option(
+        None, str, "a set of settings; explicit flags win", choices=tuple(PRESETS)
+    )
     out: str = option("ckpt", str, "the run's folder", local=True)
-    score: str = option("all", str, "ends: the new task and the last row; full: unlearned ones too", choices=SCORING)
-    data_seed: int | None = option(None, int, "fixes samples and held-out parts (default: the seed)")
+    score: str = option(
+        "all", str, "ends: the new task and the last row; full: unlearned ones too", choices=SCORING
+    )
+    data_seed: int | None = option(
+        None, int, "fixes samples and held-out parts (default: the seed)"
+    )
     skip_untrained: bool = option(False, bool, "do not score the untrained model", local=True)
-    save_every: int | None = option(None, int, "steps between checkpoints (default: by time)", POSITIVE, local=True)
-    tensorboard: bool = option(False, bool, "write live curves into the run's tensorboard/", local=True)
-    dry_run: bool = option(False, bool, "check everything, show what the model will see, write nothing", local=True)
-    restart_task: bool = option(False, bool, "drop the unfinished task's steps; keep finished tasks", local=True)
+    save_every: int | None = option(
+        None, int, "steps between checkpoints (default: by time)", POSITIVE, local=True
+    )
+    tensorboard: bool = option(
+        False, bool, "write live curves into the run's tensorboard/", local=True
+    )
+    dry_run: bool = option(
+        False, bool, "check everything, show what the model will see, write nothing", local=True
+    )
+    restart_task: bool = option(
+        False, bool, "drop the unfinished task's steps; keep finished tasks", local=True
+    )
     overwrite: bool = option(False, bool, "start again in a used --out", local=True)
-    amends: bool = option(False, bool, "the command names no task, and changes the run", local=True, hidden=True)
+    amends: bool = option(
+        False, bool, "the command names no task, and changes the run", local=True, hidden=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given = [flag(name) for name in ("tasks", "order", "add", "forget") if getattr(self, name) is not None]
+        given = [
+            flag(name)
+            for name in ("tasks", "order", "add", "forget")
+            if getattr(self, name) is not None
+        ]
         if given[1:]:
-            raise MiniclError(f"{given[0]} and {given[1]} both say which tasks the run has. Give one of them.")
+            raise MiniclError(
+                f"{given[0]} and {given[1]} both say which tasks the run has. Give one of them."
+            )
         if self.overwrite and self.changes_a_run:
-            raise MiniclError(f"--overwrite starts again, and {given[0]} changes the run that is there. Give one.")
+            raise MiniclError(
+                f"--overwrite starts again, and {given[0]} changes the run that is there. Give one."
+            )
         for name in ("into", "name"):
             if getattr(self, name) is not None and len(as_list(self.add)) != 1:
                 raise MiniclError(f"{flag(name)} goes with --add, and one file or folder.")
@@ -66,7 +102,9 @@ class Plan(Options):
         return self.add is not None or self.forget is not None or self.amends
 
 
-OPTION_NAMES = [entry.name for cls in (Plan, Settings, Training, DataOptions) for entry in fields(cls)]
+OPTION_NAMES = [
+    entry.name for cls in (Plan, Settings, Training, DataOptions) for entry in fields(cls)
+]
 
 
 @dataclass
@@ -83,9 +121,15 @@ class Request:
         own = dict(item) if isinstance(item, Mapping) else {"path": item}
         source, name = own.pop("path", own.pop("task", None)), own.pop("name", None)
         if not isinstance(source, str | os.PathLike | Task):
-            raise MiniclError(f"A task is a Task, a path, or a table with a `path`, not {item!r:.80}.")
-        if whole_run := [key for key in own if key in OPTION_NAMES and key not in (*READING, *TASK_SETTINGS)]:
-            raise MiniclError(f"{whole_run[0]} holds for the whole run, so the task {source} cannot have its own.")
+            raise MiniclError(
+                f"A task is a Task, a path, or a table with a `path`, not {item!r:.80}."
+            )
+        if whole_run := [
+            key for key in own if key in OPTION_NAMES and key not in (*READING, *TASK_SETTINGS)
+        ]:
+            raise MiniclError(
+                f"{whole_run[0]} holds for the whole run, so the task {source} cannot have its own."
+            )
         refuse_unknown(own, [*READING, *TASK_SETTINGS])
         return cls(source if isinstance(source, Task) else os.fspath(source), own, name)
 
@@ -108,7 +152,11 @@ def open_task(name: str, data: Path | None, options: DataOptions, /, **keywords:
     """`keywords` are those of `load_task`."""
     if data is None and name in BUILTIN and not Path(name).exists():
         task = BUILTIN[name]()
-        task.name, task.metric, task.options = keywords.get("name") or name, options.metric or task.metric, options
+        task.name, task.metric, task.options = (
+            keywords.get("name") or name,
+            options.metric or task.metric,
+            options,
+        )
         cut_down(task, options)
         return task
     return load_task(find_task(name, data), options, **keywords)
@@ -123,5 +171,7 @@ def task_names(plan: Plan) -> tuple[list[str], Path | None]:
         return as_list(plan.add), data
     if data and not plan.tasks:
         known = ", ".join(map(task_name, list_tasks(data))) or "none"
-        raise MiniclError(f"Say which tasks to learn, in order, with --tasks A,B,C. Under {data} there are: {known}.")
+        raise MiniclError(
+            f"Say which tasks to learn, in order, with --tasks A,B,C. Under {data} there are: {known}."
+        )
     return as_list(plan.tasks) or list(BUILTIN), data

@@ -8,16 +8,16 @@ from typing import Any
 
 from ..checkpoint.folder import RESULTS
 from ..checkpoint.outputs import make_results
-from ..data.finding import match_whole_name
+from ..data.paths import match_whole_name
 from ..engine.distributed import Distributed
 from ..evaluation.matrix import format_results
 from ..messages import log
 from ..methods import Method
 from ..training.prepare import PreparedTask
 from ..utils.files import read_json
-from . import board
+from . import tensorboard
 from .setup import Setup
-from .stopping import Stopped, deferred_signals
+from .signals import Stopped, deferred_signals
 
 SECONDS_BETWEEN_SAVES = 300
 SECONDS_BETWEEN_PRIVATE_SAVES = 10  # a private step that is lost cannot be repeated
@@ -25,7 +25,9 @@ SECONDS_BETWEEN_REPORTS = 30  # once a run has more stages than `FEW_STAGES`
 FEW_STAGES = 10
 
 
-def run(tasks: Iterable[Any] | None = None, method: str | Method | None = None, **options: Any) -> dict[str, Any]:
+def run(
+    tasks: Iterable[Any] | None = None, method: str | Method | None = None, **options: Any
+) -> dict[str, Any]:
     """What train.py does, with its flags as keywords. Returns the content of `results.json`. The same call resumes.
 
     Each of `tasks`, or of `add`, is a `Task`, a path, or a dict with a `path` or a `task` and settings of its own.
@@ -36,9 +38,13 @@ def run(tasks: Iterable[Any] | None = None, method: str | Method | None = None, 
     with ExitStack() as stack:
         setup = Setup(values, dist, stack)
         try:
-            return make_results(setup.learner.history) if setup.plan.dry_run else Run(setup).execute()
+            return (
+                make_results(setup.learner.history) if setup.plan.dry_run else Run(setup).execute()
+            )
         except Stopped as stop:
-            raise KeyboardInterrupt(f"Stopped by signal {stop.number}. The same call resumes.") from None
+            raise KeyboardInterrupt(
+                f"Stopped by signal {stop.number}. The same call resumes."
+            ) from None
 
 
 class Run:
@@ -50,7 +56,7 @@ class Run:
     def execute(self) -> dict[str, Any]:
         self.dist.on_main(self.setup.lock)
         if self.plan.overwrite:
-            self.dist.on_main(lambda: board.remove_curves(self.folder.path))
+            self.dist.on_main(lambda: tensorboard.remove_curves(self.folder.path))
         if self.plan.forget is not None:
             self.forget(self.plan.forget)
         elif not self.setup.work and not self.plan.amends:
@@ -65,13 +71,18 @@ class Run:
     def forget(self, name: str) -> None:
         def is_in_outputs() -> bool:  # a kill may have come between the checkpoint and its outputs
             path = self.folder.path / RESULTS
-            return path.exists() and match_whole_name(name, read_json(path).get("tasks", [])) is not None
+            return (
+                path.exists()
+                and match_whole_name(name, read_json(path).get("tasks", [])) is not None
+            )
 
-        if match_whole_name(name, self.learner.tasks) is not None or not self.dist.on_main(is_in_outputs):
+        if match_whole_name(name, self.learner.tasks) is not None or not self.dist.on_main(
+            is_in_outputs
+        ):
             before = self.learner.tasks
             self.learner.forget(name)
             (forgotten,) = set(before) - set(self.learner.tasks)
-            self.dist.on_main(lambda: board.remove_curves(self.folder.path, forgotten))
+            self.dist.on_main(lambda: tensorboard.remove_curves(self.folder.path, forgotten))
 
     def learn(self, prepared: PreparedTask) -> None:
         manifest, every = self.history.manifest, self.plan.save_every
@@ -95,7 +106,9 @@ class Run:
                 if add_to_curves:
                     add_to_curves(event)
                 signal = self.dist.all_max(max(signals, default=0))
-                is_due = event["step"] % every == 0 if every else time.monotonic() - last_save > interval
+                is_due = (
+                    event["step"] % every == 0 if every else time.monotonic() - last_save > interval
+                )
                 # What follows the last step may take long: the method's statistics, and scoring.
                 is_due = is_due or bool(signal) or event["step"] == steps
             else:
@@ -109,7 +122,9 @@ class Run:
                 stack.close()  # from here on, a signal stops the run at once
 
         has_curves = self.plan.tensorboard and self.dist.is_main
-        curves = board.curves(self.folder.path, prepared.name) if has_curves else nullcontext()
+        curves = (
+            tensorboard.curves(self.folder.path, prepared.name) if has_curves else nullcontext()
+        )
         with curves as add_to_curves, ExitStack() as stack:
             self.learner.learn(prepared, on_event)
 

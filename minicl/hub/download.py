@@ -48,7 +48,13 @@ class KeepStatus(urllib.request.HTTPErrorProcessor):
     https_response = http_response
 
 
-def download(url: str, target: Path, *, token: str | None = None, verify: Callable[[Path], None] | None = None) -> None:
+def download(
+    url: str,
+    target: Path,
+    *,
+    token: str | None = None,
+    verify: Callable[[Path], None] | None = None,
+) -> None:
     """Writes `url` to `target`. `verify` sees the finished bytes first, and raises to keep them from `target`."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +64,9 @@ def download(url: str, target: Path, *, token: str | None = None, verify: Callab
             if verify:
                 verify(partial)
     except OSError as error:
-        raise MiniclError(f"Cannot write {target}: {error.strerror}. Check its free space and permissions.") from error
+        raise MiniclError(
+            f"Cannot write {target}: {error.strerror}. Check its free space and permissions."
+        ) from error
 
 
 def receive(url: str, file: BinaryIO, token: str | None) -> None:
@@ -66,7 +74,11 @@ def receive(url: str, file: BinaryIO, token: str | None) -> None:
 
     def attempt() -> None:
         nonlocal version
-        resume = {"Range": f"bytes={file.tell()}-", "If-Range": version} if file.tell() and version else {}
+        resume = (
+            {"Range": f"bytes={file.tell()}-", "If-Range": version}
+            if file.tell() and version
+            else {}
+        )
         with request(url, token, headers=resume) as response:
             if response.status != 206:
                 file.seek(0)
@@ -77,17 +89,23 @@ def receive(url: str, file: BinaryIO, token: str | None) -> None:
                 raise TransientFault("the server sent the wrong part of the file")
             total = None if response.length is None else file.tell() + response.length
             name = urlsplit(url).path.rpartition("/")[2]
-            with progress(description=name, total=total, initial=file.tell(), unit="B", unit_scale=True) as bar:
+            with progress(
+                description=name, total=total, initial=file.tell(), unit="B", unit_scale=True
+            ) as bar:
                 for block in blocks(response):
                     bar.update(file.write(block))
             if total is not None and file.tell() != total:
-                raise TransientFault(f"the connection closed after {file.tell():,} of {total:,} bytes")
+                raise TransientFault(
+                    f"the connection closed after {file.tell():,} of {total:,} bytes"
+                )
 
     retrying(url, attempt, file.tell)
 
 
 def blocks(response: http.client.HTTPResponse) -> Iterator[bytes]:
-    with network_faults():  # a generator, so that the caller's disk errors are not taken for the network's
+    with (
+        network_faults()
+    ):  # a generator, so that the caller's disk errors are not taken for the network's
         while block := response.read(1 << 20):
             yield block
 
@@ -124,9 +142,15 @@ def request(
     for _ in range(MAX_REDIRECTS + 1):
         if origin(location) != home:
             token = None
-        sent = {"User-Agent": "minicl", **(headers or {}), **({"Authorization": f"Bearer {token}"} if token else {})}
+        sent = {
+            "User-Agent": "minicl",
+            **(headers or {}),
+            **({"Authorization": f"Bearer {token}"} if token else {}),
+        }
         with network_faults():
-            response = opener.open(urllib.request.Request(location, headers=sent, method=method), timeout=timeout())
+            response = opener.open(
+                urllib.request.Request(location, headers=sent, method=method), timeout=timeout()
+            )
         redirected = response.status in REDIRECT_STATUSES and "Location" in response.headers
         if response.status in (200, 206) or (redirected and not follow(response.headers)):
             return response
@@ -135,11 +159,15 @@ def request(
         if response.status in TRANSIENT_STATUSES:
             raise TransientFault(status, asked_pause(response.headers))
         if not redirected:
-            error = StatusError(f"Cannot download {url}: {status}. Check the address, and that you have access.")
+            error = StatusError(
+                f"Cannot download {url}: {status}. Check the address, and that you have access."
+            )
             error.status, error.headers = response.status, response.headers
             raise error
         location = urljoin(location, response.headers["Location"])
-    raise MiniclError(f"Cannot download {url}: more than {MAX_REDIRECTS} redirects. Check the address and any proxy.")
+    raise MiniclError(
+        f"Cannot download {url}: more than {MAX_REDIRECTS} redirects. Check the address and any proxy."
+    )
 
 
 def asked_pause(headers: Message) -> str:
@@ -151,11 +179,22 @@ def asked_pause(headers: Message) -> str:
 def origin(url: str) -> tuple[str, str, int]:
     try:
         parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and url.isascii() and " " not in url:
-            return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+        if (
+            parts.scheme in ("http", "https")
+            and parts.hostname
+            and url.isascii()
+            and " " not in url
+        ):
+            return (
+                parts.scheme,
+                parts.hostname,
+                parts.port or (443 if parts.scheme == "https" else 80),
+            )
     except ValueError:
         pass
-    raise MiniclError(f"Cannot download {url}: it is not a valid http:// or https:// address. Correct the address.")
+    raise MiniclError(
+        f"Cannot download {url}: it is not a valid http:// or https:// address. Correct the address."
+    )
 
 
 def timeout() -> float:
@@ -165,7 +204,9 @@ def timeout() -> float:
     except ValueError:
         seconds = math.nan
     if not seconds > 0:
-        raise MiniclError(f"HF_HUB_DOWNLOAD_TIMEOUT is {setting!r}. Set it to a positive number of seconds.")
+        raise MiniclError(
+            f"HF_HUB_DOWNLOAD_TIMEOUT is {setting!r}. Set it to a positive number of seconds."
+        )
     return min(seconds, 86400)  # sockets refuse huge values
 
 

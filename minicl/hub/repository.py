@@ -17,7 +17,12 @@ from ..messages import MiniclError
 from ..utils.files import PARTIAL_SUFFIX, atomic, read_json, sha256, write_file
 from .download import StatusError, download, request, retrying
 
-SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+SETTINGS_FILES = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 REPO_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -45,24 +50,36 @@ def resolve_model(
     folder = Path(os.path.expanduser(name))
     if name and os.path.isdir(folder):
         if not (folder / "config.json").is_file():
-            what = next((text for file, text in NOT_MODELS.items() if (folder / file).is_file()), NO_CONFIG)
+            what = next(
+                (text for file, text in NOT_MODELS.items() if (folder / file).is_file()), NO_CONFIG
+            )
             raise MiniclError(f"{folder} {what}")
-        if weights and (missing := [file.name for file in weight_files(folder) if not file.is_file()]):
-            raise MiniclError(f"{folder} lacks {', '.join(missing)}, which {INDEX} lists. Copy the whole model again.")
+        if weights and (
+            missing := [file.name for file in weight_files(folder) if not file.is_file()]
+        ):
+            raise MiniclError(
+                f"{folder} lacks {', '.join(missing)}, which {INDEX} lists. Copy the whole model again."
+            )
         return folder
     if os.path.isfile(folder):
         raise MiniclError(f"{name} is a file. Give the folder that holds the model's files.")
     if not isinstance(id_or_folder, str) or not REPO_ID.fullmatch(name):
-        raise MiniclError(f"There is no folder {name!r}. Give a model's folder, or an id such as google/flan-t5-small.")
+        raise MiniclError(
+            f"There is no folder {name!r}. Give a model's folder, or an id such as google/flan-t5-small."
+        )
     try:
         return Repository(name, revision, check).complete(weights)
     except OSError as error:
-        raise MiniclError(f"Cannot use the cache {cache_folder()}: {error}. Set HF_HOME to another folder.") from error
+        raise MiniclError(
+            f"Cannot use the cache {cache_folder()}: {error}. Set HF_HOME to another folder."
+        ) from error
 
 
 def revision_of(folder: Path) -> str | None:
     """The commit that a folder in the cache holds."""
-    return folder.name if folder.parent.name == "snapshots" and COMMIT.fullmatch(folder.name) else None
+    return (
+        folder.name if folder.parent.name == "snapshots" and COMMIT.fullmatch(folder.name) else None
+    )
 
 
 def weight_files(folder: Path, source: str | None = None) -> list[Path]:
@@ -76,7 +93,9 @@ def weight_files(folder: Path, source: str | None = None) -> list[Path]:
         )
     shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not shards:
-        raise MiniclError(f"{folder / INDEX} is damaged: it has no weight_map. Restore it from a copy.")
+        raise MiniclError(
+            f"{folder / INDEX} is damaged: it has no weight_map. Restore it from a copy."
+        )
     for shard in shards.values():
         if not isinstance(shard, str) or not re.fullmatch(r"[^/\\:\x00]+\.safetensors", shard):
             raise MiniclError(
@@ -104,7 +123,9 @@ def expand(path: str | Path) -> Path:
 
 
 def home_folder() -> Path:
-    return expand(setting("HF_HOME") or Path(setting("XDG_CACHE_HOME") or "~/.cache", "huggingface"))
+    return expand(
+        setting("HF_HOME") or Path(setting("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    )
 
 
 def cache_folder() -> Path:
@@ -124,7 +145,11 @@ def access_token() -> str | None:
         return None
     with suppress(OSError, UnicodeError):
         file = expand(setting("HF_TOKEN_PATH") or home_folder() / "token")
-        return setting("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN") or file.read_text(encoding="utf-8").strip() or None
+        return (
+            setting("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+            or file.read_text(encoding="utf-8").strip()
+            or None
+        )
     return None
 
 
@@ -137,18 +162,24 @@ class RemoteFile(NamedTuple):
     def verify(self, path: Path) -> None:
         size = path.stat().st_size
         if self.size is not None and size != self.size:
-            raise MiniclError(f"{self.url} came with {size:,} bytes, not {self.size:,}. Check any proxy and try again.")
+            raise MiniclError(
+                f"{self.url} came with {size:,} bytes, not {self.size:,}. Check any proxy and try again."
+            )
         if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", self.etag):
             # Large files go by their SHA-256, small ones by their git object id.
             digest = sha256(path) if len(self.etag) == 64 else blob_hash(path)
             if digest != self.etag:
-                raise MiniclError(f"{self.url} came damaged: its hash is wrong. Check any proxy and try again.")
+                raise MiniclError(
+                    f"{self.url} came damaged: its hash is wrong. Check any proxy and try again."
+                )
 
 
 class Repository:
     """One model in the cache. It stays at the commit of its first file, so that its files belong together."""
 
-    def __init__(self, name: str, revision: str | None = None, check: Check = lambda config, name: None) -> None:
+    def __init__(
+        self, name: str, revision: str | None = None, check: Check = lambda config, name: None
+    ) -> None:
         self.name, self.check, self.token = name, check, access_token()
         self.refusal = ""  # what the hub said of the token
         self.endpoint = (setting("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
@@ -167,7 +198,10 @@ class Repository:
         self.require("config.json")
         config = read_json(self.snapshot / "config.json")
         self.check(config, self.name)
-        vocabularies = ("tokenizer.json", "spiece.model" if config.get("model_type") == "t5" else "tokenizer.model")
+        vocabularies = (
+            "tokenizer.json",
+            "spiece.model" if config.get("model_type") == "t5" else "tokenizer.model",
+        )
         has_tokenizer = self.has(vocabularies[1]) or (
             self.has(vocabularies[0])
             and (is_offline() or b'"ByteLevel"' in (self.snapshot / vocabularies[0]).read_bytes())
@@ -182,7 +216,9 @@ class Repository:
             if not is_offline():
                 self.fetch(file)
         if not has_tokenizer and not [file for file in vocabularies if self.fetch(file)]:
-            raise MiniclError(f"{self.name} has no {' or '.join(vocabularies)}. Choose a model with a tokenizer.")
+            raise MiniclError(
+                f"{self.name} has no {' or '.join(vocabularies)}. Choose a model with a tokenizer."
+            )
         if weights:
             if not self.has(INDEX) and not self.fetch(WEIGHTS):
                 self.fetch(INDEX)
@@ -195,7 +231,9 @@ class Repository:
 
     def require(self, file: str) -> None:
         if not self.fetch(file):
-            raise MiniclError(f"{self.name} has no {file} at {self.endpoint}. Choose a complete model.")
+            raise MiniclError(
+                f"{self.name} has no {file} at {self.endpoint}. Choose a complete model."
+            )
 
     def fetch(self, file: str) -> bool:
         """Brings `file` into the snapshot. False if the repository has no such file."""
@@ -221,13 +259,17 @@ class Repository:
                 link(blob, self.snapshot / file)
         except StatusError as error:
             code = error.headers.get("X-Error-Code", "")
-            if error.status == 401 and self.token:  # a public model needs no token, and an expired one is refused
+            if (
+                error.status == 401 and self.token
+            ):  # a public model needs no token, and an expired one is refused
                 self.token, self.refusal = None, error.headers.get("X-Error-Message", "")
                 return self.fetch(file)
             if code == "EntryNotFound" and self.revision != "main":
                 write_file(self.root / ".no_exist" / self.revision / file, "")
             # A mirror's bare 404 is not recorded, as it may only mean "not here yet".
-            if code == "EntryNotFound" or (error.status == 404 and not code and self.has("config.json")):
+            if code == "EntryNotFound" or (
+                error.status == 404 and not code and self.has("config.json")
+            ):
                 return False
             raise MiniclError(self.explain(error, code)) from error
         return True
@@ -238,22 +280,36 @@ class Repository:
     def describe(self, file: str) -> RemoteFile:
         url, hops = self.url(file), []
 
-        def follow(headers: Message) -> bool:  # the hub describes a file in its redirect; the CDN's etag is not a hash
+        def follow(
+            headers: Message,
+        ) -> bool:  # the hub describes a file in its redirect; the CDN's etag is not a hash
             hops.append(headers)
             return "X-Linked-Etag" not in headers
 
         with retrying(url, lambda: request(url, self.token, "HEAD", follow=follow)) as response:
             headers = response.headers
-            size = headers.get("X-Linked-Size") or (headers.get("Content-Length", "") if response.status == 200 else "")
-        etag = (headers.get("X-Linked-Etag") or headers.get("ETag", "")).removeprefix("W/").strip('"')
+            size = headers.get("X-Linked-Size") or (
+                headers.get("Content-Length", "") if response.status == 200 else ""
+            )
+        etag = (
+            (headers.get("X-Linked-Etag") or headers.get("ETag", "")).removeprefix("W/").strip('"')
+        )
         commits = [hop["X-Repo-Commit"] for hop in (*hops, headers) if "X-Repo-Commit" in hop]
         commit = commits[0] if commits else self.revision
-        if not COMMIT.fullmatch(commit) or not re.fullmatch(r"[\w-]{1,128}", etag):  # both become file names
-            raise MiniclError(f"{url} came without a valid commit and etag. Check HF_ENDPOINT and any proxy.")
+        if not COMMIT.fullmatch(commit) or not re.fullmatch(
+            r"[\w-]{1,128}", etag
+        ):  # both become file names
+            raise MiniclError(
+                f"{url} came without a valid commit and etag. Check HF_ENDPOINT and any proxy."
+            )
         return RemoteFile(url, commit, etag, int(size) if size.isdecimal() else None)
 
     def explain(self, error: StatusError, code: str) -> str:
-        token = "check that HF_TOKEN is valid and has access" if access_token() else "set HF_TOKEN to your access token"
+        token = (
+            "check that HF_TOKEN is valid and has access"
+            if access_token()
+            else "set HF_TOKEN to your access token"
+        )
         if said := self.refusal or error.headers.get("X-Error-Message"):
             token += f" (the hub says: {said:.200})"
         if code == "GatedRepo":

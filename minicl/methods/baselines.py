@@ -49,10 +49,14 @@ class Separate(Method):
         self.branch_count = lora.branch_count
 
     def choose(self, features: Tensor) -> Tensor:
-        raise MiniclError("The method separate must be told the task: pass task=NAME, or --tasks NAME to eval.py.")
+        raise MiniclError(
+            "The method separate must be told the task: pass task=NAME, or --tasks NAME to eval.py."
+        )
 
     def gates(self, features: Tensor, task: int | None) -> Tensor:
-        chosen = self.choose(features) if task is None else features.new_full((len(features),), task)
+        chosen = (
+            self.choose(features) if task is None else features.new_full((len(features),), task)
+        )
         return self.one_hot(chosen)
 
     def one_hot(self, chosen: Tensor) -> Tensor:

@@ -19,7 +19,12 @@ from .baselines import SeqLoRA
 from .inflora import Eps, Horizon
 
 Hidden = Annotated[
-    int | None, Flag("GainLoRA: width of a gate (default: 50 on LLaMA, else 100)", within(1, 65536), "gate_hidden")
+    int | None,
+    Flag(
+        "GainLoRA: width of a gate (default: 50 on LLaMA, else 100)",
+        within(1, 65536),
+        "gate_hidden",
+    ),
 ]
 
 
@@ -28,9 +33,16 @@ class GainLoRA(Method):
 
     _wraps = "inner"
 
-    def __init__(self, inner: Method, hidden: Hidden = None, eps: Eps = 0.995, horizon: Horizon = 15) -> None:
+    def __init__(
+        self, inner: Method, hidden: Hidden = None, eps: Eps = 0.995, horizon: Horizon = 15
+    ) -> None:
         super().__init__()
-        if not isinstance(inner, Method) or inner.has_gates or isinstance(inner, SeqLoRA) or inner.trains_backbone:
+        if (
+            not isinstance(inner, Method)
+            or inner.has_gates
+            or isinstance(inner, SeqLoRA)
+            or inner.trains_backbone
+        ):
             raise MiniclError(
                 f"GainLoRA cannot wrap {type(inner).__name__}. It needs a method that adds one branch per task and "
                 "has no gates of its own, such as OLoRA() or InfLoRA()."
@@ -44,7 +56,9 @@ class GainLoRA(Method):
         assert feature_width is not None
         self.inner.grow(lora, feature_width)
         if lora.branch_count != lora.task_count:
-            raise MiniclError(f"GainLoRA needs one branch per task, which {type(self.inner).__name__} does not add.")
+            raise MiniclError(
+                f"GainLoRA needs one branch per task, which {type(self.inner).__name__} does not add."
+            )
         if self.task_gates:
             previous = self.task_gates[-1].requires_grad_(False)
             self.task_gates.append(Gate(previous.G1, previous.G2))
@@ -53,13 +67,17 @@ class GainLoRA(Method):
             generator, shape = lora.generator("gate"), (hidden, feature_width)
             self.task_gates.append(Gate(uniform(shape, generator), uniform(shape[::-1], generator)))
             widths = {"G1": feature_width, "G2": hidden, "key": feature_width}
-            self.memories.extend(Memory(width, f"the gate's {name}") for name, width in widths.items())
+            self.memories.extend(
+                Memory(width, f"the gate's {name}") for name, width in widths.items()
+            )
 
     def begin_task(self, lora: LoRA, data: TaskData) -> None:
         gate = self.task_gates[-1]
         C = second_moment(gate.inputs(data.features())[2])
         direction = self.memories[2].new_directions(C, 1, lora.generator("key"))[0]
-        gate.key.copy_(direction * (len(direction) / 3) ** 0.5)  # as long as a vector uniform in +-1
+        gate.key.copy_(
+            direction * (len(direction) / 3) ** 0.5
+        )  # as long as a vector uniform in +-1
         self.inner.begin_task(lora, data)
 
     def end_task(self, lora: LoRA, data: TaskData) -> None:

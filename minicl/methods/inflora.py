@@ -15,15 +15,26 @@ from ..utils.options import POSITIVE, SHARE
 from .base import Method
 
 WIDEST_UNCHUNKED = 2048
-Eps = Annotated[float, Flag("InfLoRA, GainLoRA: the share of a task that the memory covers", SHARE, "memory_eps")]
-Horizon = Annotated[int, Flag("the task from which that share stops rising", POSITIVE, "memory_horizon")]
-Chunks = Annotated[int | None, Flag("InfLoRA: parts of an input (default: 4 above width 2048, else 1)", POSITIVE)]
+Eps = Annotated[
+    float,
+    Flag("InfLoRA, GainLoRA: the share of a task that the memory covers", SHARE, "memory_eps"),
+]
+Horizon = Annotated[
+    int, Flag("the task from which that share stops rising", POSITIVE, "memory_horizon")
+]
+Chunks = Annotated[
+    int | None, Flag("InfLoRA: parts of an input (default: 4 above width 2048, else 1)", POSITIVE)
+]
 RandomStart = Annotated[bool, Flag("InfLoRA: A is random, as in the official plain InfLoRA")]
 
 
 class InfLoRA(Method):
     def __init__(
-        self, eps: Eps = 0.995, horizon: Horizon = 15, chunks: Chunks = None, random_start: RandomStart = False
+        self,
+        eps: Eps = 0.995,
+        horizon: Horizon = 15,
+        chunks: Chunks = None,
+        random_start: RandomStart = False,
     ) -> None:
         super().__init__()
         self.eps, self.horizon, self.chunks, self.random_start = eps, horizon, chunks, random_start
@@ -41,9 +52,13 @@ class InfLoRA(Method):
                 width = branches.A.shape[1]
                 chunks = self.chunks or (4 if width > WIDEST_UNCHUNKED else 1)
                 if width % chunks:
-                    raise MiniclError(f"The {width} inputs of {name} do not divide into {chunks} chunks. Set chunks.")
+                    raise MiniclError(
+                        f"The {width} inputs of {name} do not divide into {chunks} chunks. Set chunks."
+                    )
                 if lora.rank > width // chunks:
-                    raise MiniclError(f"A rank of {lora.rank} is more than the {width // chunks} inputs of {name}.")
+                    raise MiniclError(
+                        f"A rank of {lora.rank} is more than the {width // chunks} inputs of {name}."
+                    )
                 parts = nn.ModuleList(Memory(width // chunks, name) for _ in range(chunks))
                 self.memories[name.replace(".", "/")] = parts
 
@@ -59,11 +74,17 @@ class InfLoRA(Method):
         for moment, memories in self._measure(lora, data):
             if self.random_start:
                 for A in (branches_of[name].A for name in moment.readers):
-                    parts = [memory.outside(part) for memory, part in zip(memories, A.chunk(len(memories), 1))]
+                    parts = [
+                        memory.outside(part)
+                        for memory, part in zip(memories, A.chunk(len(memories), 1))
+                    ]
                     A.copy_(F.normalize(torch.cat(parts, 1), dim=1) / 3**0.5)
             else:
                 generator = lora.generator(f"filler {moment.readers[0]}")
-                parts = [memory.new_directions(C, lora.rank, generator) for memory, C in zip(memories, moment.mean)]
+                parts = [
+                    memory.new_directions(C, lora.rank, generator)
+                    for memory, C in zip(memories, moment.mean)
+                ]
                 for name in moment.readers:
                     branches_of[name].A.copy_(torch.cat(parts, 1) / (3 * len(parts)) ** 0.5)
 

@@ -17,7 +17,9 @@ from ..utils.options import flag
 from .base import Method
 from .registry import OPTIONS
 
-USERS_FILES: set[str | None] = set()  # those imported here, so that an error in one can be told from ours
+USERS_FILES: set[str | None] = (
+    set()
+)  # those imported here, so that an error in one can be told from ours
 
 
 def is_own(method: Any) -> bool:
@@ -27,14 +29,26 @@ def is_own(method: Any) -> bool:
 def import_method(place: str) -> type[Method]:
     source, _, name = place.rpartition(":")
     if not source or not name.isidentifier():
-        raise MiniclError(f"--method {place} names no class. Write file.py:Class, or package.module:Class.")
-    module = import_file(Path(source).expanduser()) if source.endswith(".py") else import_by_name(source)
+        raise MiniclError(
+            f"--method {place} names no class. Write file.py:Class, or package.module:Class."
+        )
+    module = (
+        import_file(Path(source).expanduser()) if source.endswith(".py") else import_by_name(source)
+    )
     classes = {key: value for key, value in vars(module).items() if isinstance(value, type)}
     if name not in classes:
-        own = [key for key, cls in classes.items() if issubclass(cls, Method) and cls.__module__ == module.__name__]
-        raise MiniclError(f"{source} has no class {name}. Its methods are: {', '.join(own) or 'none'}.")
+        own = [
+            key
+            for key, cls in classes.items()
+            if issubclass(cls, Method) and cls.__module__ == module.__name__
+        ]
+        raise MiniclError(
+            f"{source} has no class {name}. Its methods are: {', '.join(own) or 'none'}."
+        )
     if not issubclass(classes[name], Method):
-        raise MiniclError(f"{name} in {source} is not a method. Make it a subclass of minicl.Method.")
+        raise MiniclError(
+            f"{name} in {source} is not a method. Make it a subclass of minicl.Method."
+        )
     USERS_FILES.add(getattr(sys.modules.get(classes[name].__module__), "__file__", None))
     return classes[name]
 
@@ -62,7 +76,9 @@ def import_by_name(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the module is there, and lacks something itself
-        raise MiniclError(f"There is no module {name} here or installed. For a file, write file.py:Class.") from None
+        raise MiniclError(
+            f"There is no module {name} here or installed. For a file, write file.py:Class."
+        ) from None
 
 
 def add_to_path(folder: Path) -> None:
@@ -72,10 +88,14 @@ def add_to_path(folder: Path) -> None:
 
 def own_keywords(cls: type[Method], taken: Collection[str]) -> dict[str, Keyword]:
     """The class's keywords that are not minicl's own options, inherited with a constructor."""
-    keywords = {name: keyword for name, keyword in keywords_of(cls).items() if OPTIONS.get(name) != keyword}
+    keywords = {
+        name: keyword for name, keyword in keywords_of(cls).items() if OPTIONS.get(name) != keyword
+    }
     for name in keywords:
         if name in taken:
-            raise MiniclError(f"The keyword {name} of {cls.__name__} clashes with minicl's {flag(name)}. Rename it.")
+            raise MiniclError(
+                f"The keyword {name} of {cls.__name__} clashes with minicl's {flag(name)}. Rename it."
+            )
     return keywords
 
 
@@ -91,5 +111,7 @@ def build_method(cls: type[Method], values: dict[str, Any], taken: Collection[st
     for name, parameter in list(signature(cls.__init__).parameters.items())[1:]:
         is_named = parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
         if is_named and parameter.default is Parameter.empty and name not in given:
-            raise MiniclError(f"{cls.__name__} needs {name}, which no flag can give. Give it a default, or a type.")
+            raise MiniclError(
+                f"{cls.__name__} needs {name}, which no flag can give. Give it a default, or a type."
+            )
     return cls(**given)

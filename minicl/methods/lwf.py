@@ -27,7 +27,9 @@ class LwF(SeqLoRA):
     def batch_loss(self, lora: LoRA, batch: Batch) -> Tensor | None:
         if not self.teacher:
             return None
-        teacher = batch.logits_with(dict(zip(lora.parameters(), self.teacher)))  # [answer tokens, vocabulary]
+        teacher = batch.logits_with(
+            dict(zip(lora.parameters(), self.teacher))
+        )  # [answer tokens, vocabulary]
         target = F.log_softmax(teacher / TEMPERATURE, -1)
         student = F.log_softmax(batch.logits / TEMPERATURE, -1)
         return self.lwf_weight * F.kl_div(student, target, reduction="sum", log_target=True)

@@ -30,4 +30,7 @@ class NLoRA(IncLoRA):
 
     def penalty(self, lora: LoRA) -> Tensor:
         # The official code's product: [rank, rank], not the change of the weight, B A.
-        return self.nlora_lambda * torch.stack([(branches.A @ branches.B).abs().sum() for branches in lora]).sum()
+        return (
+            self.nlora_lambda
+            * torch.stack([(branches.A @ branches.B).abs().sum() for branches in lora]).sum()
+        )

@@ -11,8 +11,12 @@ from ..utils.options import NOT_NEGATIVE, value_for_task
 from .baselines import IncLoRA
 
 PerTask = float | Sequence[float]
-Lambda1 = Annotated[PerTask, Flag("O-LoRA: orthogonality, or one per task", NOT_NEGATIVE, per_task=True)]
-Lambda2 = Annotated[PerTask, Flag("O-LoRA: weight norm, or one per task", NOT_NEGATIVE, per_task=True)]
+Lambda1 = Annotated[
+    PerTask, Flag("O-LoRA: orthogonality, or one per task", NOT_NEGATIVE, per_task=True)
+]
+Lambda2 = Annotated[
+    PerTask, Flag("O-LoRA: weight norm, or one per task", NOT_NEGATIVE, per_task=True)
+]
 
 
 class OLoRA(IncLoRA):
@@ -25,6 +29,8 @@ class OLoRA(IncLoRA):
         penalty = value_for_task("lambda1", self.lambda1, lora.task_count) * overlap
         if lambda2 := value_for_task("lambda2", self.lambda2, lora.task_count):
             # norm() has a zero gradient at B = 0, where the root of a sum of squares has NaN.
-            norms = sum((A.norm(dim=(1, 2)) + B.norm(dim=(1, 2))).sum() for A, B in lora.stacks("A", "B"))
+            norms = sum(
+                (A.norm(dim=(1, 2)) + B.norm(dim=(1, 2))).sum() for A, B in lora.stacks("A", "B")
+            )
             penalty = penalty + lambda2 * norms
         return penalty

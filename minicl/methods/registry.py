@@ -31,7 +31,9 @@ class Maker:
 
     def __call__(self, settings: Any) -> Method:
         arguments = [self.inner(settings)] if self.inner else []
-        keywords = {keyword.name: getattr(settings, name) for name, keyword in keywords_of(self.cls).items()}
+        keywords = {
+            keyword.name: getattr(settings, name) for name, keyword in keywords_of(self.cls).items()
+        }
         return self.cls(*arguments, **keywords)
 
 
@@ -54,7 +56,9 @@ METHODS: dict[str, Callable[[Any], Method]] = {
     "joint": Maker(Joint),
     "finetune": Maker(Finetune),
 }
-KEYWORDS = {maker.cls: keywords_of(maker.cls) for maker in METHODS.values() if isinstance(maker, Maker)}
+KEYWORDS = {
+    maker.cls: keywords_of(maker.cls) for maker in METHODS.values() if isinstance(maker, Maker)
+}
 OPTIONS = {name: keyword for keywords in KEYWORDS.values() for name, keyword in keywords.items()}
 MethodOptions: Any = options_class("MethodOptions", OPTIONS)
 
@@ -64,7 +68,9 @@ def make_method(method: str | Method, settings: Any) -> Method:
     if isinstance(method, Method):
         return method
     if not isinstance(method, str) or method not in METHODS:
-        raise MiniclError(f"Unknown method {method!r}. Choose from {', '.join(METHODS)}, or pass a Method object.")
+        raise MiniclError(
+            f"Unknown method {method!r}. Choose from {', '.join(METHODS)}, or pass a Method object."
+        )
     return METHODS[method](settings)
 
 
@@ -109,7 +115,12 @@ def own_options(method: Method) -> dict[str, Any]:
         given.apply_defaults()
         for name, keyword in keywords_of(type(part)).items():
             value = given.arguments.get(keyword.name)
-            items = [item if isinstance(item, int | float | str) else str(item) for item in as_list(value)]
+            items = [
+                item if isinstance(item, int | float | str) else str(item)
+                for item in as_list(value)
+            ]
             is_one = value is not None and not isinstance(value, list | tuple)
-            found[f"{prefix}.{name}".lstrip(".")] = None if value is None else items[0] if is_one else items
+            found[f"{prefix}.{name}".lstrip(".")] = (
+                None if value is None else items[0] if is_one else items
+            )
     return found

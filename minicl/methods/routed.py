@@ -25,7 +25,11 @@ WarmStart = Annotated[bool, Flag("routed_lora: start a branch from the most usef
 def radius_of(offsets: Tensor, mean: Tensor) -> Tensor:
     # A few prompts lie nearer to their own mean than new ones will, and one says nothing about the spread.
     count = len(offsets)
-    radius = offsets.norm(dim=1).quantile(0.99) * (count + 4) / (count - 1) if count > 1 else 2 * mean.norm()
+    radius = (
+        offsets.norm(dim=1).quantile(0.99) * (count + 4) / (count - 1)
+        if count > 1
+        else 2 * mean.norm()
+    )
     return radius.clamp(min=1e-4 * mean.norm())
 
 
@@ -33,7 +37,9 @@ def cluster(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """k-means from evenly spaced points. Returns the centres, and each point's."""
     centres = points[:: len(points) // count][:count]
     for _ in range(20):
-        members = F.one_hot(torch.cdist(points, centres).argmin(1), len(centres)).to(points)  # [points, centres]
+        members = F.one_hot(torch.cdist(points, centres).argmin(1), len(centres)).to(
+            points
+        )  # [points, centres]
         sizes = members.sum(0)
         centres = (members.T @ points / sizes[:, None])[sizes >= sizes.max().clamp(max=3)]
     return centres, torch.cdist(points, centres).argmin(1)
@@ -46,14 +52,18 @@ class RoutedLoRA(Separate):
     transient = ("branch_count", "_solved")
     means: Tensor  # [tasks, width]
     radii: Tensor  # [tasks]
-    scatter: Tensor  # [width, width]: the pooled covariance, times a count that no comparison depends on
+    scatter: (
+        Tensor  # [width, width]: the pooled covariance, times a count that no comparison depends on
+    )
 
     def __init__(self, reject_margin: Margin = 1.1, warm_start: WarmStart = False) -> None:
         super().__init__()
         self.reject_margin, self.warm_start = reject_margin, warm_start
         self.counts: dict[int, int] = {}  # of each task's prompts
         self.wordings: dict[int, list[Wording]] = {}  # more data may bring a task another
-        self.kept: list[tuple[Tensor, Tensor, Tensor]] = []  # for each `keep_base`: a mean, centres and their scatter
+        self.kept: list[
+            tuple[Tensor, Tensor, Tensor]
+        ] = []  # for each `keep_base`: a mean, centres and their scatter
         self._solved: dict[bool, tuple] = {}
 
     def grow(self, lora: LoRA, feature_width: int | None) -> None:
@@ -62,16 +72,22 @@ class RoutedLoRA(Separate):
         if not hasattr(self, "scatter"):
             self.register_buffer("means", torch.empty(0, feature_width, dtype=torch.float64))
             self.register_buffer("radii", torch.empty(0, dtype=torch.float64))
-            self.register_buffer("scatter", torch.zeros(feature_width, feature_width, dtype=torch.float64))
+            self.register_buffer(
+                "scatter", torch.zeros(feature_width, feature_width, dtype=torch.float64)
+            )
 
     def begin_task(self, lora: LoRA, data: TaskData) -> None:
         if self.warm_start and data.loss is None:
-            raise MiniclError("warm_start compares the branches' losses, which Adapters cannot see. Use a Learner.")
+            raise MiniclError(
+                "warm_start compares the branches' losses, which Adapters cannot see. Use a Learner."
+            )
         features = data.features().double()
         mean = features.mean(0, keepdim=True)
         offsets = features - mean
         if torch.isclose(self.means, mean).all(1).any():
-            warn("This task has the same prompts as an earlier one, so the router cannot tell them apart.")
+            warn(
+                "This task has the same prompts as an earlier one, so the router cannot tell them apart."
+            )
         self.means = torch.cat([self.means, mean])
         self.radii = torch.cat([self.radii, radius_of(offsets, mean)[None]])
         self.scatter = self.scatter + offsets.T @ offsets
@@ -101,7 +117,9 @@ class RoutedLoRA(Separate):
         self.means = torch.cat([self.means[:task], mean[None], self.means[task + 1 :]])
         prompts = [pair.prompt for pair in data.examples()]
         known = self.wordings.get(task)
-        if known and sum(has_wording(known, pairs_of(prompt)) for prompt in prompts) < 0.98 * len(prompts):
+        if known and sum(has_wording(known, pairs_of(prompt)) for prompt in prompts) < 0.98 * len(
+            prompts
+        ):
             if wording := find_wording(prompts):
                 known.append(wording)
             else:
@@ -110,7 +128,9 @@ class RoutedLoRA(Separate):
     def keep_base(self, lora: LoRA, features: Tensor) -> bool:
         """Prompts like these will get no branch. False if they were given before."""
         if len(features) < 2 * PER_CENTRE:
-            raise MiniclError(f"--keep-base needs at least {2 * PER_CENTRE} prompts, not {len(features)}.")
+            raise MiniclError(
+                f"--keep-base needs at least {2 * PER_CENTRE} prompts, not {len(features)}."
+            )
         features = features.double()
         mean = features.mean(0)
         if any(torch.allclose(mean, known.to(mean)) for known, _, _ in self.kept):
@@ -123,13 +143,22 @@ class RoutedLoRA(Separate):
     def distances(self, features: Tensor, with_base: bool) -> Tensor:
         """Squared Mahalanobis distances to the tasks' means, then the base's centres, less a term common to all."""
         solved = self._solved.get(with_base)
-        if solved is None or solved[0] is not self.means or solved[1] is not self.kept:  # a change replaces these
+        if (
+            solved is None or solved[0] is not self.means or solved[1] is not self.kept
+        ):  # a change replaces these
             kept = self.kept if with_base else []
             centres = torch.cat([self.means, *(each.to(features) for _, each, _ in kept)])
             scatter = sum((each.to(features) for _, _, each in kept), self.scatter)
             ridge = (RIDGE * scatter.diagonal().mean()).clamp(min=1e-12)
-            pulls = torch.linalg.solve(scatter + ridge * torch.eye(len(scatter)).to(features), centres.T)
-            solved = self._solved[with_base] = self.means, self.kept, pulls, (centres * pulls.T).sum(1)
+            pulls = torch.linalg.solve(
+                scatter + ridge * torch.eye(len(scatter)).to(features), centres.T
+            )
+            solved = self._solved[with_base] = (
+                self.means,
+                self.kept,
+                pulls,
+                (centres * pulls.T).sum(1),
+            )
         return solved[3] - 2 * features @ solved[2]
 
     def choose(self, features: Tensor, has_wording: Tensor | None = None) -> Tensor:
@@ -141,7 +170,9 @@ class RoutedLoRA(Separate):
         has_wording = torch.full_like(distances, -1) if has_wording is None else has_wording
         nearest = distances.masked_fill(has_wording == 0, torch.inf).argmin(1, keepdim=True)
         worded = has_wording.gather(1, nearest)[:, 0]
-        is_near = (features - self.means[nearest[:, 0]]).norm(dim=1) <= self.reject_margin * self.radii[nearest[:, 0]]
+        is_near = (features - self.means[nearest[:, 0]]).norm(
+            dim=1
+        ) <= self.reject_margin * self.radii[nearest[:, 0]]
         if self.kept:
             distances = self.distances(features, with_base=True)
             is_own = distances.gather(1, nearest)[:, 0] <= distances[:, len(self.means) :].amin(1)
@@ -153,7 +184,8 @@ class RoutedLoRA(Separate):
     def is_long_worded(self, tasks: Tensor) -> Tensor:
         """A long wording is proof enough. A short one, such as a cue, may begin any prompt."""
         sizes = [
-            min((len(pairs) for pairs, _ in self.wordings.get(task, [])), default=0) for task in range(len(self.means))
+            min((len(pairs) for pairs, _ in self.wordings.get(task, [])), default=0)
+            for task in range(len(self.means))
         ]
         return torch.tensor(sizes, device=tasks.device)[tasks] >= LONG_WORDING
 
@@ -161,15 +193,23 @@ class RoutedLoRA(Separate):
         if type(self).choose is not RoutedLoRA.choose or type(self).gates is not RoutedLoRA.gates:
             return self.gates(features, None)  # a subclass routes in its own way
         tasks = [self.wordings.get(task) for task in range(len(self.means))]
-        sets = [pairs_of(prompt) for prompt in prompts] if any(tasks) else [set[int]()] * len(prompts)
+        sets = (
+            [pairs_of(prompt) for prompt in prompts] if any(tasks) else [set[int]()] * len(prompts)
+        )
         found = [[has_wording(each, pairs) if each else -1 for each in tasks] for pairs in sets]
-        return self.one_hot(self.choose(features, features.new_tensor(found).view(len(prompts), len(tasks))))
+        return self.one_hot(
+            self.choose(features, features.new_tensor(found).view(len(prompts), len(tasks)))
+        )
 
     def forget(self, lora: LoRA, task: int) -> None:
         super().forget(lora, task)
         kept = [index for index in range(len(self.means)) if index != task]
         self.means, self.radii = self.means[kept], self.radii[kept]
-        self.counts = {place: self.counts[index] for place, index in enumerate(kept) if index in self.counts}
-        self.wordings = {new: self.wordings[old] for new, old in enumerate(kept) if old in self.wordings}
+        self.counts = {
+            place: self.counts[index] for place, index in enumerate(kept) if index in self.counts
+        }
+        self.wordings = {
+            new: self.wordings[old] for new, old in enumerate(kept) if old in self.wordings
+        }
         if not kept:
             del self.means, self.radii, self.scatter

@@ -14,21 +14,42 @@ MOST_LABELS = 20
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 ASCII_WORD = re.compile(r"[a-z0-9]+")
 # How Unicode's character names begin in the scripts that put no spaces between words.
-UNSPACED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+UNSPACED_SCRIPTS = (
+    "CJK",
+    "IDEOGRAPHIC",
+    "HIRAGANA",
+    "KATAKANA",
+    "THAI",
+    "LAO",
+    "KHMER",
+    "MYANMAR",
+    "TIBETAN",
+)
 
 
-NUMBER = re.compile(r"(?:(?<![\w.)])[-\u2212]\$?)?(?:\d+(?:[.,/:]\d+)*|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}\b)?")
+NUMBER = re.compile(
+    r"(?:(?<![\w.)])[-\u2212]\$?)?(?:\d+(?:[.,/:]\d+)*|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}\b)?"
+)
 PLAIN_NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
-AS_LETTERS = str.maketrans({"-": "m", "\u2212": "m", ".": "p", ",": "c", "/": "o", ":": "t", "+": "", "$": ""})
+AS_LETTERS = str.maketrans(
+    {"-": "m", "\u2212": "m", ".": "p", ",": "c", "/": "o", ":": "t", "+": "", "$": ""}
+)
 
 
-def score(metric: str, prediction: str, references: Sequence[str], strict: bool = False, prompt: str = "") -> float:
+def score(
+    metric: str, prediction: str, references: Sequence[str], strict: bool = False, prompt: str = ""
+) -> float:
     """The best score of `prediction` against any of the references."""
     if metric not in METRICS:
         raise MiniclError(f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}.")
     if isinstance(references, str) or not references:
-        raise MiniclError(f"The references must be a list of at least one text, not {references!r:.80}.")
-    compare, more = METRICS[metric][strict], [prompt] if metric == "sari" else []  # SARI asks what was changed
+        raise MiniclError(
+            f"The references must be a list of at least one text, not {references!r:.80}."
+        )
+    compare, more = (
+        METRICS[metric][strict],
+        [prompt] if metric == "sari" else [],
+    )  # SARI asks what was changed
     return max(compare(prediction, reference, *more) for reference in references)
 
 
@@ -46,11 +67,18 @@ def strict_rouge_l(prediction: str, reference: str) -> float:
     """A number is one word, with its sign and its point."""
     if strict_match(prediction, reference):
         return 100.0
-    texts = [NUMBER.sub(lambda found: found[0].translate(AS_LETTERS), text) for text in (prediction, reference)]
+    texts = [
+        NUMBER.sub(lambda found: found[0].translate(AS_LETTERS), text)
+        for text in (prediction, reference)
+    ]
     value = rouge_l(*texts)
     # Single words that differ only in their signs, such as A+ and A-, are different labels.
     return (
-        0.0 if len(reference.split()) == len(prediction.split()) == 1 and value == 100 and is_signed(*texts) else value
+        0.0
+        if len(reference.split()) == len(prediction.split()) == 1
+        and value == 100
+        and is_signed(*texts)
+        else value
     )
 
 
@@ -61,12 +89,20 @@ def is_signed(*texts: str) -> bool:
 def number_in(text: str) -> Decimal | None:
     """The one number in a text."""
     found = [each.replace("\u2212", "-").replace("$", "") for each in NUMBER.findall(text)]
-    return Decimal(found[0].replace(",", "")) if len(found) == 1 and PLAIN_NUMBER.fullmatch(found[0]) else None
+    return (
+        Decimal(found[0].replace(",", ""))
+        if len(found) == 1 and PLAIN_NUMBER.fullmatch(found[0])
+        else None
+    )
 
 
 def same_number(prediction: str, reference: str) -> float:
     expected = number_in(reference)
-    return strict_match(prediction, reference) if expected is None else 100.0 * (number_in(prediction) == expected)
+    return (
+        strict_match(prediction, reference)
+        if expected is None
+        else 100.0 * (number_in(prediction) == expected)
+    )
 
 
 def normalize(text: str) -> str:
@@ -108,7 +144,11 @@ def in_other_script(text: str) -> bool:
     if text.isascii():
         return False
     words = unicode_words(text)
-    others = [w for w in words if not any(c.isascii() or unicodedata.name(c, "").startswith("LATIN") for c in w)]
+    others = [
+        w
+        for w in words
+        if not any(c.isascii() or unicodedata.name(c, "").startswith("LATIN") for c in w)
+    ]
     return 4 * len(others) >= len(words) or not ascii_words(text)
 
 
@@ -117,7 +157,9 @@ def longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> i
     for word in first:
         previous, lengths = lengths, [0]
         for index, other in enumerate(second):
-            lengths.append(previous[index] + 1 if word == other else max(previous[index + 1], lengths[-1]))
+            lengths.append(
+                previous[index] + 1 if word == other else max(previous[index + 1], lengths[-1])
+            )
     return lengths[-1]
 
 
@@ -148,7 +190,11 @@ def warn_about_labels(metric: str, answers: Iterable[str], task_name: str) -> No
 
     mend = "If the difference matters, spell these answers as words."
     if invisible := groups.pop("", []):
-        effect = "equal any other punctuation, or no answer" if metric == "exact_match" else "always score 0"
+        effect = (
+            "equal any other punctuation, or no answer"
+            if metric == "exact_match"
+            else "always score 0"
+        )
         warn(
             f"Task {task_name!r}: {metric} sees nothing in {len(invisible)} of {len(distinct)} distinct answers "
             f"({quoted(invisible)}), so they {effect}. {mend}"

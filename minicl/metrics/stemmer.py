@@ -13,8 +13,18 @@ DOUBLE_SUFFIXES = {
     "iveness": "ive", "fulness": "ful", "ousness": "ous", "aliti": "al", "iviti": "ive", "biliti": "ble",
     "fulli": "ful",
 }  # fmt: skip
-DERIVING_SUFFIXES = {"icate": "ic", "ative": "", "alize": "al", "iciti": "ic", "ical": "ic", "ful": "", "ness": ""}
-LAST_SUFFIX = re.compile(r"(al|[ae]nce|er|ic|[ai]ble|ant|e?ment|ent|(?<=[st])ion|ous?|ism|ate|iti|ive|ize)$")
+DERIVING_SUFFIXES = {
+    "icate": "ic",
+    "ative": "",
+    "alize": "al",
+    "iciti": "ic",
+    "ical": "ic",
+    "ful": "",
+    "ness": "",
+}
+LAST_SUFFIX = re.compile(
+    r"(al|[ae]nce|er|ic|[ai]ble|ant|e?ment|ent|(?<=[st])ion|ous?|ism|ate|iti|ive|ize)$"
+)
 
 
 def shape(word: str) -> str:
@@ -32,11 +42,17 @@ def measure(word: str) -> int:
 def is_short(word: str) -> bool:
     """One short syllable, as in "hop" or "us": such a stem keeps its final e."""
     kinds = shape(word)
-    return kinds == "vc" or (kinds.count("vc") == 1 and kinds.endswith("cvc") and word[-1] not in "wxy")
+    return kinds == "vc" or (
+        kinds.count("vc") == 1 and kinds.endswith("cvc") and word[-1] not in "wxy"
+    )
 
 
 def without_inflection(word: str) -> str:
-    word = word[:-2] if word.endswith(("sses", "ies")) and word[1:] != "ies" else re.sub(r"(?<!s)s$", "", word)
+    word = (
+        word[:-2]
+        if word.endswith(("sses", "ies")) and word[1:] != "ies"
+        else re.sub(r"(?<!s)s$", "", word)
+    )
     if word.endswith("ied"):
         return word[:-1] if len(word) == 4 else word[:-2]
     if word.endswith("eed"):

@@ -19,11 +19,15 @@ def first_character(prediction: str, reference: str) -> float:
 
 def edit_similarity(prediction: str, reference: str) -> float:
     def as_code(text: str) -> str:
-        return LITERAL.sub(r"\1", text.replace("<NUM_LIT>", "0").replace("<STR_LIT>", "").replace("<CHAR_LIT>", ""))
+        return LITERAL.sub(
+            r"\1", text.replace("<NUM_LIT>", "0").replace("<STR_LIT>", "").replace("<CHAR_LIT>", "")
+        )
 
     if not (prediction and reference):
         return 0.0
-    return float(round(100 * SequenceMatcher(None, as_code(prediction), as_code(reference)).ratio()))
+    return float(
+        round(100 * SequenceMatcher(None, as_code(prediction), as_code(reference)).ratio())
+    )
 
 
 def common_words(first: list[str], second: list[str]) -> set[str]:
@@ -48,7 +52,10 @@ def common_words(first: list[str], second: list[str]) -> set[str]:
 
 def rouge_l(prediction: str, reference: str) -> float:
     """As the `rouge` package has it: on distinct words, sentence by sentence, with case and no stemming."""
-    ours, theirs = ([part.split() or [""] for part in text.split(".") if part] for text in (prediction, reference))
+    ours, theirs = (
+        [part.split() or [""] for part in text.split(".") if part]
+        for text in (prediction, reference)
+    )
     common = {word for first in ours for second in theirs for word in common_words(first, second)}
     distinct = sum(len({word for sentence in side for word in sentence}) for side in (ours, theirs))
     return 200 * len(common) / distinct if common else 0.0
@@ -60,7 +67,9 @@ def words_13a(text: str) -> list[str]:
     for entity in ("&quot;", "&amp;", "&lt;", "&gt;"):
         text = text.replace(entity, html.unescape(entity))
     text = re.sub(r"""[!"#$%&()*+/:;<=>?@\[\\\]^_`{|}~]""", r" \g<0> ", f" {text} ")
-    text = re.sub(r"([^0-9])([.,])", r"\1 \2 ", text)  # a point or a comma stays only between digits
+    text = re.sub(
+        r"([^0-9])([.,])", r"\1 \2 ", text
+    )  # a point or a comma stays only between digits
     text = re.sub(r"([.,])([^0-9])", r" \1 \2", text)
     return re.sub(r"([0-9])-", r"\1 - ", text).split()
 
@@ -79,6 +88,10 @@ def sari(prediction: str, reference: str, source: str) -> float:
         well_kept, well_deleted, to_add = kept & R, deleted - R, R.keys() - S.keys()
         precision = share(sum(well_kept[gram] / kept[gram] for gram in kept), len(kept))
         parts.append(f1(precision, share(well_kept.total(), (S & R).total())))
-        parts.append(share(sum(well_deleted[gram] / deleted[gram] for gram in deleted), len(deleted)))
-        parts.append(f1(share(len(added & to_add), len(added)), share(len(added & to_add), len(to_add))))
+        parts.append(
+            share(sum(well_deleted[gram] / deleted[gram] for gram in deleted), len(deleted))
+        )
+        parts.append(
+            f1(share(len(added & to_add), len(added)), share(len(added & to_add), len(to_add)))
+        )
     return 100 * fmean(parts)

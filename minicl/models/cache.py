@@ -13,7 +13,9 @@ class Cache:
     With `is_fixed`, every step reads all columns, and `steps` is a tensor: so all steps are the same operations.
     """
 
-    def __init__(self, lengths: Sequence[int], most_steps: int, device: torch.device, is_fixed: bool = False) -> None:
+    def __init__(
+        self, lengths: Sequence[int], most_steps: int, device: torch.device, is_fixed: bool = False
+    ) -> None:
         self.lengths = torch.tensor(lengths, device=device)
         self.width = max(1, *lengths)
         self.most_steps, self.is_fixed = most_steps, is_fixed

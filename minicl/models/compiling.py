@@ -23,7 +23,9 @@ def has_compiler(device: torch.device) -> bool:
     try:
         compiled(torch.sin)(torch.ones(2, device=device))
     except RuntimeError as error:
-        warn(f"torch cannot compile here, so training goes on without --compile. {str(error).splitlines()[0]}")
+        warn(
+            f"torch cannot compile here, so training goes on without --compile. {str(error).splitlines()[0]}"
+        )
         return False
     return True
 
@@ -50,6 +52,8 @@ def compilable(part: Part) -> Part:
 
     @wraps(part)
     def run(block: Any, routing: Routing, *arguments: Any) -> Any:
-        return (compiled(part) if routing.is_compiled and torch.is_grad_enabled() else part)(block, routing, *arguments)
+        return (compiled(part) if routing.is_compiled and torch.is_grad_enabled() else part)(
+            block, routing, *arguments
+        )
 
     return run  # type: ignore[return-value]

@@ -17,4 +17,6 @@ class Config:
         for entry in fields(cls):
             if entry.default is MISSING and entry.name not in values:
                 raise KeyError(entry.name)
-        return cls(**{entry.name: values[entry.name] for entry in fields(cls) if entry.name in values})
+        return cls(
+            **{entry.name: values[entry.name] for entry in fields(cls) if entry.name in values}
+        )

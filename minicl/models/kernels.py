@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .products import linear, product
+from .matmul import linear, product
 
-NEGLIGIBLE = 1e-20  # smaller attention weights become 0: their products are subnormal, and slow on many CPUs
+NEGLIGIBLE = (
+    1e-20  # smaller attention weights become 0: their products are subnormal, and slow on many CPUs
+)
 
 
 def dropout(x: Tensor, rate: float, plus: Tensor | None = None) -> Tensor:
@@ -33,7 +35,9 @@ def draw_mask(like: Tensor, rate: float) -> tuple[Tensor, float]:
 
 def masked(x: Tensor, keep: Tensor, factor: float, plus: Tensor | None = None) -> Tensor:
     result = keep.to(x.dtype if plus is None else plus.dtype)
-    return torch.addcmul(x.new_zeros(()) if plus is None else plus, x, result, value=factor, out=result)
+    return torch.addcmul(
+        x.new_zeros(()) if plus is None else plus, x, result, value=factor, out=result
+    )
 
 
 class _Dropout(torch.autograd.Function):
@@ -45,7 +49,11 @@ class _Dropout(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
-        return masked(grad, ctx.saved_tensors[0], ctx.factor), None, grad if ctx.needs_input_grad[2] else None
+        return (
+            masked(grad, ctx.saved_tensors[0], ctx.factor),
+            None,
+            grad if ctx.needs_input_grad[2] else None,
+        )
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -58,7 +66,9 @@ class _FrozenRMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        scale = torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
+        scale = (
+            torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
+        )
         unit = x * scale
         ctx.save_for_backward(unit, weight, scale)
         return unit * weight
@@ -72,22 +82,32 @@ class _FrozenRMSNorm(torch.autograd.Function):
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, rate: float = 0.0, causal: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    rate: float = 0.0,
+    causal: bool = False,
 ) -> Tensor:
     """q: [rows, heads, queries, size]; k, v: [rows, key heads, keys, size]; `bias` is added to the scores."""
     own_dropout = rate > 0 and q.is_cpu
     repeats = q.shape[1] // k.shape[1]
-    if repeats > 1 and (own_dropout or not q.is_cpu):  # CUDA's fused kernels take a mask or shared heads, not both
+    if repeats > 1 and (
+        own_dropout or not q.is_cpu
+    ):  # CUDA's fused kernels take a mask or shared heads, not both
         k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
     if not own_dropout:
         shared_heads = q.shape[1] != k.shape[1]
         with nullcontext() if q.is_cpu else without_cudnn_attention():
-            return F.scaled_dot_product_attention(q, k, v, bias, rate, causal, scale=scale, enable_gqa=shared_heads)
+            return F.scaled_dot_product_attention(
+                q, k, v, bias, rate, causal, scale=scale, enable_gqa=shared_heads
+            )
     if causal:
         bias = causal_bias(q.shape[2], k.shape[2], q.device)
-    return _DroppedAttention.apply((q if scale == 1 else q * scale).float(), k.float(), v.float(), bias, rate).to(
-        v.dtype
-    )
+    return _DroppedAttention.apply(
+        (q if scale == 1 else q * scale).float(), k.float(), v.float(), bias, rate
+    ).to(v.dtype)
 
 
 @contextmanager
@@ -105,7 +125,9 @@ class _DroppedAttention(torch.autograd.Function):
     """The CPU has no fused kernel with dropout. This keeps one matrix of weights, where autograd keeps two."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rate: float) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rate: float
+    ) -> Tensor:
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         scores = q @ k.mT
         weights = torch.softmax(scores if bias is None else scores.add_(bias), -1, out=scores)
@@ -121,7 +143,13 @@ class _DroppedAttention(torch.autograd.Function):
         of_scores = (grad @ v.mT).mul_(dropped)
         of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)
         of_k = of_scores.mT @ q if ctx.needs_input_grad[1] else None
-        return of_scores @ k, of_k, dropped.mT @ grad, of_scores if ctx.needs_input_grad[3] else None, None
+        return (
+            of_scores @ k,
+            of_k,
+            dropped.mT @ grad,
+            of_scores if ctx.needs_input_grad[3] else None,
+            None,
+        )
 
 
 def causal_bias(queries: int, keys: int, device: torch.device) -> Tensor:
@@ -144,7 +172,9 @@ def token_losses(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
     """Cross-entropy of `hidden @ head.T`, per token."""
     if head.requires_grad:
         return F.cross_entropy(linear(hidden, head).float(), labels, reduction="none")
-    return _FrozenHeadLoss.apply(hidden, head, labels, torch.is_grad_enabled() and hidden.requires_grad)
+    return _FrozenHeadLoss.apply(
+        hidden, head, labels, torch.is_grad_enabled() and hidden.requires_grad
+    )
 
 
 class _FrozenHeadLoss(torch.autograd.Function):
@@ -176,7 +206,9 @@ class _FrozenHeadLoss(torch.autograd.Function):
 
             previous, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
             shrink = (previous - largest).exp_()
-            weights = logits.sub_(largest).clamp_(min=-60).exp_()  # the floor avoids slow subnormals
+            weights = (
+                logits.sub_(largest).clamp_(min=-60).exp_()
+            )  # the floor avoids slow subnormals
             total = total * shrink + weights.sum(1, keepdim=True)
             if needs_grad:
                 expected_row.mul_(shrink).add_(product(weights.to(rows.dtype), rows.T))

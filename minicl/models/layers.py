@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from . import kernels
 from .cache import Cache
+from .matmul import cast, linear
 from .nf4 import NF4Product
 from .packing import Routing, Sequences, Tree
-from .products import cast, linear
 
 
 def placeholder(*shape: int) -> nn.Parameter:
@@ -56,7 +56,9 @@ class RMSNorm(Layer):
         self.weight, self.eps = placeholder(width), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return cast(kernels.rms_norm(x, cast(self.weight, torch.float32), self.eps), self.compute_dtype)
+        return cast(
+            kernels.rms_norm(x, cast(self.weight, torch.float32), self.eps), self.compute_dtype
+        )
 
 
 class Backbone(nn.Module):
@@ -66,7 +68,9 @@ class Backbone(nn.Module):
     """
 
     is_encoder_decoder: bool
-    embedding_names: tuple[str, ...]  # what a file may call the input embedding, the parameter's own name first
+    embedding_names: tuple[
+        str, ...
+    ]  # what a file may call the input embedding, the parameter's own name first
     leftovers: str  # a pattern for unused tensors that published files hold
     query_and_value: tuple[str, str]
     width: int
@@ -98,7 +102,9 @@ class Backbone(nn.Module):
 
     def run_block(self, block: nn.Module, x: Tensor, *arguments: Any) -> Tensor:
         if self.is_compiled and not x.requires_grad:
-            x = x.detach().requires_grad_()  # or the first block would be compiled apart from the others
+            x = (
+                x.detach().requires_grad_()
+            )  # or the first block would be compiled apart from the others
         if self.checkpointing and torch.is_grad_enabled():
             from torch.utils.checkpoint import checkpoint
 
@@ -113,7 +119,9 @@ class Backbone(nn.Module):
         """How many leading tokens of these prompts need computing only once."""
         return 0
 
-    def forward(self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False) -> Tensor:
+    def forward(
+        self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False
+    ) -> Tensor:
         """The states that predict the answers' tokens: [answer tokens, width].
 
         With `all_tokens`, every projection sees every token of every example, and no filler.

@@ -12,7 +12,9 @@ from .packing import Packed
 
 
 class Layout(Protocol):
-    def attend(self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor: ...
+    def attend(
+        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None
+    ) -> Tensor: ...
 
 
 def bias_of(distances: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -25,9 +27,20 @@ class Rows:
     """Whole sequences. The first `shared` tokens are a prefix of them all, and the rest are `own`."""
 
     def __init__(
-        self, own: Packed, shared: int, dropout: float, store: tuple[Cache, slice] | None, flash: bool
+        self,
+        own: Packed,
+        shared: int,
+        dropout: float,
+        store: tuple[Cache, slice] | None,
+        flash: bool,
     ) -> None:
-        self.own, self.shared, self.dropout, self.store, self.flash = own, shared, dropout, store, flash
+        self.own, self.shared, self.dropout, self.store, self.flash = (
+            own,
+            shared,
+            dropout,
+            store,
+            flash,
+        )
         self.biases: dict[tuple[int, int, int | None], Tensor] = {}
 
     def causal(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
@@ -37,20 +50,32 @@ class Rows:
         if sees_all and queries == keys:  # no mask, which lets flash attention run
             return attend(q, k, v, None, scale, dropout, causal=True)
         if sees_all and self.flash:
-            from torch.nn.attention.bias import causal_lower_right  # it imports the compiler, which costs seconds
+            from torch.nn.attention.bias import (
+                causal_lower_right,  # it imports the compiler, which costs seconds
+            )
 
             return attend(q, k, v, causal_lower_right(queries, keys), scale, dropout)
         if (queries, keys, window) not in self.biases:
             places = torch.arange(keys, device=q.device)
-            self.biases[queries, keys, window] = bias_of(places[-queries:, None] - places, window, q.dtype)
+            self.biases[queries, keys, window] = bias_of(
+                places[-queries:, None] - places, window, q.dtype
+            )
         return attend(q, k, v, self.biases[queries, keys, window], scale, dropout)
 
-    def attend(self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    def attend(
+        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None
+    ) -> Tensor:
         own, shared, size = self.own, self.shared, q.shape[2]
         if shared:
-            (first_q, q), (first_k, k), (first_v, v) = (x.split([shared, len(x) - shared]) for x in (q, k, v))
-            first_q, first_k, first_v = (x.transpose(0, 1)[None] for x in (first_q, first_k, first_v))
-            first = self.causal(first_q, first_k, first_v, window, 0.0)[0].transpose(0, 1).flatten(1)
+            (first_q, q), (first_k, k), (first_v, v) = (
+                x.split([shared, len(x) - shared]) for x in (q, k, v)
+            )
+            first_q, first_k, first_v = (
+                x.transpose(0, 1)[None] for x in (first_q, first_k, first_v)
+            )
+            first = (
+                self.causal(first_q, first_k, first_v, window, 0.0)[0].transpose(0, 1).flatten(1)
+            )
             k = torch.cat([first_k.expand(own.rows, -1, -1, -1), own.pad(k, size)], 2)
             v = torch.cat([first_v.expand(own.rows, -1, -1, -1), own.pad(v, size)], 2)
         else:
@@ -76,7 +101,9 @@ class Step:
         to_answer = cache.answer_distances().expand(len(to_prompt), 1, -1)
         self.distances = torch.cat([to_prompt, to_answer], 2)[:, None]
 
-    def attend(self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    def attend(
+        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None
+    ) -> Tensor:
         if window not in self.biases:
             self.biases[window] = bias_of(self.distances, window, q.dtype)
         # Heads that share a key head act as its several queries, so the cache is read once.
@@ -93,7 +120,9 @@ class TreeRows:
         to_nodes = (positions[:, :, None] - positions[:, None]).masked_fill_(~sees, -1)
         self.distances = torch.cat([prompt_distances(cache, positions), to_nodes], 2)[:, None]
 
-    def attend(self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    def attend(
+        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None
+    ) -> Tensor:
         q, k, v = (self.tokens.pad(x, x.shape[2]) for x in (q, k, v))
         k, v = (torch.cat(pair, 2) for pair in zip(self.cache.read(layer), (k, v)))
         bias = bias_of(self.distances, window, q.dtype)

@@ -42,7 +42,9 @@ class LLaMAConfig(Config):
     # What sets the families apart. No file has these keys.
     qkv_bias: bool = False
     head_norms: bool = False
-    windows: list[int | None] | None = None  # for each layer, how many tokens one attends to, itself included
+    windows: list[int | None] | None = (
+        None  # for each layer, how many tokens one attends to, itself included
+    )
 
     def __post_init__(self) -> None:
         if self.hidden_act != "silu":
@@ -67,7 +69,9 @@ def rope_frequencies(config: LLaMAConfig) -> tuple[Tensor, int]:
         return frequencies / rope["factor"], int(context * rope["factor"])
     if kind == "llama3":  # slow channels are stretched, fast ones kept, and those between blended
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
+        kept = (
+            (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+        ).clamp(0, 1)
         return torch.lerp(frequencies / rope["factor"], frequencies, kept), context
     raise MiniclError(f"The RoPE type {kind!r} is not supported, only default, linear and llama3.")
 
@@ -84,7 +88,11 @@ class Rotation:
 class Attention(nn.Module):
     def __init__(self, config: LLaMAConfig, window: int | None) -> None:
         super().__init__()
-        width, size, bias = config.hidden_size, config.head_dim, config.attention_bias or config.qkv_bias
+        width, size, bias = (
+            config.hidden_size,
+            config.head_dim,
+            config.attention_bias or config.qkv_bias,
+        )
         self.head_size, self.window = size, window
         self.q_proj = Linear(width, config.num_attention_heads * size, bias)
         self.k_proj = Linear(width, config.num_key_value_heads * size, bias)
@@ -96,7 +104,9 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, routing: Routing, rotate: Rotation) -> tuple[Tensor, ...]:
         """[tokens, width] -> q, k and v, each [tokens, heads, size]. The block attends, and applies `o_proj`."""
         shape = x.shape[0], -1, self.head_size
-        q, k, v = (layer(x, routing).view(shape) for layer in (self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = (
+            layer(x, routing).view(shape) for layer in (self.q_proj, self.k_proj, self.v_proj)
+        )
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q.float()), self.k_norm(k.float())
         return rotate(q), rotate(k), v
@@ -110,7 +120,9 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x, routing)) * self.up_proj(x, routing), routing)
+        return self.down_proj(
+            F.silu(self.gate_proj(x, routing)) * self.up_proj(x, routing), routing
+        )
 
 
 class Block(nn.Module):
@@ -121,13 +133,19 @@ class Block(nn.Module):
         self.self_attn = Attention(config, window)
         self.mlp = FeedForward(config)
 
-    def forward(self, x: Tensor, routing: Routing, rotate: Rotation, layout: Layout, wanted: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor, routing: Routing, rotate: Rotation, layout: Layout, wanted: Tensor | None
+    ) -> Tensor:
         """x: [tokens, width]. With `wanted`, only those tokens go on after attention."""
         q, k, v = self.before_attention(routing, x, rotate)
         mixed = layout.attend(self, q, k, v, self.self_attn.window)
         if wanted is not None:
             gates = None if routing.gates is None else routing.gates[wanted]
-            x, mixed, routing = x[wanted], mixed[wanted], Routing(routing.owner[wanted], gates, routing.is_compiled)
+            x, mixed, routing = (
+                x[wanted],
+                mixed[wanted],
+                Routing(routing.owner[wanted], gates, routing.is_compiled),
+            )
         return self.after_attention(routing, x, mixed)
 
     @compilable
@@ -151,7 +169,9 @@ class LLaMA(Backbone):
         config = LLaMAConfig.of(values | self.differences(values))
         self.width, self.dropout = config.hidden_size, config.attention_dropout
         self.frequencies, self.context_length = rope_frequencies(config)
-        self.cached_per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        self.cached_per_token = (
+            2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        )
         windows = config.windows or [None] * config.num_hidden_layers
         self.model: Any = nn.Module()
         self.model.embed_tokens = Embedding(config.vocab_size, self.width)
@@ -166,7 +186,14 @@ class LLaMA(Backbone):
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.layers
 
-    def _run(self, ids: Tensor, positions: Tensor, routing: Routing, layout: Layout, wanted: Tensor | None) -> Tensor:
+    def _run(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        routing: Routing,
+        layout: Layout,
+        wanted: Tensor | None,
+    ) -> Tensor:
         self.frequencies = self.frequencies.to(self.device)
         angles = positions[:, None, None] * self.frequencies
         cos, sin = (part.to(self.embedding.compute_dtype) for part in (angles.cos(), angles.sin()))
@@ -174,7 +201,14 @@ class LLaMA(Backbone):
         x = self.embedding(ids)
         for block in self.model.layers:
             # Nothing reads the last block's other tokens.
-            x = self.run_block(block, x, routing, rotate, layout, wanted if block is self.model.layers[-1] else None)
+            x = self.run_block(
+                block,
+                x,
+                routing,
+                rotate,
+                layout,
+                wanted if block is self.model.layers[-1] else None,
+            )
         return self.model.norm(x)
 
     def _read(
@@ -194,12 +228,16 @@ class LLaMA(Backbone):
         positions = torch.cat([torch.arange(shared, device=self.device), own.positions + shared])
         routing = Routing.of(F.pad(own.owner, (shared, 0)), gates, self.is_compiled)
         spans = zip(starts, first_wanted, starts[1:])
-        places = np.concatenate([np.arange(start + first - shared, end) for start, first, end in spans])
+        places = np.concatenate(
+            [np.arange(start + first - shared, end) for start, first, end in spans]
+        )
         layout = Rows(own, shared, self.dropout_rate, store, self.flash_prefix)
         if all_tokens:
             return self._run(ids, positions, routing, layout, None)[upload(places, self.device)]
         wanted = np.pad(places, (0, bucket(len(places)) - len(places)))
-        return self._run(ids, positions, routing, layout, upload(wanted, self.device))[: len(places)]
+        return self._run(ids, positions, routing, layout, upload(wanted, self.device))[
+            : len(places)
+        ]
 
     def shareable(self, prompts: Sequences, gates: Tensor | None) -> int:
         # Equal tokens have equal states only under equal gates and without dropout.
@@ -209,10 +247,14 @@ class LLaMA(Backbone):
             return 0
         return shared_prefix(prompts)
 
-    def forward(self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False) -> Tensor:
+    def forward(
+        self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False
+    ) -> Tensor:
         sequences = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers)]
         shared = self.shareable(prompts, gates) if not all_tokens else 0
-        return self._read(sequences, [len(prompt) - 1 for prompt in prompts], shared, gates, all_tokens)
+        return self._read(
+            sequences, [len(prompt) - 1 for prompt in prompts], shared, gates, all_tokens
+        )
 
     def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
         contexts = [list(prompt[:-1]) for prompt in prompts]
@@ -221,15 +263,25 @@ class LLaMA(Backbone):
         tokens = Packed([[prompt[-1], *tree.tokens] for prompt in prompts], self.device)
         positions = cache.lengths[:, None] + tree.depths  # [prompts, nodes]
         layout = TreeRows(tokens, cache, positions, tree.sees)
-        states = self._run(tokens.ids, positions.flatten(), Routing.of(tokens.owner, gates), layout, None)
+        states = self._run(
+            tokens.ids, positions.flatten(), Routing.of(tokens.owner, gates), layout, None
+        )
         return states.unflatten(0, (len(prompts), -1))
 
     def split_prompt(self, prompt: list[int]) -> tuple[list[int], list[int]]:
         return prompt[:-1], prompt
 
     def prefill(self, prompts: Sequences, gates: Tensor | None, cache: Cache, rows: slice) -> None:
-        prompts = [prompt or [0] for prompt in prompts]  # the cache masks the stand-in of an empty one
-        self._read(prompts, list(map(len, prompts)), self.shareable(prompts, gates), gates, store=(cache, rows))
+        prompts = [
+            prompt or [0] for prompt in prompts
+        ]  # the cache masks the stand-in of an empty one
+        self._read(
+            prompts,
+            list(map(len, prompts)),
+            self.shareable(prompts, gates),
+            gates,
+            store=(cache, rows),
+        )
 
     def step(self, tokens: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
         routing = Routing(torch.arange(len(tokens), device=self.device), gates)
@@ -254,7 +306,11 @@ class Qwen3(LLaMA):
     """A norm over each head of q and k."""
 
     def differences(self, values: dict[str, Any]) -> dict[str, Any]:
-        return {"head_norms": True, "head_dim": values.get("head_dim", 128), "windows": qwen_windows(values)}
+        return {
+            "head_norms": True,
+            "head_dim": values.get("head_dim", 128),
+            "windows": qwen_windows(values),
+        }
 
 
 def qwen_windows(values: dict[str, Any]) -> list[int | None]:

@@ -27,7 +27,9 @@ RATE_KEY = re.compile(r"dropout_rate|attention_dropout|layer_norm_epsilon|rms_no
 def check_architecture(config: dict[str, Any], source: str) -> None:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
-        raise MiniclError(f"{source} has model_type {kind!r}, which is not supported, only {', '.join(ARCHITECTURES)}.")
+        raise MiniclError(
+            f"{source} has model_type {kind!r}, which is not supported, only {', '.join(ARCHITECTURES)}."
+        )
     if (quantization := config.get("quantization_config")) is not None:
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise MiniclError(
@@ -40,11 +42,19 @@ def read_config(folder: Path) -> dict[str, Any]:
     """Refuses whatever can be refused without the weights."""
     path = folder / "config.json"
     # A null is as good as absent, except that it switches a window off.
-    config = {key: value for key, value in read_json(path).items() if value is not None or key == "sliding_window"}
+    config = {
+        key: value
+        for key, value in read_json(path).items()
+        if value is not None or key == "sliding_window"
+    }
     for key, value in config.items():
         is_wrong_size = SIZE_KEY.fullmatch(key) and not (type(value) is int and value > 0)
-        if is_wrong_size or (RATE_KEY.fullmatch(key) and not (type(value) in (int, float) and value >= 0)):
-            raise MiniclError(f"{path} gives {key} as {value!r}, which is not a valid number for it.")
+        if is_wrong_size or (
+            RATE_KEY.fullmatch(key) and not (type(value) in (int, float) and value >= 0)
+        ):
+            raise MiniclError(
+                f"{path} gives {key} as {value!r}, which is not a valid number for it."
+            )
     check_architecture(config, str(folder))
     return {"tie_word_embeddings": ARCHITECTURES[config["model_type"]].is_encoder_decoder} | config
 
@@ -53,7 +63,9 @@ def empty_backbone(folder: Path, config: dict[str, Any], has_own_head: bool) -> 
     try:
         return ARCHITECTURES[config["model_type"]](config, has_own_head)
     except (KeyError, TypeError, AttributeError) as error:
-        raise MiniclError(f"{folder / 'config.json'} lacks a setting or has a wrong one: {error}.") from error
+        raise MiniclError(
+            f"{folder / 'config.json'} lacks a setting or has a wrong one: {error}."
+        ) from error
 
 
 def check_config(folder: Path) -> None:
@@ -67,7 +79,9 @@ class ModelFiles:
         self.is_encoder_decoder = ARCHITECTURES[self.config["model_type"]].is_encoder_decoder
         self.paths = weight_files(folder)
         self.handles = {path: self._open(path) for path in self.paths}
-        self.path_of = {name: path for path, handle in self.handles.items() for name in list(handle.keys())}
+        self.path_of = {
+            name: path for path, handle in self.handles.items() for name in list(handle.keys())
+        }
 
     def __deepcopy__(self, memo: Any) -> "ModelFiles":
         return self  # open files cannot be copied, and never change
@@ -77,7 +91,9 @@ class ModelFiles:
         try:
             return safe_open(path, "pt")
         except (OSError, SafetensorError) as error:
-            raise MiniclError(f"{path} is missing or damaged ({error}). Download or copy it again.") from error
+            raise MiniclError(
+                f"{path} is missing or damaged ({error}). Download or copy it again."
+            ) from error
 
     def take_fingerprints(self) -> tuple[str, dict[str, str]]:
         """Call this on loading: by the time of a save, the files may be others."""
@@ -87,13 +103,19 @@ class ModelFiles:
     def mapped(self, name: str) -> Tensor:
         """The tensor as stored, read from the disk only when it is used."""
         if name not in self.path_of:
-            raise MiniclError(f"The tensor {name} is missing from {self.folder}. Its files do not match config.json.")
+            raise MiniclError(
+                f"The tensor {name} is missing from {self.folder}. Its files do not match config.json."
+            )
         return self.handles[self.path_of[name]].get_tensor(name)
 
-    def read(self, name: str, dtype: torch.dtype, device: torch.device, will_be_dropped: bool = False) -> Tensor:
+    def read(
+        self, name: str, dtype: torch.dtype, device: torch.device, will_be_dropped: bool = False
+    ) -> Tensor:
         tensor = self.mapped(name)
         if tensor.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
-            raise MiniclError(f"The tensor {name} in {self.folder} is {tensor.dtype}: quantised models are refused.")
+            raise MiniclError(
+                f"The tensor {name} in {self.folder} is {tensor.dtype}: quantised models are refused."
+            )
         if (tensor.dtype, tensor.device) == (dtype, device) and not will_be_dropped:
             return tensor
         # A mapping of its own is released after the copy, so the model is never in memory twice.
@@ -101,15 +123,29 @@ class ModelFiles:
 
     def stop_ids(self) -> list[int]:
         extra = self.folder / "generation_config.json"
-        found = [self.config.get("eos_token_id"), read_json(extra).get("eos_token_id") if extra.exists() else None]
-        tokens = [token for ids in found if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+        found = [
+            self.config.get("eos_token_id"),
+            read_json(extra).get("eos_token_id") if extra.exists() else None,
+        ]
+        tokens = [
+            token
+            for ids in found
+            if ids is not None
+            for token in (ids if isinstance(ids, list) else [ids])
+        ]
         if not all(type(token) is int for token in tokens):
-            raise MiniclError(f"The eos_token_id of {self.folder} must be whole numbers, not {tokens!r}.")
+            raise MiniclError(
+                f"The eos_token_id of {self.folder} must be whole numbers, not {tokens!r}."
+            )
         return tokens
 
 
 def load_backbone(
-    files: ModelFiles, dtype: torch.dtype, device: torch.device, trainable: bool = False, quantize: str | None = None
+    files: ModelFiles,
+    dtype: torch.dtype,
+    device: torch.device,
+    trainable: bool = False,
+    quantize: str | None = None,
 ) -> Backbone:
     """Computes in `dtype`, except where that overflows. Trainable weights are stored in fp32."""
     kind = ARCHITECTURES[files.config["model_type"]]
@@ -117,17 +153,23 @@ def load_backbone(
     # Tied tensors are saved under any one of their names, or under several.
     aliases = [name for name in (*kind.embedding_names, *[HEAD] * is_tied) if name in files.path_of]
     embedding = aliases[0] if aliases else kind.embedding_names[0]
-    has_own_head = not is_tied or (HEAD in aliases[1:] and not torch.equal(files.mapped(HEAD), files.mapped(embedding)))
+    has_own_head = not is_tied or (
+        HEAD in aliases[1:] and not torch.equal(files.mapped(HEAD), files.mapped(embedding))
+    )
     backbone = empty_backbone(files.folder, files.config, has_own_head)
 
     expected = dict(backbone.named_parameters())
     for name in files.path_of:
         if name not in expected and name not in aliases and not re.fullmatch(kind.leftovers, name):
-            raise MiniclError(f"{files.folder} holds the tensor {name}, for which its config.json has no place.")
+            raise MiniclError(
+                f"{files.folder} holds the tensor {name}, for which its config.json has no place."
+            )
     for prefix, layer in backbone.named_modules():
         if not isinstance(layer, Layer):
             continue
-        layer.compute_dtype = torch.float32 if layer.overflows_fp16 and dtype == torch.float16 else dtype
+        layer.compute_dtype = (
+            torch.float32 if layer.overflows_fp16 and dtype == torch.float16 else dtype
+        )
         for name, blank in list(layer.named_parameters(prefix)):
             stored_as = embedding if name == kind.embedding_names[0] else name
             is_quantized = bool(quantize) and isinstance(layer, Linear) and name.endswith(".weight")
@@ -141,7 +183,11 @@ def load_backbone(
             if is_quantized:
                 tensor, absmax = to_nf4(tensor)
                 layer.absmax = nn.Parameter(absmax, requires_grad=False)
-            setattr(layer, name.rpartition(".")[2], nn.Parameter(tensor.clone() if trainable else tensor, trainable))
+            setattr(
+                layer,
+                name.rpartition(".")[2],
+                nn.Parameter(tensor.clone() if trainable else tensor, trainable),
+            )
     backbone.stop_ids = files.stop_ids()
     return backbone.eval()
 
@@ -151,7 +197,9 @@ def grow_vocabulary(backbone: Backbone, size: int, seed: int) -> dict[str, Tenso
     rows = len(backbone.embedding.weight)
     if size <= rows:
         return {}
-    warn(f"The tokenizer has {size} tokens but the model only {rows} rows. Adding {size - rows} seeded rows.")
+    warn(
+        f"The tokenizer has {size} tokens but the model only {rows} rows. Adding {size - rows} seeded rows."
+    )
     new_rows = {}
     for name, table in backbone.named_modules():
         if isinstance(table, Embedding) and table in (backbone.embedding, backbone.lm_head):
@@ -159,7 +207,9 @@ def grow_vocabulary(backbone: Backbone, size: int, seed: int) -> dict[str, Tenso
             generator = torch.Generator().manual_seed(derive_seed(seed, "vocabulary", name))
             noise = torch.randn(size - rows, backbone.width, generator=generator).to(old.device)
             # Near the mean row, a new token takes little probability from the old ones.
-            grown = torch.cat([old, (old.float().mean(0) + 0.1 * old.float().std(0) * noise).to(old.dtype)])
+            grown = torch.cat(
+                [old, (old.float().mean(0) + 0.1 * old.float().std(0) * noise).to(old.dtype)]
+            )
             table.weight = nn.Parameter(grown, table.weight.requires_grad)
             new_rows[name] = table.weight.detach()[rows:]
     return new_rows

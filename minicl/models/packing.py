@@ -29,8 +29,14 @@ class Routing:
     is_compiled: bool = False
 
     @classmethod
-    def of(cls, owner: Tensor, example_gates: Tensor | None, is_compiled: bool = False) -> "Routing":
-        return cls(owner, None if example_gates is None else example_gates.index_select(0, owner), is_compiled)
+    def of(
+        cls, owner: Tensor, example_gates: Tensor | None, is_compiled: bool = False
+    ) -> "Routing":
+        return cls(
+            owner,
+            None if example_gates is None else example_gates.index_select(0, owner),
+            is_compiled,
+        )
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
@@ -57,7 +63,9 @@ class Packed:
         tokens = np.concatenate([tokens, tokens[:, :1].repeat(fillers, 1)], 1)
         self.ids, self.owner, self.positions, self.cell_of_token = upload(tokens, device)
         self.real = upload(real, device)
-        self.token_of_cell = upload(real.cumsum() - 1, device)  # padding repeats its row's last token
+        self.token_of_cell = upload(
+            real.cumsum() - 1, device
+        )  # padding repeats its row's last token
 
     def pad(self, x: Tensor, size: int) -> Tensor:
         """[tokens, heads * size] -> [rows, heads, width, size]. Attention must mask or drop the padding."""
@@ -84,7 +92,9 @@ class Tree:
         self.tokens = [start[-1] for start in nodes if start]  # of the nodes after the first
         self.depths = torch.tensor([len(start) for start in nodes], device=device)
         self.edge_nodes, self.edge_tokens = torch.tensor(list(edges), device=device).T
-        self.sees = torch.zeros(len(nodes), len(nodes), dtype=torch.bool)  # itself and its ancestors
+        self.sees = torch.zeros(
+            len(nodes), len(nodes), dtype=torch.bool
+        )  # itself and its ancestors
         for start, node in nodes.items():
             self.sees[node, [nodes[start[:place]] for place in range(len(start) + 1)]] = True
         self.paths = torch.zeros(len(edges), len(paths))  # [edges, answers]
@@ -100,7 +110,9 @@ def shared_prefix(sequences: Sequences) -> int:
     return next((index for index in range(limit) if first[index] != last[index]), limit)
 
 
-def group_by_length(lengths: Sequence[int], budget: int, most_rows: int | None = None) -> list[list[int]]:
+def group_by_length(
+    lengths: Sequence[int], budget: int, most_rows: int | None = None
+) -> list[list[int]]:
     """Indices in groups of similar length, longest first, each with rows * longest within the budget."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     groups = []

@@ -8,7 +8,9 @@ from .loading import ModelFiles
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CPU_TOKEN_BUDGET = 1024  # fits the cache
-KEPT_PER_OUTPUT = 2  # numbers kept for backward per output of a linear layer; measured: LLaMA 1.8, T5 0.7
+KEPT_PER_OUTPUT = (
+    2  # numbers kept for backward per output of a linear layer; measured: LLaMA 1.8, T5 0.7
+)
 
 
 def choose_precision(asked: str, device: torch.device, files: ModelFiles) -> str:
@@ -35,7 +37,9 @@ def default_token_budget(backbone: Backbone, device: torch.device, weight_copies
         return CPU_TOKEN_BUDGET * 3 // 2 if backbone.is_encoder_decoder else CPU_TOKEN_BUDGET
     weights = sum(weight.numel() * weight.element_size() for weight in backbone.parameters())
     room = torch.cuda.get_device_properties(device).total_memory - weight_copies * weights
-    numbers = KEPT_PER_OUTPUT * sum(layer.out_features for layer in backbone.modules() if isinstance(layer, Linear))
+    numbers = KEPT_PER_OUTPUT * sum(
+        layer.out_features for layer in backbone.modules() if isinstance(layer, Linear)
+    )
     return max(512, int(room / 2 / (numbers * backbone.embedding.compute_dtype.itemsize)))
 
 
@@ -47,7 +51,12 @@ def shard(backbone: Backbone, device: torch.device, processes: int) -> None:
     mesh = init_device_mesh(device.type, (processes,))
     tables = {module.weight for module in backbone.modules() if isinstance(module, Embedding)}
     for block in backbone.blocks():
-        fully_shard(block, mesh=mesh, reshard_after_forward=True, ignored_params=tables & set(block.parameters()))
+        fully_shard(
+            block,
+            mesh=mesh,
+            reshard_after_forward=True,
+            ignored_params=tables & set(block.parameters()),
+        )
         if hasattr(block, "remember"):
             register_fsdp_forward_method(block, "remember")
     # The root holds no weights. It lets one block's gathering overlap the computing of the block before.

@@ -16,8 +16,8 @@ from .compiling import compilable
 from .config import Config
 from .kernels import aligned, attend, dropout, padding_bias
 from .layers import Backbone, Embedding, Linear, RMSNorm
+from .matmul import cast
 from .packing import Packed, Routing, Sequences, Tree, bucket
-from .products import cast
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -36,7 +36,9 @@ class T5Config(Config):
     num_layers: int
     num_decoder_layers: int = 0  # 0: as the encoder
     feed_forward_proj: str = "relu"
-    dense_act_fn: str = ""  # this and the next follow from `feed_forward_proj`, unless the file says otherwise
+    dense_act_fn: str = (
+        ""  # this and the next follow from `feed_forward_proj`, unless the file says otherwise
+    )
     is_gated_act: bool | None = None
     relative_attention_num_buckets: int = 32
     relative_attention_max_distance: int = 128
@@ -50,9 +52,13 @@ class T5Config(Config):
     def __post_init__(self) -> None:
         kind = self.feed_forward_proj
         self.num_decoder_layers = self.num_decoder_layers or self.num_layers
-        self.dense_act_fn = self.dense_act_fn or ("gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
+        self.dense_act_fn = self.dense_act_fn or (
+            "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
+        )
         if self.dense_act_fn not in ACTIVATIONS:
-            raise MiniclError(f"The activation {self.dense_act_fn!r} is not supported, only {', '.join(ACTIVATIONS)}.")
+            raise MiniclError(
+                f"The activation {self.dense_act_fn!r} is not supported, only {', '.join(ACTIVATIONS)}."
+            )
         if self.is_gated_act is None:
             self.is_gated_act = kind.startswith("gated-")
         if self.scale_decoder_outputs is None:
@@ -74,7 +80,9 @@ class Side:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         """From these tokens' packed queries to padded keys and values: [tokens, heads * size]."""
-        mixed = attend(self.pad(q, k.shape[3]), k, v, bias, 1.0, self.rate)  # T5 does not scale its scores
+        mixed = attend(
+            self.pad(q, k.shape[3]), k, v, bias, 1.0, self.rate
+        )  # T5 does not scale its scores
         return mixed.flatten(1) if self.tokens is None else self.tokens.unpad(mixed)
 
 
@@ -101,7 +109,9 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, routing: Routing, rate: float) -> Tensor:
         if self.is_gated:
-            x = cast(self.activation(self.wi_0(x, routing)), self.wo.compute_dtype) * self.wi_1(x, routing)
+            x = cast(self.activation(self.wi_0(x, routing)), self.wo.compute_dtype) * self.wi_1(
+                x, routing
+            )
         else:
             x = self.activation(self.wi(x, routing))
         return self.wo(dropout(x, rate), routing)
@@ -116,7 +126,8 @@ class Block(nn.Module):
         parts["DenseReluDense"] = FeedForward(config)
         norms = [make_norm(config) for _ in parts]
         self.layer: Any = nn.ModuleList(
-            nn.ModuleDict({name: part, "layer_norm": norm}) for (name, part), norm in zip(parts.items(), norms)
+            nn.ModuleDict({name: part, "layer_norm": norm})
+            for (name, part), norm in zip(parts.items(), norms)
         )
         # The same (norm, part) pairs by role. In the encoder, the first attention is also the last.
         roles = list(zip(norms, parts.values()))
@@ -126,7 +137,12 @@ class Block(nn.Module):
         self.head_size = config.d_kv
 
     def forward(
-        self, x: Tensor, side: Side, encoded: Tensor | None, source: Side | None, cache: Cache | None
+        self,
+        x: Tensor,
+        side: Side,
+        encoded: Tensor | None,
+        source: Side | None,
+        cache: Cache | None,
     ) -> Tensor:
         """x: [tokens, width]"""
         q, k, v = self.before_attention(side.routing, x)
@@ -136,7 +152,9 @@ class Block(nn.Module):
         mixed = side.attend(q, k, v, side.bias)
         if source is not None:
             x, q = self.between_attentions(side.routing, x, mixed, side.rate)
-            k, v = self.source_keys(encoded, source) if cache is None else cache.read((self, "source"))
+            k, v = (
+                self.source_keys(encoded, source) if cache is None else cache.read((self, "source"))
+            )
             mixed = side.attend(q, k, v, source.bias)
         return self.after_attention(side.routing, x, mixed, side.rate)
 
@@ -149,7 +167,9 @@ class Block(nn.Module):
         return attention.q(normed, routing), k, v
 
     @compilable
-    def between_attentions(self, routing: Routing, x: Tensor, mixed: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+    def between_attentions(
+        self, routing: Routing, x: Tensor, mixed: Tensor, rate: float
+    ) -> tuple[Tensor, Tensor]:
         (_, attention), (norm, cross_attention) = self.first_attention, self.last_attention
         x = dropout(attention.o(mixed, routing), rate, plus=x)
         return x, cross_attention.q(norm(x), routing)
@@ -195,8 +215,14 @@ class Stack(nn.Module):
         buckets = self.buckets if self.is_decoder else self.buckets // 2
         exact = buckets // 2  # nearer tokens get a bucket each; farther ones share, on a log scale
         distance = offset.abs()
-        spread = (distance.clamp(min=exact) / exact).log() / math.log(self.max_distance / exact) * (buckets - exact)
-        row = torch.where(distance < exact, distance, (exact + spread.long()).clamp(max=buckets - 1))
+        spread = (
+            (distance.clamp(min=exact) / exact).log()
+            / math.log(self.max_distance / exact)
+            * (buckets - exact)
+        )
+        row = torch.where(
+            distance < exact, distance, (exact + spread.long()).clamp(max=buckets - 1)
+        )
         if self.is_decoder:
             bias = table(row).T.masked_fill(offset > 0, -torch.inf)
         else:
@@ -211,7 +237,11 @@ class Stack(nn.Module):
 
 class T5(Backbone):
     is_encoder_decoder = True
-    embedding_names = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+    embedding_names = (
+        "shared.weight",
+        "encoder.embed_tokens.weight",
+        "decoder.embed_tokens.weight",
+    )
     leftovers = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
     query_and_value = ("q", "v")
 
@@ -221,7 +251,9 @@ class T5(Backbone):
         self.width, self.dropout = config.d_model, config.dropout_rate
         self.context_length, self.start_id = config.n_positions, config.decoder_start_token_id
         self.cached_per_token = 2 * config.num_decoder_layers * config.num_heads * config.d_kv
-        self.output_scale = self.width**-0.5 if config.scale_decoder_outputs else 1.0  # a tied head expects it
+        self.output_scale = (
+            self.width**-0.5 if config.scale_decoder_outputs else 1.0
+        )  # a tied head expects it
         self.shared = Embedding(config.vocab_size, self.width)
         self.encoder = Stack(config, config.num_layers, is_decoder=False)
         self.decoder = Stack(config, config.num_decoder_layers, is_decoder=True)
@@ -236,33 +268,52 @@ class T5(Backbone):
             x = self.run_block(block, x, side, *context)
         return dropout(stack.final_layer_norm(x), side.rate)
 
-    def _pack(self, sequences: Sequences, gates: Tensor | None, may_fill: bool) -> tuple[Packed, Routing]:
+    def _pack(
+        self, sequences: Sequences, gates: Tensor | None, may_fill: bool
+    ) -> tuple[Packed, Routing]:
         count = sum(map(len, sequences))
         tokens = Packed(sequences, self.device, bucket(count) - count if may_fill else 0)
         return tokens, Routing.of(tokens.owner, gates, self.is_compiled)
 
-    def _encode(self, prompts: Sequences, gates: Tensor | None, may_fill: bool = True) -> tuple[Tensor, Side]:
+    def _encode(
+        self, prompts: Sequences, gates: Tensor | None, may_fill: bool = True
+    ) -> tuple[Tensor, Side]:
         tokens, routing = self._pack(prompts, gates, may_fill)
         padding = padding_bias(tokens.real, self.shared.compute_dtype)
         bias = self.encoder.position_bias(tokens.width)
         is_even = tokens.count == tokens.rows * tokens.width
-        side = Side(tokens, routing, aligned(bias if is_even else bias + padding), self.dropout_rate)
-        return self._run(self.encoder, tokens.ids, side, None, None, None), Side(tokens, routing, aligned(padding))
+        side = Side(
+            tokens, routing, aligned(bias if is_even else bias + padding), self.dropout_rate
+        )
+        return self._run(self.encoder, tokens.ids, side, None, None, None), Side(
+            tokens, routing, aligned(padding)
+        )
 
-    def forward(self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False) -> Tensor:
+    def forward(
+        self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False
+    ) -> Tensor:
         encoded, source = self._encode(prompts, gates, not all_tokens)
-        tokens, routing = self._pack([[self.start_id, *answer[:-1]] for answer in answers], gates, not all_tokens)
+        tokens, routing = self._pack(
+            [[self.start_id, *answer[:-1]] for answer in answers], gates, not all_tokens
+        )
         bias = self.decoder.position_bias(tokens.width)  # being causal, it hides the padding too
         side = Side(tokens, routing, aligned(bias), self.dropout_rate)
-        return self._run(self.decoder, tokens.ids, side, encoded, source, None)[: tokens.count] * self.output_scale
+        return (
+            self._run(self.decoder, tokens.ids, side, encoded, source, None)[: tokens.count]
+            * self.output_scale
+        )
 
     def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
         encoded, source = self._encode(prompts, gates)
         tokens = Packed([[self.start_id, *tree.tokens]] * len(prompts), self.device)
         depth = int(tree.depths.max()) + 1
         bias = self.decoder.position_bias(depth)[:, :, tree.depths[:, None], tree.depths]
-        side = Side(tokens, Routing.of(tokens.owner, gates), bias.masked_fill(~tree.sees, -torch.inf))
-        states = self._run(self.decoder, tokens.ids, side, encoded, source, None) * self.output_scale
+        side = Side(
+            tokens, Routing.of(tokens.owner, gates), bias.masked_fill(~tree.sees, -torch.inf)
+        )
+        states = (
+            self._run(self.decoder, tokens.ids, side, encoded, source, None) * self.output_scale
+        )
         return states.unflatten(0, (len(prompts), -1))
 
     def split_prompt(self, prompt: list[int]) -> tuple[list[int], list[int]]:
@@ -275,6 +326,10 @@ class T5(Backbone):
 
     def step(self, tokens: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
         routing = Routing(torch.arange(len(tokens), device=self.device), gates)
-        side = Side(None, routing, aligned(self.decoder.bias_at(-cache.answer_distances())[None, :, None]))
-        source = Side(None, routing, aligned(padding_bias(cache.real_columns(), self.shared.compute_dtype)))
+        side = Side(
+            None, routing, aligned(self.decoder.bias_at(-cache.answer_distances())[None, :, None])
+        )
+        source = Side(
+            None, routing, aligned(padding_bias(cache.real_columns(), self.shared.compute_dtype))
+        )
         return self._run(self.decoder, tokens, side, None, source, cache) * self.output_scale

@@ -22,7 +22,9 @@ class AddedToken(NamedTuple):
     single_word: bool = False
 
 
-def unsupported(source: Path, part: str, mend: str = "Choose a model with another tokenizer.") -> MiniclError:
+def unsupported(
+    source: Path, part: str, mend: str = "Choose a model with another tokenizer."
+) -> MiniclError:
     return MiniclError(f"{source} uses {part}, which is not supported. {mend}")
 
 
@@ -60,7 +62,11 @@ class Tokenizer(ABC):
         """Special tokens are read as tokens, except in the stretches that went through `shield`."""
         ids: list[int] = []
         for part in self._parts(text, special=True):
-            ids += [part] if isinstance(part, int) else self._encode_plain(part.replace(SHIELD, ""), first=not ids)
+            ids += (
+                [part]
+                if isinstance(part, int)
+                else self._encode_plain(part.replace(SHIELD, ""), first=not ids)
+            )
         return ids
 
     def shield(self, text: str) -> str:
@@ -81,17 +87,29 @@ class Tokenizer(ABC):
         if file.is_file():
             source = file.read_text(encoding="utf-8", errors="replace")
         elif isinstance(source, list):  # several, by name
-            source = next((each.get("template") for each in source if each.get("name") == "default"), None)
-        tokens = {key: content(value) for key, value in self._settings.items() if key.endswith("_token")}
-        return source if isinstance(source, str) else None, {k: v for k, v in tokens.items() if isinstance(v, str)}
+            source = next(
+                (each.get("template") for each in source if each.get("name") == "default"), None
+            )
+        tokens = {
+            key: content(value) for key, value in self._settings.items() if key.endswith("_token")
+        }
+        return source if isinstance(source, str) else None, {
+            k: v for k, v in tokens.items() if isinstance(v, str)
+        }
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens, and ids that have no token, give nothing."""
-        return self._decode([id for id in map(int, ids) if 0 <= id < self.size and id not in self._silent])
+        return self._decode(
+            [id for id in map(int, ids) if 0 <= id < self.size and id not in self._silent]
+        )
 
     def count_unknown(self, text: str, special: bool = False) -> int:
         """How many tokens (SentencePiece) or bytes (byte-level BPE) of `text` the vocabulary cannot represent."""
-        return sum(self._count_unknown(part) for part in self._parts(text, special) if isinstance(part, str))
+        return sum(
+            self._count_unknown(part)
+            for part in self._parts(text, special)
+            if isinstance(part, str)
+        )
 
     @abstractmethod
     def _encode_plain(self, text: str, first: bool) -> list[int]: ...
@@ -115,17 +133,25 @@ class Tokenizer(ABC):
         """Later sources say more about a token than earlier ones, and win."""
         for text, id in read_optional(self._folder / "added_tokens.json").items():
             self._added.setdefault(text, AddedToken(id, special=False, normalized=True))
-        listed = [{**entry, "id": int(id)} for id, entry in (self._settings.get("added_tokens_decoder") or {}).items()]
+        listed = [
+            {**entry, "id": int(id)}
+            for id, entry in (self._settings.get("added_tokens_decoder") or {}).items()
+        ]
         for entry in [*(spec.get("added_tokens") or []), *listed]:
             flags = {flag: bool(entry.get(flag)) for flag in AddedToken._fields[1:]}
             self._added[entry["content"]] = AddedToken(entry["id"], **flags)
-        names = [self._settings.get(f"{role}_token") for role in ("bos", "eos", "unk", "pad", "sep", "cls", "mask")]
+        names = [
+            self._settings.get(f"{role}_token")
+            for role in ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
+        ]
         for key in ("additional_special_tokens", "extra_special_tokens"):
             more = self._settings.get(key) or []
             names += more.values() if isinstance(more, dict) else more
         for name in map(content, names):
             if (id := self._id(name)) is not None:
-                self._added[name] = self._added.get(name, AddedToken(id, True))._replace(special=True)
+                self._added[name] = self._added.get(name, AddedToken(id, True))._replace(
+                    special=True
+                )
 
     def _finish(self, vocabulary_size: int) -> None:
         for text, token in self._added.items():
@@ -135,11 +161,22 @@ class Tokenizer(ABC):
                 raise unsupported(self._folder, f"single_word, on the added token {text!r}")
         self.size = max([vocabulary_size, *(token.id + 1 for token in self._added.values())])
         self._silent = {token.id for token in self._added.values() if token.special}
-        self._added_text = {token.id: text for text, token in self._added.items() if not token.special}
+        self._added_text = {
+            token.id: text for text, token in self._added.items() if not token.special
+        }
         longest_first = sorted(self._added, key=len, reverse=True)
-        specials = "|".join(re.escape(text) for text in longest_first if self._added[text].special) or "(?!)"
-        self._special, self._special_start = re.compile(specials), re.compile(f"(?={specials}).", re.DOTALL)
-        rounds = [[text for text in longest_first if self._added[text].normalized == late] for late in (False, True)]
+        specials = (
+            "|".join(re.escape(text) for text in longest_first if self._added[text].special)
+            or "(?!)"
+        )
+        self._special, self._special_start = (
+            re.compile(specials),
+            re.compile(f"(?={specials}).", re.DOTALL),
+        )
+        rounds = [
+            [text for text in longest_first if self._added[text].normalized == late]
+            for late in (False, True)
+        ]
         self._finders = [re.compile("|".join(map(re.escape, texts))) for texts in rounds if texts]
 
     def _parts(self, text: str, special: bool) -> list[str | int]:
@@ -159,7 +196,9 @@ class Tokenizer(ABC):
                 parts = [piece for part in parts for piece in self._split(part, finder, special)]
         return [part for part in parts if part != ""]
 
-    def _split(self, part: str | int, finder: re.Pattern[str], special: bool) -> Iterator[str | int]:
+    def _split(
+        self, part: str | int, finder: re.Pattern[str], special: bool
+    ) -> Iterator[str | int]:
         if isinstance(part, int):
             yield part
             return

@@ -11,7 +11,9 @@ from .words import WordSplitter, steps
 # The vocabulary spells each byte as one visible character: itself if it can, else the next one from U+0100.
 VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 HIDDEN_BYTES = sorted(set(range(256)) - set(VISIBLE_BYTES))
-SPELLING = {byte: chr(byte) for byte in VISIBLE_BYTES} | {byte: chr(256 + n) for n, byte in enumerate(HIDDEN_BYTES)}
+SPELLING = {byte: chr(byte) for byte in VISIBLE_BYTES} | {
+    byte: chr(256 + n) for n, byte in enumerate(HIDDEN_BYTES)
+}
 BYTE_OF = {character: byte for byte, character in SPELLING.items()}
 
 USUAL_EOS_TOKENS = ("<|end_of_text|>", "<|endoftext|>", "</s>")
@@ -25,13 +27,17 @@ class ByteLevelTokenizer(Tokenizer):
         model = spec["model"]
         self._words = WordSplitter(path, spec.get("pre_tokenizer"))
         self._vocabulary: dict[str, int] = model["vocab"]
-        if broken := [token for token, id in self._vocabulary.items() if type(id) is not int or id < 0]:
+        if broken := [
+            token for token, id in self._vocabulary.items() if type(id) is not int or id < 0
+        ]:
             raise ValueError(f"token {broken[0]!r} with id {self._vocabulary[broken[0]]!r}")
         self._tokens = {id: token for token, id in self._vocabulary.items()}
         # A merge is keyed "left right", as older files store it. No token has a space: it is spelled otherwise.
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
         self._ranks = dict(zip(merges, range(len(merges))))
-        if broken := [merge for merge in merges if merge.replace(" ", "", 1) not in self._vocabulary]:
+        if broken := [
+            merge for merge in merges if merge.replace(" ", "", 1) not in self._vocabulary
+        ]:
             raise ValueError(f"the merge {broken[0]!r} gives no token of the vocabulary")
         self._composes = bool(steps(spec.get("normalizer"), "normalizers"))
         self._whole_words = bool(model.get("ignore_merges"))
@@ -60,7 +66,9 @@ class ByteLevelTokenizer(Tokenizer):
     def _encode_plain(self, text: str, first: bool) -> list[int]:
         ids: list[int] = []
         cached = self._cache.get
-        for word in self._words.split(unicodedata.normalize("NFC", text) if self._composes else text):
+        for word in self._words.split(
+            unicodedata.normalize("NFC", text) if self._composes else text
+        ):
             ids += cached(word) or self._encode_word(word)
         return ids
 
@@ -70,7 +78,10 @@ class ByteLevelTokenizer(Tokenizer):
         if self._whole_words and spelled in vocabulary:
             ids = [vocabulary[spelled]]
         else:  # a byte that the vocabulary lacks is dropped, as it was when the model was trained
-            ids = [vocabulary[token] for token in merge([byte for byte in spelled if byte in vocabulary], self._ranks)]
+            ids = [
+                vocabulary[token]
+                for token in merge([byte for byte in spelled if byte in vocabulary], self._ranks)
+            ]
         if len(word) <= LONGEST_CACHED_WORD:
             if len(self._cache) >= CACHED_WORDS:
                 self._cache.clear()
@@ -84,7 +95,9 @@ class ByteLevelTokenizer(Tokenizer):
         data = bytearray()
         for id in ids:
             token = self._added_text.get(id) or self._tokens.get(id, "")
-            is_spelled = id not in self._added_text and all(character in BYTE_OF for character in token)
+            is_spelled = id not in self._added_text and all(
+                character in BYTE_OF for character in token
+            )
             data.extend(map(BYTE_OF.__getitem__, token) if is_spelled else token.encode())
         return data.decode(errors="replace")
 
@@ -95,7 +108,11 @@ def merge(tokens: list[str], ranks: dict[str, int]) -> list[str]:
     before, after = list(range(-1, count - 1)), list(range(1, count + 1))
 
     def rank(left: int) -> int | None:
-        return ranks.get(f"{tokens[left]} {tokens[after[left]]}") if left >= 0 and after[left] < count else None
+        return (
+            ranks.get(f"{tokens[left]} {tokens[after[left]]}")
+            if left >= 0 and after[left] < count
+            else None
+        )
 
     heap = [(found, left) for left in range(count) if (found := rank(left)) is not None]
     heapq.heapify(heap)
@@ -114,7 +131,9 @@ def merge(tokens: list[str], ranks: dict[str, int]) -> list[str]:
 
 
 def model_kind(model: dict[str, Any]) -> str | None:
-    return model.get("type") or ("BPE" if "merges" in model else "Unigram" if "unk_id" in model else None)
+    return model.get("type") or (
+        "BPE" if "merges" in model else "Unigram" if "unk_id" in model else None
+    )
 
 
 def check_supported(path: Path, spec: dict[str, Any]) -> None:
@@ -129,7 +148,10 @@ def check_supported(path: Path, spec: dict[str, Any]) -> None:
     for step in steps(spec.get("normalizer"), "normalizers"):
         if step["type"] != "NFC":
             raise unsupported(path, f"the normalizer {step['type']}")
-    if (decoders := [step["type"] for step in steps(spec.get("decoder"), "decoders")]) not in ([], ["ByteLevel"]):
+    if (decoders := [step["type"] for step in steps(spec.get("decoder"), "decoders")]) not in (
+        [],
+        ["ByteLevel"],
+    ):
         raise unsupported(path, f"the decoder {' + '.join(decoders)}")
 
 
@@ -142,7 +164,9 @@ def leading_id(path: Path, post_processor: dict[str, Any] | None) -> int | None:
             for item in step["single"][: texts[0]]:
                 ids += step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
             if len(ids) > 1 or len(texts) > 1:
-                raise unsupported(path, "a post_processor (TemplateProcessing) with more than BOS before the text")
+                raise unsupported(
+                    path, "a post_processor (TemplateProcessing) with more than BOS before the text"
+                )
         elif step["type"] != "ByteLevel":  # which only moves offsets
             raise unsupported(path, f"the post_processor {step['type']}")
     return ids[0] if ids else None

@@ -18,7 +18,9 @@ from ..messages import MiniclError
 MOST_SECONDS = 5
 LONGEST_TEXT = 1 << 24
 LONGEST_SOURCE = LARGEST_COUNT = 1 << 17
-GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")  # marks answers, and changes no text
+GENERATION_TAG = re.compile(
+    r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})"
+)  # marks answers, and changes no text
 
 
 def refuse(message: str) -> NoReturn:
@@ -36,13 +38,17 @@ def limited(value: Any) -> Any:
 def with_limits(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        return limited(function(*map(limited, arguments), **{name: limited(x) for name, x in keywords.items()}))
+        return limited(
+            function(*map(limited, arguments), **{name: limited(x) for name, x in keywords.items()})
+        )
 
     return call
 
 
 class Generator(CodeGenerator):
-    def visit_Concat(self, node: Any, frame: Any) -> None:  # `~`, which the sandbox does not intercept
+    def visit_Concat(
+        self, node: Any, frame: Any
+    ) -> None:  # `~`, which the sandbox does not intercept
         self.write("environment.limited(")
         super().visit_Concat(node, frame)
         self.write(")")
@@ -55,7 +61,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         sizes = [
-            len(x) if isinstance(x, str | list | tuple) else abs(limited(x)) for x in (left, right) if operator == "*"
+            len(x) if isinstance(x, str | list | tuple) else abs(limited(x))
+            for x in (left, right)
+            if operator == "*"
         ]
         if sizes and sizes[0] * sizes[1] > LONGEST_TEXT:
             refuse("it makes a text or a number past the limit")
@@ -85,18 +93,38 @@ def deadline() -> Iterator[None]:
 def compiled(source: str) -> Any:
     if len(source) > LONGEST_SOURCE:
         refuse(f"it is longer than {LONGEST_SOURCE:,} characters")
-    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=["jinja2.ext.loopcontrols"])
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    sandbox = Sandbox(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        optimized=False,
+        extensions=["jinja2.ext.loopcontrols"],
+    )
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False} | options
+    )
     sandbox.filters = {name: with_limits(function) for name, function in sandbox.filters.items()}
-    sandbox.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    sandbox.globals |= {
+        "raise_exception": refuse,
+        "strftime_now": lambda form: datetime.now().strftime(form),
+    }
     return sandbox.from_string(
         GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if 1") + tag[3], source)
     )
 
 
-def render(source: str, tokens: dict[str, str], turns: Sequence[tuple[str, str]], add_generation_prompt: bool) -> str:
+def render(
+    source: str,
+    tokens: dict[str, str],
+    turns: Sequence[tuple[str, str]],
+    add_generation_prompt: bool,
+) -> str:
     messages = [{"role": role, "content": content} for role, content in turns]
-    values = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
+    values = {
+        "messages": messages,
+        "add_generation_prompt": add_generation_prompt,
+        "tools": None,
+        "documents": None,
+    }
     pieces, size = [], 0
     try:
         template = compiled(source)

@@ -39,9 +39,14 @@ def field(number: int, value: int | float | bytes) -> bytes:
     return varint(number << 3) + varint(value)
 
 
-def make_model(pieces: list[Piece], is_bpe: bool = False, character_map: bytes = b"") -> SentencePieceProcessor:
+def make_model(
+    pieces: list[Piece], is_bpe: bool = False, character_map: bytes = b""
+) -> SentencePieceProcessor:
     """One that leaves spaces as they are."""
-    listed = b"".join(field(1, field(1, x.encode()) + field(2, score) + field(3, kind)) for x, score, kind in pieces)
+    listed = b"".join(
+        field(1, field(1, x.encode()) + field(2, score) + field(3, kind))
+        for x, score, kind in pieces
+    )
     trainer = field(3, 2 if is_bpe else 1) + field(35, any(kind == BYTE for _, _, kind in pieces))
     normalizer = field(2, character_map) + field(3, False) + field(4, False) + field(5, False)
     return SentencePieceProcessor(model_proto=listed + field(2, trainer) + field(3, normalizer))
@@ -53,15 +58,27 @@ def read_pieces(path: Path, spec: dict[str, Any]) -> list[Piece]:
         scored = [(text, float(score)) for text, score in model["vocab"]]
         unknown = scored[model["unk_id"]][0]
     else:
-        for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"):
+        for option in (
+            "dropout",
+            "continuing_subword_prefix",
+            "end_of_word_suffix",
+            "ignore_merges",
+        ):
             if model.get(option):
                 raise unsupported(path, f"the BPE option {option}")
         if sorted(model["vocab"].values()) != list(range(len(model["vocab"]))):
             raise unsupported(path, "a vocabulary with gaps in its ids")
-        ranks: dict[str, int] = {}  # SentencePiece merges the pair that gives the piece with the highest score
+        ranks: dict[
+            str, int
+        ] = {}  # SentencePiece merges the pair that gives the piece with the highest score
         for rank, merge in enumerate(model["merges"]):
-            ranks.setdefault(merge.replace(" ", "", 1) if isinstance(merge, str) else "".join(merge), rank)
-        scored = [(text, -float(ranks.get(text, 0))) for text in sorted(model["vocab"], key=model["vocab"].get)]
+            ranks.setdefault(
+                merge.replace(" ", "", 1) if isinstance(merge, str) else "".join(merge), rank
+            )
+        scored = [
+            (text, -float(ranks.get(text, 0)))
+            for text in sorted(model["vocab"], key=model["vocab"].get)
+        ]
         unknown = model.get("unk_token") or "<unk>"
     added = {token["content"] for token in spec.get("added_tokens") or [] if token.get("special")}
 
@@ -77,13 +94,17 @@ def normalizer(path: Path, step: dict[str, Any]) -> Callable[[str], str]:
     match step["type"]:
         case "Precompiled":
             character_map = base64.b64decode(step["precompiled_charsmap"] or "")
-            return make_model([("<unk>", 0.0, UNKNOWN), ("a", 0.0, NORMAL)], character_map=character_map).normalize
+            return make_model(
+                [("<unk>", 0.0, UNKNOWN), ("a", 0.0, NORMAL)], character_map=character_map
+            ).normalize
         case "NFC" | "NFKC":
             return lambda text: unicodedata.normalize(step["type"], text)
         case "Prepend":
             return lambda text: step["prepend"] + text if text else text
         case "Strip":
-            left, right = (WHITE_SPACE if step[side] else "" for side in ("strip_left", "strip_right"))
+            left, right = (
+                WHITE_SPACE if step[side] else "" for side in ("strip_left", "strip_right")
+            )
             return lambda text: text.lstrip(left).rstrip(right)
         case "Replace" if "String" in step["pattern"]:
             return lambda text: text.replace(step["pattern"]["String"], step["content"])
@@ -95,7 +116,9 @@ def normalizer(path: Path, step: dict[str, Any]) -> Callable[[str], str]:
 
 class ConvertedTokenizer(SentencePieceTokenizer):
     def _load(self, path: Path, spec: dict[str, Any], is_t5: bool) -> SentencePieceProcessor:
-        self._normalizers = [normalizer(path, step) for step in steps(spec.get("normalizer"), "normalizers")]
+        self._normalizers = [
+            normalizer(path, step) for step in steps(spec.get("normalizer"), "normalizers")
+        ]
         cutting = steps(spec.get("pre_tokenizer"), "pretokenizers")
         kinds = [step["type"] for step in cutting]
         if kinds not in ([], ["Metaspace"], ["WhitespaceSplit", "Metaspace"]):
@@ -103,7 +126,10 @@ class ConvertedTokenizer(SentencePieceTokenizer):
         for step in steps(spec.get("decoder"), "decoders"):
             if step["type"] not in ("Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"):
                 raise unsupported(path, f"the decoder {step['type']}")
-        self._cuts_at_white_space, self._metaspace = "WhitespaceSplit" in kinds, cutting[-1] if cutting else None
+        self._cuts_at_white_space, self._metaspace = (
+            "WhitespaceSplit" in kinds,
+            cutting[-1] if cutting else None,
+        )
         if self._metaspace and self._metaspace.get("replacement") != SPACE:
             raise unsupported(path, f"a Metaspace whose replacement is not {SPACE}")
         try:
@@ -120,7 +146,9 @@ class ConvertedTokenizer(SentencePieceTokenizer):
             scheme = "never" if self._metaspace.get("add_prefix_space") is False else scheme
             words = [word.replace(" ", SPACE) for word in words]
             for place, word in enumerate(words):
-                if not word.startswith(SPACE) and (scheme == "always" or (scheme == "first" and first and not place)):
+                if not word.startswith(SPACE) and (
+                    scheme == "always" or (scheme == "first" and first and not place)
+                ):
                     words[place] = SPACE + word
             if self._metaspace.get("split", True):
                 words = [part for word in words for part in re.split(f"(?={SPACE})", word) if part]

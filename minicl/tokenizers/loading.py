@@ -19,9 +19,13 @@ def load_tokenizer(id_or_folder: str | os.PathLike) -> Tokenizer:
     if not os.fspath(id_or_folder) or not os.path.isdir(folder):
         folder = resolve_model(id_or_folder, weights=False)
     description = folder / "tokenizer.json"
-    models = [folder / name for name in ("spiece.model", "tokenizer.model") if (folder / name).is_file()]
+    models = [
+        folder / name for name in ("spiece.model", "tokenizer.model") if (folder / name).is_file()
+    ]
     if not models and not description.is_file():
-        raise MiniclError(f"{folder} has no spiece.model, tokenizer.model or tokenizer.json. Copy the model's own in.")
+        raise MiniclError(
+            f"{folder} has no spiece.model, tokenizer.model or tokenizer.json. Copy the model's own in."
+        )
     collecting = gc.isenabled()
     gc.disable()  # a vocabulary is up to 280,000 small lists: searching them for cycles takes longer than parsing
     try:
@@ -36,8 +40,15 @@ def load_tokenizer(id_or_folder: str | os.PathLike) -> Tokenizer:
         return ByteLevelTokenizer(description, spec)
     except MiniclError:
         raise
-    except (AttributeError, LookupError, TypeError, ValueError) as error:  # valid JSON of the wrong shape
-        raise MiniclError(f"The tokenizer files in {folder} are damaged ({error!r}). Restore them.") from error
+    except (
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ) as error:  # valid JSON of the wrong shape
+        raise MiniclError(
+            f"The tokenizer files in {folder} are damaged ({error!r}). Restore them."
+        ) from error
     finally:
         if collecting:
             gc.enable()

@@ -17,7 +17,9 @@ NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
 def read_model(path: Path, leading_space: bool = True) -> SentencePieceProcessor:
     processor = SentencePieceProcessor()
     try:
-        processor.LoadFromSerializedProto(path.read_bytes() + (b"" if leading_space else NO_LEADING_SPACE))
+        processor.LoadFromSerializedProto(
+            path.read_bytes() + (b"" if leading_space else NO_LEADING_SPACE)
+        )
     except (OSError, RuntimeError, ValueError) as error:
         raise MiniclError(
             f"{path} cannot be read as a SentencePiece model. Restore it, or for Llama 3 add the tokenizer.json."
@@ -28,10 +30,15 @@ def read_model(path: Path, leading_space: bool = True) -> SentencePieceProcessor
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path, spec: dict[str, Any]) -> None:
         super().__init__(path.parent)
-        is_t5 = path.name == "spiece.model" or read_optional(path.parent / "config.json").get("model_type") == "t5"
+        is_t5 = (
+            path.name == "spiece.model"
+            or read_optional(path.parent / "config.json").get("model_type") == "t5"
+        )
         self._model = model = self._load(path, spec, is_t5)
         self._pieces = model.get_piece_size()
-        self._has_leading_space = model.id_to_piece(self._encode_plain("a", first=True)[0]).startswith("▁")
+        self._has_leading_space = model.id_to_piece(
+            self._encode_plain("a", first=True)[0]
+        ).startswith("▁")
         for id in range(self._pieces):
             if model.is_control(id):
                 self._added[model.id_to_piece(id)] = AddedToken(id, special=True)
@@ -43,21 +50,29 @@ class SentencePieceTokenizer(Tokenizer):
         self._finish(self._pieces)
         adds_bos = not is_t5 and self._settings.get("add_bos_token") is not False
         if adds_bos and "add_bos_token" not in self._settings and spec.get("post_processor"):
-            adds_bos = leading_id(path, spec["post_processor"]) is not None  # where transformers 5 keeps the choice
+            adds_bos = (
+                leading_id(path, spec["post_processor"]) is not None
+            )  # where transformers 5 keeps the choice
         self.bos_id = self._role_id("bos_token", model.bos_id()) if adds_bos else None
         self.eos_id = self._role_id("eos_token", model.eos_id())
 
     def _load(self, path: Path, spec: dict[str, Any], is_t5: bool) -> SentencePieceProcessor:
         model = read_model(path, self._settings.get("add_prefix_space") is not False)
         # With "legacy": false, a LLaMA puts its leading space before the whole text only, not after added tokens.
-        self._later_model = read_model(path, False) if self._settings.get("legacy") is False and not is_t5 else model
+        self._later_model = (
+            read_model(path, False)
+            if self._settings.get("legacy") is False and not is_t5
+            else model
+        )
         return model
 
     def _add_sentinels(self, count: int) -> None:
         """T5's sentinels follow the pieces, counting down, unless the files place them."""
         for number in range(count):
             id = self._id(name := f"<extra_id_{number}>")
-            self._added[name] = AddedToken(self._pieces + count - 1 - number if id is None else id, special=True)
+            self._added[name] = AddedToken(
+                self._pieces + count - 1 - number if id is None else id, special=True
+            )
 
     def _role_id(self, role: str, default: int) -> int | None:
         id = self._id(self._settings.get(role))
@@ -83,7 +98,9 @@ class SentencePieceTokenizer(Tokenizer):
                 text += "".join(pieces).replace("▁", " ")
                 continue
             try:
-                text += bytes(int(piece[1:-1], 16) for piece in pieces).decode()  # pieces such as <0x0A>
+                text += bytes(
+                    int(piece[1:-1], 16) for piece in pieces
+                ).decode()  # pieces such as <0x0A>
             except UnicodeDecodeError:
                 text += "\ufffd" * len(pieces)
         return text.removeprefix(" ") if self._has_leading_space else text

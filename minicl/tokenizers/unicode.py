@@ -5,7 +5,9 @@ tokenizer. These are the classes that `tokenizers` applies; a test compares them
 """
 
 # Unlike str.isspace, without the separators U+001C to U+001F.
-WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
+    map(chr, range(0x2000, 0x200B))
+)
 
 # General categories L and N of Unicode 16.
 LETTERS = """
@@ -84,4 +86,6 @@ NEWER_NUMBERS = "11DE0-11DE9 16FF4-16FF6"  # Unicode 17: the Digits rule knows t
 
 def character_class(ranges: str) -> str:
     """What goes between a regular expression's square brackets."""
-    return "".join("-".join(chr(int(end, 16)) for end in span.split("-")) for span in ranges.split())
+    return "".join(
+        "-".join(chr(int(end, 16)) for end in span.split("-")) for span in ranges.split()
+    )

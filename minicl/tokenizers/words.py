@@ -10,20 +10,32 @@ from .unicode import LETTERS, NEWER_NUMBERS, NUMBERS, WHITE_SPACE, character_cla
 BYTE_LEVEL_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 # Patterns are written for Oniguruma. These find its units, and tell those that `re` would read the same way.
-UNIT = re.compile(r"\\[pP]\{[^}]*\}|\\.|\(\?(?:i:|.)|\[\^?\]?|&&|\{[\d,]*\}[+?]?|[*+?]\+|.", re.DOTALL)
+UNIT = re.compile(
+    r"\\[pP]\{[^}]*\}|\\.|\(\?(?:i:|.)|\[\^?\]?|&&|\{[\d,]*\}[+?]?|[*+?]\+|.", re.DOTALL
+)
 SAME_INSIDE_CLASS = re.compile(r"\\[rntf]|\\[^0-9A-Za-z]|[^\[]|[*+?]\+")
-SAME_OUTSIDE_CLASS = re.compile(r"\\[rntf]|\\[^0-9A-Za-z]|[^^$]|\(\?(?:i:|[:=!])|\[\^?|\{\d+(?:,\d*)?\}")
+SAME_OUTSIDE_CLASS = re.compile(
+    r"\\[rntf]|\\[^0-9A-Za-z]|[^^$]|\(\?(?:i:|[:=!])|\[\^?|\{\d+(?:,\d*)?\}"
+)
 
 
 def steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     """A part of a tokenizer.json as a flat list, whether it is absent, single or a Sequence."""
     if part is None:
         return []
-    return [step for inner in part[key] for step in steps(inner, key)] if part["type"] == "Sequence" else [part]
+    return (
+        [step for inner in part[key] for step in steps(inner, key)]
+        if part["type"] == "Sequence"
+        else [part]
+    )
 
 
 def translate(path: Path, pattern: str) -> re.Pattern[str]:
-    classes = {r"\p{L}": character_class(LETTERS), r"\p{N}": character_class(NUMBERS), r"\s": WHITE_SPACE}
+    classes = {
+        r"\p{L}": character_class(LETTERS),
+        r"\p{N}": character_class(NUMBERS),
+        r"\s": WHITE_SPACE,
+    }
     translated, in_class = "", False
     for unit in UNIT.findall(pattern):
         if unit in classes:
@@ -45,10 +57,14 @@ class WordSplitter:
     def __init__(self, path: Path, pre_tokenizer: dict[str, Any] | None) -> None:
         *earlier, last = steps(pre_tokenizer, "pretokenizers") or [{"type": "null"}]
         if last["type"] != "ByteLevel":
-            raise unsupported(path, f"a pre_tokenizer that ends with {last['type']} instead of ByteLevel")
+            raise unsupported(
+                path, f"a pre_tokenizer that ends with {last['type']} instead of ByteLevel"
+            )
         self.patterns = [self.pattern(path, step) for step in earlier]
         self.leading_space = last.get("add_prefix_space", True)
-        self.last_pattern = translate(path, BYTE_LEVEL_PATTERN) if last.get("use_regex", True) else None
+        self.last_pattern = (
+            translate(path, BYTE_LEVEL_PATTERN) if last.get("use_regex", True) else None
+        )
 
     @staticmethod
     def pattern(path: Path, step: dict[str, Any]) -> re.Pattern[str]:

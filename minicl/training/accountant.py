@@ -25,11 +25,17 @@ def renyi_divergences(noise: float, sample_rate: float) -> np.ndarray:
     # its mass, however small the noise, and on so smooth a function an evenly spaced sum converges geometrically.
     orders = ORDERS[:, None]
     window = np.arange(round(2 * REACH / SPACING)) * SPACING
-    z = np.hstack([np.zeros_like(orders) - REACH + window, np.maximum(REACH, orders / noise - REACH) + window])
-    log_ratio = np.logaddexp(math.log1p(-sample_rate), math.log(sample_rate) + z / noise - 0.5 / noise**2)
+    z = np.hstack(
+        [np.zeros_like(orders) - REACH + window, np.maximum(REACH, orders / noise - REACH) + window]
+    )
+    log_ratio = np.logaddexp(
+        math.log1p(-sample_rate), math.log(sample_rate) + z / noise - 0.5 / noise**2
+    )
     terms = orders * log_ratio - z**2 / 2
     peak = terms.max(axis=1)
-    log_mean = peak + np.log(np.exp(terms - peak[:, None]).sum(axis=1) * SPACING / math.sqrt(2 * math.pi))
+    log_mean = peak + np.log(
+        np.exp(terms - peak[:, None]).sum(axis=1) * SPACING / math.sqrt(2 * math.pi)
+    )
     return np.maximum(log_mean, 0) / (ORDERS - 1)
 
 
@@ -50,7 +56,9 @@ def epsilon(history: Sequence[tuple[float, float, int]], delta: float) -> float:
         return 0.0
     if any(noise == 0 for noise, _ in steps_of):
         return math.inf
-    divergences = sum(steps * renyi_divergences(*mechanism) for mechanism, steps in steps_of.items())
+    divergences = sum(
+        steps * renyi_divergences(*mechanism) for mechanism, steps in steps_of.items()
+    )
     # Each order bounds epsilon (the conversion of Balle et al., 2020), so the least bound holds.
     bounds = divergences + np.log1p(-1 / ORDERS) - np.log(delta * ORDERS) / (ORDERS - 1)
     return max(0.0, float(bounds.min()))
@@ -71,5 +79,9 @@ def find_noise(epsilon: float, delta: float, sample_rate: float, steps: int) -> 
         )
     while high > 1.0001 * low:
         middle = math.sqrt(low * high)
-        low, high = (low, middle) if cost_of([(middle, sample_rate, steps)], delta) <= epsilon else (middle, high)
+        low, high = (
+            (low, middle)
+            if cost_of([(middle, sample_rate, steps)], delta) <= epsilon
+            else (middle, high)
+        )
     return high

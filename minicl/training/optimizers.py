@@ -46,14 +46,21 @@ class AdamW(Optimizer):
 
     def __init__(self, weights: Sequence[nn.Parameter]) -> None:
         super().__init__(weights)
-        self.state = {"mean": torch.zeros_like(self.gradient), "square": torch.zeros_like(self.gradient)}
+        self.state = {
+            "mean": torch.zeros_like(self.gradient),
+            "square": torch.zeros_like(self.gradient),
+        }
         self.means = self.views(self.state["mean"])
 
     def update(self, rate: float, count: int) -> None:
         self.state["mean"].lerp_(self.gradient, 0.1)
         self.state["square"].mul_(0.999).addcmul_(self.gradient, self.gradient, value=0.001)
-        torch.sqrt(self.state["square"], out=self.gradient).div_(math.sqrt(1 - 0.999**count)).add_(1e-8)
-        torch._foreach_addcdiv_(self.weights, self.means, self.gradients, value=-rate / (1 - 0.9**count))
+        torch.sqrt(self.state["square"], out=self.gradient).div_(math.sqrt(1 - 0.999**count)).add_(
+            1e-8
+        )
+        torch._foreach_addcdiv_(
+            self.weights, self.means, self.gradients, value=-rate / (1 - 0.9**count)
+        )
 
 
 class Adafactor(Optimizer):
@@ -63,12 +70,17 @@ class Adafactor(Optimizer):
         super().__init__(weights)
         for index, weight in enumerate(self.weights):
             rows, columns = weight.reshape(len(weight) if weight.dim() > 1 else 1, -1).shape
-            self.state |= {f"{index}.rows": weight.new_zeros(rows, 1), f"{index}.columns": weight.new_zeros(columns)}
+            self.state |= {
+                f"{index}.rows": weight.new_zeros(rows, 1),
+                f"{index}.columns": weight.new_zeros(columns),
+            }
 
     def update(self, rate: float, count: int) -> None:
         for index, (weight, gradient) in enumerate(zip(self.weights, self.gradients)):
             rows, columns = self.state[f"{index}.rows"], self.state[f"{index}.columns"]
-            matrix = gradient.view(len(rows), -1)  # a vector is one row, which factoring leaves exact
+            matrix = gradient.view(
+                len(rows), -1
+            )  # a vector is one row, which factoring leaves exact
             square = matrix.square() + 1e-30
             rows.lerp_(square.mean(1, keepdim=True), count**-0.8)
             columns.lerp_(square.mean(0), count**-0.8)
@@ -90,7 +102,9 @@ class Muon(Optimizer):
             matrix = gradient.view(len(weight) if weight.dim() > 1 else 1, -1)
             rows, columns = matrix.shape
             update = orthogonalized(matrix.T).T if rows > columns else orthogonalized(matrix)
-            weight.sub_(update.reshape(weight.shape), alpha=rate * math.sqrt(max(1, rows / columns)))
+            weight.sub_(
+                update.reshape(weight.shape), alpha=rate * math.sqrt(max(1, rows / columns))
+            )
 
 
 def orthogonalized(wide: Tensor) -> Tensor:

@@ -25,7 +25,9 @@ def task_data(network: Network, examples: Sequence[Pair], task: int) -> TaskData
     pairs = [examples[index] for index in sample(len(examples), MOST_EXAMPLES, seed, "statistics")]
 
     def batches(work: Sequence[Sequence[Pair]]) -> Iterator[tuple[Sequence[Pair], bool]]:
-        yield from progress(network.in_step(work, [STAND_IN]), "statistics", total=len(work), delay=2)
+        yield from progress(
+            network.padded_for_sync(work, [STAND_IN]), "statistics", total=len(work), delay=2
+        )
 
     def whole_examples() -> list[list[Pair]]:
         return [batch for _, batch in network.micro_batches(pairs, task, all_tokens=True)]
@@ -51,13 +53,17 @@ def task_data(network: Network, examples: Sequence[Pair], task: int) -> TaskData
         weights = list(network.adapters.trainable().values())
         totals: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in weights}
         method = network.adapters.method
-        only_branches = not (method.trains_backbone or list(method.parameters()) or hook_of(method, "adapt_layer"))
+        only_branches = not (
+            method.trains_backbone or list(method.parameters()) or hook_of(method, "adapt_layer")
+        )
         work = whole_examples() if only_branches else [[pair] for pair in network.dist.share(pairs)]
         for batch, is_real in batches(work):
             if only_branches:
                 found = example_gradients(network, batch, task)
             else:
-                parts = torch.autograd.grad(network.example_losses(batch, task), weights, materialize_grads=True)
+                parts = torch.autograd.grad(
+                    network.example_losses(batch, task), weights, materialize_grads=True
+                )
                 found = {weight: part[None] for weight, part in zip(weights, parts)}
             for weight in weights if is_real else []:
                 totals[weight] += function(found[weight]).sum(0) / len(pairs)
@@ -70,7 +76,9 @@ def task_data(network: Network, examples: Sequence[Pair], task: int) -> TaskData
 
 
 @torch.no_grad()
-def states_with(network: Network, pairs: Sequence[Pair], task: int, weights: Mapping[Tensor, Tensor]) -> Tensor:
+def states_with(
+    network: Network, pairs: Sequence[Pair], task: int, weights: Mapping[Tensor, Tensor]
+) -> Tensor:
     """The states that predict the answers' tokens, if these parameters had those values."""
     own, lora = {weight: weight.data for weight in weights}, network.adapters.lora
     ready = [branches.ready[0] for branches in lora]
@@ -107,12 +115,16 @@ def example_gradients(network: Network, pairs: Sequence[Pair], task: int) -> dic
 
     def receive(branches: Branches, routing: Any, x: Tensor, grad: Tensor) -> None:
         # [examples, 1, tokens]: whether the token is the example's, times the branch's factor there
-        owned = (routing.owner == torch.arange(len(pairs), device=x.device)[:, None])[:, None] * branches.scale
+        owned = (routing.owner == torch.arange(len(pairs), device=x.device)[:, None])[
+            :, None
+        ] * branches.scale
         if routing.gates is not None:
             owned = owned * routing.gates[:, -1]
 
         def per_example(low: Tensor, wide: Tensor) -> Tensor:  # [tokens, rank], [tokens, width]
-            return ((owned * low.T).flatten(0, 1) @ wide).unflatten(0, (len(pairs), -1))  # [examples, rank, width]
+            return ((owned * low.T).flatten(0, 1) @ wide).unflatten(
+                0, (len(pairs), -1)
+            )  # [examples, rank, width]
 
         found[branches.A] = per_example(grad @ branches.B, x)
         found[branches.B] = per_example(x @ branches.A.T, grad).mT
@@ -123,7 +135,9 @@ def example_gradients(network: Network, pairs: Sequence[Pair], task: int) -> dic
     hooks = [branches.register_forward_hook(tap) for branches in network.adapters.lora]  # type: ignore[arg-type]
     try:
         with network.adapters.lora.unchanging():
-            network.example_losses(pairs, task, all_tokens=True).sum().backward()  # a shared prefix would mix examples
+            network.example_losses(
+                pairs, task, all_tokens=True
+            ).sum().backward()  # a shared prefix would mix examples
     finally:
         for hook in hooks:
             hook.remove()

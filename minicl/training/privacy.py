@@ -31,28 +31,48 @@ def gaussians(count: int) -> Tensor:
 
 def refuse_idle_privacy(options: Mapping[str, Any]) -> None:
     if options.get("dp_epsilon") is None and options.keys() & {"dp_delta", "dp_clip"}:
-        raise MiniclError("--dp-delta and --dp-clip do nothing without --dp-epsilon (dp_epsilon). Give that too.")
+        raise MiniclError(
+            "--dp-delta and --dp-clip do nothing without --dp-epsilon (dp_epsilon). Give that too."
+        )
 
 
 def plan_budget(network: Network, prepared: PreparedTask) -> dict[str, Any]:
     """The noise that the task needs, and what it will spend. Refuses what the accounting would not cover."""
     training, method, examples = prepared.training, network.adapters.method, len(prepared.train)
-    sees_data = any(hook_of(method, name) for name in ("extra_examples", "batch_loss", "adapt_layer", "observe_layer"))
-    if method.reads_data or sees_data or method.has_gates or method.learns_jointly or list(method.parameters()):
+    sees_data = any(
+        hook_of(method, name)
+        for name in ("extra_examples", "batch_loss", "adapt_layer", "observe_layer")
+    )
+    if (
+        method.reads_data
+        or sees_data
+        or method.has_gates
+        or method.learns_jointly
+        or list(method.parameters())
+    ):
         raise MiniclError(
             "Private training works with seqlora, inclora, olora, ella and nlora. Other methods keep examples or "
             "statistics of the private data, or train other weights, outside the privacy accounting."
         )
     if network.precision == "fp16":
-        raise MiniclError("In fp16, private data would decide which steps are skipped. Use bf16 or fp32.")
+        raise MiniclError(
+            "In fp16, private data would decide which steps are skipped. Use bf16 or fp32."
+        )
     if training.dp_delta * examples >= 1:
-        warn(f"Task {prepared.name!r}: a delta of {training.dp_delta} protects little. Choose one below 1 / examples.")
+        warn(
+            f"Task {prepared.name!r}: a delta of {training.dp_delta} protects little. Choose one below 1 / examples."
+        )
     assert training.dp_epsilon is not None
     rate = min(1.0, training.batch_size / examples)
     steps = training.epochs * math.ceil(examples / training.batch_size)
     noise = find_noise(training.dp_epsilon, training.dp_delta, rate, steps)
     spent = {"task": prepared.name, "epsilon": epsilon([(noise, rate, steps)], training.dp_delta)}
-    return spent | {"delta": training.dp_delta, "noise_multiplier": noise, "sample_rate": rate, "steps": steps}
+    return spent | {
+        "delta": training.dp_delta,
+        "noise_multiplier": noise,
+        "sample_rate": rate,
+        "steps": steps,
+    }
 
 
 def total_budget(budgets: Sequence[dict[str, Any] | None]) -> dict[str, float] | None:
@@ -61,13 +81,19 @@ def total_budget(budgets: Sequence[dict[str, Any] | None]) -> dict[str, float] |
     if not private or len(private) < len(budgets):
         return None
     delta = min(budget["delta"] for budget in private)
-    history = [(budget["noise_multiplier"], budget["sample_rate"], budget["steps"]) for budget in private]
+    history = [
+        (budget["noise_multiplier"], budget["sample_rate"], budget["steps"]) for budget in private
+    ]
     return {"epsilon": epsilon(history, delta), "delta": delta}
 
 
 class PrivateTrainer(Trainer):
     def __init__(
-        self, network: Network, prepared: PreparedTask, saved: Saved | None = None, into: int | None = None
+        self,
+        network: Network,
+        prepared: PreparedTask,
+        saved: Saved | None = None,
+        into: int | None = None,
     ) -> None:
         self.budget = plan_budget(network, prepared)
         super().__init__(network, prepared, saved, into)
@@ -76,19 +102,23 @@ class PrivateTrainer(Trainer):
             self.compiles = False
 
     def next_batch(self) -> list[Pair]:
-        chosen = self.network.dist.on_main(lambda: uniforms(len(self.pairs)) < self.budget["sample_rate"])
+        chosen = self.network.dist.on_main(
+            lambda: uniforms(len(self.pairs)) < self.budget["sample_rate"]
+        )
         return [self.pairs[index] for index in chosen.nonzero()[0]]
 
     def clipped_sum(self, batch: Sequence[Pair]) -> Tensor:
         """Over this process's part of the batch."""
         network, total = self.network, torch.zeros_like(self.optimizer.gradient)
         work = network.micro_batches(batch, self.task, all_tokens=True)
-        for (_, pairs), is_real in network.in_step(work, ([], [STAND_IN])):
+        for (_, pairs), is_real in network.padded_for_sync(work, ([], [STAND_IN])):
             self.in_flight = pairs
             found = example_gradients(network, pairs, self.task)
             gradients = torch.cat([found[weight].flatten(1) for weight in self.weights.values()], 1)
             if is_real:
-                total += (self.training.dp_clip / gradients.norm(dim=1).clamp(min=self.training.dp_clip)) @ gradients
+                total += (
+                    self.training.dp_clip / gradients.norm(dim=1).clamp(min=self.training.dp_clip)
+                ) @ gradients
         return total
 
     def data_gradient(self, batch: Sequence[Pair]) -> None:
@@ -101,12 +131,14 @@ class PrivateTrainer(Trainer):
 
     def task_data(self) -> TaskData:
         def refuse(*arguments: Any) -> NoReturn:
-            raise MiniclError("In private training, a method may not read the data outside the privacy accounting.")
+            raise MiniclError(
+                "In private training, a method may not read the data outside the privacy accounting."
+            )
 
         return TaskData(refuse, refuse, refuse, refuse, refuse)
 
     def probe(self) -> Sequence[Pair]:
-        return [Pair([3, 4, 5], [6, 7, self.network.encoder.eos_id])]
+        return [Pair([3, 4, 5], [6, 7, self.network.example_tokenizer.eos_id])]
 
     def dropout_seed(self, moment: int | str) -> int:
         # With known masks, one more example would shift every other example's mask, and so its gradient.
@@ -127,4 +159,6 @@ class PrivateTrainer(Trainer):
 def make_trainer(
     network: Network, prepared: PreparedTask, saved: Saved | None = None, into: int | None = None
 ) -> Trainer:
-    return (Trainer if prepared.training.dp_epsilon is None else PrivateTrainer)(network, prepared, saved, into)
+    return (Trainer if prepared.training.dp_epsilon is None else PrivateTrainer)(
+        network, prepared, saved, into
+    )

@@ -32,7 +32,9 @@ FIRST_LOSS_SCALE = 1024.0
 STEPS_TO_DOUBLE_SCALE = 500
 MOST_SKIPS_IN_A_ROW = 12  # by then the first scale has halved to below 1
 LARGEST_WEIGHT = 1e8
-Saved = tuple[dict, dict[str, Tensor]]  # a `Position`, and the optimiser's and best weights' tensors
+Saved = tuple[
+    dict, dict[str, Tensor]
+]  # a `Position`, and the optimiser's and best weights' tensors
 
 
 @dataclass
@@ -49,7 +51,11 @@ class Position:
 
 class Trainer:
     def __init__(
-        self, network: Network, prepared: PreparedTask, saved: Saved | None = None, into: int | None = None
+        self,
+        network: Network,
+        prepared: PreparedTask,
+        saved: Saved | None = None,
+        into: int | None = None,
     ) -> None:
         """Begins the task, or goes on in the branch `into`. With `saved`, the adapters must be as they were then."""
         self.network, self.prepared, self.training = network, prepared, prepared.training
@@ -62,14 +68,20 @@ class Trainer:
         self.pairs = list(prepared.train)
         if extra_examples := hook_of(self.adapters.method, "extra_examples"):
             with self.adapters.seeded("extra_examples"):
-                self.pairs += [Pair(array("i", prompt), array("i", answer)) for prompt, answer in extra_examples()]
+                self.pairs += [
+                    Pair(array("i", prompt), array("i", answer))
+                    for prompt, answer in extra_examples()
+                ]
         self.steps_per_epoch = math.ceil(len(self.pairs) / self.training.batch_size)
         self.total_steps = self.training.epochs * self.steps_per_epoch
         with self.training_mode("check"):
             check_before_task(network, self.name, self.probe(), self.task, self.summed_loss)
         self.weights = self.adapters.trainable()
         self.optimizer = OPTIMIZERS[self.training.optimizer](list(self.weights.values()))
-        self.at = Position(checksum(self.optimizer.weights), FIRST_LOSS_SCALE if network.precision == "fp16" else 1.0)
+        self.at = Position(
+            checksum(self.optimizer.weights),
+            FIRST_LOSS_SCALE if network.precision == "fp16" else 1.0,
+        )
         self.best: dict[str, Tensor] = {}
         self.compiles = network.compiles
         self.in_flight: Sequence[Pair] = []  # the latest micro-batch
@@ -79,16 +91,22 @@ class Trainer:
             self.at = Position(**position)
             for name, tensor in self.optimizer.state.items():
                 tensor.copy_(tensors[f"optimizer.{name}"])
-            self.best = {name: tensor for name, tensor in tensors.items() if name.startswith("best.")}
+            self.best = {
+                name: tensor for name, tensor in tensors.items() if name.startswith("best.")
+            }
 
     def require_finite_weights(self) -> None:
         """Before weights are kept. Between steps, the next loss tells, and asking would wait for the GPU."""
         if not math.isfinite(checksum(self.optimizer.weights)):
-            raise self.not_finite(f"{first_not_finite(self.weights)}, after the update", self.at.step)
+            raise self.not_finite(
+                f"{first_not_finite(self.weights)}, after the update", self.at.step
+            )
 
     def state(self) -> Saved:
         self.require_finite_weights()
-        return asdict(self.at), self.best | {f"optimizer.{name}": x.cpu() for name, x in self.optimizer.state.items()}
+        return asdict(self.at), self.best | {
+            f"optimizer.{name}": x.cpu() for name, x in self.optimizer.state.items()
+        }
 
     def steps(self) -> Iterator[dict[str, Any]]:
         """Takes the remaining steps, and yields each one's line of the log."""
@@ -103,7 +121,9 @@ class Trainer:
                 if self.prepared.dev and is_due and not is_mid_epoch:
                     record["dev"] = self.keep_if_best()
                 shown = {key: record.get(key) for key in ("loss", "penalty", "skipped")}
-                bar.set_postfix({key: value for key, value in shown.items() if value}, refresh=False)
+                bar.set_postfix(
+                    {key: value for key, value in shown.items() if value}, refresh=False
+                )
                 bar.update()
                 yield record
 
@@ -115,16 +135,24 @@ class Trainer:
 
         # fp16 gradients overflow now and then, and such a step is skipped. Anything else that is not finite is a fault.
         is_overflow = not math.isfinite(norm) and self.network.precision == "fp16"
-        if not math.isfinite((loss or 0) + penalty) or (not math.isfinite(norm) and not is_overflow):
+        if not math.isfinite((loss or 0) + penalty) or (
+            not math.isfinite(norm) and not is_overflow
+        ):
             self.compiles = False  # compiled layers cannot be watched
-            raise self.not_finite(first_bad_tensor(self.network, lambda: self.compute_gradient(batch)), at.step + 1)
+            raise self.not_finite(
+                first_bad_tensor(self.network, lambda: self.compute_gradient(batch)), at.step + 1
+            )
         if is_overflow:
             self.skip_step()
         else:
             self.update(rate, norm)
 
         at.step += 1
-        record = {"task": self.name, "step": at.step, "epoch": math.ceil(at.step / self.steps_per_epoch)}
+        record = {
+            "task": self.name,
+            "step": at.step,
+            "epoch": math.ceil(at.step / self.steps_per_epoch),
+        }
         record |= {"loss": loss, "penalty": penalty, "lr": rate}
         if at.skipped:
             record["skipped"] = at.skipped
@@ -148,7 +176,10 @@ class Trainer:
     def next_batch(self) -> list[Pair]:
         epoch, place = divmod(self.at.step, self.steps_per_epoch)
         if self.order[0] != epoch:
-            self.order = epoch, shuffled(len(self.pairs), self.network.settings.seed, "order", self.task, epoch)
+            self.order = (
+                epoch,
+                shuffled(len(self.pairs), self.network.settings.seed, "order", self.task, epoch),
+            )
         size = self.training.batch_size
         return [self.pairs[index] for index in self.order[1][place * size : (place + 1) * size]]
 
@@ -163,12 +194,16 @@ class Trainer:
                 if penalty.requires_grad:
                     penalty.backward()
         figures = [penalty if loss is None else loss, penalty, gradient.norm(dtype=torch.float64)]
-        read = torch.stack([x.detach().to(figures[2]).reshape(()) for x in figures]).tolist()  # the one wait for a GPU
+        read = torch.stack(
+            [x.detach().to(figures[2]).reshape(()) for x in figures]
+        ).tolist()  # the one wait for a GPU
         return None if loss is None else read[0], read[1], read[2]
 
     def data_gradient(self, batch: Sequence[Pair]) -> Tensor | None:
         total = self.within_memory(lambda: self.own_gradient(batch))
-        self.network.dist.all_reduce(self.optimizer.gradient, total, *self.adapters.observed.values())
+        self.network.dist.all_reduce(
+            self.optimizer.gradient, total, *self.adapters.observed.values()
+        )
         self.optimizer.gradient.div_(self.at.loss_scale)
         return total
 
@@ -177,7 +212,7 @@ class Trainer:
         network, total = self.network, self.optimizer.gradient.new_zeros(1)
         tokens = sum(len(pair.answer) for pair in batch)  # of the whole step, however it is split
         work = network.micro_batches(batch, self.task, self.sees_all_tokens)
-        for (_, pairs), is_real in network.in_step(work, ([], [STAND_IN])):
+        for (_, pairs), is_real in network.padded_for_sync(work, ([], [STAND_IN])):
             self.adapters.is_observing, self.in_flight = is_real, pairs
             with self.adapters.lora.unchanging(), compiled_passes(network.backbone, self.compiles):
                 loss = self.summed_loss(pairs) * (is_real / tokens)
@@ -195,9 +230,13 @@ class Trainer:
                 with self.training_mode(self.at.step):
                     return work()
             except torch.OutOfMemoryError:
-                if network.is_sharded or len(self.in_flight) < 2:  # sharded passes do send, and cannot start again
+                if (
+                    network.is_sharded or len(self.in_flight) < 2
+                ):  # sharded passes do send, and cannot start again
                     raise
-            tokens = len(self.in_flight) * max(len(pair.prompt) + len(pair.answer) for pair in self.in_flight)
+            tokens = len(self.in_flight) * max(
+                len(pair.prompt) + len(pair.answer) for pair in self.in_flight
+            )
             network.token_budget = max(1, min(network.token_budget, tokens) // 2)
             warn(f"Out of memory. Repeating the step with --token-budget {network.token_budget}.")
 
@@ -208,7 +247,9 @@ class Trainer:
         head, labels = network.backbone.head, network.labels(pairs)
         loss = token_losses(states, head, labels).sum()
         if batch_loss := hook_of(self.adapters.method, "batch_loss"):
-            batch = Batch(pairs, labels, states, head, partial(states_with, network, pairs, self.task))
+            batch = Batch(
+                pairs, labels, states, head, partial(states_with, network, pairs, self.task)
+            )
             extra = batch_loss(self.adapters.lora, batch)
             loss = loss if extra is None else loss + extra
         return loss
@@ -216,7 +257,10 @@ class Trainer:
     @property
     def sees_all_tokens(self) -> bool:
         """Tokens cannot be shared between examples if each is to be observed, or to have a dropout mask of its own."""
-        return bool(hook_of(self.adapters.method, "observe_layer") or self.prepared.encoder.settings.lora_dropout)
+        return bool(
+            hook_of(self.adapters.method, "observe_layer")
+            or self.prepared.tokenizer.settings.lora_dropout
+        )
 
     def task_data(self) -> TaskData:
         return task_data(self.network, self.prepared.train, self.task)
@@ -226,14 +270,16 @@ class Trainer:
         return sorted(self.pairs[:16], key=lambda pair: len(pair.prompt))[:2]
 
     def dropout_seed(self, moment: int | str) -> int:
-        return derive_seed(self.network.settings.seed, "dropout", self.task, moment, self.network.dist.rank)
+        return derive_seed(
+            self.network.settings.seed, "dropout", self.task, moment, self.network.dist.rank
+        )
 
     @contextmanager
     def training_mode(self, moment: int | str) -> Iterator[None]:
         """Dropout and gradients on. The caller's random state is left as it was."""
-        backbone, dropout = self.network.backbone, self.prepared.encoder.settings.dropout
+        backbone, dropout = self.network.backbone, self.prepared.tokenizer.settings.dropout
         backbone.dropout = self.network.own_dropout if dropout is None else dropout
-        self.adapters.lora.dropout = self.prepared.encoder.settings.lora_dropout
+        self.adapters.lora.dropout = self.prepared.tokenizer.settings.lora_dropout
         with (
             seeded(self.dropout_seed(moment), self.network.device),
             torch.enable_grad(),
@@ -243,7 +289,11 @@ class Trainer:
 
     def skip_step(self) -> None:
         at = self.at
-        at.skipped, at.skipped_in_a_row, at.loss_scale = at.skipped + 1, at.skipped_in_a_row + 1, at.loss_scale / 2
+        at.skipped, at.skipped_in_a_row, at.loss_scale = (
+            at.skipped + 1,
+            at.skipped_in_a_row + 1,
+            at.loss_scale / 2,
+        )
         if at.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW:
             raise MiniclError(
                 f"Task {self.name!r}, step {at.step + 1}: {at.skipped_in_a_row} steps in a row were skipped, because "
@@ -258,11 +308,14 @@ class Trainer:
 
     def keep_if_best(self) -> float:
         prepared = self.prepared
-        answers = generate(self.network, prepared.dev, self.task, encoder=prepared.encoder)
+        answers = generate(self.network, prepared.dev, self.task, tokenizer=prepared.tokenizer)
         score = prepared.dev_score(answers)
         if self.at.best_score is None or score >= self.at.best_score:
             self.at.best_score = score
-            self.best = {f"best.{name}": weight.detach().to("cpu", copy=True) for name, weight in self.weights.items()}
+            self.best = {
+                f"best.{name}": weight.detach().to("cpu", copy=True)
+                for name, weight in self.weights.items()
+            }
         return score
 
     def finish(self) -> dict[str, Any] | None:
@@ -274,9 +327,15 @@ class Trainer:
                 weight.detach().copy_(self.best[f"best.{name}"])
         skips = f"{self.at.skipped} of {self.total_steps} steps were skipped, because the gradient overflowed fp16"
         if checksum(self.optimizer.weights) == self.at.first_checksum:
-            self.on_no_change(f"{skips}. Use a higher --precision" if self.at.skipped else "Check --lr and the data")
+            self.on_no_change(
+                f"{skips}. Use a higher --precision"
+                if self.at.skipped
+                else "Check --lr and the data"
+            )
         largest = max(float(weight.abs().max()) for weight in self.optimizer.weights)
-        if largest > LARGEST_WEIGHT or not all(map(math.isfinite, self.network.nll(self.probe(), self.task))):
+        if largest > LARGEST_WEIGHT or not all(
+            map(math.isfinite, self.network.nll(self.probe(), self.task))
+        ):
             raise MiniclError(
                 f"Task {self.name!r} has diverged: its weights reach {largest:.3g}. It was not learned. Lower --lr."
             )

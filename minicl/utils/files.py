@@ -42,7 +42,9 @@ def write_file(path: Path, content: str | bytes) -> None:
         with atomic(path) as partial:
             partial.write_bytes(content.encode() if isinstance(content, str) else content)
     except OSError as error:
-        raise MiniclError(f"Cannot write {path}: {error.strerror}. Earlier files are intact.") from error
+        raise MiniclError(
+            f"Cannot write {path}: {error.strerror}. Earlier files are intact."
+        ) from error
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -58,7 +60,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise MiniclError(f"{path} is damaged: {error}. Restore it from a copy.") from error
     if not isinstance(value, dict):
-        raise MiniclError(f"{path} is damaged: it should hold a JSON object. Restore it from a copy.")
+        raise MiniclError(
+            f"{path} is damaged: it should hold a JSON object. Restore it from a copy."
+        )
     return value
 
 

@@ -63,7 +63,9 @@ def traits_of(hint: Any) -> dict[str, Any]:
         merged = {key: value for choice in choices for key, value in choice.items()}
         if any(choice.get("kind") is float for choice in choices):
             merged["kind"] = float  # which takes whole numbers too
-        return merged and merged | {"always_list": all(choice.get("always_list") for choice in choices)}
+        return merged and merged | {
+            "always_list": all(choice.get("always_list") for choice in choices)
+        }
     return {"kind": hint} if isinstance(hint, type) and hint in KINDS else {}
 
 

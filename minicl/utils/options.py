@@ -17,7 +17,12 @@ TWO_OR_MORE: Limit = ("of 2 or more", lambda value: value >= 2)
 BELOW_ONE: Limit = ("from 0 to below 1", lambda value: 0 <= value < 1)
 SHARE: Limit = ("above 0 and at most 1", lambda value: 0 < value <= 1)
 NOT_BLANK: Limit = ("that is not blank", lambda value: bool(value.strip()))
-KINDS = {int: (Integral, "a whole number"), float: (Real, "a number"), str: (str, "text"), bool: (bool, "a boolean")}
+KINDS = {
+    int: (Integral, "a whole number"),
+    float: (Real, "a number"),
+    str: (str, "text"),
+    bool: (bool, "a boolean"),
+}
 Self = TypeVar("Self", bound="Options")
 
 
@@ -43,9 +48,15 @@ def checked(name: str, value: Any, about: Mapping[str, Any]) -> Any:
     if is_valid and kind is float:
         is_valid = math.isfinite(value)
     if about["limit"]:
-        expected, is_valid = f"{expected} {about['limit'][0]}", is_valid and about["limit"][1](value)
+        expected, is_valid = (
+            f"{expected} {about['limit'][0]}",
+            is_valid and about["limit"][1](value),
+        )
     if "choices" in about:
-        expected, is_valid = f"one of {', '.join(map(str, about['choices']))}", is_valid and value in about["choices"]
+        expected, is_valid = (
+            f"one of {', '.join(map(str, about['choices']))}",
+            is_valid and value in about["choices"],
+        )
     if is_valid and kind is str and not about.get("local") and re.search("[\ud800-\udfff]", value):
         # Bytes that are not valid in the terminal's encoding reach Python as surrogates, which no tokenizer takes.
         expected, is_valid = "valid Unicode", False
@@ -58,7 +69,11 @@ def refuse_unknown(given: Iterable[str], names: Sequence[str]) -> None:
     for name in given:
         if name not in names:
             close = difflib.get_close_matches(name, names, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"The options here are {', '.join(names)}."
+            hint = (
+                f"Did you mean {close[0]}?"
+                if close
+                else f"The options here are {', '.join(names)}."
+            )
             raise MiniclError(f"Unknown option {name!r}. {hint}")
 
 
@@ -85,10 +100,16 @@ class Options:
 
     @classmethod
     def among(cls: type[Self], values: Mapping[str, Any]) -> Self:
-        return cls(**{entry.name: values[entry.name] for entry in fields(cls) if entry.name in values})
+        return cls(
+            **{entry.name: values[entry.name] for entry in fields(cls) if entry.name in values}
+        )
 
     def saved(self) -> dict[str, Any]:
-        return {entry.name: getattr(self, entry.name) for entry in fields(self) if not entry.metadata.get("local")}
+        return {
+            entry.name: getattr(self, entry.name)
+            for entry in fields(self)
+            if not entry.metadata.get("local")
+        }
 
 
 def as_list(value: Any) -> list[Any]:
@@ -100,5 +121,7 @@ def value_for_task(name: str, values: Any, task_number: int) -> Any:
     if not isinstance(values, Sequence):
         return values
     if task_number > len(values):
-        raise MiniclError(f"{name} has {len(values)} values, but there are {task_number} tasks. Give one per task.")
+        raise MiniclError(
+            f"{name} has {len(values)} values, but there are {task_number} tasks. Give one per task."
+        )
     return values[task_number - 1]

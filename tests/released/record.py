@@ -37,12 +37,18 @@ MODULES = {
 def losses(model, method, dropout):
     events, names = [], ["pets"] if method == "joint" else ["pets", "farm", "yard"]
     square = {"targets": ["q_proj"]} if method == "nlora" else {}
-    trained(model, method, names, {"callback": events.append, "lr": 1e-3}, dropout=dropout, **square)
+    trained(
+        model, method, names, {"callback": events.append, "lr": 1e-3}, dropout=dropout, **square
+    )
     return [[event["loss"], event["penalty"]] for event in events if event["event"] == "step"]
 
 
 def flags():
-    (commands,) = (action for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction))
+    (commands,) = (
+        action
+        for action in make_parser()._actions
+        if isinstance(action, argparse._SubParsersAction)
+    )
     return {
         name: {flag: action.nargs != 0 for flag, action in command._option_string_actions.items()}
         for name, command in commands.choices.items()
@@ -67,11 +73,15 @@ def signatures():
         for name in names:
             thing = getattr(import_module(module), name)
             is_error = inspect.isclass(thing) and issubclass(thing, Exception)
-            found[f"{module}:{name}"] = parameters(thing) if callable(thing) and not is_error else None
+            found[f"{module}:{name}"] = (
+                parameters(thing) if callable(thing) and not is_error else None
+            )
             for member in vars(thing) if inspect.isclass(thing) and module == "minicl" else []:
                 if not member.startswith("_"):
                     value = getattr(thing, member)
-                    found[f"{module}:{name}.{member}"] = parameters(value) if callable(value) else None
+                    found[f"{module}:{name}.{member}"] = (
+                        parameters(value) if callable(value) else None
+                    )
     return found
 
 
@@ -85,8 +95,16 @@ def write(name, entries):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         models = {family: make_model(Path(scratch, family), family) for family in ("t5", "llama")}
-        cases = [(f, m, dropout) for f in models for m in minicl.methods.METHODS for dropout in (0.0, 0.1)]
+        cases = [
+            (f, m, dropout)
+            for f in models
+            for m in minicl.methods.METHODS
+            for dropout in (0.0, 0.1)
+        ]
         cases = [case for case in cases if case[:2] != ("t5", "nlora")]  # no square projection
-        write("losses.json", {f"{f} {m} {dropout}": losses(models[f], m, dropout) for f, m, dropout in cases})
+        write(
+            "losses.json",
+            {f"{f} {m} {dropout}": losses(models[f], m, dropout) for f, m, dropout in cases},
+        )
     write("flags.json", flags())
     write("signatures.json", signatures())

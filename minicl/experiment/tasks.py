@@ -9,13 +9,13 @@ from typing import Any
 from ..checkpoint.folder import RunFolder
 from ..checkpoint.history import History
 from ..checkpoint.manifest import Manifest, TaskRecord
-from ..data.finding import TaskNotFound, match_whole_name
 from ..data.loading import cut_down
+from ..data.paths import TaskNotFound, match_whole_name
 from ..data.task import Task, fingerprint, suitable_metric
 from ..learner import find_name
 from ..messages import MiniclError, warn
 from ..settings import RULES
-from . import matching
+from . import resume
 from .plan import Plan, Request, data_options, open_task, task_names
 
 
@@ -38,33 +38,47 @@ class Gatherer:
 
     def values_for(self, request: Request, record: TaskRecord | None = None) -> dict[str, Any]:
         values = {**self.values, **request.own}
-        if record and self.plan.into:  # as that task was read and trained, unless flags say otherwise
+        if (
+            record and self.plan.into
+        ):  # as that task was read and trained, unless flags say otherwise
             reading = dict(record.description["options"])
             if self.given.keys() & {"instruction", "no_instruction"}:
                 reading |= {"instruction": None, "no_instruction": False}
             if self.given.keys() & {"template", "input_field"}:
                 reading |= {"template": None, "input_field": None}
             values = {**self.values, **reading, **record.settings, **self.given, **request.own}
-        if record and record.settings.get("rules", RULES) < RULES:  # a task keeps the rules that it began under
+        if (
+            record and record.settings.get("rules", RULES) < RULES
+        ):  # a task keeps the rules that it began under
             values |= {name: record.settings[name] for name in ("rules", "chat")}
         return values
 
     def open(self, request: Request, record: TaskRecord | None = None, **keywords: Any) -> Task:
         values = self.values_for(request, record)
-        if isinstance(request.source, Task):  # it is read already, and can still be sampled and scored otherwise
+        if isinstance(
+            request.source, Task
+        ):  # it is read already, and can still be sampled and scored otherwise
             task, options = copy.copy(request.source), data_options(values)
             task.name, task.metric = request.name or task.name, options.metric or task.metric
             task.data_seed = values.get("data_seed")
             cut_down(task, options)
             return task
-        name = record.name if record and record.asked_as == request.asked_as and not request.name else request.name
+        name = (
+            record.name
+            if record and record.asked_as == request.asked_as and not request.name
+            else request.name
+        )
         task = open_task(request.source, self.data, data_options(values), name=name, **keywords)
         task.data_seed = values.get("data_seed")
         if values.get("dp_epsilon") is not None and not task.options.metric and not task.layout:
-            task.metric = suitable_metric(task.test, task.options)  # the private answers must have no say
+            task.metric = suitable_metric(
+                task.test, task.options
+            )  # the private answers must have no say
         return task
 
-    def gather(self, asked: list[Request] | None, watched: list[Request]) -> tuple[list[Found], list[Found]]:
+    def gather(
+        self, asked: list[Request] | None, watched: list[Request]
+    ) -> tuple[list[Found], list[Found]]:
         """The tasks to learn, and those to watch."""
         names, self.data = task_names(self.plan)
         requests = asked or [Request(name) for name in names]
@@ -90,24 +104,35 @@ class Gatherer:
         taken = [task.name for task in self.old.manifest.tasks] if self.old else []
         found: dict[str, Found] = {}
         for index, request in enumerate(requests):
-            record = [*finished, *unfinished][index] if index < len(finished) + len(unfinished) else None
+            record = (
+                [*finished, *unfinished][index] if index < len(finished) + len(unfinished) else None
+            )
             is_learned = index < len(finished)
             is_file = not isinstance(request.source, Task)
-            if record and is_file and matching.is_named(request, record) and not (self.plan.add and is_learned):
+            if (
+                record
+                and is_file
+                and resume.is_named(request, record)
+                and not (self.plan.add and is_learned)
+            ):
                 reading = data_options(self.values_for(request, record)).saved()
-                matching.refuse_differences(self.folder, record.description["options"], reading, task=record.name)
-            task = self.reopen(request, finished[index]) if is_learned else self.open(request, record)
+                resume.refuse_differences(
+                    self.folder, record.description["options"], reading, task=record.name
+                )
+            task = (
+                self.reopen(request, finished[index]) if is_learned else self.open(request, record)
+            )
             if task is None:
                 assert self.old and record
                 task = self.old.task(record)
-            elif self.plan.add and is_learned and matching.changed_split(finished[index], task):
-                raise matching.name_is_taken(self.folder, task.name)
+            elif self.plan.add and is_learned and resume.changed_split(finished[index], task):
+                raise resume.name_is_taken(self.folder, task.name)
             elif record:
-                matching.refuse_other_task(self.folder, index + 1, record, task, is_learned)
+                resume.refuse_other_task(self.folder, index + 1, record, task, is_learned)
             if task.name in found:
                 raise MiniclError(f"Two tasks are named {task.name!r}. Rename a file or a folder.")
             if not record and task.name in taken:
-                raise matching.name_is_taken(self.folder, task.name)
+                raise resume.name_is_taken(self.folder, task.name)
             found[task.name] = Found(task, request, record, is_learned)
         return list(found.values())
 
@@ -116,12 +141,18 @@ class Gatherer:
         try:
             return self.open(request, record)
         except MiniclError as error:
-            if self.plan.add and not isinstance(error, TaskNotFound):  # a new file under an old name
-                raise MiniclError(f"{error} {matching.name_is_taken(self.folder, record.name)}") from error
-            matching.excuse_unreadable(request.asked_as, record, error)
+            if self.plan.add and not isinstance(
+                error, TaskNotFound
+            ):  # a new file under an old name
+                raise MiniclError(
+                    f"{error} {resume.name_is_taken(self.folder, record.name)}"
+                ) from error
+            resume.excuse_unreadable(request.asked_as, record, error)
             return None
 
-    def begun(self, manifest: Manifest, requests: list[Request]) -> tuple[list[TaskRecord], list[TaskRecord]]:
+    def begun(
+        self, manifest: Manifest, requests: list[Request]
+    ) -> tuple[list[TaskRecord], list[TaskRecord]]:
         """The run's records of the first of these requests: the finished ones, and the one in progress."""
         in_progress = manifest.progress.stage.tasks if manifest.progress else []
         unfinished = [task for task in manifest.planned if task.name in in_progress]
@@ -130,7 +161,7 @@ class Gatherer:
         if self.plan.changes_a_run:
             finished = []  # the same command again finds its first tasks learned
             for request in requests:
-                known = [task for task in manifest.tasks if matching.is_named(request, task)]
+                known = [task for task in manifest.tasks if resume.is_named(request, task)]
                 if not known:
                     break
                 finished.append(known[0])
@@ -141,8 +172,12 @@ class Gatherer:
         is_joint = any(stage.tasks != [stage.name] for stage in manifest.begun_stages)
         if len(requests) < len(begun) or (is_joint and len(requests) != len(begun)):
             known_names = ", ".join(task.name for task in begun)
-            mend = "Keep those, or use --add, or another --out." + (matching.RESTART if unfinished else "")
-            raise MiniclError(f"{self.folder.path} is a run of {manifest.method} on {known_names}. {mend}")
+            mend = "Keep those, or use --add, or another --out." + (
+                resume.RESTART if unfinished else ""
+            )
+            raise MiniclError(
+                f"{self.folder.path} is a run of {manifest.method} on {known_names}. {mend}"
+            )
         return manifest.tasks, unfinished
 
     def more_data(self, manifest: Manifest, request: Request) -> Found:
@@ -154,7 +189,9 @@ class Gatherer:
         if manifest.planned or (manifest.progress and not is_same):
             raise self.unfinished(manifest)
         if is_same and not manifest.progress:
-            warn(f"{request.asked_as} is what {record.name!r} learned last, so it is not learned again.")
+            warn(
+                f"{request.asked_as} is what {record.name!r} learned last, so it is not learned again."
+            )
             found.is_learned = True
         return found
 
@@ -167,5 +204,5 @@ class Gatherer:
         name = manifest.progress.stage.name if manifest.progress else manifest.planned[0].name
         return MiniclError(
             f"{self.folder.path} has not finished {name!r}. Resume it with the command and the data that began it."
-            + matching.RESTART
+            + resume.RESTART
         )

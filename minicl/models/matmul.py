@@ -7,10 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
-LACKS_BF16 = HAS_ONEDNN and not torch.cpu._is_avx512_bf16_supported()  # oneDNN's own answer counts its emulation
-SMALLEST_WEIGHT = 1 << 14  # oneDNN compiles a kernel for each new shape, which a small product never earns back
+HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get(
+    "cpu_name", ""
+)
+LACKS_BF16 = (
+    HAS_ONEDNN and not torch.cpu._is_avx512_bf16_supported()
+)  # oneDNN's own answer counts its emulation
+SMALLEST_WEIGHT = (
+    1 << 14
+)  # oneDNN compiles a kernel for each new shape, which a small product never earns back
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -21,9 +29,16 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     if not x.is_cpu or weight.numel() < SMALLEST_WEIGHT or torch.compiler.is_compiling():
         return False
-    if IS_INTEL and (torch.is_grad_enabled() or len(x) > 128):  # there MKL is faster, but for decoding's few rows
+    if IS_INTEL and (
+        torch.is_grad_enabled() or len(x) > 128
+    ):  # there MKL is faster, but for decoding's few rows
         return False
-    return HAS_ONEDNN and x.dtype is torch.float32 and len(x) > 0 and bool(torch.backends.mkldnn.enabled)
+    return (
+        HAS_ONEDNN
+        and x.dtype is torch.float32
+        and len(x) > 0
+        and bool(torch.backends.mkldnn.enabled)
+    )
 
 
 def is_cpu_half(x: Tensor) -> bool:
@@ -34,7 +49,9 @@ def is_cpu_half(x: Tensor) -> bool:
 def product(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
     """`x @ weight.T + plus`, outside autograd. x: [tokens, in]; weight: [out, in], or a transposed view."""
     if is_cpu_half(x):
-        return product(x.float(), weight.float(), None if plus is None else plus.float()).to(x.dtype)
+        return product(x.float(), weight.float(), None if plus is None else plus.float()).to(
+            x.dtype
+        )
     if not suits_onednn(x, weight):
         return F.linear(x, weight) if plus is None else torch.addmm(plus, x, weight.t())
     if plus is None:
@@ -64,4 +81,6 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        return linear(grad, weight.T) if ctx.needs_input_grad[0] else None, None if x is None else linear(grad.T, x.T)
+        return linear(grad, weight.T) if ctx.needs_input_grad[
+            0
+        ] else None, None if x is None else linear(grad.T, x.T)

@@ -13,7 +13,14 @@ from .benchmarks import LABELS_FILE
 from .text import FOREIGN_SUFFIXES
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-SPLIT_OF_STEM = {"train": "train", "test": "test", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev"}
+SPLIT_OF_STEM = {
+    "train": "train",
+    "test": "test",
+    "dev": "dev",
+    "val": "dev",
+    "valid": "dev",
+    "validation": "dev",
+}
 OTHER_SPELLINGS = {"boolqa": "boolq"}  # O-LoRA's folder
 
 
@@ -31,20 +38,25 @@ def task_name(path: Path) -> str:
 def entries(folder: Path) -> list[Path]:
     """What a folder holds, without hidden files and what Excel and macOS leave behind."""
     try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__")))
+        return sorted(
+            path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__"))
+        )
     except OSError as error:
         raise MiniclError(f"Cannot read the folder {folder}: {error.strerror}.") from error
 
 
 def data_files(folder: Path) -> list[Path]:
-    files = [path for path in entries(folder) if not os.path.isdir(path) and path.name != LABELS_FILE]
+    files = [
+        path for path in entries(folder) if not os.path.isdir(path) and path.name != LABELS_FILE
+    ]
     readable = [path for path in files if path.suffix.lower() in SUFFIXES]
     exported = {path.stem.lower() for path in readable}
     # Excel calls a TSV file .txt. A workbook that was never exported counts too, to be refused and not overlooked.
     others = [
         path
         for path in files
-        if path.suffix.lower() in FOREIGN_SUFFIXES or (path.suffix.lower() == ".txt" and split_of(path))
+        if path.suffix.lower() in FOREIGN_SUFFIXES
+        or (path.suffix.lower() == ".txt" and split_of(path))
     ]
     return readable + [path for path in others if path.stem.lower() not in exported]
 
@@ -57,13 +69,19 @@ def split_files(folder: Path, rules: int = RULES) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for path in data_files(folder):
         if (split := split_of(path)) and files.setdefault(split, path) != path:
-            raise MiniclError(f"{folder} has two {split} files, {files[split].name} and {path.name}. Keep one.")
+            raise MiniclError(
+                f"{folder} has two {split} files, {files[split].name} and {path.name}. Keep one."
+            )
     others = [path for path in data_files(folder) if path not in files.values()]
     for path in others:
         if path.stem.lower() == "eval" and "dev" not in files and rules > 1:
             files["dev"] = path
-    if "train" in files and (unused := [path.name for path in others if path not in files.values()]):
-        warn(f"{folder}: only train, dev and test files are read, and so not {', '.join(unused[:10])}.")
+    if "train" in files and (
+        unused := [path.name for path in others if path not in files.values()]
+    ):
+        warn(
+            f"{folder}: only train, dev and test files are read, and so not {', '.join(unused[:10])}."
+        )
     return files
 
 
@@ -101,7 +119,11 @@ def match_name(name: str, names: Sequence[str]) -> int | None:
     for matches in (
         [index for index, known in enumerate(names) if known == name][-1:],
         [index for index, known in enumerate(names) if simplified(known) == simplified(name)],
-        [index for index, known in enumerate(names) if known.casefold().startswith(f"{name.casefold()}_")],
+        [
+            index
+            for index, known in enumerate(names)
+            if known.casefold().startswith(f"{name.casefold()}_")
+        ],
     ):
         if matches:
             return matches[0] if len(matches) == 1 else None
@@ -123,8 +145,16 @@ def find_task(name: str, data: Path | None) -> Path:
     tasks = {path: task_name(path) for path in list_tasks(data)} if data and is_plain_name else {}
     for matches in (
         [path for path, known in tasks.items() if name in (known, path.name)],
-        [path for path, known in tasks.items() if simplified(name) in (simplified(known), simplified(path.name))],
-        [path for path, known in tasks.items() if known.casefold().startswith(f"{name.casefold()}_")],
+        [
+            path
+            for path, known in tasks.items()
+            if simplified(name) in (simplified(known), simplified(path.name))
+        ],
+        [
+            path
+            for path, known in tasks.items()
+            if known.casefold().startswith(f"{name.casefold()}_")
+        ],
     ):
         if len(matches) > 1:
             choices = ", ".join(map(str, matches[:10])) + (", ..." if len(matches) > 10 else "")
@@ -147,7 +177,13 @@ def find_task(name: str, data: Path | None) -> Path:
     close = [
         other
         for other in known
-        if difflib.get_close_matches(simplified(name), [simplified(other), simplified(other.split("_")[0])], 1, 0.75)
+        if difflib.get_close_matches(
+            simplified(name), [simplified(other), simplified(other.split("_")[0])], 1, 0.75
+        )
     ]
-    hint = f"Did you mean {', '.join(close[:5])}?" if close else f"It has {', '.join(known[:20]) or 'no tasks'}."
+    hint = (
+        f"Did you mean {', '.join(close[:5])}?"
+        if close
+        else f"It has {', '.join(known[:20]) or 'no tasks'}."
+    )
     raise TaskNotFound(f"There is no task {name!r} under {data}. {hint}")

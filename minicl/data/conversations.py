@@ -6,26 +6,51 @@ from typing import Any
 from ..messages import MiniclError
 
 Turns = tuple[tuple[str, str], ...]  # (role, content)
-ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
+ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "developer": "system",
+}
 KNOWN_ROLES = ("system", "user", "assistant", "tool")
 WHOLE_CHATS = ("messages", "conversations", "conversation")
 MOST_TURNS = 1000
 
 
 def is_messages(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, Mapping) for item in value)
+    return (
+        isinstance(value, list | tuple)
+        and bool(value)
+        and all(isinstance(item, Mapping) for item in value)
+    )
 
 
 def read_turn(message: Mapping[str, Any]) -> tuple[str, str]:
-    role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
-    role = ROLES.get(role.strip().casefold(), role.strip().casefold()) if isinstance(role, str) else role
+    role, content = (
+        message.get("role", message.get("from")),
+        message.get("content", message.get("value")),
+    )
+    role = (
+        ROLES.get(role.strip().casefold(), role.strip().casefold())
+        if isinstance(role, str)
+        else role
+    )
     if role not in KNOWN_ROLES:
-        raise MiniclError(f"a message has the role {role!r:.40}. The roles are {', '.join(KNOWN_ROLES)}.")
+        raise MiniclError(
+            f"a message has the role {role!r:.40}. The roles are {', '.join(KNOWN_ROLES)}."
+        )
     if message.get("tool_calls") or message.get("function_call"):
-        raise MiniclError("a message has tool_calls, which are not supported. Write the call as the message's content.")
+        raise MiniclError(
+            "a message has tool_calls, which are not supported. Write the call as the message's content."
+        )
     if is_messages(content):
-        if others := [part.get("type") for part in content if not isinstance(part.get("text"), str)]:
-            raise MiniclError(f"a message has a part of type {others[0]!r:.40}. Only text is supported.")
+        if others := [
+            part.get("type") for part in content if not isinstance(part.get("text"), str)
+        ]:
+            raise MiniclError(
+                f"a message has a part of type {others[0]!r:.40}. Only text is supported."
+            )
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise MiniclError(f"the content of a message of the {role} is missing, or is not text.")
@@ -34,9 +59,13 @@ def read_turn(message: Mapping[str, Any]) -> tuple[str, str]:
 
 def read_turns(messages: Any) -> Turns:
     if not is_messages(messages):
-        raise MiniclError("the messages should be a list of objects, each with a role and a content.")
+        raise MiniclError(
+            "the messages should be a list of objects, each with a role and a content."
+        )
     if len(messages) > MOST_TURNS:
-        raise MiniclError(f"a conversation has {len(messages):,} turns, and the limit is {MOST_TURNS:,}. Split it.")
+        raise MiniclError(
+            f"a conversation has {len(messages):,} turns, and the limit is {MOST_TURNS:,}. Split it."
+        )
     return tuple(map(read_turn, messages))
 
 
@@ -62,15 +91,22 @@ def earlier_turns(history: Any) -> Turns:
         return read_turns(history) if history else ()
     if isinstance(history, str):
         return (("user", history),)
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+    if not isinstance(history, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 for pair in history
+    ):
         raise MiniclError("the field 'history' should be a list of [question, answer] pairs.")
     roles = ("user", "assistant")
-    return read_turns([{"role": role, "content": text} for pair in history for role, text in zip(roles, pair)])
+    return read_turns(
+        [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair)]
+    )
 
 
 def as_plain_text(turns: Sequence[tuple[str, str]]) -> str:
     """For a model without a chat template. Roles are named only where there are earlier turns to tell apart."""
     if [role for role, _ in turns] in (["user"], ["system", "user"]):
         return "\n\n".join(content for _, content in turns if content)
-    lines = [content if role == "system" else f"{role.capitalize()}: {content}" for role, content in turns]
+    lines = [
+        content if role == "system" else f"{role.capitalize()}: {content}"
+        for role, content in turns
+    ]
     return "\n\n".join([*lines, "Assistant:"])

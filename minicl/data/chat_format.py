@@ -5,7 +5,7 @@ from functools import cached_property
 
 from ..messages import MiniclError
 from ..tokenizers import Tokenizer
-from .chats import Turns
+from .conversations import Turns
 
 PROBE_QUESTION, PROBE_ANSWER = ("user", "Q"), "zqanswerqz"
 
@@ -24,23 +24,39 @@ class ChatFormat:
         return text if self.special_tokens else self.tokenizer.shield(text)
 
     def prompt_ids(self, turns: Turns) -> list[int]:
-        return self.tokenizer.encode_markup(self.render(tuple((role, self.shield(text)) for role, text in turns)))
+        return self.tokenizer.encode_markup(
+            self.render(tuple((role, self.shield(text)) for role, text in turns))
+        )
 
     @cached_property
     def around_answer(self) -> tuple[str, str, str, int | None]:
         """A prompt, what the template puts between that and an answer, what follows the answer, and the end token."""
         prompt = self.render((PROBE_QUESTION,))
-        before, _, after = self.render((PROBE_QUESTION, ("assistant", PROBE_ANSWER)), False).partition(PROBE_ANSWER)
+        before, _, after = self.render(
+            (PROBE_QUESTION, ("assistant", PROBE_ANSWER)), False
+        ).partition(PROBE_ANSWER)
         end = self.tokenizer.special_in(after)
         lead = before[len(prompt) :] if before.startswith(prompt) else ""
-        return prompt, lead, after.partition(end)[0] if end else "", self.tokenizer.token_id(end or "")
+        return (
+            prompt,
+            lead,
+            after.partition(end)[0] if end else "",
+            self.tokenizer.token_id(end or ""),
+        )
 
     def answer_ids(self, text: str) -> list[int]:
         """As they are after a prompt, which for a leading space is not as they are alone. Without the end token."""
         prompt, lead, trail, _ = self.around_answer
         answer = lead + self.shield(text) + trail
-        start, whole = self.tokenizer.encode_markup(prompt), self.tokenizer.encode_markup(prompt + answer)
-        return whole[len(start) :] if whole[: len(start)] == start else self.tokenizer.encode_markup(answer)
+        start, whole = (
+            self.tokenizer.encode_markup(prompt),
+            self.tokenizer.encode_markup(prompt + answer),
+        )
+        return (
+            whole[len(start) :]
+            if whole[: len(start)] == start
+            else self.tokenizer.encode_markup(answer)
+        )
 
     def answer_text(self, text: str) -> str:
         """A generated answer without the template's own additions."""
@@ -51,14 +67,20 @@ class ChatFormat:
         """Drops the oldest turns, then the ends of the longest texts. The markup and the system's turn stay."""
         system = turns[:1] if turns[0][0] == "system" else ()
         starts = [place for place, (role, _) in enumerate(turns) if role == "user"] or [len(system)]
-        first = bisect_left(starts[:-1], True, key=lambda start: len(self.prompt_ids(system + turns[start:])) <= room)
+        first = bisect_left(
+            starts[:-1],
+            True,
+            key=lambda start: len(self.prompt_ids(system + turns[start:])) <= room,
+        )
         kept = list(system + turns[starts[first] :])
         while len(ids := self.prompt_ids(tuple(kept))) > room:
             texts = [self.tokenizer.encode(text) for _, text in kept]
             lengths = sorted([0, *map(len, texts)])
             place = max(range(len(kept)), key=lambda index: len(texts[index]))
             if lengths[-1] <= 1:
-                raise MiniclError(f"The chat template alone needs more than {room} tokens. Raise --max-source-length.")
+                raise MiniclError(
+                    f"The chat template alone needs more than {room} tokens. Raise --max-source-length."
+                )
             # No text shrinks far below the others.
             length = max(lengths[-1] - (len(ids) - room), min(lengths[-2], lengths[-1] * 3 // 4), 1)
             shorter = self.tokenizer.decode(texts[place][:length])

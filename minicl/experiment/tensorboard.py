@@ -14,7 +14,9 @@ SUFFIX = ".minicl"
 
 def require_tensorboard() -> None:
     if find_spec("tensorboard") is None:
-        raise MiniclError("--tensorboard needs that package. Run `pip install tensorboard`, or drop the flag.")
+        raise MiniclError(
+            "--tensorboard needs that package. Run `pip install tensorboard`, or drop the flag."
+        )
 
 
 def folder_of(run: Path, task: str) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 from ..checkpoint.folder import LOG, RunFolder
 from ..checkpoint.history import History
 from ..checkpoint.manifest import Manifest, TaskRecord
-from ..data.finding import SUFFIXES, TaskNotFound, match_name, match_whole_name, split_of, task_name
+from ..data.paths import SUFFIXES, TaskNotFound, match_name, match_whole_name, split_of, task_name
 from ..data.task import Task, fingerprint
 from ..messages import MiniclError, warn
 from ..methods.registry import OPTIONS
@@ -26,7 +26,11 @@ def name_is_taken(folder: RunFolder, name: str) -> MiniclError:
 
 
 def refuse_differences(
-    folder: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any], stages_begun: int = 0, task: str = ""
+    folder: RunFolder,
+    old: Mapping[str, Any],
+    new: Mapping[str, Any],
+    stages_begun: int = 0,
+    task: str = "",
 ) -> None:
     def used(name: str, value: Any) -> Any:  # a list with a value per task may grow with the tasks
         if name in OPTIONS and OPTIONS[name].about["per_task"]:
@@ -48,10 +52,14 @@ def refuse_differences(
 def changed_split(record: TaskRecord, task: Task) -> str | None:
     prints = record.fingerprints or {}
     splits = [split for split in ("train", "dev", "test") if split in prints]
-    return next((split for split in splits if prints[split] != fingerprint(getattr(task, split))), None)
+    return next(
+        (split for split in splits if prints[split] != fingerprint(getattr(task, split))), None
+    )
 
 
-def refuse_other_task(folder: RunFolder, number: int, record: TaskRecord, task: Task, is_finished: bool) -> None:
+def refuse_other_task(
+    folder: RunFolder, number: int, record: TaskRecord, task: Task, is_finished: bool
+) -> None:
     if task.name != record.name:
         raise MiniclError(
             f"Task {number} of {folder.path} is {record.name!r}, not {task.name!r}. Add new tasks at the end, "
@@ -74,19 +82,26 @@ def stem_of(asked_as: str) -> str:
 def is_named(request: Request, record: TaskRecord) -> bool:
     if request.name:
         return request.name == record.name
-    return request.asked_as == record.asked_as or match_whole_name(stem_of(request.asked_as), [record.name]) is not None
+    return (
+        request.asked_as == record.asked_as
+        or match_whole_name(stem_of(request.asked_as), [record.name]) is not None
+    )
 
 
 def excuse_unreadable(asked_as: str, record: TaskRecord, error: MiniclError) -> None:
     if asked_as != record.asked_as and match_name(stem_of(asked_as), [record.name]) is None:
         raise MiniclError(f"{error} At this place, the run has learned {record.name!r}.") from error
     if not isinstance(error, TaskNotFound):
-        warn(f"Task {record.name!r} is learned. Its files are no longer a whole task, and are not looked at.")
+        warn(
+            f"Task {record.name!r} is learned. Its files are no longer a whole task, and are not looked at."
+        )
 
 
 def restart_task(manifest: Manifest) -> None:
     if manifest.progress and manifest.progress.stage.settings["dp_epsilon"] is not None:
-        raise MiniclError("--restart-task would spend the task's privacy budget twice. Resume it instead.")
+        raise MiniclError(
+            "--restart-task would spend the task's privacy budget twice. Resume it instead."
+        )
     manifest.progress, manifest.planned = None, []
 
 
@@ -95,14 +110,21 @@ def count_lost_steps(folder: RunFolder, history: History) -> None:
     progress = history.manifest.progress
     if not progress or progress.stage.settings["dp_epsilon"] is None:
         return
-    lines, saved = folder.read_log(), sum(stage.log_lines for stage in history.manifest.begun_stages)
+    lines, saved = (
+        folder.read_log(),
+        sum(stage.log_lines for stage in history.manifest.begun_stages),
+    )
     if len(lines) < saved:
         raise MiniclError(
             f"{folder.path / LOG} has lost {saved - len(lines)} lines, and it counts the private steps spent. "
             "Restore it from a copy."
         )
     if lost := lines[saved:]:
-        warn(f"{len(lost)} private steps were not saved. They count as spent, and are not repeated.")
-        progress.stage.log = history.put_json("log", history.get_json(progress.stage.log, []) + lost)
+        warn(
+            f"{len(lost)} private steps were not saved. They count as spent, and are not repeated."
+        )
+        progress.stage.log = history.put_json(
+            "log", history.get_json(progress.stage.log, []) + lost
+        )
         progress.stage.log_lines += len(lost)
         progress.position["step"] += len(lost)
