@@ -45,6 +45,13 @@ def cluster(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return centres, torch.cdist(points, centres).argmin(1)
 
 
+def ridge_solve(scatter: Tensor, rows: Tensor) -> Tensor:
+    """Return (scatter + ridge * I)^-1 rows^T, of shape [width, rows]."""
+    ridge = (RIDGE * scatter.diagonal().mean()).clamp(min=1e-12)
+    identity = torch.eye(len(scatter)).to(scatter)
+    return torch.linalg.solve(scatter + ridge * identity, rows.T)
+
+
 class RoutedLoRA(Separate):
     """A prompt farther from its nearest task's mean than `reject_margin` times that task's radius gets no branch."""
 
@@ -149,10 +156,7 @@ class RoutedLoRA(Separate):
             kept = self.kept if with_base else []
             centres = torch.cat([self.means, *(each.to(features) for _, each, _ in kept)])
             scatter = sum((each.to(features) for _, _, each in kept), self.scatter)
-            ridge = (RIDGE * scatter.diagonal().mean()).clamp(min=1e-12)
-            pulls = torch.linalg.solve(
-                scatter + ridge * torch.eye(len(scatter)).to(features), centres.T
-            )
+            pulls = ridge_solve(scatter, centres)
             solved = self._solved[with_base] = (
                 self.means,
                 self.kept,
@@ -160,6 +164,17 @@ class RoutedLoRA(Separate):
                 (centres * pulls.T).sum(1),
             )
         return solved[3] - 2 * features @ solved[2]
+
+    def task_distances(self, features: Tensor) -> Tensor:
+        """Return each prompt's squared Mahalanobis distance to each task's mean: [prompts, tasks].
+
+        Unlike those of `distances`, these values can be compared between prompts. They are taken
+        under `scatter`, so all are smaller by one factor than under the covariance itself.
+        """
+        features = features.to(self.scatter)
+        common = (features * ridge_solve(self.scatter, features).T).sum(1, keepdim=True)
+        distances = common + self.distances(features, with_base=False)
+        return distances.clamp(min=0)  # rounding can leave a tiny negative number
 
     def choose(self, features: Tensor, has_wording: Tensor | None = None) -> Tensor:
         """The nearest task, or -1. `has_wording`, [prompts, tasks], is 1 or 0, or -1 for a task without one."""
