@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .adapters.lora import LoRA
+from .adapters.lora import LoRA, is_backbone
 from .adapters.state import NOTES, MethodState, place_of
 from .adapters.statistics import Moment, Recorder, TaskData, needs_learner
 from .adapters.subspace import Memory
 from .messages import MiniclError
 from .methods.base import Method, hook_of
 from .methods.registry import make_method, with_options_of
-from .models.layers import Backbone
+from .methods.settings import AdapterSettings
 from .models.packing import Sequences
-from .settings import AdapterSettings
 from .utils.options import as_list
 from .utils.seeds import derive_seed, seeded
 
@@ -27,9 +26,7 @@ from .utils.seeds import derive_seed, seeded
 def in_mode(training: bool, *models: nn.Module) -> Iterator[None]:
     # In our backbones only the root's mode is read, and there are a thousand modules to walk.
     modules = [
-        part
-        for model in models
-        for part in ([model] if isinstance(model, Backbone) else model.modules())
+        part for model in models for part in ([model] if is_backbone(model) else model.modules())
     ]
     changed = [module for module in modules if module.training != training]
     for module in changed:

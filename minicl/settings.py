@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from .messages import MiniclError
-from .methods.registry import OPTIONS, MethodOptions
+from .methods.registry import OPTIONS
+from .methods.settings import AdapterSettings
 from .utils.options import (
     BELOW_ONE,
     NOT_NEGATIVE,
@@ -20,21 +21,6 @@ from .utils.options import (
 RULES = 2  # of reading, tokenising and scoring. A task keeps those that it was learned under.
 LONGEST_ANSWER = 32_768
 CHAT = ("auto", "on", "off")
-
-
-@dataclass(frozen=True)
-class AdapterSettings(MethodOptions):
-    """The branches. Each method's own options are in its file."""
-
-    seed: int = option(0, int, "fixes initial weights, samples, data order and dropout")
-    lora_rank: int = option(4, int, "rank of a branch", within(1, 4096))
-    lora_alpha: float = option(32.0, float, "branches are scaled by alpha / rank", POSITIVE)
-    lora_dropout: float = option(
-        0.0, float, "dropout on the branches' input", BELOW_ONE, per_task=True
-    )
-    targets: str | list[str] | None = option(
-        None, str, "projections, or all-linear (default: q and v)", many=True
-    )
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ..messages import MiniclError
 from ..models.kernels import dropout
-from ..models.layers import Backbone, Linear
 from ..models.matmul import cast, multiply
 from ..models.packing import Routing
 from ..utils.seeds import derive_seed
@@ -120,7 +119,7 @@ class LoRA(nn.Module):
             kind = layer.in_features, layer.out_features, getattr(layer, "compute_dtype", None)
             self.groups.setdefault(kind, []).append(branches)
         self.root = [model]  # in a list, since it is no part of this module
-        self.is_decoder_only = isinstance(model, Backbone) and not model.is_encoder_decoder
+        self.is_decoder_only = is_backbone(model) and not model.is_encoder_decoder
         self.reopened: int | None = None  # the branch that is in the newest one's place
         self.is_on, self.dropout = True, 0.0
         self.needs_gates = False
@@ -238,6 +237,22 @@ class LoRA(nn.Module):
         return Routing.of(owner, self.scoped_gates)
 
 
+# The next two functions recognise minicl's own classes by their attributes. Importing the classes
+# would load model code that `Adapters` does not need.
+
+
+def is_backbone(model: nn.Module) -> bool:
+    """Return whether `model` is one of minicl's language models, a `models.layers.Backbone`."""
+    return hasattr(model, "query_and_value") and hasattr(model, "run_block")
+
+
+def is_linear(layer: nn.Module) -> bool:
+    """Return whether `layer` is an `nn.Linear` or a `models.layers.Linear`."""
+    if isinstance(layer, nn.Linear):
+        return True
+    return hasattr(layer, "in_features") and hasattr(layer, "overflows_fp16")
+
+
 def find_projections(model: nn.Module, targets: Sequence[str]) -> dict[str, Any]:
     """The linear layers whose dotted name ends in one of the targets."""
     # nn.MultiheadAttention reads the weights of its out_proj without calling it, so a branch there would never run.
@@ -247,7 +262,7 @@ def find_projections(model: nn.Module, targets: Sequence[str]) -> dict[str, Any]
     linears = {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, Linear | nn.Linear) and layer not in never_called
+        if is_linear(layer) and layer not in never_called
     }
     if ALL_LINEAR in targets:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
