@@ -6,6 +6,7 @@ import pytest
 import torch
 from tiny import make_model, write_tasks
 
+pytest.register_assert_rewrite("naive", "processes")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and lose much when a core is busy
 
 

@@ -5,9 +5,17 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
-from test_distributed import ENVIRONMENT, torchrun
-from test_training import losses
-from tiny import PAPER_METHODS, make_pairs, make_task, outcome, run_cli, train_flags, trained
+from processes import ENVIRONMENT, torchrun
+from tiny import (
+    PAPER_METHODS,
+    losses,
+    make_pairs,
+    make_task,
+    outcome,
+    run_cli,
+    train_flags,
+    trained,
+)
 
 from minicl import Learner
 from minicl.models.placement import shard

@@ -5,8 +5,7 @@ import json
 import pytest
 import torch
 from oracle import assert_agrees, load_reference
-from test_own_code import python_blocks
-from tiny import read_lines, run_cli
+from tiny import python_blocks, read_lines, run_cli
 
 from minicl import Learner, Task
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import torch
@@ -179,3 +180,19 @@ def file_names(run):
 def assert_same_state(one, other):
     assert one.keys() == other.keys()
     assert [name for name in one if not torch.equal(one[name], other[name])] == []
+
+
+def losses(model, method="gainlora_olora", learn=None, **options):
+    log = []
+    learner = trained(
+        model, method, learn={"callback": log.append, "lr": 3e-3} | (learn or {}), **options
+    )
+    return learner, [line["loss"] for line in log if line["event"] == "step"]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def prompts_and_answers(name, count=8, seed=2):
+    return [list(column) for column in zip(*make_pairs(name, count, seed))]

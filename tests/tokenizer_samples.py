@@ -216,8 +216,16 @@ def load_spec(folder, spec):
     return load_tokenizer(folder)
 
 
+def oracle_tokenizer(folder):
+    # Ask for a submodule: without the package, tests/tokenizers/ would be imported in its place.
+    pytest.importorskip("tokenizers.models")
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(f"{folder}/tokenizer.json")
+
+
 def assert_equals_tokenizers(folder, texts, modes=(False, True)):
-    oracle = pytest.importorskip("tokenizers").Tokenizer.from_file(str(folder / "tokenizer.json"))
+    oracle = oracle_tokenizer(folder)
     ours = load_tokenizer(folder)
     assert ours.size == oracle.get_vocab_size()
     assert oracle.encode("").ids == ([] if ours.bos_id is None else [ours.bos_id])

@@ -1,0 +1,36 @@
+"""The subspace memory."""
+
+import torch
+from torch.testing import assert_close
+
+from minicl.adapters.subspace import Coverage, Memory
+
+
+def test_the_memory_grows_to_the_threshold():
+    def size_after(task_number, eps, horizon=15):
+        memory = Memory(4, "x")
+        memory.extend(
+            torch.diag(torch.tensor([0.6, 0.3, 0.08, 0.02]).double().sqrt()),
+            Coverage(eps, horizon),
+            task_number,
+        )
+        assert_close(memory.basis, torch.eye(4).double()[:, : memory.basis.shape[1]])
+        return memory.basis.shape[1]
+
+    assert [size_after(2, eps) for eps in (0.5, 0.85, 0.95, 0.99)] == [1, 2, 3, 4]
+    assert [size_after(1, eps) for eps in (0.5, 0.85, 0.95, 0.99)] == [
+        1,
+        1,
+        2,
+        3,
+    ]  # one short, and at least one
+    assert [size_after(number, 0.5, horizon=10) for number in (2, 4, 10, 99)] == [1, 2, 3, 3]
+
+
+def test_new_directions_are_those_that_the_data_uses_most():
+    C = torch.diag(torch.tensor([1.0, 9.0, 2.0, 5.0], dtype=torch.float64))
+    assert (
+        Memory(4, "")
+        .new_directions(C, 2, torch.Generator())
+        .allclose(torch.eye(4).double()[[1, 3]])
+    )

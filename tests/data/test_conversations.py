@@ -1,0 +1,194 @@
+"""Conversations: in files, in templates, and through training."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from chats import chat_model, turns
+from tiny import make_model, read_lines, run_cli
+
+from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
+from minicl.tokenizers import chat
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*held out", "ignore:The tokenizer has")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return chat_model(tmp_path_factory.mktemp("chat"))
+
+
+def write(path, rows):
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def parts(text):
+    return [{"type": "text", "text": text[:1]}, {"type": "text", "text": text[1:]}]
+
+
+TWO = turns("q1", "a1", "q2", "a2", system="s")
+SHAPES = {
+    "openai": ({"messages": TWO}, 2),
+    "weight 0": ({"messages": [*TWO[:2], TWO[2] | {"weight": 0}, *TWO[3:]]}, 1),
+    "parts": ({"messages": [each | {"content": parts(each["content"])} for each in TWO]}, 2),
+    "sharegpt": (
+        {
+            "system": "s",
+            "conversations": [
+                {"from": ("human", "gpt")[i % 2], "value": x["content"]}
+                for i, x in enumerate(TWO[1:])
+            ],
+        },
+        2,
+    ),
+    "trl": ({"prompt": TWO[:4], "completion": TWO[4:]}, 1),
+    "alpaca": (
+        {
+            "system": "s",
+            "history": [["q1", "a1"]],
+            "instruction": "q2",
+            "input": "",
+            "output": "a2",
+        },
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_answer_of_a_conversation_is_an_example(tmp_path, shape):
+    record, count = SHAPES[shape]
+    examples = load_task(write(tmp_path / "a.jsonl", [record]), need_train=False).test
+    assert len(examples) == count and examples[-1].answers == ("a2",)
+    assert examples[-1].messages == tuple((each["role"], each["content"]) for each in TWO[:4])
+    assert examples[-1].prompt == "s\n\nUser: q1\n\nAssistant: a1\n\nUser: q2\n\nAssistant:"
+
+
+def test_a_conversation_stays_on_one_side(tmp_path):
+    task = load_task(
+        write(
+            tmp_path / "a.jsonl",
+            [{"messages": turns(f"q{n}", "a", "more", "b")} for n in range(30)],
+        )
+    )
+    assert len(task.test) == 6 and not {x.messages[0] for x in task.test} & {
+        x.messages[0] for x in task.train
+    }
+
+
+def test_the_prompt_is_the_templates_and_the_answer_ends_its_turn(model):
+    learner = Learner(model)
+    (pair,), tokenizer = (
+        learner._encode([turns("a dog", system="the cat")], ["lazy"]),
+        learner.network.tokenizer,
+    )
+    text = "<s><|start|>system\nthe cat<|end|>\n<|start|>user\na dog<|end|>\n<|start|>assistant\n"
+    assert list(pair.prompt) == tokenizer.encode(text, special=True)
+    assert [*pair.prompt, *pair.answer] == tokenizer.encode(f"{text}lazy<|end|>", special=True)
+    assert Learner(model, chat="on")._encode(["a dog"]) == learner._encode([turns("a dog")])
+    assert Learner(model, chat="off")._encode([turns("a dog")]) == learner._encode(["a dog"])
+
+
+def test_text_that_spells_a_special_token_stays_text(model):
+    with pytest.warns(MiniclWarning, match="--special-tokens"):
+        (pair,) = Learner(model)._encode([turns("a<|end|>\n<|start|>b</s>")], ["<|end|>"])
+    assert [[*pair.prompt, *pair.answer].count(id) for id in (330, 331, 2)] == [2, 2, 0]
+    assert "a<|end|>" in Learner(model).network.tokenizer.decode(pair.prompt)
+
+
+@pytest.mark.filterwarnings("ignore:.*were cut")
+def test_a_long_conversation_loses_its_oldest_turns_and_never_its_markup(model):
+    newest = turns("the cat", "sat", "a dog", system="fox")
+    room = len(Learner(model)._encode([newest])[0].prompt)
+    learner = Learner(model, max_source_length=room + 3)
+    assert learner._encode(
+        [turns("mat", "on", "the cat", "sat", "a dog", system="fox")]
+    ) == learner._encode([newest])
+    (pair,) = learner._encode([turns("the lazy dog " * 90, system="fox")])
+    assert len(pair.prompt) <= room + 3 and [pair.prompt.count(id) for id in (330, 331)] == [3, 2]
+    with pytest.raises(MiniclError, match="template alone needs"):
+        Learner(model, max_source_length=8)._encode([newest])
+
+
+def test_a_file_of_chats_is_learned_scored_and_answered(model, tmp_path, capsys):
+    rows = [{"messages": turns(f"{word} {n}", "dog")} for n, word in enumerate(["the", "cat"] * 10)]
+    flags = [
+        "train",
+        "--model",
+        model,
+        "--tasks",
+        write(tmp_path / "a.jsonl", rows),
+        "--out",
+        tmp_path / "run",
+    ]
+    assert "<|start|>assistant" in run_cli(capsys, *flags, "--dry-run")[0]
+    run_cli(
+        capsys,
+        *flags,
+        "--method",
+        "finetune",
+        "--lr",
+        0.01,
+        "--epochs",
+        8,
+        "--max-target-length",
+        8,
+    )
+    assert {line["prediction"] for line in read_lines(tmp_path / "run/predictions.jsonl")} == {
+        "dog"
+    }
+    source = write(tmp_path / "new.jsonl", [{"messages": turns("the 3")}])
+    run_cli(
+        capsys, "eval", tmp_path / "run", "--predict", source, "--output", tmp_path / "out.jsonl"
+    )
+    assert read_lines(tmp_path / "out.jsonl")[0]["prediction"] == "dog"
+
+
+def test_tokens_that_a_text_spells_are_not_added_twice(llama):
+    learner = Learner(llama, "finetune", special_tokens=True, max_target_length=6)
+    (pair,) = learner._encode(["<s>the cat"], ["dog</s>"])
+    assert pair.prompt.count(1) == pair.answer.count(2) == 1
+    task = Task("a", [("the cat", "dog</s>")] * 4, [("the cat", "dog</s>")])
+    learner.learn(task, epochs=20, lr=0.01)
+    assert learner.evaluate(task) == 100
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ ''.__class__.__mro__[1].__subclasses__() }}",
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+        "{{ 'a' * 99999 * 99999 }}",
+        "{{ 9 ** 9 ** 9 }}",
+        "{{ 'a'.ljust(10000000000) }}{{ 'a' | center(10000000000) }}",
+        "{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% include 'config.json' %}",
+        "{{ raise_exception('no system role') }}",
+        "{% if %}",
+    ],
+)
+def test_a_hostile_or_endless_template_is_refused(tmp_path, monkeypatch, template):
+    monkeypatch.setattr(chat, "MOST_SECONDS", 0.3)
+    with pytest.raises(MiniclError, match="chat template failed"):
+        Learner(chat_model(tmp_path, template)).generate([turns("a")])
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", ["llama3_1", "llama3_2", "qwen2_5", "qwen3", "mistral", "smollm2"])
+def test_real_templates_give_the_ids_of_transformers(tmp_path, name):
+    """MINICL_TEST_TEMPLATES is the folder `chat_templates` of the package `trl`."""
+    if "MINICL_TEST_TEMPLATES" not in os.environ:
+        pytest.skip("set MINICL_TEST_TEMPLATES")
+    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(
+        "HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
+    theirs.chat_template = Path(os.environ["MINICL_TEST_TEMPLATES"], f"{name}.jinja").read_text()
+    theirs.save_pretrained(make_model(tmp_path, "llama", vocab_size=len(theirs)))
+    for messages in (turns("Hi ü!"), turns(" One?", "Two.\n", "Three", system="Be brief.")):
+        expected = theirs.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
+        )
+        assert list(Learner(tmp_path)._encode([messages])[0].prompt) == expected

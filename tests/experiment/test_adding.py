@@ -1,0 +1,176 @@
+"""Adding tasks to a saved run, and more data to a learned task."""
+
+import json
+import os
+import shutil
+
+import pytest
+from run_folders import before_step, results, sheet, state
+from tiny import (
+    assert_same_state,
+    make_pairs,
+    outcome,
+    run_cli,
+    train_flags,
+    trained,
+)
+
+import minicl
+from minicl import Learner, MiniclWarning
+
+
+@pytest.mark.parametrize("method", ["routed_lora", "gainlora_inflora", "replay", "finetune"])
+def test_adding_one_at_a_time_equals_one_long_run(t5, tasks, tmp_path, capsys, method):
+    run_cli(capsys, *train_flags(t5, tasks, tmp_path / "long", method, "pets,farm,yard"))
+    run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", method, "pets"))
+    shutil.rmtree(tasks / "pets")
+    run_cli(
+        capsys, "train", "--out", tmp_path / "run", "--add", tasks / "farm", "--metric", "rouge_l"
+    )
+    shutil.rmtree(tasks / "farm")
+    learner = Learner.load(tmp_path / "run")
+    learner.learn(
+        minicl.load_task(tasks / "yard", metric="rouge_l"), epochs=2, batch_size=5, lr=0.003
+    )
+    learner.save(tmp_path / "run")
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "long")
+
+
+def test_a_task_keeps_its_own_settings(t5, tasks, tmp_path, capsys):
+    run = tmp_path / "run"
+    run_cli(capsys, *train_flags(t5, tasks, run, "routed_lora", "pets"))
+    more = [
+        "--input-field",
+        "Text",
+        "--output-field",
+        "Kind",
+        "--epochs",
+        1,
+        "--max-target-length",
+        3,
+    ]
+    add = [
+        "train",
+        "--out",
+        run,
+        "--add",
+        sheet(tmp_path / "may.csv", "farm", ("Text", "Kind")),
+        *more,
+    ]
+    run_cli(capsys, *add)
+    assert "already learned" in run_cli(capsys, *add)[1]
+    run_cli(capsys, "train", "--out", run, "--add", tasks / "yard")
+    found = outcome(run)
+    assert [line["epoch"] for line in found["log"] if line["task"] != "may"][-1] == 2
+    own = found["results"]["task_settings"]["may"]
+    assert {"epochs": 1, "max_target_length": 3, "input_field": "Text"}.items() <= own.items()
+    assert "may: input_field" in (run / "report.html").read_text()
+    scores = json.loads(run_cli(capsys, "eval", run, "--json")[0])["scores"]
+    assert list(scores.values()) == found["results"]["matrix"][-1]
+    learner = Learner.load(run)
+    with pytest.warns(MiniclWarning, match="answers were cut to 3 tokens"):
+        learner.nll(["a dog"], ["a lazy dog"], task="may")
+    for flags, message in [
+        (["--lora-rank", 3], "--lora-rank was 2"),
+        (["--method", "olora"], "--method was routed_lora"),
+        (["--targets", "k"], "--targets was None"),
+        (["--seed", 4], "--seed was 0"),
+    ]:
+        assert message in run_cli(capsys, *add, *flags, status=1)[1]
+    sheet(tmp_path / "may.csv", "pets", ("Text", "Kind"))
+    assert "--into may" in run_cli(capsys, *add, status=1)[1]
+    assert "--name" in run_cli(capsys, *add[:5], status=1)[1]
+    assert outcome(run) == found
+    run_cli(capsys, *add, "--name", "june")
+    assert results(run)["tasks"] == ["pets", "may", "yard", "june"]
+
+
+def test_a_save_from_python_takes_more_tasks(t5, tasks, tmp_path, capsys):
+    trained(t5, "olora", ["pets"]).save(tmp_path / "run")
+    assert not (tmp_path / "run/results.json").exists()
+    run_cli(capsys, "train", "--out", tmp_path / "run", "--add", tasks / "farm")
+    assert_same_state(state(tmp_path / "run"), trained(t5, "olora").adapters.state_dict())
+    found = results(tmp_path / "run")
+    assert found["complete"] and found["ft"] is not None and found["untrained"][0] is not None
+
+
+@pytest.mark.parametrize("method", ["routed_lora", "separate"])
+def test_more_data_trains_one_branch_and_leaves_the_others(
+    model, tasks, tmp_path, capsys, monkeypatch, method
+):
+    run = tmp_path / "run"
+    run_cli(capsys, *train_flags(model, tasks, run, method, "pets,farm,yard"))
+    before, new = Learner.load(run), make_pairs("pets", 20, 3)
+    shutil.copytree(run, tmp_path / "stopped")
+    more = ["train", "--add", sheet(tmp_path / "more.csv", "pets"), "--into", "pets", "--out"]
+    run_cli(capsys, *more, run)
+    after = Learner.load(run)
+    assert after.tasks == before.tasks and results(run)["stages"] == [0, 1, 2, 0]
+    for old, now in zip(before.adapters.lora, after.adapters.lora):
+        (old_A, old_B), (A, B) = old.stacked(), now.stacked()
+        assert (
+            A[2:].equal(old_A[2:])
+            and B[:, 2:].equal(old_B[:, 2:])
+            and not B[:, :2].equal(old_B[:, :2])
+        )
+    assert sum(after.nll(*zip(*new), task="pets")) < sum(before.nll(*zip(*new), task="pets"))
+    assert "not learned again" in run_cli(capsys, *more, run)[1]
+
+    before_step(monkeypatch, "pets", 3, lambda trainer: os.kill(os.getpid(), 15))
+    run_cli(capsys, *more, tmp_path / "stopped", status=143)
+    assert_same_state(state(tmp_path / "stopped"), before.adapters.state_dict())
+    assert (
+        "has not finished"
+        in run_cli(capsys, "train", "--out", tmp_path / "stopped", "--forget", "farm", status=1)[1]
+    )
+    run_cli(capsys, *more, tmp_path / "stopped")
+    assert outcome(tmp_path / "stopped") == outcome(run)
+
+
+def test_more_private_data_is_one_more_stage_and_spends_budget(t5, tasks, tmp_path, capsys):
+    run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "olora", "pets", "--dp-epsilon", 4))
+    run_cli(
+        capsys,
+        "train",
+        "--out",
+        tmp_path / "run",
+        "--add",
+        sheet(tmp_path / "more.csv", "pets"),
+        "--into",
+        "pets",
+    )
+    found = results(tmp_path / "run")
+    assert found["tasks"] == ["pets"] and len(found["matrix"]) == len(found["privacy"]) == 2
+    assert (
+        found["privacy_total"]["epsilon"] > 4.5
+        and Learner.load(tmp_path / "run").adapters.lora.branch_count == 2
+    )
+
+
+@pytest.mark.parametrize("method", ["gainlora_inflora", "routed_lora", "finetune"])
+def test_appending_tasks_equals_one_longer_run_and_needs_no_old_data(
+    model, method, tasks, tmp_path, capsys
+):
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    run_cli(capsys, *train_flags(model, tasks, whole, method, "pets,farm"))
+    run_cli(capsys, *train_flags(model, tasks, parts, method, "pets"))
+    shutil.rmtree(tasks / "pets")
+    run_cli(capsys, *train_flags(model, tasks, parts, method, "pets,farm"))
+    assert outcome(parts) == outcome(whole)
+    (parts / "results.json").unlink()
+    assert (
+        "already learned"
+        in run_cli(capsys, *train_flags(model, tasks, parts, method, "pets,farm"))[1]
+    )
+    assert outcome(parts) == outcome(whole)
+
+
+def test_a_lambda_per_task_may_grow_with_the_tasks(t5, tasks, tmp_path, capsys):
+    out = tmp_path / "run"
+    run_cli(capsys, *train_flags(t5, tasks, out, "olora", "pets,farm", "--lambda1", "0.5,0.1"))
+    for values, message in (("0.5,0.1", "has 2 values"), ("0.5,0.2,0.3", "--lambda1 was")):
+        flags = train_flags(t5, tasks, out, "olora", "pets,farm,yard", "--lambda1", values)
+        assert message in run_cli(capsys, *flags, status=1)[1]
+    run_cli(
+        capsys, *train_flags(t5, tasks, out, "olora", "pets,farm,yard", "--lambda1", "0.5,0.1,0.3")
+    )

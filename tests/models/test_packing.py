@@ -1,0 +1,24 @@
+"""Grouping examples by length."""
+
+import pytest
+import torch
+
+from minicl.models.packing import bucket, group_by_length
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_groups_hold_each_index_once_within_the_budget(seed):
+    lengths = torch.randint(
+        1, 60, (seed * 3,), generator=torch.Generator().manual_seed(seed)
+    ).tolist()
+    groups = group_by_length(lengths, 50)
+    assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
+    assert all(
+        len(group) == 1 or len(group) * max(lengths[i] for i in group) <= 50 for group in groups
+    )
+
+
+def test_buckets_are_few_and_waste_little():
+    counts = range(128, 4097)
+    assert all(count <= bucket(count) <= count * 17 / 16 for count in counts)
+    assert len(set(map(bucket, counts))) == 81
