@@ -19,7 +19,7 @@ FILES = {
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Answers as the hub does: small files by a relative redirect, weights by a redirect to another server."""
+    """Like the hub, redirects small files to a relative path and weights to another server."""
 
     def do_GET(self):
         hub = self.server.hub

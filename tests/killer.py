@@ -1,6 +1,8 @@
 """Runs a command again and again in forked children, which die by SIGKILL at seeded moments.
 
-Usage: killer.py KILLS FLAGS... A moment is a line of minicl that writes, trains or scores, counted as it runs.
+Usage: killer.py KILLS FLAGS...
+
+A moment is a line of minicl that writes, trains or scores, counted as it runs.
 """
 
 import json

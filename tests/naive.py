@@ -15,7 +15,10 @@ def logits_of(network, pair):
 
 
 def second_task_gradient(learner, edit=True):
-    """A trainer on a second task, some way from where the first ended, with its gradient on that whole task."""
+    """A trainer on a second task, with its loss and gradient on all of that task.
+
+    The weights are first moved away from where the last task ended, so that penalties are not 0.
+    """
     trainer = make_trainer(learner.network, learner.prepare(make_task("farm")))
     for weight in trainer.weights.values() if edit else ():
         weight.detach().add_(

@@ -35,17 +35,11 @@ def run(*command, cwd, **variables):
     return done.stdout
 
 
-LAYERS = "version messages utils metrics hub tokenizers models adapters methods settings data attach engine generation"
 LAYERS = [
-    *LAYERS.split(),
-    "training",
-    "evaluation",
-    "checkpoint",
-    "scoring",
-    "learner",
-    "experiment",
-    "cli",
-]
+    "version", "messages", "utils", "metrics", "hub", "tokenizers", "models", "adapters", "methods",
+    "settings", "data", "attach", "engine", "generation", "training", "evaluation", "checkpoint",
+    "scoring", "learner", "experiment", "cli",
+]  # fmt: skip
 
 
 def test_a_vendored_copy_needs_no_other_package_and_opens_the_same_runs(t5, tmp_path):
@@ -117,7 +111,7 @@ def test_imports_run_one_way_and_only_methods_know_a_method_by_name():
                     path,
                     node.module,
                 )
-            # Files that others wrote, or that an earlier release did, name their methods or their layouts.
+            # Files from other projects or earlier releases name their methods or layouts.
             if (
                 isinstance(node, ast.Compare)
                 and parts[0] != "methods"

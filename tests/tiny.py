@@ -126,18 +126,8 @@ def trained(model, method, tasks=("pets", "farm"), learn=None, **options):
 
 
 def train_flags(model, data, out, method="gainlora_inflora", tasks="pets,farm", *more):
-    sizes = [
-        "--epochs",
-        2,
-        "--batch-size",
-        5,
-        "--lr",
-        0.003,
-        "--lora-rank",
-        2,
-        "--max-target-length",
-        12,
-    ]
+    sizes = ["--epochs", 2, "--batch-size", 5, "--lr", 0.003]
+    sizes += ["--lora-rank", 2, "--max-target-length", 12]
     places = ["--model", model, "--data", data, "--out", out, "--tasks", tasks, "--device", "cpu"]
     return [
         str(part)
@@ -159,7 +149,7 @@ def read_lines(path):
 
 
 def outcome(run):
-    """All that a run produced, timings aside. The state's files are named by the hash of their content."""
+    """All that a run produced, except timings. State files are named by their content's hash."""
     manifest = json.loads((run / "minicl.json").read_text())
     return {
         "memory": manifest["memory"],

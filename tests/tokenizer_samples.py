@@ -176,7 +176,7 @@ PRE_TOKENIZERS = {
 
 
 def bpe_spec(style="smollm2", missing=b""):
-    """Random merges of neighbours in sample text, many across words, so that a wrong cut changes the ids."""
+    """Random merges from sample text. Many span words, so that a wrong cut changes the ids."""
     rng = random.Random(0)
     specials = ["<|endoftext|>", "<|begin_of_text|>"]
     tokens = specials + [byte_level.SPELLING[byte] for byte in range(256) if byte not in missing]

@@ -1,4 +1,4 @@
-"""Runs under torchrun: each command of a JSON list in turn, so that the processes start only once."""
+"""Runs each command of a JSON list under torchrun, so that the processes start only once."""
 
 import json
 import os
@@ -44,11 +44,8 @@ def loss_or_no_memory(trainer, pairs):
 
 
 def step_or_stop(trainer):
-    if values["out"].endswith("stopped") and (trainer.name, trainer.at.step, dist.rank) == (
-        "farm",
-        1,
-        1,
-    ):
+    position = (trainer.name, trainer.at.step, dist.rank)
+    if values["out"].endswith("stopped") and position == ("farm", 1, 1):
         os.kill(os.getpid(), signal.SIGTERM)
     if isinstance(trainer, PrivateTrainer) and not trainer.at.step and trainer.task == 0:
         record_private_gradient(trainer)

@@ -18,12 +18,8 @@ def test_the_memory_grows_to_the_threshold():
         return memory.basis.shape[1]
 
     assert [size_after(2, eps) for eps in (0.5, 0.85, 0.95, 0.99)] == [1, 2, 3, 4]
-    assert [size_after(1, eps) for eps in (0.5, 0.85, 0.95, 0.99)] == [
-        1,
-        1,
-        2,
-        3,
-    ]  # one short, and at least one
+    # The first task keeps one direction fewer, but at least one.
+    assert [size_after(1, eps) for eps in (0.5, 0.85, 0.95, 0.99)] == [1, 1, 2, 3]
     assert [size_after(number, 0.5, horizon=10) for number in (2, 4, 10, 99)] == [1, 2, 3, 3]
 
 

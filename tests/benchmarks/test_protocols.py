@@ -53,16 +53,8 @@ def test_trace_has_its_epochs_and_scores(t5, tmp_path, capsys):
     flags = ["--order", "trace2", "--preset", "trace", "--max-target-length", 3, "--score", "ends"]
     run_cli(capsys, "train", "--model", t5, "--data", tmp_path, "--out", tmp_path / "run", *flags)
     found = outcome(tmp_path / "run")
-    assert list({line["task"]: line["epoch"] for line in found["log"]}.values()) == [
-        5,
-        5,
-        3,
-        7,
-        5,
-        5,
-        7,
-        3,
-    ]
+    last_epochs = {line["task"]: line["epoch"] for line in found["log"]}
+    assert list(last_epochs.values()) == [5, 5, 3, 7, 5, 5, 7, 3]
     assert found["results"]["metrics"][3:] == [
         "sari",
         "accuracy",
@@ -98,16 +90,7 @@ def test_flags_that_would_quietly_do_less_get_a_warning(t5, tasks, tmp_path, cap
             content = {"Definition": ["Say."], "Instances": [{"input": split, "output": "a"}]}
             (folder / f"{split}.json").write_text(json.dumps(content))
     (tmp_path / "own.py").write_text("import minicl\nclass Own(minicl.OLoRA): pass")
-    flags = [
-        "train",
-        "--model",
-        t5,
-        "--data",
-        tmp_path / "Long_Sequence",
-        "--order",
-        "olora6",
-        "--preset",
-        "olora",
-    ]
+    flags = ["train", "--model", t5, "--data", tmp_path / "Long_Sequence"]
+    flags += ["--order", "olora6", "--preset", "olora"]
     err = run_cli(capsys, *flags, "--dry-run", "--method", f"{tmp_path}/own.py:Own")[1]
     assert "does not get O-LoRA's prompt" in err and "--lambda1 0,0.5," in err

@@ -81,10 +81,8 @@ def test_each_task_is_an_adapter_and_a_model(model, tasks, tmp_path, capsys, met
             expected, abs=1e-4, rel=0
         )
     (usage,) = json.loads((tmp_path / "all/farm/minicl_tasks.json").read_text())["tasks"]
-    assert usage["template"].format(input="x") == "{a} x:" and usage["labels"] == [
-        "brown fox",
-        "quick",
-    ]
+    assert usage["template"].format(input="x") == "{a} x:"
+    assert usage["labels"] == ["brown fox", "quick"]
 
 
 def test_a_tasks_name_cannot_leave_the_folder():

@@ -97,18 +97,10 @@ def test_a_fault_at_any_write_leaves_the_old_state_or_the_new(
         shutil.copytree(SAVED_RUNS / "1/routed_lora", start)
     else:
         run_cli(capsys, *train_flags(model, tasks, start, "routed_lora", "pets,farm", *short))
+    more = sheet(tmp_path / "more.csv", "pets")
     command = {
         "add": ["train", "--out", run, "--add", tasks / "yard", *short],
-        "into": [
-            "train",
-            "--out",
-            run,
-            "--add",
-            sheet(tmp_path / "more.csv", "pets"),
-            "--into",
-            "pets",
-            *short,
-        ],
+        "into": ["train", "--out", run, "--add", more, "--into", "pets", *short],
         "forget": ["train", "--out", run, "--forget", "pets", *short[-1:]],
         "overwrite": train_flags(model, tasks, run, "routed_lora", "yard", "--overwrite", *short),
         "migrate": ["train", "--out", run, "--forget", "pets", "--model", model, "--restart-task"],

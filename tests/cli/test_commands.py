@@ -211,23 +211,12 @@ def test_eval_names_what_is_wrong(finished, t5, tmp_path, capsys):
 
 def test_names_and_prompts_stay_text_in_any_terminal(t5, tmp_path, capsys, monkeypatch):
     (tmp_path / "日本\x1b[2J.csv").write_text("input,output\na \x1b[31m 日,b\nc \x1b[31m 日,d\n")
-    flags = [
-        "train",
-        "--model",
-        t5,
-        "--tasks",
-        tmp_path / "日本\x1b[2J.csv",
-        "--out",
-        tmp_path / "run",
-        "--epochs",
-        1,
-    ]
+    flags = ["train", "--model", t5, "--tasks", tmp_path / "日本\x1b[2J.csv"]
+    flags += ["--out", tmp_path / "run", "--epochs", 1]
     with open(tmp_path / "terminal", "w", encoding="cp1252") as terminal:
         monkeypatch.setattr(sys, "stdout", terminal)
         monkeypatch.setattr(sys, "stderr", terminal)
-        assert [minicl.cli.main([*map(str, flags), *more]) for more in (["--dry-run"], [])] == [
-            0,
-            0,
-        ]
+        for more in (["--dry-run"], []):
+            assert minicl.cli.main([*map(str, flags), *more]) == 0
     text = (tmp_path / "terminal").read_text("cp1252")
     assert "\x1b" not in text and "\\u65e5\\u672c\\x1b[2J" in text

@@ -297,17 +297,8 @@ def test_the_dry_run_and_the_run_show_the_commonest_answer(t5, tmp_path, capsys)
         "text,colour,label\nthe cat,x,a\na dog,x,a\nthe mat,x,the\nfox,x,the\nlazy,x,a",
     )
     write(tmp_path / "a/test.csv", "text,label\ncat,a\ndog,a\nmat,a\nsat,the")
-    flags = [
-        "train",
-        "--model",
-        t5,
-        "--tasks",
-        tmp_path / "a",
-        "--out",
-        tmp_path / "run",
-        "--epochs",
-        1,
-    ]
+    flags = ["train", "--model", t5, "--tasks", tmp_path / "a"]
+    flags += ["--out", tmp_path / "run", "--epochs", 1]
     out = run_cli(capsys, *flags, "--dry-run", "--max-source-length", 2)[0]
     for part in (
         "5 train",
@@ -353,10 +344,9 @@ def test_any_table_that_csv_or_json_writes_is_read_back(tmp_path):
 def test_any_json_gives_examples_or_a_message(tmp_path):
     warnings.simplefilter("ignore")
     rng = random.Random(0)
-    names = "messages role content prompt completion history system input output answers text answer_start question "
-    names = (
-        names + "context data paragraphs qas conversations from value weight instruction chosen"
-    ).split()
+    names = "messages role content prompt completion history system input output answers text"
+    names += " answer_start question context data paragraphs qas conversations from value weight"
+    names = [*names.split(), "instruction", "chosen"]
 
     def value(depth):
         kind = rng.randrange(6 if depth else 2)

@@ -114,28 +114,11 @@ def test_a_long_conversation_loses_its_oldest_turns_and_never_its_markup(model):
 
 def test_a_file_of_chats_is_learned_scored_and_answered(model, tmp_path, capsys):
     rows = [{"messages": turns(f"{word} {n}", "dog")} for n, word in enumerate(["the", "cat"] * 10)]
-    flags = [
-        "train",
-        "--model",
-        model,
-        "--tasks",
-        write(tmp_path / "a.jsonl", rows),
-        "--out",
-        tmp_path / "run",
-    ]
+    data = write(tmp_path / "a.jsonl", rows)
+    flags = ["train", "--model", model, "--tasks", data, "--out", tmp_path / "run"]
     assert "<|start|>assistant" in run_cli(capsys, *flags, "--dry-run")[0]
-    run_cli(
-        capsys,
-        *flags,
-        "--method",
-        "finetune",
-        "--lr",
-        0.01,
-        "--epochs",
-        8,
-        "--max-target-length",
-        8,
-    )
+    training = ["--method", "finetune", "--lr", 0.01, "--epochs", 8, "--max-target-length", 8]
+    run_cli(capsys, *flags, *training)
     assert {line["prediction"] for line in read_lines(tmp_path / "run/predictions.jsonl")} == {
         "dog"
     }
@@ -164,7 +147,8 @@ def test_tokens_that_a_text_spells_are_not_added_twice(llama):
         "{{ 'a' * 99999 * 99999 }}",
         "{{ 9 ** 9 ** 9 }}",
         "{{ 'a'.ljust(10000000000) }}{{ 'a' | center(10000000000) }}",
-        "{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% set n = namespace(s='a') %}"
+        "{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
         "{% include 'config.json' %}",
         "{{ raise_exception('no system role') }}",
         "{% if %}",

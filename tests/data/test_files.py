@@ -1,4 +1,4 @@
-"""Files as people save them read like clean ones, and broken ones are refused with file, line and cause."""
+"""Files are read however they were saved. An error names the file, the line and the cause."""
 
 import csv
 import io
@@ -277,7 +277,8 @@ def test_size_limit(read, tmp_path, monkeypatch):
 
 def test_nesting_limit(read):
     def nested(depth):
-        return f'{ONE}{{"text": "{"[" * 500}", "label": "b", "x": {"[" * (depth - 1)}{"]" * (depth - 1)}}}'
+        lists = "[" * (depth - 1) + "]" * (depth - 1)
+        return f'{ONE}{{"text": "{"[" * 500}", "label": "b", "x": {lists}}}'
 
     assert len(read("a.jsonl", nested(MOST_DEPTH))) == 2
     for depth in (MOST_DEPTH + 1, 1_000_000):

@@ -46,7 +46,8 @@ def read(tmp_path):
     )
 
 
-PAIRS = "input/output prompt/completion text/label sentence/label question/answer source/target document/summary"
+PAIRS = "input/output prompt/completion text/label sentence/label question/answer"
+PAIRS += " source/target document/summary"
 
 
 @pytest.mark.parametrize(
@@ -230,12 +231,8 @@ def test_benchmark_prompts(tmp_path, folder, content, options, prompt, metric):
 def test_an_original_superni_file_is_a_task(tmp_path):
     with pytest.warns(MiniclWarning, match="held out"):
         task = load_task(write(tmp_path / "task9_x.json", {**ORIGINAL, "Instances": numbered(20)}))
-    assert (task.name, task.layout, len(task.train), len(task.test)) == (
-        "task9_x",
-        "superni",
-        18,
-        2,
-    )
+    assert (task.name, task.layout) == ("task9_x", "superni")
+    assert (len(task.train), len(task.test)) == (18, 2)
 
 
 @pytest.mark.parametrize(
@@ -355,7 +352,8 @@ def test_overlap_is_counted(tmp_path):
 
 @pytest.fixture
 def data(tmp_path):
-    tasks = "My_Reviews.csv book.xlsx SC/SST-2/train.json BoolQA/BoolQA/train.json task1_a/test.json task15_b.json"
+    tasks = "My_Reviews.csv book.xlsx SC/SST-2/train.json BoolQA/BoolQA/train.json"
+    tasks += " task1_a/test.json task15_b.json"
     others = "My_Reviews.xlsx README.md .git/a.json SC/SST-2/labels.json SC/SST-2/notes.csv"
     for name in f"{tasks} {others}".split():
         write(tmp_path / "data" / name, "")
@@ -363,14 +361,8 @@ def data(tmp_path):
 
 
 def test_listing(data):
-    assert list(map(task_name, list_tasks(data))) == [
-        "BoolQA",
-        "My_Reviews",
-        "SST-2",
-        "book",
-        "task15_b",
-        "task1_a",
-    ]
+    names = list(map(task_name, list_tasks(data)))
+    assert names == ["BoolQA", "My_Reviews", "SST-2", "book", "task15_b", "task1_a"]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="links need privileges")

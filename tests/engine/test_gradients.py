@@ -1,4 +1,4 @@
-"""Packed tokens and stacked branches against a padded `transformers` model with a loop over branches."""
+"""Packed tokens and stacked branches against a padded `transformers` model and a plain loop."""
 
 from functools import partial
 

@@ -16,12 +16,14 @@ def run(tmp_path):
     def make(method="olora", seed=0, settings=None, weights="abc", data=None, **changes):
         folder = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
         folder.mkdir()
+        defaults = {"method": method, "seed": seed, "lr": 0.001, "out": str(folder)}
+        splits = {"train": "1", "test": "2"} | (data or {})
         results = {
             "format": 1, "method": method, "model": "t5", "tasks": ["a", "b"], "complete": True,
             "metrics": ["rouge_l"] * 2, "matrix": [[50], [40, 60]], "ap": 50, "ft": 10, "bwt": -10,
             "untrained": None, "gates": None, "versions": {},
-            "settings": {"method": method, "seed": seed, "lr": 0.001, "out": str(folder)} | (settings or {}),
-            "fingerprints": {"model": weights, "data": {"a": {"train": "1", "test": "2"} | (data or {})}},
+            "settings": defaults | (settings or {}),
+            "fingerprints": {"model": weights, "data": {"a": splits}},
         }  # fmt: skip
         (folder / "results.json").write_text(json.dumps(results | changes))
         return folder

@@ -101,19 +101,8 @@ def test_two_spellings_of_a_published_order_both_keep_their_runs(tmp_path, capsy
 
 
 def test_a_setting_that_an_older_run_lacks_is_its_default(t5, tasks, tmp_path, capsys):
-    for name in ("old", "new"):
-        run_cli(
-            capsys,
-            *train_flags(
-                t5,
-                tasks,
-                tmp_path / name,
-                "olora",
-                "pets",
-                "--seed",
-                len(name + str(name == "old")),
-            ),
-        )
+    for name, seed in (("old", 7), ("new", 8)):
+        run_cli(capsys, *train_flags(t5, tasks, tmp_path / name, "olora", "pets", "--seed", seed))
     found = results(tmp_path / "old")
     del found["settings"]["replay_share"], found["task_settings"]
     (tmp_path / "old/results.json").write_text(json.dumps(found))

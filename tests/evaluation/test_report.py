@@ -15,11 +15,12 @@ def make_run(folder, tasks=("reviews", "topics", "dates"), steps=20, text="It is
     matrix = changes.get(
         "matrix", [[rng.uniform(0, 100) for _ in range(j + 1)] for j in range(count)]
     )
+    gates = [[0.93 if i == j else rng.random() / 4 for i in range(count)] for j in range(count)]
+    settings = {"seed": 0, "lr": 0.001, "targets": ["q", "v"], "dropout": None, "template": text}
     results = {
-        "format": 1, "method": "gainlora_olora", "model": "org/model", "tasks": tasks, "complete": True,
-        "metrics": ["rouge_l"] * count, "matrix": matrix, **summarize(matrix), "untrained": [12.5] * count,
-        "gates": [[0.93 if i == j else rng.random() / 4 for i in range(count)] for j in range(count)],
-        "settings": {"seed": 0, "lr": 0.001, "targets": ["q", "v"], "dropout": None, "template": text},
+        "format": 1, "method": "gainlora_olora", "model": "org/model", "tasks": tasks,
+        "complete": True, "metrics": ["rouge_l"] * count, "matrix": matrix, **summarize(matrix),
+        "untrained": [12.5] * count, "gates": gates, "settings": settings,
         "versions": {"torch": "2.5"}, "fingerprints": {"model": "abc", "data": None},
     }  # fmt: skip
     log = [
@@ -98,11 +99,8 @@ def test_users_text_stays_text_and_nothing_is_fetched(tmp_path):
 
 def test_the_worst_answers_are_shown(tmp_path):
     page = Page(make_run(tmp_path, ["a"], text="x" * 100_000))
-    assert [cell.split()[1] for cell in page.text("td") if cell.startswith("scored")] == [
-        "0",
-        "20",
-        "30",
-    ]
+    scores = [cell.split()[1] for cell in page.text("td") if cell.startswith("scored")]
+    assert scores == ["0", "20", "30"]
     assert "4 of 5 below 100" in page.text("small")
     assert max(map(len, page.text("td"))) < 600
 

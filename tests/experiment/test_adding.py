@@ -39,24 +39,10 @@ def test_adding_one_at_a_time_equals_one_long_run(t5, tasks, tmp_path, capsys, m
 def test_a_task_keeps_its_own_settings(t5, tasks, tmp_path, capsys):
     run = tmp_path / "run"
     run_cli(capsys, *train_flags(t5, tasks, run, "routed_lora", "pets"))
-    more = [
-        "--input-field",
-        "Text",
-        "--output-field",
-        "Kind",
-        "--epochs",
-        1,
-        "--max-target-length",
-        3,
-    ]
-    add = [
-        "train",
-        "--out",
-        run,
-        "--add",
-        sheet(tmp_path / "may.csv", "farm", ("Text", "Kind")),
-        *more,
-    ]
+    may = sheet(tmp_path / "may.csv", "farm", ("Text", "Kind"))
+    add = ["train", "--out", run, "--add", may]
+    add += ["--input-field", "Text", "--output-field", "Kind"]
+    add += ["--epochs", 1, "--max-target-length", 3]
     run_cli(capsys, *add)
     assert "already learned" in run_cli(capsys, *add)[1]
     run_cli(capsys, "train", "--out", run, "--add", tasks / "yard")
@@ -129,16 +115,8 @@ def test_more_data_trains_one_branch_and_leaves_the_others(
 
 def test_more_private_data_is_one_more_stage_and_spends_budget(t5, tasks, tmp_path, capsys):
     run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "olora", "pets", "--dp-epsilon", 4))
-    run_cli(
-        capsys,
-        "train",
-        "--out",
-        tmp_path / "run",
-        "--add",
-        sheet(tmp_path / "more.csv", "pets"),
-        "--into",
-        "pets",
-    )
+    more = sheet(tmp_path / "more.csv", "pets")
+    run_cli(capsys, "train", "--out", tmp_path / "run", "--add", more, "--into", "pets")
     found = results(tmp_path / "run")
     assert found["tasks"] == ["pets"] and len(found["matrix"]) == len(found["privacy"]) == 2
     assert (

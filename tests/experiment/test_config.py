@@ -15,7 +15,8 @@ def test_a_config_file_gives_each_task_its_settings(t5, tasks, tmp_path, capsys)
     sheet(tmp_path / "may.csv", "farm", ("Text", "Kind"))
     text = f"""model = '{t5}'\nepochs = 1\nlr = 0.01\nmax_target_length = 4
         [[task]]\npath = '{tasks / "pets"}'
-        [[task]]\npath = 'may.csv'\ninput_field = 'Text'\noutput_field = 'Kind'\nepochs = 2\nlr = 0.5"""
+        [[task]]\npath = 'may.csv'\ninput_field = 'Text'\noutput_field = 'Kind'
+        epochs = 2\nlr = 0.5"""
     (tmp_path / "run.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     command = ["train", "--config", tmp_path / "run.toml", "--out", tmp_path / "run", "--lr", 0.02]
     run_cli(capsys, *command)

@@ -13,16 +13,8 @@ from minicl import Learner
 def test_forgetting_leaves_nothing_in_any_file(t5, tasks, tmp_path, capsys):
     run = tmp_path / "run"
     run_cli(capsys, *train_flags(t5, tasks, run, "routed_lora", "pets,farm,yard"))
-    run_cli(
-        capsys,
-        "train",
-        "--out",
-        run,
-        "--add",
-        sheet(tmp_path / "more.csv", "farm"),
-        "--into",
-        "farm",
-    )
+    more = sheet(tmp_path / "more.csv", "farm")
+    run_cli(capsys, "train", "--out", run, "--add", more, "--into", "farm")
     before = Learner.load(run)
     rows = [part.stacked()[0][2].detach().numpy().tobytes() for part in before.adapters.lora]
     rows += [Learner.load(run, after="yard").adapters.method.means[1].numpy().tobytes()]

@@ -28,17 +28,8 @@ def test_rows_come_out_in_order_with_their_own_fields(folder, tmp_path, capsys):
         tmp_path / "in.csv", [("ID", "text", "Task"), *zip(["007", "8", "9", "10"], inputs, notes)]
     )
     for name in ("out.csv", "out.jsonl"):
-        run_cli(
-            capsys,
-            "eval",
-            folder,
-            "--predict",
-            source,
-            "--output",
-            tmp_path / name,
-            "--task",
-            "pets",
-        )
+        files = ["--predict", source, "--output", tmp_path / name]
+        run_cli(capsys, "eval", folder, *files, "--task", "pets")
     header, *rows = csv.reader((tmp_path / "out.csv").open(newline=""))
     lines = read_lines(tmp_path / "out.jsonl")
     assert (
@@ -63,17 +54,8 @@ def test_json_lines_stay_exact(folder, tmp_path, capsys):
         '{"Text": "the cat", "n": 1.50, "big": 12345678901234567890, "x": {"A": [true, null, "é"]}'
     )
     (tmp_path / "in.jsonl").write_text(line + "}\n")
-    run_cli(
-        capsys,
-        "eval",
-        folder,
-        "--predict",
-        tmp_path / "in.jsonl",
-        "--output",
-        tmp_path / "o.jsonl",
-        "--task",
-        "pets",
-    )
+    files = ["--predict", tmp_path / "in.jsonl", "--output", tmp_path / "o.jsonl"]
+    run_cli(capsys, "eval", folder, *files, "--task", "pets")
     assert (tmp_path / "o.jsonl").read_text().startswith(line + ', "prediction": ')
 
 
@@ -91,10 +73,8 @@ def test_one_input_goes_into_the_template(folder, capsys):
     assert free["confidence"] == pytest.approx(
         math.exp(-learner.nll([prompt], [free["answer"]])[0] * len(pair.answer)), rel=1e-3
     )
-    assert answer("--input", "on mat", "--task", "pets", "--choices", 'fox,"a, dog"')["answer"] in (
-        "fox",
-        "a, dog",
-    )
+    chosen = answer("--input", "on mat", "--task", "pets", "--choices", 'fox,"a, dog"')
+    assert chosen["answer"] in ("fox", "a, dog")
 
 
 @pytest.mark.parametrize(
@@ -131,14 +111,7 @@ def test_a_run_of_format_1_labels_a_file(tmp_path):
     (tmp_path / "in.csv").write_text(
         "input\n" + "\n".join(f"{make_pairs(name, 1)[0][0]}, a" for name in ("farm", "pets"))
     )
-    flags = [
-        saved,
-        "--model",
-        SAVED_RUNS / "1/model",
-        "--predict",
-        tmp_path / "in.csv",
-        "--output",
-        tmp_path / "o.jsonl",
-    ]
+    flags = [saved, "--model", SAVED_RUNS / "1/model"]
+    flags += ["--predict", tmp_path / "in.csv", "--output", tmp_path / "o.jsonl"]
     assert main(["eval", *map(str, flags)]) == 0
     assert [line["task"] for line in read_lines(tmp_path / "o.jsonl")] == ["farm", "pets"]

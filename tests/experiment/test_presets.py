@@ -23,18 +23,8 @@ def test_the_paper_preset_yields_to_flags(t5, tmp_path, capsys):
         (folder / f"{split}.json").write_text(
             json.dumps({"Definition": ["the cat"], "Instances": instances})
         )
-    flags = [
-        "--model",
-        t5,
-        "--data",
-        tmp_path,
-        "--tasks",
-        "task1",
-        "--preset",
-        "paper",
-        "--out",
-        tmp_path / "run",
-    ]
+    flags = ["--model", t5, "--data", tmp_path, "--tasks", "task1"]
+    flags += ["--preset", "paper", "--out", tmp_path / "run"]
     assert "dev is a copy of test" in run_cli(capsys, "train", *flags, "--epochs", 6)[1]
     found = outcome(tmp_path / "run")
     expected = {"epochs": 6, "lr": 3e-4, "batch_size": 32, "lora_rank": 4, "select": "best"}

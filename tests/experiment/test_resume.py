@@ -23,18 +23,8 @@ from minicl import Learner
 
 
 def test_a_run_killed_at_20_moments_resumes_bit_identically(t5, tasks, tmp_path):
-    more = [
-        "--save-every",
-        2,
-        "--select",
-        "best",
-        "--schedule",
-        "cosine",
-        "--dropout",
-        0.1,
-        "--max-target-length",
-        6,
-    ]
+    more = ["--save-every", 2, "--select", "best", "--schedule", "cosine"]
+    more += ["--dropout", 0.1, "--max-target-length", 6]
     flags = train_flags(t5, tasks, tmp_path / "run", "gainlora_inflora", "pets,farm", *more)
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(

@@ -250,9 +250,8 @@ def test_huggingface_hub_reads_our_cache(hub):
 def test_we_read_the_cache_of_huggingface_hub(hub, monkeypatch):
     pytest.importorskip("huggingface_hub")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    process = run_python(
-        f"import huggingface_hub as h; [h.hf_hub_download({MODEL!r}, name) for name in {list(FILES)}]"
-    )
+    downloads = f"[h.hf_hub_download({MODEL!r}, name) for name in {list(FILES)}]"
+    process = run_python(f"import huggingface_hub as h; {downloads}")
     process.communicate(timeout=120)
     assert process.returncode == 0
     hub.seen.clear()

@@ -93,16 +93,8 @@ def test_keywords_are_flags_and_are_recorded(t5, tasks, tmp_path, capsys):
             sheets, Anchor(5.0, "l1"), model=t5, out=tmp_path / "python", device="cpu", **sizes
         )
         assert outcome(tmp_path / "python") == found and results == found["results"]
-    run_cli(
-        capsys,
-        "train",
-        "--out",
-        tmp_path / "python",
-        "--method",
-        f"{OWN}:Anchor",
-        "--add",
-        tasks / "yard",
-    )
+    add = ["--method", f"{OWN}:Anchor", "--add", tasks / "yard"]
+    run_cli(capsys, "train", "--out", tmp_path / "python", *add)
     assert outcome(tmp_path / "python")["results"]["settings"]["strength"] == 5
 
 
@@ -146,21 +138,8 @@ def test_a_mixture_of_experts_trains_resumes_and_is_scored_on_two_processes(
     llama, tasks, tmp_path, capsys
 ):
     def flags(name):
-        more = [
-            "--experts",
-            2,
-            "--save-every",
-            2,
-            "--grad-checkpointing",
-            "--epochs",
-            8,
-            "--lr",
-            0.003,
-            "--targets",
-            "all-linear",
-            "--scale",
-            16,
-        ]
+        more = ["--experts", 2, "--scale", 16, "--targets", "all-linear"]
+        more += ["--epochs", 8, "--lr", 0.003, "--save-every", 2, "--grad-checkpointing"]
         return train_flags(llama, tasks, tmp_path / name, f"{OWN}:Mixture", "pets,farm", *more)
 
     def start(*arguments, **variables):
@@ -177,14 +156,8 @@ def test_a_mixture_of_experts_trains_resumes_and_is_scored_on_two_processes(
         outcome(tmp_path / "killed") == whole
         and whole["log"][23]["loss"] < 0.8 * whole["log"][0]["loss"]
     )
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--nproc-per-node",
-        2,
-        ROOT / "eval.py",
-    ]
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
+    torchrun += [ROOT / "eval.py"]
     done = start(
         *torchrun, tmp_path / "killed", "--method", f"{OWN}:Mixture", "--json", "--device", "cpu"
     )

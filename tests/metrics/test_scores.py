@@ -28,8 +28,8 @@ def assert_same_rouge(oracle, prediction, reference):
 
 
 def test_stems_equal_the_oracle_on_invented_words(oracle_stems):
-    endings = "s ies ied sses ss eed ed ing y ly ally logy e ll al ance ence er ic able ible ant ement ment ent sion"
-    endings += " tion ion ou ous ism ate ity ive ize at bl iz"
+    endings = "s ies ied sses ss eed ed ing y ly ally logy e ll al ance ence er ic able ible"
+    endings += " ant ement ment ent sion tion ion ou ous ism ate ity ive ize at bl iz"
     suffixes = ["", *endings.split(), *DOUBLE_SUFFIXES, *DERIVING_SUFFIXES]
     rng = random.Random(0)
     words = ascii_words(

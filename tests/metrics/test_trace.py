@@ -30,15 +30,14 @@ def test_saris_words_are_sacrebleus():
 
 
 def test_scores_worked_by_hand():
-    # Unigrams: keep 2/3, delete 1/2, add 0. Bigrams: 0, 1/2, 0. Trigrams: 1, 1, 0. Four-grams: 1, 1, 1.
+    # Keep, delete and add are 2/3, 1/2, 0 for unigrams; 0, 1/2, 0 for bigrams;
+    # 1, 1, 0 for trigrams; and 1, 1, 1 for four-grams.
     assert trace.sari("a d", "a b e", "a b c") == pytest.approx(
         100 * (2 / 3 + 0.5 + 0.5 + 2 + 3) / 12
     )
     assert trace.edit_similarity("x = <NUM_LIT> + <STR_LIT:a><STR_LIT>", "x = 0 + a") == 100
-    assert [trace.edit_similarity("abcd", "abxd"), trace.edit_similarity("", "<STR_LIT>")] == [
-        75,
-        0,
-    ]
+    assert trace.edit_similarity("abcd", "abxd") == 75
+    assert trace.edit_similarity("", "<STR_LIT>") == 0
     assert [
         trace.first_character("A\nwhy", "A\nso"),
         trace.accuracy("a", "A"),

@@ -1,4 +1,7 @@
-"""--compile against the plain path. The quick tests trace and differentiate, and leave out only the C++ compiler."""
+"""--compile against the plain path.
+
+The quick tests trace and differentiate, and leave out only the C++ compiler.
+"""
 
 from functools import partial
 

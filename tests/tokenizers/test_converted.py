@@ -67,7 +67,7 @@ def test_tiny_models(converted):
 
 @pytest.mark.download
 def test_t5_small(tmp_path):
-    """On a letter with several accents, `tokenizers` departs from SentencePiece, with which T5 was trained."""
+    """On a letter with several accents, `tokenizers` differs from T5's own SentencePiece."""
     folder, original = (
         resaved("google-t5/t5-small", tmp_path, "AutoTokenizer"),
         load_tokenizer("google-t5/t5-small"),

@@ -116,9 +116,10 @@ def test_real_byte_level_round_trip(real):
 @pytest.mark.data
 @pytest.mark.parametrize("real", T5, indirect=True)
 def test_t5_on_the_benchmarks_against_transformers(real, benchmark_texts):
-    """transformers runs a port of SentencePiece, which departs from it in two ways. We keep SentencePiece's ids.
+    """We keep SentencePiece's ids where the port in `transformers` differs from it.
 
-    The port takes U+0085 for a space. And where cuts tie, as "H|mm|m" and "H|m|mm" do, it may take the other one.
+    The port takes U+0085 for a space. And where cuts tie, as "H|mm|m" and "H|m|mm" do, it may
+    take the other one.
     """
     oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(real)
     tokenizer, ties = load_tokenizer(real), 0
