@@ -1,10 +1,11 @@
-"""One generation loop for both backbones."""
+"""Batched text generation for both T5 and LLaMA."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from ..data.tokenizing import ExampleTokenizer
 from ..engine.network import STAND_IN, Network
@@ -18,7 +19,7 @@ from ..utils.seeds import derive_seed
 from .search import BeamSearch, SinglePath
 from .steps import GraphedSteps, Steps
 
-MOST_ROWS = 128
+DEFAULT_BATCH_SIZE = 128
 CPU_CACHE_BYTES = 1 << 30
 GREEDY = Decoding()
 
@@ -30,11 +31,13 @@ def generate(
     decoding: Decoding = GREEDY,
     tokenizer: ExampleTokenizer | None = None,
 ) -> list[str]:
-    """`tokenizer` is the one that made the pairs, if it is not the network's."""
+    """Generate an answer to each pair's prompt.
+
+    `tokenizer` is the one that encoded the pairs. It defaults to the network's.
+    """
     tokenizer = tokenizer or network.example_tokenizer
-    return [
-        tokenizer.decode(ids) for ids in generate_ids(network, pairs, task, decoding, tokenizer)
-    ]
+    answers = generate_ids(network, pairs, task, decoding, tokenizer)
+    return [tokenizer.decode(ids) for ids in answers]
 
 
 @torch.no_grad()
@@ -45,47 +48,61 @@ def generate_ids(
     decoding: Decoding,
     tokenizer: ExampleTokenizer,
 ) -> list[list[int]]:
-    """Without the end token."""
+    """Generate each answer as token ids, without the end token."""
     prompts = [pair.prompt for pair in pairs]
     steps = decoding.max_new_tokens or tokenizer.settings.max_target_length
     tokenizer.check_context(max(map(len, prompts), default=0) + steps)
     decoding = replace(decoding, stop_ids=[*tokenizer.stop_ids, *as_list(decoding.stop_ids)])
-    seeds, occurrences = [], Counter[tuple[int, ...]]()
-    for prompt in map(tuple, prompts if decoding.temperature else []):
-        occurrences[prompt] += 1  # a repeated prompt gets a new sample
-        seeds.append(derive_seed(decoding.seed, occurrences[prompt], *prompt))
-    mine = network.dist.share(sorted(range(len(prompts)), key=lambda index: len(prompts[index])))
-    lengths = [decoding.num_beams * (len(prompts[index]) + steps) for index in mine]
-    groups = group_by_length(lengths, cache_budget(network), decoding.batch_size or MOST_ROWS)
-    found: list[tuple[int, list[int]]] = []
+    seeds = sampling_seeds(prompts, decoding)
+
+    # Each process takes a share of the prompts, and batches those of similar length.
+    by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    local = network.dist.share(by_length)
+    lengths = [decoding.num_beams * (len(prompts[index]) + steps) for index in local]
+    batch_size = decoding.batch_size or DEFAULT_BATCH_SIZE
+    groups = group_by_length(lengths, cache_budget(network), batch_size)
+
+    results: list[tuple[int, list[int]]] = []
     with (
-        progress(None, "generating", total=len(mine), delay=2) as bar,
+        progress(None, "generating", total=len(local), delay=2) as bar,
         network.adapters.lora.unchanging(),
     ):
         for group, is_real in network.padded_for_sync(groups, []):
-            indices = [mine[place] for place in group]
-            batch = [prompts[index] for index in indices] if is_real else [STAND_IN.prompt]
-            batch_seeds = (
-                [seeds[index] for index in indices] if seeds and is_real else [0] * len(batch)
-            )
+            indices = [local[position] for position in group]
+            if is_real:
+                batch = [prompts[index] for index in indices]
+                batch_seeds = [seeds[index] for index in indices]
+            else:
+                batch = [STAND_IN.prompt]
+                batch_seeds = [0]
             answers = generate_batch(network, batch, batch_seeds, task, decoding, steps)
-            found += zip(indices, answers)
+            results += zip(indices, answers)
             bar.update(len(indices))
-    return network.in_order(found)
+    return network.in_order(results)
+
+
+def sampling_seeds(prompts: Sequences, decoding: Decoding) -> list[int]:
+    """Derive a seed from each prompt's tokens, so that samples do not depend on the batching."""
+    if not decoding.temperature:
+        return [0] * len(prompts)
+    seeds = []
+    occurrences: Counter[tuple[int, ...]] = Counter()
+    for prompt in map(tuple, prompts):
+        occurrences[prompt] += 1  # a repeated prompt gets a new sample
+        seeds.append(derive_seed(decoding.seed, occurrences[prompt], *prompt))
+    return seeds
 
 
 def cache_budget(network: Network) -> int:
-    """In tokens."""
-    room = CPU_CACHE_BYTES
+    """Return how many tokens the key-value cache may hold."""
+    cache_bytes = CPU_CACHE_BYTES
     if network.device.type == "cuda":
-        room = (
-            torch.cuda.mem_get_info()[0]
-            + torch.cuda.memory_reserved()
-            - torch.cuda.memory_allocated()
-        ) // 3
-    return room // (
-        network.backbone.cached_per_token * network.backbone.embedding.compute_dtype.itemsize
-    )
+        free, _ = torch.cuda.mem_get_info()
+        reusable = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        cache_bytes = (free + reusable) // 3
+    backbone = network.backbone
+    bytes_per_token = backbone.cached_per_token * backbone.embedding.compute_dtype.itemsize
+    return cache_bytes // bytes_per_token
 
 
 def generate_batch(
@@ -96,41 +113,60 @@ def generate_batch(
     decoding: Decoding,
     steps: int,
 ) -> list[list[int]]:
-    """The prompts come longest first."""
-    backbone, device, head = network.backbone, network.device, network.backbone.head
+    """Generate up to `steps` tokens for one batch of prompts, sorted longest first."""
+    backbone = network.backbone
+    device = network.device
+    head = backbone.head
     gates = network.adapters.per_rank(network.gates(prompts, task))
     contexts, histories = zip(*(backbone.split_prompt(list(prompt)) for prompt in prompts))
     is_graphed = network.uses_graphs and decoding.num_beams == 1
+
+    # Prefill the cache, in groups that fit the token budget.
     cache = Cache(list(map(len, contexts)), steps, device, is_fixed=is_graphed)
     shared = backbone.shareable(prompts, gates)
     groups = group_by_length([len(prompt) - shared for prompt in prompts], network.token_budget)
     for group, _ in network.padded_for_sync(groups, groups[-1]):
         part = slice(group[0], group[-1] + 1)
-        backbone.prefill(contexts[part], None if gates is None else gates[part], cache, part)
+        part_gates = None if gates is None else gates[part]
+        backbone.prefill(contexts[part], part_gates, cache, part)
 
     seen = None
     if decoding.repetition_penalty != 1:
-        marks = [
-            torch.bincount(torch.tensor(history), minlength=len(head)) for history in histories
-        ]
-        seen = torch.stack(marks).bool().to(device)  # [rows, vocabulary]
-    stop_ids = set(as_list(decoding.stop_ids))
-    search = (BeamSearch if decoding.num_beams > 1 else SinglePath)(seeds, decoding, stop_ids)
+        seen = token_mask(histories, len(head)).to(device)
+    search_class = BeamSearch if decoding.num_beams > 1 else SinglePath
+    search = search_class(seeds, decoding, set(as_list(decoding.stop_ids)))
     tokens = torch.tensor([history[-1] for history in histories], device=device)
-    stepper = (GraphedSteps if is_graphed else Steps)(backbone, gates, cache)
+    stepper_class = GraphedSteps if is_graphed else Steps
+    stepper = stepper_class(backbone, gates, cache)
+
+    # Decode. `search.owners` lists the unfinished prompts. A sharded process that has none left
+    # must keep running the model until all the others have finished too.
     for step in range(steps):
         hidden = stepper.take(tokens)
-        if search.owners:  # if not, this process only keeps its sharded peers company
+        if search.owners:
             logits = product(hidden, head).float()
             if not bool(logits.sum().isfinite()):
                 raise MiniclError(
-                    "The model's output is not finite. Check its weights, or use a higher precision."
+                    "The model's output is not finite. "
+                    "Check its weights, or use a higher precision."
                 )
             kept, chosen = search.advance(logits, seen, step, step == steps - 1)
-        if not (network.dist.all_max(len(search.owners)) if network.is_sharded else search.owners):
+
+        unfinished = len(search.owners)
+        if network.is_sharded:
+            unfinished = network.dist.all_max(unfinished)
+        if not unfinished:
             break
+
         if search.owners:
             rows, tokens = torch.tensor([kept, chosen], device=device)
             stepper.select(rows)
-            seen = None if seen is None else seen[rows].scatter_(1, tokens[:, None], True)
+            if seen is not None:
+                seen = seen[rows].scatter_(1, tokens[:, None], True)
     return search.answers
+
+
+def token_mask(sequences: Sequences, vocabulary: int) -> Tensor:
+    """Return whether each token occurs in each sequence: [sequences, vocabulary]."""
+    counts = [torch.bincount(torch.tensor(ids), minlength=vocabulary) for ids in sequences]
+    return torch.stack(counts).bool()

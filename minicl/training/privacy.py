@@ -1,4 +1,7 @@
-"""DP-SGD (Abadi et al., 2016). Whatever is random here comes from the operating system, never from the seed."""
+"""Differentially private training with DP-SGD (Abadi et al., 2016).
+
+Batches, noise and dropout masks come from the operating system's random source, never the seed.
+"""
 
 import math
 import os
@@ -17,12 +20,16 @@ from ..models.packing import Pair
 from .accountant import epsilon, find_noise
 from .passes import example_gradients
 from .prepare import PreparedTask
-from .trainer import Saved, Trainer
+from .trainer import Trainer, TrainerState
+
+# Through these hooks, a method sees examples or their activations.
+DATA_HOOKS = ("extra_examples", "batch_loss", "adapt_layer", "observe_layer")
 
 
 def uniforms(count: int) -> np.ndarray:
-    """In (0, 1)."""
-    return ((np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)) + 0.5) / 2**52
+    """Draw uniform samples from the open interval (0, 1), with 52 random bits each."""
+    bits = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
+    return (bits + 0.5) / 2**52
 
 
 def gaussians(count: int) -> Tensor:
@@ -30,6 +37,7 @@ def gaussians(count: int) -> Tensor:
 
 
 def refuse_idle_privacy(options: Mapping[str, Any]) -> None:
+    """Reject privacy options that would have no effect because no epsilon is given."""
     if options.get("dp_epsilon") is None and options.keys() & {"dp_delta", "dp_clip"}:
         raise MiniclError(
             "--dp-delta and --dp-clip do nothing without --dp-epsilon (dp_epsilon). Give that too."
@@ -37,22 +45,20 @@ def refuse_idle_privacy(options: Mapping[str, Any]) -> None:
 
 
 def plan_budget(network: Network, prepared: PreparedTask) -> dict[str, Any]:
-    """The noise that the task needs, and what it will spend. Refuses what the accounting would not cover."""
-    training, method, examples = prepared.training, network.adapters.method, len(prepared.train)
-    sees_data = any(
-        hook_of(method, name)
-        for name in ("extra_examples", "batch_loss", "adapt_layer", "observe_layer")
-    )
-    if (
-        method.reads_data
-        or sees_data
-        or method.has_gates
-        or method.learns_jointly
-        or list(method.parameters())
-    ):
+    """Return the noise multiplier that the task needs and the privacy budget that it will spend.
+
+    Raises for a method or precision that the privacy accounting does not cover.
+    """
+    training = prepared.training
+    method = network.adapters.method
+    examples = len(prepared.train)
+
+    sees_data = method.reads_data or any(hook_of(method, name) for name in DATA_HOOKS)
+    if sees_data or method.has_gates or method.learns_jointly or list(method.parameters()):
         raise MiniclError(
-            "Private training works with seqlora, inclora, olora, ella and nlora. Other methods keep examples or "
-            "statistics of the private data, or train other weights, outside the privacy accounting."
+            "Private training works with seqlora, inclora, olora, ella and nlora. "
+            "Other methods keep examples or statistics of the private data, "
+            "or train other weights, outside the privacy accounting."
         )
     if network.precision == "fp16":
         raise MiniclError(
@@ -60,23 +66,26 @@ def plan_budget(network: Network, prepared: PreparedTask) -> dict[str, Any]:
         )
     if training.dp_delta * examples >= 1:
         warn(
-            f"Task {prepared.name!r}: a delta of {training.dp_delta} protects little. Choose one below 1 / examples."
+            f"Task {prepared.name!r}: a delta of {training.dp_delta} protects little. "
+            "Choose one below 1 / examples."
         )
+
     assert training.dp_epsilon is not None
-    rate = min(1.0, training.batch_size / examples)
+    sample_rate = min(1.0, training.batch_size / examples)
     steps = training.epochs * math.ceil(examples / training.batch_size)
-    noise = find_noise(training.dp_epsilon, training.dp_delta, rate, steps)
-    spent = {"task": prepared.name, "epsilon": epsilon([(noise, rate, steps)], training.dp_delta)}
-    return spent | {
+    noise = find_noise(training.dp_epsilon, training.dp_delta, sample_rate, steps)
+    return {
+        "task": prepared.name,
+        "epsilon": epsilon([(noise, sample_rate, steps)], training.dp_delta),
         "delta": training.dp_delta,
         "noise_multiplier": noise,
-        "sample_rate": rate,
+        "sample_rate": sample_rate,
         "steps": steps,
     }
 
 
 def total_budget(budgets: Sequence[dict[str, Any] | None]) -> dict[str, float] | None:
-    """The cost for someone whose data is in every task. None unless all tasks were private."""
+    """Return the cost for someone whose data is in every task, or None if any was not private."""
     private = [budget for budget in budgets if budget]
     if not private or len(private) < len(budgets):
         return None
@@ -88,11 +97,13 @@ def total_budget(budgets: Sequence[dict[str, Any] | None]) -> dict[str, float] |
 
 
 class PrivateTrainer(Trainer):
+    """A `Trainer` with Poisson sampling, per-example gradient clipping and Gaussian noise."""
+
     def __init__(
         self,
         network: Network,
         prepared: PreparedTask,
-        saved: Saved | None = None,
+        saved: TrainerState | None = None,
         into: int | None = None,
     ) -> None:
         self.budget = plan_budget(network, prepared)
@@ -102,63 +113,72 @@ class PrivateTrainer(Trainer):
             self.compiles = False
 
     def next_batch(self) -> list[Pair]:
-        chosen = self.network.dist.on_main(
-            lambda: uniforms(len(self.pairs)) < self.budget["sample_rate"]
-        )
-        return [self.pairs[index] for index in chosen.nonzero()[0]]
+        sample_rate = self.budget["sample_rate"]
+        is_chosen = self.network.dist.on_main(lambda: uniforms(len(self.pairs)) < sample_rate)
+        return [self.pairs[index] for index in is_chosen.nonzero()[0]]
 
     def clipped_sum(self, batch: Sequence[Pair]) -> Tensor:
-        """Over this process's part of the batch."""
-        network, total = self.network, torch.zeros_like(self.optimizer.gradient)
-        work = network.micro_batches(batch, self.task, all_tokens=True)
-        for (_, pairs), is_real in network.padded_for_sync(work, ([], [STAND_IN])):
+        """Return the sum of clipped per-example gradients over this process's part of the batch."""
+        network = self.network
+        clip = self.training.dp_clip
+        total = torch.zeros_like(self.optimizer.gradient)
+        micro_batches = network.micro_batches(batch, self.task, all_tokens=True)
+        for (_, pairs), is_real in network.padded_for_sync(micro_batches, ([], [STAND_IN])):
             self.in_flight = pairs
-            found = example_gradients(network, pairs, self.task)
-            gradients = torch.cat([found[weight].flatten(1) for weight in self.weights.values()], 1)
+            by_weight = example_gradients(network, pairs, self.task)
+            weights = self.weights.values()
+            gradients = torch.cat([by_weight[weight].flatten(1) for weight in weights], 1)
             if is_real:
-                total += (
-                    self.training.dp_clip / gradients.norm(dim=1).clamp(min=self.training.dp_clip)
-                ) @ gradients
+                scales = clip / gradients.norm(dim=1).clamp(min=clip)
+                total += scales @ gradients  # [examples] @ [examples, parameters]
         return total
 
     def data_gradient(self, batch: Sequence[Pair]) -> None:
-        total = self.within_memory(lambda: self.clipped_sum(batch))
-        if self.network.dist.is_main:
+        total = self.retry_on_oom(lambda: self.clipped_sum(batch))
+        if self.network.dist.is_main:  # the noise is added once, not once per process
             deviation = self.budget["noise_multiplier"] * self.training.dp_clip
             total.add_(gaussians(len(total)).to(total.device), alpha=deviation)
         self.network.dist.all_reduce(total)
-        self.optimizer.gradient.copy_(total / (self.budget["sample_rate"] * len(self.pairs)))
+        expected_batch_size = self.budget["sample_rate"] * len(self.pairs)
+        self.optimizer.gradient.copy_(total / expected_batch_size)
 
     def task_data(self) -> TaskData:
         def refuse(*arguments: Any) -> NoReturn:
             raise MiniclError(
-                "In private training, a method may not read the data outside the privacy accounting."
+                "In private training, a method may not read the data "
+                "outside the privacy accounting."
             )
 
         return TaskData(refuse, refuse, refuse, refuse, refuse)
 
-    def probe(self) -> Sequence[Pair]:
+    def probe_batch(self) -> Sequence[Pair]:
+        """Return a made-up example, so that the checks reveal nothing about the data."""
         return [Pair([3, 4, 5], [6, 7, self.network.example_tokenizer.eos_id])]
 
-    def dropout_seed(self, moment: int | str) -> int:
-        # With known masks, one more example would shift every other example's mask, and so its gradient.
+    def dropout_seed(self, step: int | str) -> int:
+        # With a known seed, adding one example would predictably shift every other example's
+        # dropout mask, and so its gradient.
         return int.from_bytes(os.urandom(7), "big")
 
     def finish(self) -> dict[str, Any]:
         super().finish()
         return self.budget
 
-    def on_no_change(self, mend: str) -> None:
-        # Refusing would strand the run, since a private task cannot start again.
+    def on_no_change(self, advice: str) -> None:
+        # An error would block the run for good, since a private task cannot be restarted.
         warn(
-            f"Task {self.name!r} changed no weight, perhaps because none of its steps was saved. Its budget of epsilon "
-            f"{self.budget['epsilon']:.3g} counts as spent. To spend more on it, give its data again with --into."
+            f"Task {self.name!r} changed no weight, perhaps because none of its steps was saved. "
+            f"Its budget of epsilon {self.budget['epsilon']:.3g} counts as spent. "
+            "To spend more on it, give its data again with --into."
         )
 
 
 def make_trainer(
-    network: Network, prepared: PreparedTask, saved: Saved | None = None, into: int | None = None
+    network: Network,
+    prepared: PreparedTask,
+    saved: TrainerState | None = None,
+    into: int | None = None,
 ) -> Trainer:
-    return (Trainer if prepared.training.dp_epsilon is None else PrivateTrainer)(
-        network, prepared, saved, into
-    )
+    if prepared.training.dp_epsilon is None:
+        return Trainer(network, prepared, saved, into)
+    return PrivateTrainer(network, prepared, saved, into)
