@@ -1,4 +1,7 @@
-"""Choosing the next tokens. A search returns, at each step, the rows that go on and the token that each reads next."""
+"""Greedy search, sampling and beam search.
+
+At each step, `advance` returns the rows that continue and the next token of each.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -10,30 +13,32 @@ from ..utils.seeds import derive_seed
 
 
 def penalize(scores: Tensor, seen: Tensor | None, penalty: float) -> Tensor:
+    """Applies the repetition penalty to the tokens in `seen`: [rows, vocabulary]."""
     if seen is None:
         return scores
-    return torch.where(seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
+    penalized = torch.where(scores < 0, scores * penalty, scores / penalty)
+    return torch.where(seen, penalized, scores)
 
 
 def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> Tensor:
-    """One token per row, by the inverse of its cumulative distribution."""
-    ranked, tokens = (logits.double() / (decoding.temperature or 1)).sort(
-        descending=True, stable=True
-    )
-    chances = ranked[:, : decoding.top_k].softmax(-1)
+    """Samples one token per row, by inverting its cumulative distribution at `uniforms`."""
+    temperature = decoding.temperature or 1
+    ranked, tokens = (logits.double() / temperature).sort(descending=True, stable=True)
+    probs = ranked[:, : decoding.top_k].softmax(-1)
     if decoding.top_p is not None:
-        chances = chances * (chances.cumsum(-1) - chances < decoding.top_p)
-    cumulative = chances.cumsum(-1)
-    return tokens.gather(
-        1, torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:])
-    ).squeeze(1)
+        probs = probs * (probs.cumsum(-1) - probs < decoding.top_p)
+    cumulative = probs.cumsum(-1)
+    ranks = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:])
+    return tokens.gather(1, ranks).squeeze(1)
 
 
 class SinglePath:
-    """Greedy, or sampled from a stream of each prompt's own, so that the batch has no say."""
+    """Greedy search or sampling. Each prompt has its own seed, so batching cannot affect it."""
 
     def __init__(self, seeds: Sequence[int], decoding: Decoding, stop_ids: Collection[int]) -> None:
-        self.seeds, self.decoding, self.stop_ids = seeds, decoding, stop_ids
+        self.seeds = seeds
+        self.decoding = decoding
+        self.stop_ids = stop_ids
         self.answers: list[list[int]] = [[] for _ in seeds]
         self.owners = list(range(len(seeds)))  # the prompt of each row
 
@@ -42,33 +47,34 @@ class SinglePath:
     ) -> tuple[list[int], list[int]]:
         logits = penalize(logits, seen, self.decoding.repetition_penalty)
         if self.decoding.temperature:
-            uniforms = [derive_seed(self.seeds[owner], step) / 2**63 for owner in self.owners]
-            tokens = draw(
-                logits, logits.new_tensor(uniforms, dtype=torch.float64), self.decoding
-            ).tolist()
+            values = [derive_seed(self.seeds[owner], step) / 2**63 for owner in self.owners]
+            uniforms = logits.new_tensor(values, dtype=torch.float64)
+            tokens = draw(logits, uniforms, self.decoding).tolist()
         else:
             tokens = logits.argmax(-1).tolist()
         alive = [row for row, token in enumerate(tokens) if token not in self.stop_ids]
         for row in alive:
             self.answers[self.owners[row]].append(tokens[row])
         # The last rows fill the places of finished ones, so that little of the cache moves.
-        count = len(alive)
-        rows = [alive.pop() if tokens[row] in self.stop_ids else row for row in range(count)]
+        rows = list(range(len(alive)))
+        for row in range(len(rows)):
+            if tokens[row] in self.stop_ids:
+                rows[row] = alive.pop()
         self.owners = [self.owners[row] for row in rows]
         return rows, [tokens[row] for row in rows]
 
 
 class BeamSearch:
-    """An answer's score is its mean log-probability per token."""
+    """Beam search that scores an answer by its mean log-probability per token."""
 
     def __init__(self, seeds: Sequence[int], decoding: Decoding, stop_ids: Collection[int]) -> None:
-        self.decoding, self.stop_ids = decoding, stop_ids
-        self.finished: list[list[tuple[float, list[int]]]] = [
-            [] for _ in seeds
-        ]  # each prompt's best, best first
-        self.owners = list(
-            range(len(seeds))
-        )  # the prompts still searched; each has equally many rows
+        self.decoding = decoding
+        self.stop_ids = stop_ids
+        # For each prompt, its best finished (score, answer) pairs, best first.
+        self.finished: list[list[tuple[float, list[int]]]] = [[] for _ in seeds]
+        # The prompts that are still being searched. Each has the same number of rows.
+        self.owners = list(range(len(seeds)))
+        # For each row, its total log-probability and its answer so far.
         self.beams: list[tuple[float, list[int]]] = [(0.0, []) for _ in seeds]
 
     @property
@@ -78,33 +84,40 @@ class BeamSearch:
     def advance(
         self, logits: Tensor, seen: Tensor | None, step: int, is_last: bool
     ) -> tuple[list[int], list[int]]:
-        width, vocabulary, rows_each = (
-            self.decoding.num_beams,
-            logits.shape[1],
-            len(logits) // len(self.owners),
-        )
+        num_beams = self.decoding.num_beams
+        vocab_size = logits.shape[1]
+        rows_per_prompt = len(logits) // len(self.owners)
         totals = penalize(logits.log_softmax(-1), seen, self.decoding.repetition_penalty)
-        totals = (totals + logits.new_tensor([total for total, _ in self.beams])[:, None]).view(
-            len(self.owners), -1
-        )
-        best = totals.topk(
-            min(totals.shape[1], width * (1 + len(self.stop_ids)))
-        )  # enough that `width` go on
+        totals = totals + logits.new_tensor([total for total, _ in self.beams])[:, None]
+        totals = totals.view(len(self.owners), -1)  # [prompts, rows per prompt * vocabulary]
+        # With this many candidates, at least `num_beams` do not end in a stop token.
+        best = totals.topk(min(totals.shape[1], num_beams * (1 + len(self.stop_ids))))
+        best_totals, best_indices = best.values.tolist(), best.indices.tolist()
+
         owners, kept = [], []
-        for place, (owner, values, cells) in enumerate(
-            zip(self.owners, best.values.tolist(), best.indices.tolist())
-        ):
-            finished, running = self.finished[owner], []
-            for position, (total, cell) in enumerate(zip(values, cells)):
-                row, token = place * rows_each + cell // vocabulary, cell % vocabulary
-                answer = self.beams[row][1] + [token] * (token not in self.stop_ids)
-                if token not in self.stop_ids and not is_last:
+        for group, owner in enumerate(self.owners):
+            finished = self.finished[owner]
+            running = []
+            for rank, (total, index) in enumerate(zip(best_totals[group], best_indices[group])):
+                beam, token = divmod(index, vocab_size)
+                row = group * rows_per_prompt + beam
+                _, answer = self.beams[row]
+                stops = token in self.stop_ids
+                if not stops:
+                    answer = [*answer, token]
+                if not stops and not is_last:
                     running.append((row, total, answer))
-                elif position < width:
+                elif rank < num_beams:
                     finished.append((total / (step + 1), answer))
-            finished[:] = sorted(finished, key=lambda entry: -entry[0])[:width]
-            if running and (len(finished) < width or running[0][1] / (step + 1) > finished[-1][0]):
+            finished.sort(key=lambda entry: -entry[0])
+            del finished[num_beams:]
+            if not running:
+                continue
+            best_running_score = running[0][1] / (step + 1)
+            if len(finished) < num_beams or best_running_score > finished[-1][0]:
                 owners.append(owner)
-                kept += running[:width]
-        self.owners, self.beams = owners, [(total, answer) for _, total, answer in kept]
+                kept += running[:num_beams]
+
+        self.owners = owners
+        self.beams = [(total, answer) for _, total, answer in kept]
         return [row for row, _, _ in kept], [answer[-1] for _, _, answer in kept]

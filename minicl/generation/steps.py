@@ -1,4 +1,4 @@
-"""The decoding steps of one batch, after its prompts are in the cache."""
+"""Run the decoding steps of a batch whose prompts are already in the cache."""
 
 from collections.abc import Callable
 
@@ -10,30 +10,37 @@ from ..models.layers import Backbone
 
 
 class Steps:
-    """Finished rows leave the batch."""
+    """Runs decoding steps eagerly, and removes finished rows from the batch."""
 
     def __init__(self, backbone: Backbone, gates: Tensor | None, cache: Cache) -> None:
-        self.backbone, self.gates, self.cache = backbone, gates, cache
+        self.backbone = backbone
+        self.gates = gates
+        self.cache = cache
 
     def take(self, tokens: Tensor) -> Tensor:
-        """[rows] -> [rows, width]"""
+        """Decodes one token per row: [rows] -> [rows, width]."""
         hidden = self.backbone.step(tokens, self.gates, self.cache)
         self.cache.steps += 1
         return hidden
 
     def select(self, rows: Tensor) -> None:
         self.cache.select(rows)
-        self.gates = None if self.gates is None else self.gates[rows]
+        if self.gates is not None:
+            self.gates = self.gates[rows]
 
 
 class GraphedSteps(Steps):
-    """No shape or address changes, so a CUDA graph can replay the step. Finished rows run on, unread."""
+    """Replays the decoding step as a CUDA graph.
+
+    Shapes and addresses must not change, so finished rows keep running and are ignored.
+    """
 
     def __init__(self, backbone: Backbone, gates: Tensor | None, cache: Cache) -> None:
         super().__init__(backbone, gates, cache)
-        self.tokens = tokens = torch.zeros_like(cache.lengths)
+        tokens = torch.zeros_like(cache.lengths)
+        self.tokens = tokens
         self.alive = torch.arange(len(tokens), device=tokens.device)
-        self.replay = captured(lambda: backbone.step(tokens, gates, cache), tokens.device)
+        self.replay = capture_graph(lambda: backbone.step(tokens, gates, cache), tokens.device)
 
     def take(self, tokens: Tensor) -> Tensor:
         self.tokens[self.alive] = tokens
@@ -45,13 +52,17 @@ class GraphedSteps(Steps):
         self.alive = self.alive[rows]
 
 
-def captured(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+def capture_graph(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """Returns a function that replays `work` as a CUDA graph, or `work` on other devices."""
     if device.type != "cuda":
         return work
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        work()  # what is allocated once must exist before the capture; the first step overwrites what this wrote
+        # Warm up, so that one-time allocations happen before the capture. The first real step
+        # overwrites what this writes to the cache.
+        work()
     torch.cuda.current_stream().wait_stream(stream)
     with torch.cuda.graph(graph, stream=stream):
         output = work()

@@ -1,4 +1,4 @@
-"""The keys and values of a generation batch. Training has none."""
+"""The key/value cache of one generation batch."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -8,60 +8,75 @@ from torch import Tensor
 
 
 class Cache:
-    """Each layer keeps [rows, 2, heads, columns, size]: padded prompts, then one column per generated token.
+    """Keys and values, stored for each layer as [rows, 2, heads, columns, head size].
 
-    With `is_fixed`, every step reads all columns, and `steps` is a tensor: so all steps are the same operations.
+    The columns hold the padded prompts, followed by one column per generated token. With
+    `is_fixed`, every step reads all columns and `steps` is a tensor, so all steps run the same
+    operations and a CUDA graph can replay them.
     """
 
     def __init__(
-        self, lengths: Sequence[int], most_steps: int, device: torch.device, is_fixed: bool = False
+        self, lengths: Sequence[int], max_steps: int, device: torch.device, is_fixed: bool = False
     ) -> None:
         self.lengths = torch.tensor(lengths, device=device)
-        self.width = max(1, *lengths)
-        self.most_steps, self.is_fixed = most_steps, is_fixed
+        self.width = max(1, *lengths)  # the number of prompt columns
+        self.max_steps = max_steps
+        self.is_fixed = is_fixed
         self.steps: Any = self.lengths.new_zeros(1) if is_fixed else 0
         self.layers: dict[Hashable, Tensor] = {}
 
     def _storage(self, layer: Hashable, like: Tensor, columns: int) -> Tensor:
         if layer not in self.layers:
-            make = like.new_zeros if self.is_fixed else like.new_empty
-            self.layers[layer] = make(len(self.lengths), 2, like.shape[1], columns, like.shape[3])
+            shape = (len(self.lengths), 2, like.shape[1], columns, like.shape[3])
+            if self.is_fixed:
+                self.layers[layer] = like.new_zeros(shape)
+            else:
+                self.layers[layer] = like.new_empty(shape)
         return self.layers[layer]
 
     def fill(self, layer: Hashable, rows: slice, k: Tensor, v: Tensor, will_grow: bool) -> None:
-        """Stores the prompts of some rows. k, v: [rows, heads, keys, size]"""
-        storage = self._storage(layer, k, self.width + will_grow * self.most_steps)[rows]
+        """Stores the prompts of some rows. k, v: [rows, heads, keys, head size]"""
+        columns = self.width
+        if will_grow:
+            columns += self.max_steps
+        storage = self._storage(layer, k, columns)[rows]
         keys = k.shape[2]
-        storage[:, 0, :, :keys], storage[:, 1, :, :keys] = k, v
-        storage[:, :, :, keys : self.width] = 0  # a mask hides only finite numbers
+        storage[:, 0, :, :keys] = k
+        storage[:, 1, :, :keys] = v
+        # Masking cannot hide a NaN, which uninitialised padding might contain.
+        storage[:, :, :, keys : self.width] = 0
 
     def read(self, layer: Hashable) -> tuple[Tensor, ...]:
         return self.layers[layer].unbind(1)
 
     def append(self, layer: Hashable, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-        """Adds this step's k, v: [rows, heads, 1, size]. Returns all so far."""
-        storage = self._storage(layer, k, self.most_steps)
-        end = storage.shape[3] - self.most_steps + self.steps + 1
+        """Stores this step's k, v: [rows, heads, 1, head size]. Returns all keys and values."""
+        storage = self._storage(layer, k, self.max_steps)
+        end = storage.shape[3] - self.max_steps + self.steps + 1
         if self.is_fixed:
             return storage.index_copy_(3, end - 1, torch.stack([k, v], 1)).unbind(1)
-        storage[:, 0, :, end - 1 : end], storage[:, 1, :, end - 1 : end] = k, v
+        storage[:, 0, :, end - 1 : end] = k
+        storage[:, 1, :, end - 1 : end] = v
         return storage[:, :, :, :end].unbind(1)
 
-    def real_columns(self) -> Tensor:
-        """[rows, the prompts' columns]"""
+    def prompt_mask(self) -> Tensor:
+        """Returns [rows, prompt columns], which is False for padding."""
         return torch.arange(self.width, device=self.lengths.device) < self.lengths[:, None]
 
     def answer_distances(self) -> Tensor:
-        """How far each column that `append` will return, after the prompts', lies before this step's token."""
-        columns = self.most_steps if self.is_fixed else self.steps + 1
+        """Returns how far each generated column from `append` lies before the current token."""
+        columns = self.max_steps if self.is_fixed else self.steps + 1
         return self.steps - torch.arange(columns, device=self.lengths.device)
 
     def select(self, rows: Tensor) -> None:
-        """Row i becomes the old `rows[i]`. Only rows that move are copied."""
+        """Makes the old row `rows[i]` the new row i. Only rows that move are copied."""
         grows = len(rows) > len(self.lengths)
         self.lengths = self.lengths[rows]
         moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero().squeeze(1)
         for layer, storage in self.layers.items():
-            if not grows and len(moved):
+            if grows:
+                self.layers[layer] = storage.index_select(0, rows)
+                continue
+            if len(moved):
                 storage.index_copy_(0, moved, storage.index_select(0, rows[moved]))
-            self.layers[layer] = storage.index_select(0, rows) if grows else storage[: len(rows)]
+            self.layers[layer] = storage[: len(rows)]

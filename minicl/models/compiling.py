@@ -1,4 +1,7 @@
-"""`--compile`. Attention stays outside, so the only sizes that change are the numbers of tokens and of branches."""
+"""Support for `--compile`.
+
+Attention is not compiled, so the only dynamic sizes are the numbers of tokens and of branches.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,37 +26,41 @@ def has_compiler(device: torch.device) -> bool:
     try:
         compiled(torch.sin)(torch.ones(2, device=device))
     except RuntimeError as error:
-        warn(
-            f"torch cannot compile here, so training goes on without --compile. {str(error).splitlines()[0]}"
-        )
+        cause = str(error).splitlines()[0]
+        warn(f"torch cannot compile here, so training goes on without --compile. {cause}")
         return False
     return True
 
 
 @contextmanager
 def compiled_passes(backbone: Backbone, is_on: bool) -> Iterator[None]:
+    """Makes the backbone run the compiled version of its `compilable` methods, if `is_on`."""
     if not is_on:
         yield
         return
-    from torch._dynamo import config as tracing
-    from torch.fx.experimental import _config as shapes
+    from torch._dynamo import config as dynamo_config
+    from torch.fx.experimental import _config as fx_config
 
     backbone.is_compiled = True
     try:
-        # Floats such as eps are constants, and sizes that happen to be equal in one batch may differ in the next.
-        with tracing.patch(specialize_float=True), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        with (
+            # Floats such as eps are constants.
+            dynamo_config.patch(specialize_float=True),
+            # Sizes that happen to be equal in one batch may differ in the next.
+            fx_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        ):
             yield
     finally:
         backbone.is_compiled = False
 
 
 def compilable(part: Part) -> Part:
-    """For the method of a block that treats each token alone. All blocks share its compiled code."""
+    """Marks a block's method that treats tokens independently. All blocks share its graph."""
 
     @wraps(part)
     def run(block: Any, routing: Routing, *arguments: Any) -> Any:
-        return (compiled(part) if routing.is_compiled and torch.is_grad_enabled() else part)(
-            block, routing, *arguments
-        )
+        if routing.is_compiled and torch.is_grad_enabled():
+            return compiled(part)(block, routing, *arguments)
+        return part(block, routing, *arguments)
 
     return run  # type: ignore[return-value]

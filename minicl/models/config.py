@@ -8,15 +8,17 @@ Self = TypeVar("Self", bound="Config")
 
 @dataclass(kw_only=True)
 class Config:
-    """Fields have the file's own names."""
+    """The base of model configurations. Fields are named after the keys of config.json."""
 
     vocab_size: int
 
     @classmethod
     def of(cls: type[Self], values: dict[str, Any]) -> Self:
-        for entry in fields(cls):
-            if entry.default is MISSING and entry.name not in values:
-                raise KeyError(entry.name)
-        return cls(
-            **{entry.name: values[entry.name] for entry in fields(cls) if entry.name in values}
-        )
+        """Builds a configuration from `values`, ignoring keys that are not fields."""
+        known = {}
+        for field in fields(cls):
+            if field.name in values:
+                known[field.name] = values[field.name]
+            elif field.default is MISSING:
+                raise KeyError(field.name)
+        return cls(**known)

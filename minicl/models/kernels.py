@@ -1,4 +1,4 @@
-"""Operations whose stock version is slow or wasteful. Each computes the same function as the stock one."""
+"""Faster or more memory-efficient equivalents of standard PyTorch operations."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,33 +11,40 @@ from torch import Tensor
 
 from .matmul import linear, product
 
-NEGLIGIBLE = (
-    1e-20  # smaller attention weights become 0: their products are subnormal, and slow on many CPUs
-)
+# Smaller attention weights become 0, since their products are subnormal and slow on many CPUs.
+MIN_ATTENTION_WEIGHT = 1e-20
 
 
 def dropout(x: Tensor, rate: float, plus: Tensor | None = None) -> Tensor:
-    """`plus + dropout(x)`"""
+    """Returns `plus + dropout(x)`."""
     if rate and x.is_cpu and not torch.compiler.is_compiling():
         return _Dropout.apply(x, rate, plus)
-    x = F.dropout(x, rate) if rate else x
+    if rate:
+        x = F.dropout(x, rate)
     return x if plus is None else plus + x
 
 
 def draw_mask(like: Tensor, rate: float) -> tuple[Tensor, float]:
-    """1 where an element stays, and the factor for those. With 16 bits each, the rate is rounded to 1/65536."""
+    """Returns a dropout mask, which is 1 for kept elements, and the factor that rescales them.
+
+    Each element uses 16 random bits, so the rate is rounded to a multiple of 1/65536.
+    """
     # Seeding from torch lets activation checkpointing replay the mask.
-    words = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw((like.numel() + 3) // 4)
+    seed = int(torch.randint(1 << 62, ()))
+    words = np.random.SFC64(seed).random_raw((like.numel() + 3) // 4)
     dropped = min(round(rate * 65536), 65535)
     keep = (words.view(np.uint16)[: like.numel()] >= dropped).view(np.uint8)
     return torch.from_numpy(keep).view(like.shape), 65536 / (65536 - dropped)
 
 
-def masked(x: Tensor, keep: Tensor, factor: float, plus: Tensor | None = None) -> Tensor:
-    result = keep.to(x.dtype if plus is None else plus.dtype)
-    return torch.addcmul(
-        x.new_zeros(()) if plus is None else plus, x, result, value=factor, out=result
-    )
+def apply_mask(x: Tensor, keep: Tensor, factor: float, plus: Tensor | None = None) -> Tensor:
+    """Returns `plus + x * keep * factor`."""
+    if plus is None:
+        result = keep.to(x.dtype)
+        plus = x.new_zeros(())
+    else:
+        result = keep.to(plus.dtype)
+    return torch.addcmul(plus, x, result, value=factor, out=result)
 
 
 class _Dropout(torch.autograd.Function):
@@ -45,15 +52,13 @@ class _Dropout(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, rate: float, plus: Tensor | None) -> Tensor:
         keep, ctx.factor = draw_mask(x, rate)
         ctx.save_for_backward(keep)
-        return masked(x, keep, ctx.factor, plus)
+        return apply_mask(x, keep, ctx.factor, plus)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
-        return (
-            masked(grad, ctx.saved_tensors[0], ctx.factor),
-            None,
-            grad if ctx.needs_input_grad[2] else None,
-        )
+        (keep,) = ctx.saved_tensors
+        grad_plus = grad if ctx.needs_input_grad[2] else None
+        return apply_mask(grad, keep, ctx.factor), None, grad_plus
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -65,20 +70,18 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class _FrozenRMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        scale = (
-            torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
-        )
-        unit = x * scale
-        ctx.save_for_backward(unit, weight, scale)
-        return unit * weight
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
+        normed = x * scale
+        ctx.save_for_backward(normed, weight, scale)
+        return normed * weight
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        unit, weight, scale = ctx.saved_tensors
+        normed, weight, scale = ctx.saved_tensors
         grad = grad * weight
-        along = (grad * unit).sum(-1, keepdim=True)
-        return grad.addcmul_(unit, along, value=-1 / unit.shape[-1]).mul_(scale), None, None
+        dot = (grad * normed).sum(-1, keepdim=True)
+        return grad.addcmul_(normed, dot, value=-1 / normed.shape[-1]).mul_(scale), None, None
 
 
 def attend(
@@ -90,14 +93,17 @@ def attend(
     rate: float = 0.0,
     causal: bool = False,
 ) -> Tensor:
-    """q: [rows, heads, queries, size]; k, v: [rows, key heads, keys, size]; `bias` is added to the scores."""
-    own_dropout = rate > 0 and q.is_cpu
+    """Computes attention, with `bias` added to the scores and dropout of `rate` on the weights.
+
+    q: [rows, heads, queries, head size]; k, v: [rows, key heads, keys, head size]
+    """
+    cpu_dropout = rate > 0 and q.is_cpu
     repeats = q.shape[1] // k.shape[1]
-    if repeats > 1 and (
-        own_dropout or not q.is_cpu
-    ):  # CUDA's fused kernels take a mask or shared heads, not both
-        k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
-    if not own_dropout:
+    # CUDA's fused kernels support either a mask or shared key heads, but not both.
+    if repeats > 1 and (cpu_dropout or not q.is_cpu):
+        k = k.repeat_interleave(repeats, 1)
+        v = v.repeat_interleave(repeats, 1)
+    if not cpu_dropout:
         shared_heads = q.shape[1] != k.shape[1]
         with nullcontext() if q.is_cpu else without_cudnn_attention():
             return F.scaled_dot_product_attention(
@@ -105,14 +111,18 @@ def attend(
             )
     if causal:
         bias = causal_bias(q.shape[2], k.shape[2], q.device)
-    return _DroppedAttention.apply(
-        (q if scale == 1 else q * scale).float(), k.float(), v.float(), bias, rate
-    ).to(v.dtype)
+    if scale != 1:
+        q = q * scale
+    q = q.float()
+    return _DroppedAttention.apply(q, k.float(), v.float(), bias, rate).to(v.dtype)
 
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """Torch prefers it on recent GPUs. It compiles a kernel for each new shape, and nearly every batch has one."""
+    """Disables cuDNN attention, which torch prefers on recent GPUs.
+
+    It compiles a kernel for each new shape, and nearly every batch has a new shape.
+    """
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -122,7 +132,10 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 class _DroppedAttention(torch.autograd.Function):
-    """The CPU has no fused kernel with dropout. This keeps one matrix of weights, where autograd keeps two."""
+    """Attention with dropout for the CPU, which has no fused kernel for it.
+
+    It saves one matrix of weights for the backward pass, where autograd would save two.
+    """
 
     @staticmethod
     def forward(
@@ -130,51 +143,55 @@ class _DroppedAttention(torch.autograd.Function):
     ) -> Tensor:
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         scores = q @ k.mT
-        weights = torch.softmax(scores if bias is None else scores.add_(bias), -1, out=scores)
-        torch.threshold_(weights, NEGLIGIBLE, 0)
+        if bias is not None:
+            scores.add_(bias)
+        weights = torch.softmax(scores, -1, out=scores)
+        torch.threshold_(weights, MIN_ATTENTION_WEIGHT, 0)
         keep, ctx.factor = draw_mask(weights, rate)
         ctx.save_for_backward(q, k, v, weights, keep)
-        return masked(weights, keep, ctx.factor) @ v
+        return apply_mask(weights, keep, ctx.factor) @ v
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, weights, keep = ctx.saved_tensors
-        grad, dropped = grad.contiguous(), masked(weights, keep, ctx.factor)
-        of_scores = (grad @ v.mT).mul_(dropped)
-        of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)
-        of_k = of_scores.mT @ q if ctx.needs_input_grad[1] else None
-        return (
-            of_scores @ k,
-            of_k,
-            dropped.mT @ grad,
-            of_scores if ctx.needs_input_grad[3] else None,
-            None,
-        )
+        grad = grad.contiguous()
+        dropped = apply_mask(weights, keep, ctx.factor)
+        grad_scores = (grad @ v.mT).mul_(dropped)
+        grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
+        grad_k = grad_scores.mT @ q if ctx.needs_input_grad[1] else None
+        grad_q = grad_scores @ k
+        grad_v = dropped.mT @ grad
+        grad_bias = grad_scores if ctx.needs_input_grad[3] else None
+        return grad_q, grad_k, grad_v, grad_bias, None
 
 
 def causal_bias(queries: int, keys: int, device: torch.device) -> Tensor:
-    """[queries, keys], where the queries are the last of the keys."""
+    """Returns a causal bias, [queries, keys], for queries at the last positions of the keys."""
     return torch.full((queries, keys), -torch.inf, device=device).triu_(keys - queries + 1)
 
 
 def aligned(bias: Tensor) -> Tensor:
-    """The same values, in rows that start at multiples of 16. Otherwise CUDA's attention copies it in every layer."""
+    """Returns `bias` with its rows aligned to multiples of 16 elements.
+
+    CUDA's attention would otherwise make an aligned copy in every layer.
+    """
+    if bias.is_cpu:
+        return bias
     keys = bias.shape[-1]
-    return bias if bias.is_cpu else F.pad(bias, (0, -keys % 16))[..., :keys]
+    return F.pad(bias, (0, -keys % 16))[..., :keys]
 
 
 def padding_bias(real: Tensor, dtype: torch.dtype) -> Tensor:
-    """[rows, keys] -> [rows, 1, 1, keys]"""
+    """Turns a mask of real tokens, [rows, keys], into a bias, [rows, 1, 1, keys]."""
     return torch.zeros_like(real, dtype=dtype).masked_fill_(~real, -torch.inf)[:, None, None]
 
 
 def token_losses(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
-    """Cross-entropy of `hidden @ head.T`, per token."""
+    """Returns each token's cross-entropy under the logits `hidden @ head.T`."""
     if head.requires_grad:
         return F.cross_entropy(linear(hidden, head).float(), labels, reduction="none")
-    return _FrozenHeadLoss.apply(
-        hidden, head, labels, torch.is_grad_enabled() and hidden.requires_grad
-    )
+    needs_grad = torch.is_grad_enabled() and hidden.requires_grad
+    return _FrozenHeadLoss.apply(hidden, head, labels, needs_grad)
 
 
 class _FrozenHeadLoss(torch.autograd.Function):
@@ -191,7 +208,8 @@ class _FrozenHeadLoss(torch.autograd.Function):
         total = torch.zeros_like(largest)
         expected_row = torch.zeros_like(hidden, dtype=torch.float32)
         label_logit = torch.zeros_like(largest)
-        size = max(1024, (1 << 19 if hidden.is_cpu else 1 << 26) // len(hidden))
+        logits_per_slice = 1 << 19 if hidden.is_cpu else 1 << 26
+        size = max(1024, logits_per_slice // len(hidden))
         for start in range(0, len(head), size):
             rows = head[start : start + size]
             logits = product(hidden, rows).float()  # [tokens, size]
@@ -204,11 +222,10 @@ class _FrozenHeadLoss(torch.autograd.Function):
             label_logit = torch.where(is_label, picked, label_logit)
             logits.scatter_(1, column, picked.masked_fill_(is_label, -torch.inf))
 
-            previous, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
+            previous = largest
+            largest = torch.maximum(largest, logits.amax(1, keepdim=True))
             shrink = (previous - largest).exp_()
-            weights = (
-                logits.sub_(largest).clamp_(min=-60).exp_()
-            )  # the floor avoids slow subnormals
+            weights = logits.sub_(largest).clamp_(min=-60).exp_()  # clamping avoids slow subnormals
             total = total * shrink + weights.sum(1, keepdim=True)
             if needs_grad:
                 expected_row.mul_(shrink).add_(product(weights.to(rows.dtype), rows.T))

@@ -1,4 +1,7 @@
-"""What the backbones share. The residual stream is always fp32; a layer casts to its own `compute_dtype`."""
+"""The layers and the base class that all backbones share.
+
+The residual stream is always fp32. Each layer casts to its own `compute_dtype`.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -15,22 +18,23 @@ from .packing import Routing, Sequences, Tree
 
 
 def placeholder(*shape: int) -> nn.Parameter:
-    """Takes no memory, and cannot be computed with until the loader replaces it."""
+    """Returns a parameter on the meta device, for the loader to replace."""
     return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
 
 
 class Layer(nn.Module):
     compute_dtype = torch.float32
-    overflows_fp16 = False
+    overflows_fp16 = False  # if set, the layer computes in fp32 when the model uses fp16
 
 
 class Linear(Layer):
     def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
         super().__init__()
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features = in_features
+        self.out_features = out_features
         self.weight = placeholder(out_features, in_features)
         self.bias = placeholder(out_features) if bias else None
-        self.absmax: nn.Parameter | None = None  # with it, `weight` holds NF4 codes
+        self.absmax: nn.Parameter | None = None  # if set, `weight` holds NF4 codes
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         x = cast(x, self.compute_dtype)
@@ -38,7 +42,9 @@ class Linear(Layer):
             y = linear(x, cast(self.weight, self.compute_dtype))
         else:
             y = NF4Product.apply(x, self.weight, self.absmax, (self.out_features, self.in_features))
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        if self.bias is not None:
+            y = y + self.bias.to(y.dtype)
+        return y
 
 
 class Embedding(Layer):
@@ -53,12 +59,12 @@ class Embedding(Layer):
 class RMSNorm(Layer):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = placeholder(width), eps
+        self.weight = placeholder(width)
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return cast(
-            kernels.rms_norm(x, cast(self.weight, torch.float32), self.eps), self.compute_dtype
-        )
+        x = kernels.rms_norm(x, cast(self.weight, torch.float32), self.eps)
+        return cast(x, self.compute_dtype)
 
 
 class Backbone(nn.Module):
@@ -68,14 +74,13 @@ class Backbone(nn.Module):
     """
 
     is_encoder_decoder: bool
-    embedding_names: tuple[
-        str, ...
-    ]  # what a file may call the input embedding, the parameter's own name first
-    leftovers: str  # a pattern for unused tensors that published files hold
+    # The names under which a file may store the input embedding. The parameter's own is first.
+    embedding_names: tuple[str, ...]
+    ignored_tensors: str  # a regular expression for unused tensors in published files
     query_and_value: tuple[str, str]
     width: int
     context_length: int
-    cached_per_token: int  # numbers that generation keeps for a token
+    cached_per_token: int  # elements of the key/value cache per token
     stop_ids: list[int]
     dropout: float
     lm_head: Embedding | None
@@ -85,7 +90,8 @@ class Backbone(nn.Module):
 
     @property
     def embedding(self) -> Embedding:
-        return self.get_submodule(self.embedding_names[0].removesuffix(".weight"))  # type: ignore[return-value]
+        name = self.embedding_names[0].removesuffix(".weight")
+        return self.get_submodule(name)  # type: ignore[return-value]
 
     @property
     def head(self) -> Tensor:
@@ -102,13 +108,12 @@ class Backbone(nn.Module):
 
     def run_block(self, block: nn.Module, x: Tensor, *arguments: Any) -> Tensor:
         if self.is_compiled and not x.requires_grad:
-            x = (
-                x.detach().requires_grad_()
-            )  # or the first block would be compiled apart from the others
+            # Otherwise the first block would need a graph of its own.
+            x = x.detach().requires_grad_()
         if self.checkpointing and torch.is_grad_enabled():
             from torch.utils.checkpoint import checkpoint
 
-            # The reentrant kind passes no gradient through a frozen embedding.
+            # Reentrant checkpointing would give no gradients after a frozen embedding.
             return checkpoint(block, x, *arguments, use_reentrant=False)
         return block(x, *arguments)
 
@@ -116,29 +121,36 @@ class Backbone(nn.Module):
         raise NotImplementedError
 
     def shareable(self, prompts: Sequences, gates: Tensor | None) -> int:
-        """How many leading tokens of these prompts need computing only once."""
+        """Returns the length of the prefix that can be computed once for all these prompts."""
         return 0
 
     def forward(
         self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False
     ) -> Tensor:
-        """The states that predict the answers' tokens: [answer tokens, width].
+        """Returns the hidden states that predict the answers' tokens: [answer tokens, width].
 
         With `all_tokens`, every projection sees every token of every example, and no filler.
         """
         raise NotImplementedError
 
     def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
-        """The state at each node of a tree of answers, after each prompt, which runs once: [prompts, nodes, width]."""
+        """Returns the hidden state at each node of a tree of answers: [prompts, nodes, width].
+
+        Each prompt is computed only once.
+        """
         raise NotImplementedError
 
     def split_prompt(self, prompt: list[int]) -> tuple[list[int], list[int]]:
-        """What `prefill` reads, and the history that decoding starts from; `step` gets its last token."""
+        """Returns the input of `prefill`, and the history that decoding starts from.
+
+        The history's last token is the input of the first `step`.
+        """
         raise NotImplementedError
 
     def prefill(self, prompts: Sequences, gates: Tensor | None, cache: Cache, rows: slice) -> None:
+        """Stores the prompts' keys and values in `rows` of the cache."""
         raise NotImplementedError
 
     def step(self, tokens: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
-        """Reads one more token per row: [rows] -> [rows, width]."""
+        """Decodes one token per row: [rows] -> [rows, width]."""
         raise NotImplementedError

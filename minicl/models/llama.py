@@ -1,4 +1,4 @@
-"""LLaMA 1, 2 and 3, and the families that differ little from it: Mistral, Qwen2 and Qwen3."""
+"""LLaMA 1, 2 and 3, and their close relatives Mistral, Qwen2 and Qwen3."""
 
 import math
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from .cache import Cache
 from .compiling import compilable
 from .config import Config
 from .layers import Backbone, Embedding, Linear, RMSNorm
-from .layouts import Layout, Rows, Step, TreeRows
+from .layouts import Layout, SequenceLayout, StepLayout, TreeLayout
 from .packing import Packed, Routing, Sequences, Tree, bucket, shared_prefix, upload
 
 
@@ -26,8 +26,8 @@ class LLaMAConfig(Config):
     intermediate_size: int
     num_hidden_layers: int
     num_attention_heads: int
-    num_key_value_heads: int = 0  # 0: one for each head
-    head_dim: int = 0  # 0: the width, shared out
+    num_key_value_heads: int = 0  # 0 means num_attention_heads
+    head_dim: int = 0  # 0 means hidden_size // num_attention_heads
     hidden_act: str = "silu"
     rms_norm_eps: float = 1e-6
     attention_dropout: float = 0.0
@@ -39,12 +39,11 @@ class LLaMAConfig(Config):
     rope_scaling: dict[str, Any] | None = None
     partial_rotary_factor: float = 1
     rope_interleaved: bool = False
-    # What sets the families apart. No file has these keys.
+    # The rest are not keys of config.json. Each family sets them in `config_overrides`.
     qkv_bias: bool = False
     head_norms: bool = False
-    windows: list[int | None] | None = (
-        None  # for each layer, how many tokens one attends to, itself included
-    )
+    # For each layer, how many tokens a token attends to, including itself.
+    windows: list[int | None] | None = None
 
     def __post_init__(self) -> None:
         if self.hidden_act != "silu":
@@ -54,32 +53,35 @@ class LLaMAConfig(Config):
 
 
 def rope_frequencies(config: LLaMAConfig) -> tuple[Tensor, int]:
-    """The angle per position of each pair of channels, and the context length."""
+    """Returns the angle per position for each pair of channels, and the context length."""
     rope = {**(config.rope_parameters or {}), **(config.rope_scaling or {})}
     kind = rope.get("rope_type", rope.get("type", "default"))
     if rope.get("partial_rotary_factor", config.partial_rotary_factor) not in (None, 1):
         raise MiniclError("RoPE with partial_rotary_factor is not supported.")
     if config.rope_interleaved:
         raise MiniclError("RoPE with rope_interleaved is not supported.")
-    theta, context = rope.get("rope_theta", config.rope_theta), config.max_position_embeddings
+    theta = rope.get("rope_theta", config.rope_theta)
+    context = config.max_position_embeddings
     frequencies = 1.0 / theta ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
     if kind == "default":
         return frequencies, context
     if kind == "linear":
         return frequencies / rope["factor"], int(context * rope["factor"])
-    if kind == "llama3":  # slow channels are stretched, fast ones kept, and those between blended
+    if kind == "llama3":
+        # Low frequencies are scaled down, high ones are kept, and those between are interpolated.
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        kept = (
-            (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-        ).clamp(0, 1)
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
         return torch.lerp(frequencies / rope["factor"], frequencies, kept), context
     raise MiniclError(f"The RoPE type {kind!r} is not supported, only default, linear and llama3.")
 
 
 @dataclass
 class Rotation:
+    """Applies rotary position embeddings (RoPE)."""
+
     cos: Tensor  # [tokens, 1, head size]
-    sin: Tensor  # the same, with its first half negated
+    sin: Tensor  # [tokens, 1, head size], with the first half negated
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
@@ -88,27 +90,31 @@ class Rotation:
 class Attention(nn.Module):
     def __init__(self, config: LLaMAConfig, window: int | None) -> None:
         super().__init__()
-        width, size, bias = (
-            config.hidden_size,
-            config.head_dim,
-            config.attention_bias or config.qkv_bias,
-        )
-        self.head_size, self.window = size, window
+        width, size = config.hidden_size, config.head_dim
+        bias = config.attention_bias or config.qkv_bias
+        self.head_size = size
+        self.window = window
         self.q_proj = Linear(width, config.num_attention_heads * size, bias)
         self.k_proj = Linear(width, config.num_key_value_heads * size, bias)
         self.v_proj = Linear(width, config.num_key_value_heads * size, bias)
         self.o_proj = Linear(config.num_attention_heads * size, width, config.attention_bias)
-        self.q_norm = RMSNorm(size, config.rms_norm_eps) if config.head_norms else None
-        self.k_norm = RMSNorm(size, config.rms_norm_eps) if config.head_norms else None
+        self.q_norm = self.k_norm = None
+        if config.head_norms:
+            self.q_norm = RMSNorm(size, config.rms_norm_eps)
+            self.k_norm = RMSNorm(size, config.rms_norm_eps)
 
     def forward(self, x: Tensor, routing: Routing, rotate: Rotation) -> tuple[Tensor, ...]:
-        """[tokens, width] -> q, k and v, each [tokens, heads, size]. The block attends, and applies `o_proj`."""
-        shape = x.shape[0], -1, self.head_size
-        q, k, v = (
-            layer(x, routing).view(shape) for layer in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        """Projects x: [tokens, width] to q, k and v: [tokens, heads, head size].
+
+        `Block` computes the attention itself and applies `o_proj`.
+        """
+        shape = (x.shape[0], -1, self.head_size)
+        q = self.q_proj(x, routing).view(shape)
+        k = self.k_proj(x, routing).view(shape)
+        v = self.v_proj(x, routing).view(shape)
         if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q.float()), self.k_norm(k.float())
+            q = self.q_norm(q.float())
+            k = self.k_norm(k.float())
         return rotate(q), rotate(k), v
 
 
@@ -120,9 +126,8 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        return self.down_proj(
-            F.silu(self.gate_proj(x, routing)) * self.up_proj(x, routing), routing
-        )
+        hidden = F.silu(self.gate_proj(x, routing)) * self.up_proj(x, routing)
+        return self.down_proj(hidden, routing)
 
 
 class Block(nn.Module):
@@ -136,38 +141,36 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, routing: Routing, rotate: Rotation, layout: Layout, wanted: Tensor | None
     ) -> Tensor:
-        """x: [tokens, width]. With `wanted`, only those tokens go on after attention."""
+        """x: [tokens, width]. With the indices `wanted`, other tokens stop after attention."""
         q, k, v = self.before_attention(routing, x, rotate)
-        mixed = layout.attend(self, q, k, v, self.self_attn.window)
+        attended = layout.attend(self, q, k, v, self.self_attn.window)
         if wanted is not None:
-            gates = None if routing.gates is None else routing.gates[wanted]
-            x, mixed, routing = (
-                x[wanted],
-                mixed[wanted],
-                Routing(routing.owner[wanted], gates, routing.is_compiled),
-            )
-        return self.after_attention(routing, x, mixed)
+            routing = routing.select(wanted)
+            x = x[wanted]
+            attended = attended[wanted]
+        return self.after_attention(routing, x, attended)
 
     @compilable
     def before_attention(self, routing: Routing, x: Tensor, rotate: Rotation) -> tuple[Tensor, ...]:
         return self.self_attn(self.input_layernorm(x), routing, rotate)
 
     @compilable
-    def after_attention(self, routing: Routing, x: Tensor, mixed: Tensor) -> Tensor:
-        x = x + self.self_attn.o_proj(mixed, routing)
+    def after_attention(self, routing: Routing, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.self_attn.o_proj(attended, routing)
         return x + self.mlp(self.post_attention_layernorm(x), routing)
 
 
 class LLaMA(Backbone):
     is_encoder_decoder = False
     embedding_names = ("model.embed_tokens.weight",)
-    leftovers = r".*\.rotary_emb\.inv_freq"
+    ignored_tensors = r".*\.rotary_emb\.inv_freq"
     query_and_value = ("q_proj", "v_proj")
 
     def __init__(self, values: dict[str, Any], has_own_head: bool) -> None:
         super().__init__()
-        config = LLaMAConfig.of(values | self.differences(values))
-        self.width, self.dropout = config.hidden_size, config.attention_dropout
+        config = LLaMAConfig.of(values | self.config_overrides(values))
+        self.width = config.hidden_size
+        self.dropout = config.attention_dropout
         self.frequencies, self.context_length = rope_frequencies(config)
         self.cached_per_token = (
             2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
@@ -179,8 +182,8 @@ class LLaMA(Backbone):
         self.model.norm = RMSNorm(self.width, config.rms_norm_eps)
         self.lm_head = Embedding(config.vocab_size, self.width) if has_own_head else None
 
-    def differences(self, values: dict[str, Any]) -> dict[str, Any]:
-        """From LLaMA, as fields of `LLaMAConfig`."""
+    def config_overrides(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Returns the fields of `LLaMAConfig` in which this family differs from LLaMA."""
         return {}
 
     def blocks(self) -> Iterable[nn.Module]:
@@ -196,48 +199,55 @@ class LLaMA(Backbone):
     ) -> Tensor:
         self.frequencies = self.frequencies.to(self.device)
         angles = positions[:, None, None] * self.frequencies
-        cos, sin = (part.to(self.embedding.compute_dtype) for part in (angles.cos(), angles.sin()))
+        dtype = self.embedding.compute_dtype
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         rotate = Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
         x = self.embedding(ids)
-        for block in self.model.layers:
-            # Nothing reads the last block's other tokens.
-            x = self.run_block(
-                block,
-                x,
-                routing,
-                rotate,
-                layout,
-                wanted if block is self.model.layers[-1] else None,
-            )
+        *blocks, last_block = self.model.layers
+        for block in blocks:
+            x = self.run_block(block, x, routing, rotate, layout, None)
+        # No later block attends to the other tokens, so the last block can drop them.
+        x = self.run_block(last_block, x, routing, rotate, layout, wanted)
         return self.model.norm(x)
 
-    def _read(
+    def _run_sequences(
         self,
         sequences: Sequences,
         first_wanted: list[int],
-        shared: int,
+        prefix_length: int,
         gates: Tensor | None,
         all_tokens: bool = False,
         store: tuple[Cache, slice] | None = None,
     ) -> Tensor:
-        """The states of each sequence from its `first_wanted` on. The `shared` leading tokens run once for all."""
-        rests = [sequence[shared:] for sequence in sequences]
-        starts = list(accumulate(map(len, rests), initial=shared))
-        own = Packed(rests, self.device, 0 if all_tokens else bucket(starts[-1]) - starts[-1])
-        ids = torch.cat([upload(np.array(sequences[0][:shared], np.int64), self.device), own.ids])
-        positions = torch.cat([torch.arange(shared, device=self.device), own.positions + shared])
-        routing = Routing.of(F.pad(own.owner, (shared, 0)), gates, self.is_compiled)
-        spans = zip(starts, first_wanted, starts[1:])
-        places = np.concatenate(
-            [np.arange(start + first - shared, end) for start, first, end in spans]
+        """Returns the hidden states of each sequence, from its position in `first_wanted` on.
+
+        The first `prefix_length` tokens are the same in all sequences, and are computed once.
+        """
+        device = self.device
+        tails = [sequence[prefix_length:] for sequence in sequences]
+        starts = list(accumulate(map(len, tails), initial=prefix_length))
+        fillers = 0 if all_tokens else bucket(starts[-1]) - starts[-1]
+        suffixes = Packed(tails, device, fillers)
+
+        prefix = np.array(sequences[0][:prefix_length], np.int64)
+        ids = torch.cat([upload(prefix, device), suffixes.ids])
+        prefix_positions = torch.arange(prefix_length, device=device)
+        positions = torch.cat([prefix_positions, suffixes.positions + prefix_length])
+        routing = Routing.of(F.pad(suffixes.owner, (prefix_length, 0)), gates, self.is_compiled)
+        layout = SequenceLayout(
+            suffixes, prefix_length, self.dropout_rate, store, self.flash_prefix
         )
-        layout = Rows(own, shared, self.dropout_rate, store, self.flash_prefix)
-        if all_tokens:
-            return self._run(ids, positions, routing, layout, None)[upload(places, self.device)]
-        wanted = np.pad(places, (0, bucket(len(places)) - len(places)))
-        return self._run(ids, positions, routing, layout, upload(wanted, self.device))[
-            : len(places)
+
+        spans = [
+            np.arange(start + first - prefix_length, end)
+            for start, first, end in zip(starts, first_wanted, starts[1:])
         ]
+        wanted = np.concatenate(spans)
+        if all_tokens:
+            return self._run(ids, positions, routing, layout, None)[upload(wanted, device)]
+        count = len(wanted)
+        wanted = np.pad(wanted, (0, bucket(count) - count))
+        return self._run(ids, positions, routing, layout, upload(wanted, device))[:count]
 
     def shareable(self, prompts: Sequences, gates: Tensor | None) -> int:
         # Equal tokens have equal states only under equal gates and without dropout.
@@ -251,10 +261,9 @@ class LLaMA(Backbone):
         self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False
     ) -> Tensor:
         sequences = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers)]
-        shared = self.shareable(prompts, gates) if not all_tokens else 0
-        return self._read(
-            sequences, [len(prompt) - 1 for prompt in prompts], shared, gates, all_tokens
-        )
+        first_wanted = [len(prompt) - 1 for prompt in prompts]
+        prefix_length = 0 if all_tokens else self.shareable(prompts, gates)
+        return self._run_sequences(sequences, first_wanted, prefix_length, gates, all_tokens)
 
     def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
         contexts = [list(prompt[:-1]) for prompt in prompts]
@@ -262,50 +271,44 @@ class LLaMA(Backbone):
         self.prefill(contexts, gates, cache, slice(None))
         tokens = Packed([[prompt[-1], *tree.tokens] for prompt in prompts], self.device)
         positions = cache.lengths[:, None] + tree.depths  # [prompts, nodes]
-        layout = TreeRows(tokens, cache, positions, tree.sees)
-        states = self._run(
-            tokens.ids, positions.flatten(), Routing.of(tokens.owner, gates), layout, None
-        )
+        layout = TreeLayout(tokens, cache, positions, tree.attention_mask)
+        routing = Routing.of(tokens.owner, gates)
+        states = self._run(tokens.ids, positions.flatten(), routing, layout, None)
         return states.unflatten(0, (len(prompts), -1))
 
     def split_prompt(self, prompt: list[int]) -> tuple[list[int], list[int]]:
         return prompt[:-1], prompt
 
     def prefill(self, prompts: Sequences, gates: Tensor | None, cache: Cache, rows: slice) -> None:
-        prompts = [
-            prompt or [0] for prompt in prompts
-        ]  # the cache masks the stand-in of an empty one
-        self._read(
-            prompts,
-            list(map(len, prompts)),
-            self.shareable(prompts, gates),
-            gates,
-            store=(cache, rows),
-        )
+        # An empty prompt gets a dummy token, which the cache masks.
+        prompts = [prompt or [0] for prompt in prompts]
+        ends = [len(prompt) for prompt in prompts]  # no hidden states are needed
+        prefix_length = self.shareable(prompts, gates)
+        self._run_sequences(prompts, ends, prefix_length, gates, store=(cache, rows))
 
     def step(self, tokens: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
         routing = Routing(torch.arange(len(tokens), device=self.device), gates)
-        return self._run(tokens, cache.lengths + cache.steps, routing, Step(cache), None)
+        return self._run(tokens, cache.lengths + cache.steps, routing, StepLayout(cache), None)
 
 
 class Mistral(LLaMA):
-    """A window in every layer."""
+    """LLaMA with sliding-window attention in every layer."""
 
-    def differences(self, values: dict[str, Any]) -> dict[str, Any]:
+    def config_overrides(self, values: dict[str, Any]) -> dict[str, Any]:
         return {"windows": [values.get("sliding_window", 4096)] * values["num_hidden_layers"]}
 
 
 class Qwen2(LLaMA):
-    """Biases on q, k and v, and perhaps windows in the later layers."""
+    """LLaMA with biases on q, k and v, and optional sliding windows in the later layers."""
 
-    def differences(self, values: dict[str, Any]) -> dict[str, Any]:
+    def config_overrides(self, values: dict[str, Any]) -> dict[str, Any]:
         return {"qkv_bias": True, "attention_bias": False, "windows": qwen_windows(values)}
 
 
 class Qwen3(LLaMA):
-    """A norm over each head of q and k."""
+    """LLaMA with an RMSNorm over each head of q and k."""
 
-    def differences(self, values: dict[str, Any]) -> dict[str, Any]:
+    def config_overrides(self, values: dict[str, Any]) -> dict[str, Any]:
         return {
             "head_norms": True,
             "head_dim": values.get("head_dim", 128),

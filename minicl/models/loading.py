@@ -1,4 +1,7 @@
-"""Strict loading of a Hugging Face folder: every parameter comes from the files, and every tensor is accounted for."""
+"""Load a backbone from a Hugging Face folder.
+
+Loading is strict: a missing tensor is an error, and so is an unexpected one.
+"""
 
 import re
 from pathlib import Path
@@ -19,7 +22,8 @@ from .registry import ARCHITECTURES
 HEAD = "lm_head.weight"
 SMALL_FILES = ("config.json", "spiece.model", "tokenizer.model", "tokenizer.json")
 SIZE_KEY = re.compile(
-    r"d_(model|kv|ff)|num_.*(layers|heads)|(vocab|hidden|intermediate)_size|head_dim|n_positions|max_position_embeddings"
+    r"d_(model|kv|ff)|num_.*(layers|heads)|(vocab|hidden|intermediate)_size"
+    r"|head_dim|n_positions|max_position_embeddings"
 )
 RATE_KEY = re.compile(r"dropout_rate|attention_dropout|layer_norm_epsilon|rms_norm_eps|rope_theta")
 
@@ -28,35 +32,45 @@ def check_architecture(config: dict[str, Any], source: str) -> None:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise MiniclError(
-            f"{source} has model_type {kind!r}, which is not supported, only {', '.join(ARCHITECTURES)}."
+            f"{source} has model_type {kind!r}, which is not supported, "
+            f"only {', '.join(ARCHITECTURES)}."
         )
-    if (quantization := config.get("quantization_config")) is not None:
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    quantization = config.get("quantization_config")
+    if quantization is not None:
+        detail = "quantization_config"
+        if isinstance(quantization, dict) and quantization.get("quant_method"):
+            detail += f": {quantization['quant_method']}"
         raise MiniclError(
-            f"{source} is quantised (quantization_config{f': {method}' if method else ''}), which is not supported. "
+            f"{source} is quantised ({detail}), which is not supported. "
             "Choose the model's fp32, bf16 or fp16 release."
         )
 
 
+def is_valid_setting(key: str, value: Any) -> bool:
+    if SIZE_KEY.fullmatch(key):
+        return type(value) is int and value > 0
+    if RATE_KEY.fullmatch(key):
+        return type(value) in (int, float) and value >= 0
+    return True
+
+
 def read_config(folder: Path) -> dict[str, Any]:
-    """Refuses whatever can be refused without the weights."""
+    """Reads config.json, and checks its numbers and its architecture."""
     path = folder / "config.json"
-    # A null is as good as absent, except that it switches a window off.
+    # A null value counts as absent, except for sliding_window, where it turns the window off.
     config = {
         key: value
         for key, value in read_json(path).items()
         if value is not None or key == "sliding_window"
     }
     for key, value in config.items():
-        is_wrong_size = SIZE_KEY.fullmatch(key) and not (type(value) is int and value > 0)
-        if is_wrong_size or (
-            RATE_KEY.fullmatch(key) and not (type(value) in (int, float) and value >= 0)
-        ):
+        if not is_valid_setting(key, value):
             raise MiniclError(
                 f"{path} gives {key} as {value!r}, which is not a valid number for it."
             )
     check_architecture(config, str(folder))
-    return {"tie_word_embeddings": ARCHITECTURES[config["model_type"]].is_encoder_decoder} | config
+    tied_by_default = ARCHITECTURES[config["model_type"]].is_encoder_decoder
+    return {"tie_word_embeddings": tied_by_default} | config
 
 
 def empty_backbone(folder: Path, config: dict[str, Any], has_own_head: bool) -> Backbone:
@@ -73,6 +87,8 @@ def check_config(folder: Path) -> None:
 
 
 class ModelFiles:
+    """The configuration and the open safetensors files of a model folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = read_config(folder)
@@ -96,15 +112,19 @@ class ModelFiles:
             ) from error
 
     def take_fingerprints(self) -> tuple[str, dict[str, str]]:
-        """Call this on loading: by the time of a save, the files may be others."""
+        """Returns the hash of the weights, and that of each configuration and tokenizer file.
+
+        Call this when loading, since the files may have been replaced by the time of a save.
+        """
         small = [self.folder / name for name in SMALL_FILES]
         return sha256(*self.paths), {path.name: sha256(path) for path in small if path.is_file()}
 
     def mapped(self, name: str) -> Tensor:
-        """The tensor as stored, read from the disk only when it is used."""
+        """Returns the tensor as stored. It is memory-mapped, so it is read only when used."""
         if name not in self.path_of:
             raise MiniclError(
-                f"The tensor {name} is missing from {self.folder}. Its files do not match config.json."
+                f"The tensor {name} is missing from {self.folder}. "
+                "Its files do not match config.json."
             )
         return self.handles[self.path_of[name]].get_tensor(name)
 
@@ -114,25 +134,27 @@ class ModelFiles:
         tensor = self.mapped(name)
         if tensor.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
             raise MiniclError(
-                f"The tensor {name} in {self.folder} is {tensor.dtype}: quantised models are refused."
+                f"The tensor {name} in {self.folder} is {tensor.dtype}: "
+                "quantised models are refused."
             )
         if (tensor.dtype, tensor.device) == (dtype, device) and not will_be_dropped:
             return tensor
-        # A mapping of its own is released after the copy, so the model is never in memory twice.
+        # A separate mapping is released after the copy, so the model is never in memory twice.
         return self._open(self.path_of[name]).get_tensor(name).to(device, dtype)
 
     def stop_ids(self) -> list[int]:
-        extra = self.folder / "generation_config.json"
-        found = [
-            self.config.get("eos_token_id"),
-            read_json(extra).get("eos_token_id") if extra.exists() else None,
-        ]
-        tokens = [
-            token
-            for ids in found
-            if ids is not None
-            for token in (ids if isinstance(ids, list) else [ids])
-        ]
+        """Returns the EOS ids of config.json and generation_config.json."""
+        configs = [self.config]
+        generation_config = self.folder / "generation_config.json"
+        if generation_config.exists():
+            configs.append(read_json(generation_config))
+        tokens = []
+        for config in configs:
+            ids = config.get("eos_token_id")
+            if isinstance(ids, list):
+                tokens += ids
+            elif ids is not None:
+                tokens.append(ids)
         if not all(type(token) is int for token in tokens):
             raise MiniclError(
                 f"The eos_token_id of {self.folder} must be whole numbers, not {tokens!r}."
@@ -147,12 +169,18 @@ def load_backbone(
     trainable: bool = False,
     quantize: str | None = None,
 ) -> Backbone:
-    """Computes in `dtype`, except where that overflows. Trainable weights are stored in fp32."""
-    kind = ARCHITECTURES[files.config["model_type"]]
+    """Loads a backbone that computes in `dtype`, except in layers where that would overflow.
+
+    Trainable weights are stored in fp32.
+    """
+    architecture = ARCHITECTURES[files.config["model_type"]]
     is_tied = files.config["tie_word_embeddings"]
-    # Tied tensors are saved under any one of their names, or under several.
-    aliases = [name for name in (*kind.embedding_names, *[HEAD] * is_tied) if name in files.path_of]
-    embedding = aliases[0] if aliases else kind.embedding_names[0]
+    # A file may store tied tensors under any one of their names, or under several.
+    tied_names = list(architecture.embedding_names)
+    if is_tied:
+        tied_names.append(HEAD)
+    aliases = [name for name in tied_names if name in files.path_of]
+    embedding = aliases[0] if aliases else tied_names[0]
     has_own_head = not is_tied or (
         HEAD in aliases[1:] and not torch.equal(files.mapped(HEAD), files.mapped(embedding))
     )
@@ -160,45 +188,46 @@ def load_backbone(
 
     expected = dict(backbone.named_parameters())
     for name in files.path_of:
-        if name not in expected and name not in aliases and not re.fullmatch(kind.leftovers, name):
-            raise MiniclError(
-                f"{files.folder} holds the tensor {name}, for which its config.json has no place."
-            )
+        if name in expected or name in aliases or re.fullmatch(architecture.ignored_tensors, name):
+            continue
+        raise MiniclError(
+            f"{files.folder} holds the tensor {name}, for which its config.json has no place."
+        )
+
     for prefix, layer in backbone.named_modules():
         if not isinstance(layer, Layer):
             continue
-        layer.compute_dtype = (
-            torch.float32 if layer.overflows_fp16 and dtype == torch.float16 else dtype
-        )
-        for name, blank in list(layer.named_parameters(prefix)):
-            stored_as = embedding if name == kind.embedding_names[0] else name
+        layer.compute_dtype = dtype
+        if layer.overflows_fp16 and dtype == torch.float16:
+            layer.compute_dtype = torch.float32
+        for name, placeholder in list(layer.named_parameters(prefix)):
+            stored_as = embedding if name == architecture.embedding_names[0] else name
             is_quantized = bool(quantize) and isinstance(layer, Linear) and name.endswith(".weight")
             stored_dtype = torch.float32 if trainable or is_quantized else layer.compute_dtype
             tensor = files.read(stored_as, stored_dtype, device, will_be_dropped=is_quantized)
-            if tensor.shape != blank.shape:
+            if tensor.shape != placeholder.shape:
                 raise MiniclError(
                     f"The tensor {stored_as} in {files.folder} has shape {list(tensor.shape)}, "
-                    f"but config.json asks for {list(blank.shape)}."
+                    f"but config.json asks for {list(placeholder.shape)}."
                 )
             if is_quantized:
                 tensor, absmax = to_nf4(tensor)
                 layer.absmax = nn.Parameter(absmax, requires_grad=False)
-            setattr(
-                layer,
-                name.rpartition(".")[2],
-                nn.Parameter(tensor.clone() if trainable else tensor, trainable),
-            )
+            if trainable:
+                tensor = tensor.clone()
+            setattr(layer, name.rpartition(".")[2], nn.Parameter(tensor, requires_grad=trainable))
     backbone.stop_ids = files.stop_ids()
     return backbone.eval()
 
 
 def grow_vocabulary(backbone: Backbone, size: int, seed: int) -> dict[str, Tensor]:
-    """Gives the embedding and the head `size` rows. Returns views of the new rows, for saving."""
+    """Grows the embedding and the head to `size` rows, and returns views of the new rows."""
     rows = len(backbone.embedding.weight)
     if size <= rows:
         return {}
     warn(
-        f"The tokenizer has {size} tokens but the model only {rows} rows. Adding {size - rows} seeded rows."
+        f"The tokenizer has {size} tokens but the model only {rows} rows. "
+        f"Adding {size - rows} seeded rows."
     )
     new_rows = {}
     for name, table in backbone.named_modules():
@@ -207,9 +236,8 @@ def grow_vocabulary(backbone: Backbone, size: int, seed: int) -> dict[str, Tenso
             generator = torch.Generator().manual_seed(derive_seed(seed, "vocabulary", name))
             noise = torch.randn(size - rows, backbone.width, generator=generator).to(old.device)
             # Near the mean row, a new token takes little probability from the old ones.
-            grown = torch.cat(
-                [old, (old.float().mean(0) + 0.1 * old.float().std(0) * noise).to(old.dtype)]
-            )
+            added = old.float().mean(0) + 0.1 * old.float().std(0) * noise
+            grown = torch.cat([old, added.to(old.dtype)])
             table.weight = nn.Parameter(grown, table.weight.requires_grad)
             new_rows[name] = table.weight.detach()[rows:]
     return new_rows

@@ -1,4 +1,7 @@
-"""Matrix products. On x86, torch sends fp32 ones to MKL, which on AMD processors is half as fast as oneDNN."""
+"""Matrix products that choose the fastest CPU backend.
+
+On x86, torch sends fp32 products to MKL, which is half as fast as oneDNN on AMD processors.
+"""
 
 import platform
 from typing import Any
@@ -7,31 +10,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
-)
-IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get(
-    "cpu_name", ""
-)
-LACKS_BF16 = (
-    HAS_ONEDNN and not torch.cpu._is_avx512_bf16_supported()
-)  # oneDNN's own answer counts its emulation
-SMALLEST_WEIGHT = (
-    1 << 14
-)  # oneDNN compiles a kernel for each new shape, which a small product never earns back
+IS_X86 = platform.machine() in ("x86_64", "AMD64")
+HAS_ONEDNN = IS_X86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+CPU_CAPABILITIES = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+IS_INTEL = "Intel" in CPU_CAPABILITIES.get("cpu_name", "")
+# oneDNN's own check would count emulated bf16 as supported.
+LACKS_BF16 = HAS_ONEDNN and not torch.cpu._is_avx512_bf16_supported()
+# oneDNN compiles a kernel for each new shape, which does not pay off for smaller weights.
+MIN_ONEDNN_WEIGHT = 1 << 14
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Even a `to` that does nothing costs the host time, and a step has thousands."""
+    """Like `x.to(dtype)`, but skips no-op calls, of which a step would have thousands."""
     return x if x.dtype is dtype else x.to(dtype)
 
 
-def suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    if not x.is_cpu or weight.numel() < SMALLEST_WEIGHT or torch.compiler.is_compiling():
+def use_onednn(x: Tensor, weight: Tensor) -> bool:
+    if not x.is_cpu or weight.numel() < MIN_ONEDNN_WEIGHT or torch.compiler.is_compiling():
         return False
-    if IS_INTEL and (
-        torch.is_grad_enabled() or len(x) > 128
-    ):  # there MKL is faster, but for decoding's few rows
+    # On Intel processors MKL is faster, except for the few rows of a decoding step.
+    if IS_INTEL and (torch.is_grad_enabled() or len(x) > 128):
         return False
     return (
         HAS_ONEDNN
@@ -41,18 +39,23 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def is_cpu_half(x: Tensor) -> bool:
-    """A CPU emulates a type that it lacks, up to 100 times slower. A GPU too adds up in fp32 and then rounds."""
+def needs_upcast(x: Tensor) -> bool:
+    """Returns whether the CPU would emulate the dtype of `x`, which is up to 100 times slower.
+
+    Such products run in fp32 and are then rounded. GPUs also accumulate in fp32.
+    """
     return x.is_cpu and (x.dtype is torch.float16 or (LACKS_BF16 and x.dtype is torch.bfloat16))
 
 
 def product(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + plus`, outside autograd. x: [tokens, in]; weight: [out, in], or a transposed view."""
-    if is_cpu_half(x):
-        return product(x.float(), weight.float(), None if plus is None else plus.float()).to(
-            x.dtype
-        )
-    if not suits_onednn(x, weight):
+    """Returns `x @ weight.T + plus`, without support for autograd.
+
+    x: [tokens, in]; weight: [out, in], which may be a transposed view
+    """
+    if needs_upcast(x):
+        result = product(x.float(), weight.float(), None if plus is None else plus.float())
+        return result.to(x.dtype)
+    if not use_onednn(x, weight):
         return F.linear(x, weight) if plus is None else torch.addmm(plus, x, weight.t())
     if plus is None:
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
@@ -60,16 +63,20 @@ def product(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    if not (suits_onednn(x, weight) or is_cpu_half(x)):
+    """Returns `x @ weight.T`, with support for autograd."""
+    if not (use_onednn(x, weight) or needs_upcast(x)):
         return F.linear(x, weight)
-    return _Linear.apply(x, weight) if torch.is_grad_enabled() else product(x, weight)
+    if torch.is_grad_enabled():
+        return _Linear.apply(x, weight)
+    return product(x, weight)
 
 
 def multiply(x: Tensor, matrix: Tensor, plus: Tensor | None = None) -> Tensor:
-    """`x @ matrix + plus`, in one operation where it can be."""
-    if not (suits_onednn(x, matrix) or is_cpu_half(x)):
-        return x.mm(matrix) if plus is None else torch.addmm(plus, x, matrix)
-    return linear(x, matrix.t()) if plus is None else plus + linear(x, matrix.t())
+    """Returns `x @ matrix + plus`, in a single operation where possible."""
+    if use_onednn(x, matrix) or needs_upcast(x):
+        y = linear(x, matrix.t())
+        return y if plus is None else plus + y
+    return x.mm(matrix) if plus is None else torch.addmm(plus, x, matrix)
 
 
 class _Linear(torch.autograd.Function):
@@ -81,6 +88,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        return linear(grad, weight.T) if ctx.needs_input_grad[
-            0
-        ] else None, None if x is None else linear(grad.T, x.T)
+        grad_x = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            grad_x = linear(grad, weight.T)
+        if x is not None:
+            grad_weight = linear(grad.T, x.T)
+        return grad_x, grad_weight

@@ -1,4 +1,7 @@
-"""NF4 (Dettmers et al., 2023): blocks of 64 weights, as their largest magnitude and a 4-bit level each."""
+"""NF4 quantisation (Dettmers et al., 2023).
+
+A block of 64 weights is stored as its largest magnitude and a 4-bit level for each weight.
+"""
 
 from typing import Any
 
@@ -9,29 +12,30 @@ from torch import Tensor
 from .matmul import product
 
 BLOCK = 64
-OUTERMOST = 0.9677083  # the probability below the highest level
+TOP_QUANTILE = 0.9677083  # the probability mass below the highest level
 
 
 def normal_levels() -> Tensor:
-    """Quantiles of a normal distribution: 7 below an exact 0 and 8 above, scaled to -1 and 1."""
-    below, above = (
-        torch.special.ndtri(torch.linspace(OUTERMOST, 0.5, count + 1).double()) for count in (7, 8)
-    )
+    """Returns normal quantiles, scaled to [-1, 1]: 7 negative ones, 0, and 8 positive ones."""
+    below = torch.special.ndtri(torch.linspace(TOP_QUANTILE, 0.5, 8).double())
+    above = torch.special.ndtri(torch.linspace(TOP_QUANTILE, 0.5, 9).double())
     return (torch.cat([-below[:-1], above.flip(0)]) / above[0]).float()
 
 
 LEVELS = normal_levels()
-PAIRS = torch.cartesian_prod(LEVELS, LEVELS)  # [256, 2]: what each byte stands for
+PAIRS = torch.cartesian_prod(LEVELS, LEVELS)  # [256, 2]: the two levels that each byte encodes
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The levels' indices, two to a byte with the first in the high bits, and each block's largest magnitude."""
+    """Returns the packed codes, and the largest magnitude of each block.
+
+    A byte holds two codes, with the first in the high bits.
+    """
     blocks = F.pad(weight.flatten().float(), (0, -weight.numel() % BLOCK)).view(-1, BLOCK)
     absmax = blocks.abs().amax(1, keepdim=True)
     borders = ((LEVELS[1:] + LEVELS[:-1]) / 2).to(weight.device)
-    codes = torch.bucketize(blocks * (1 / absmax.clamp(min=1e-38)), borders, out_int32=True).to(
-        torch.uint8
-    )
+    codes = torch.bucketize(blocks * (1 / absmax.clamp(min=1e-38)), borders, out_int32=True)
+    codes = codes.to(torch.uint8)
     return codes[:, ::2] << 4 | codes[:, 1::2], absmax
 
 
@@ -43,7 +47,7 @@ def dequantize(
 
 
 class NF4Product(torch.autograd.Function):
-    """`x @ weight.T`. Backward dequantises again, so that no whole weight is kept."""
+    """Computes `x @ weight.T`. Backward dequantises again instead of saving the full weight."""
 
     @staticmethod
     def forward(

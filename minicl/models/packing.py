@@ -1,4 +1,4 @@
-"""Packed tokens: sequences end to end, with no padding. Only attention regroups them into rows."""
+"""Packed batches: sequences are concatenated without padding, and only attention pads them."""
 
 import math
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ class Pair(NamedTuple):
     """An example as token ids."""
 
     prompt: Sequence[int]
-    answer: Sequence[int]  # ends in EOS; empty where only generation is wanted
+    answer: Sequence[int]  # ends in EOS, or is empty if the example is only used for generation
 
 
 @dataclass
 class Routing:
-    """The second argument of every projection. The backbone only passes it on; adapters read it."""
+    """Per-token data that the backbone passes to every projection, for the adapters to read."""
 
     owner: Tensor  # [tokens], the example that each token belongs to
     gates: Tensor | None  # [tokens, any width]
@@ -32,43 +32,54 @@ class Routing:
     def of(
         cls, owner: Tensor, example_gates: Tensor | None, is_compiled: bool = False
     ) -> "Routing":
-        return cls(
-            owner,
-            None if example_gates is None else example_gates.index_select(0, owner),
-            is_compiled,
-        )
+        """Gives each token the gates of its example. example_gates: [examples, any width]"""
+        gates = None if example_gates is None else example_gates.index_select(0, owner)
+        return cls(owner, gates, is_compiled)
+
+    def select(self, tokens: Tensor) -> "Routing":
+        gates = None if self.gates is None else self.gates[tokens]
+        return Routing(self.owner[tokens], gates, self.is_compiled)
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
-    """From numbers or an array, without waiting for the work that a GPU has queued."""
+    """Copies numbers or an array to `device`, without waiting for the GPU's queued work."""
     return torch.from_numpy(np.asarray(values)).to(device, non_blocking=True)
 
 
 def bucket(count: int) -> int:
-    """The next of a few fixed sizes. Each new shape costs a kernel, and leaves holes in the heap."""
+    """Rounds `count` up to one of a few fixed sizes.
+
+    Each new shape would compile a kernel and fragment the heap.
+    """
     step = max(8, 1 << max(0, count.bit_length() - 5))
     return count + -count % step
 
 
 class Packed:
-    """After the `count` real tokens come `fillers` copies of the first, which nothing reads."""
+    """Concatenated sequences, with the indices that convert to and from a padded [rows, width].
+
+    The `count` real tokens are followed by `fillers` copies of the first, whose outputs are unused.
+    """
 
     def __init__(self, sequences: Sequences, device: torch.device, fillers: int = 0) -> None:
         lengths = np.array([len(sequence) for sequence in sequences])
-        self.rows, self.width, self.count = len(lengths), int(lengths.max()), int(lengths.sum())
+        self.rows = len(lengths)
+        self.width = int(lengths.max())
+        self.count = int(lengths.sum())
         self.is_full = bool(lengths.min() == self.width) and not fillers
         real = np.arange(self.width) < lengths[:, None]  # [rows, width]
         ids = np.fromiter(chain.from_iterable(sequences), np.int64, self.count)
-        tokens = np.stack([ids, *real.nonzero(), real.ravel().nonzero()[0]])
+        owner, positions = real.nonzero()
+        cells = real.ravel().nonzero()[0]
+        tokens = np.stack([ids, owner, positions, cells])  # stacked, to need only one upload
         tokens = np.concatenate([tokens, tokens[:, :1].repeat(fillers, 1)], 1)
         self.ids, self.owner, self.positions, self.cell_of_token = upload(tokens, device)
         self.real = upload(real, device)
-        self.token_of_cell = upload(
-            real.cumsum() - 1, device
-        )  # padding repeats its row's last token
+        # A padding cell repeats the last token of its row.
+        self.token_of_cell = upload(real.cumsum() - 1, device)
 
     def pad(self, x: Tensor, size: int) -> Tensor:
-        """[tokens, heads * size] -> [rows, heads, width, size]. Attention must mask or drop the padding."""
+        """[tokens, heads * size] -> [rows, heads, width, size]. The caller must mask padding."""
         if not self.is_full:
             x = x.index_select(0, self.token_of_cell)
         return x.view(self.rows, self.width, -1, size).transpose(1, 2)
@@ -80,40 +91,51 @@ class Packed:
 
 
 class Tree:
-    """Answers with their common starts merged. Node 0 is the prompt's end, and each other node is a token."""
+    """A prefix tree of answers. Node 0 is the end of the prompt, and every other node is a token.
+
+    An edge is a node together with a token that follows it in some answer.
+    """
 
     def __init__(self, answers: Sequences, device: torch.device) -> None:
-        nodes: dict[tuple[int, ...], int] = {(): 0}
-        edges: dict[tuple[int, int], int] = {}  # (node, the token after it) -> its number
+        nodes: dict[tuple[int, ...], int] = {(): 0}  # prefix -> index
+        edges: dict[tuple[int, int], int] = {}  # (node, next token) -> index
         paths = []
         for answer in map(tuple, answers):
-            starts = [nodes.setdefault(answer[:place], len(nodes)) for place in range(len(answer))]
-            paths.append([edges.setdefault(edge, len(edges)) for edge in zip(starts, answer)])
-        self.tokens = [start[-1] for start in nodes if start]  # of the nodes after the first
-        self.depths = torch.tensor([len(start) for start in nodes], device=device)
+            path = []
+            for position, token in enumerate(answer):
+                node = nodes.setdefault(answer[:position], len(nodes))
+                path.append(edges.setdefault((node, token), len(edges)))
+            paths.append(path)
+        self.tokens = [prefix[-1] for prefix in nodes if prefix]  # of all nodes but the first
+        self.depths = torch.tensor([len(prefix) for prefix in nodes], device=device)
         self.edge_nodes, self.edge_tokens = torch.tensor(list(edges), device=device).T
-        self.sees = torch.zeros(
-            len(nodes), len(nodes), dtype=torch.bool
-        )  # itself and its ancestors
-        for start, node in nodes.items():
-            self.sees[node, [nodes[start[:place]] for place in range(len(start) + 1)]] = True
-        self.paths = torch.zeros(len(edges), len(paths))  # [edges, answers]
-        for number, path in enumerate(paths):
-            self.paths[path, number] = 1
-        self.sees, self.paths = self.sees.to(device), self.paths.to(device)
+
+        # A node attends to itself and its ancestors.
+        mask = torch.zeros(len(nodes), len(nodes), dtype=torch.bool)
+        for prefix, node in nodes.items():
+            ancestors = [nodes[prefix[:length]] for length in range(len(prefix) + 1)]
+            mask[node, ancestors] = True
+        is_on_path = torch.zeros(len(edges), len(paths))
+        for index, path in enumerate(paths):
+            is_on_path[path, index] = 1
+        self.attention_mask = mask.to(device)  # [nodes, nodes]
+        self.paths = is_on_path.to(device)  # [edges, answers]
 
 
 def shared_prefix(sequences: Sequences) -> int:
-    """How many leading tokens all have in common, leaving each at least one of its own."""
+    """Returns the length of the common prefix, leaving every sequence at least one more token."""
     first, last = min(sequences), max(sequences)  # type: ignore[type-var]
     limit = min(map(len, sequences)) - 1
-    return next((index for index in range(limit) if first[index] != last[index]), limit)
+    for index in range(limit):
+        if first[index] != last[index]:
+            return index
+    return limit
 
 
 def group_by_length(
     lengths: Sequence[int], budget: int, most_rows: int | None = None
 ) -> list[list[int]]:
-    """Indices in groups of similar length, longest first, each with rows * longest within the budget."""
+    """Groups indices by length, longest first, so that rows * longest fits the budget."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     groups = []
     start = 0
