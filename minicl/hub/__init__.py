@@ -1,4 +1,4 @@
-"""A model's files, from a folder or from Hugging Face."""
+"""Find a model's files in a local folder, or download them from Hugging Face."""
 
 from .repository import blob_hash, resolve_model, revision_of, weight_files
 

@@ -1,4 +1,7 @@
-"""Fetching one file over HTTP: with retries, whole or not at all, and with a token that stays at its own server."""
+"""Download one file over HTTP, atomically and with retries.
+
+An access token is sent only to the original server, never after a redirect to another one.
+"""
 
 import http.client
 import math
@@ -8,7 +11,7 @@ import ssl
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from email.message import Message
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -18,8 +21,9 @@ from ..messages import MiniclError, log, progress
 from ..utils.files import atomic
 
 RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0)  # seconds
-LONGEST_PAUSE = 300  # however long a server asks us to wait
+MAX_PAUSE = 300  # seconds, even if the server asks for longer
 MAX_REDIRECTS = 10
+DEFAULT_PORTS = {"http": 80, "https": 443}
 TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 REDIRECT_STATUSES = {301, 302, 303, 307, 308}
 
@@ -27,20 +31,22 @@ T = TypeVar("T")
 
 
 class StatusError(MiniclError):
-    """The server's final no. Callers that know the server can explain `status` and `headers` better."""
+    """A permanent HTTP error. Callers can use `status` and `headers` to write a better message."""
 
     status: int
     headers: Message
 
 
-class TransientFault(Exception):
+class TransientError(Exception):
+    """A failure that is worth retrying, after at least `pause` seconds."""
+
     def __init__(self, cause: str, retry_after: str = "") -> None:
         super().__init__(cause)
-        self.pause = min(int(retry_after), LONGEST_PAUSE) if retry_after.isdecimal() else 0
+        self.pause = min(int(retry_after), MAX_PAUSE) if retry_after.isdecimal() else 0
 
 
 class KeepStatus(urllib.request.HTTPErrorProcessor):
-    """Hands back every response as it is, so that `request` decides where a token goes."""
+    """Turns off urllib's redirects and errors, so that `request` decides where a token goes."""
 
     def http_response(self, request: urllib.request.Request, response: T) -> T:
         return response
@@ -55,7 +61,10 @@ def download(
     token: str | None = None,
     verify: Callable[[Path], None] | None = None,
 ) -> None:
-    """Writes `url` to `target`. `verify` sees the finished bytes first, and raises to keep them from `target`."""
+    """Downloads `url` to `target`.
+
+    `verify` is called with the complete temporary file. If it raises, `target` is not written.
+    """
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with atomic(target) as partial:
@@ -70,62 +79,63 @@ def download(
 
 
 def receive(url: str, file: BinaryIO, token: str | None) -> None:
-    version = ""  # a strong etag lets a broken transfer go on where it stopped
+    """Writes the body of `url` to `file`. A broken transfer resumes if it has a strong ETag."""
+    strong_etag = ""
 
     def attempt() -> None:
-        nonlocal version
-        resume = (
-            {"Range": f"bytes={file.tell()}-", "If-Range": version}
-            if file.tell() and version
-            else {}
-        )
-        with request(url, token, headers=resume) as response:
+        nonlocal strong_etag
+        headers = {}
+        if file.tell() and strong_etag:
+            headers = {"Range": f"bytes={file.tell()}-", "If-Range": strong_etag}
+        with request(url, token, headers=headers) as response:
             if response.status != 206:
                 file.seek(0)
                 file.truncate()
-                version = etag if (etag := response.headers.get("ETag", "")).startswith('"') else ""
+                etag = response.headers.get("ETag", "")
+                strong_etag = etag if etag.startswith('"') else ""
             elif not response.headers.get("Content-Range", "").startswith(f"bytes {file.tell()}-"):
-                version = ""
-                raise TransientFault("the server sent the wrong part of the file")
+                strong_etag = ""
+                raise TransientError("the server sent the wrong part of the file")
             total = None if response.length is None else file.tell() + response.length
             name = urlsplit(url).path.rpartition("/")[2]
             with progress(
                 description=name, total=total, initial=file.tell(), unit="B", unit_scale=True
             ) as bar:
-                for block in blocks(response):
+                for block in read_blocks(response):
                     bar.update(file.write(block))
             if total is not None and file.tell() != total:
-                raise TransientFault(
+                raise TransientError(
                     f"the connection closed after {file.tell():,} of {total:,} bytes"
                 )
 
-    retrying(url, attempt, file.tell)
+    with_retries(url, attempt, file.tell)
 
 
-def blocks(response: http.client.HTTPResponse) -> Iterator[bytes]:
-    with (
-        network_faults()
-    ):  # a generator, so that the caller's disk errors are not taken for the network's
+def read_blocks(response: http.client.HTTPResponse) -> Iterator[bytes]:
+    # In a generator, the caller's disk errors cannot be mistaken for network errors.
+    with translate_network_errors():
         while block := response.read(1 << 20):
             yield block
 
 
-def retrying(url: str, attempt: Callable[[], T], position: Callable[[], int] = lambda: 0) -> T:
-    """The count of tries starts again whenever `position` gets further than it has been."""
-    pauses, furthest = list(RETRY_PAUSES), 0
+def with_retries(url: str, attempt: Callable[[], T], position: Callable[[], int] = lambda: 0) -> T:
+    """Calls `attempt` until it succeeds. The retries start over whenever `position` advances."""
+    pauses = list(RETRY_PAUSES)
+    furthest = 0
     while True:
         try:
             return attempt()
-        except TransientFault as fault:
+        except TransientError as error:
             if position() > furthest:
-                pauses, furthest = list(RETRY_PAUSES), position()
+                pauses = list(RETRY_PAUSES)
+                furthest = position()
             if not pauses:
                 raise MiniclError(
-                    f"Cannot download {url} after {len(RETRY_PAUSES) + 1} tries: {fault}. "
+                    f"Cannot download {url} after {len(RETRY_PAUSES) + 1} tries: {error}. "
                     "Check the connection and any proxy, then run the same command again."
-                ) from fault
-            log.info("Trying %s again: %s", url, fault)
-            time.sleep(max(pauses.pop(0), fault.pause))
+                ) from error
+            log.info("Trying %s again: %s", url, error)
+            time.sleep(max(pauses.pop(0), error.pause))
 
 
 def request(
@@ -135,29 +145,31 @@ def request(
     headers: dict[str, str] | None = None,
     follow: Callable[[Message], bool] = lambda headers: True,
 ) -> http.client.HTTPResponse:
-    """One try. Returns a success, or the redirect at whose headers `follow` says to stop."""
+    """Sends a request without retries, and follows its redirects.
+
+    Returns a successful response, or the first redirect for whose headers `follow` is false.
+    """
     if token and not (token.isascii() and token.isprintable()):
         raise MiniclError("The access token holds characters that no token has. Copy it again.")
-    opener, home, location = urllib.request.build_opener(KeepStatus), origin(url), url
+    opener = urllib.request.build_opener(KeepStatus)
+    first_origin = origin(url)
+    location = url
     for _ in range(MAX_REDIRECTS + 1):
-        if origin(location) != home:
+        if origin(location) != first_origin:
             token = None
-        sent = {
-            "User-Agent": "minicl",
-            **(headers or {}),
-            **({"Authorization": f"Bearer {token}"} if token else {}),
-        }
-        with network_faults():
-            response = opener.open(
-                urllib.request.Request(location, headers=sent, method=method), timeout=timeout()
-            )
+        all_headers = {"User-Agent": "minicl", **(headers or {})}
+        if token:
+            all_headers["Authorization"] = f"Bearer {token}"
+        with translate_network_errors():
+            message = urllib.request.Request(location, headers=all_headers, method=method)
+            response = opener.open(message, timeout=timeout())
         redirected = response.status in REDIRECT_STATUSES and "Location" in response.headers
         if response.status in (200, 206) or (redirected and not follow(response.headers)):
             return response
         response.close()
         status = f"HTTP {response.status} {response.reason}".strip()
         if response.status in TRANSIENT_STATUSES:
-            raise TransientFault(status, asked_pause(response.headers))
+            raise TransientError(status, requested_pause(response.headers))
         if not redirected:
             error = StatusError(
                 f"Cannot download {url}: {status}. Check the address, and that you have access."
@@ -166,34 +178,28 @@ def request(
             raise error
         location = urljoin(location, response.headers["Location"])
     raise MiniclError(
-        f"Cannot download {url}: more than {MAX_REDIRECTS} redirects. Check the address and any proxy."
+        f"Cannot download {url}: more than {MAX_REDIRECTS} redirects. "
+        "Check the address and any proxy."
     )
 
 
-def asked_pause(headers: Message) -> str:
-    """In seconds. The hub gives it as the `t` of `RateLimit`."""
+def requested_pause(headers: Message) -> str:
+    """Returns how many seconds the server asks to wait, or an empty string."""
+    # The Hugging Face Hub gives the time as the `t` of its RateLimit header.
     limit = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
-    return headers.get("Retry-After", str(int(limit[1]) + 1) if limit else "")
+    default = str(int(limit[1]) + 1) if limit else ""
+    return headers.get("Retry-After", default)
 
 
 def origin(url: str) -> tuple[str, str, int]:
-    try:
+    """Returns the scheme, host and port of an HTTP or HTTPS address."""
+    with suppress(ValueError):
         parts = urlsplit(url)
-        if (
-            parts.scheme in ("http", "https")
-            and parts.hostname
-            and url.isascii()
-            and " " not in url
-        ):
-            return (
-                parts.scheme,
-                parts.hostname,
-                parts.port or (443 if parts.scheme == "https" else 80),
-            )
-    except ValueError:
-        pass
+        if parts.scheme in DEFAULT_PORTS and parts.hostname and url.isascii() and " " not in url:
+            return parts.scheme, parts.hostname, parts.port or DEFAULT_PORTS[parts.scheme]
     raise MiniclError(
-        f"Cannot download {url}: it is not a valid http:// or https:// address. Correct the address."
+        f"Cannot download {url}: it is not a valid http:// or https:// address. "
+        "Correct the address."
     )
 
 
@@ -211,7 +217,7 @@ def timeout() -> float:
 
 
 @contextmanager
-def network_faults() -> Iterator[None]:
+def translate_network_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, http.client.HTTPException) as error:
@@ -221,4 +227,4 @@ def network_faults() -> Iterator[None]:
                 f"The server's certificate is not trusted: {cause}. "
                 "Behind a proxy, set SSL_CERT_FILE to the file with its certificate."
             ) from error
-        raise TransientFault(str(cause) or type(cause).__name__) from error
+        raise TransientError(str(cause) or type(cause).__name__) from error

@@ -1,4 +1,8 @@
-"""Scores from 0 to 100. The benchmarks' own ignore punctuation; the strict ones keep labels and numbers apart."""
+"""Metrics that score a prediction from 0 to 100.
+
+The benchmarks' own metrics ignore punctuation. The strict variants tell apart labels and numbers
+that differ only in punctuation, such as "A+" and "A-", or "1.5" and "15".
+"""
 
 import re
 import string
@@ -13,7 +17,7 @@ from .stemmer import stem
 MOST_LABELS = 20
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 ASCII_WORD = re.compile(r"[a-z0-9]+")
-# How Unicode's character names begin in the scripts that put no spaces between words.
+# Prefixes of the Unicode character names in scripts that put no spaces between words.
 UNSPACED_SCRIPTS = (
     "CJK",
     "IDEOGRAPHIC",
@@ -31,7 +35,8 @@ NUMBER = re.compile(
     r"(?:(?<![\w.)])[-\u2212]\$?)?(?:\d+(?:[.,/:]\d+)*|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}\b)?"
 )
 PLAIN_NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
-AS_LETTERS = str.maketrans(
+# Spells a number's punctuation with letters, so that ROUGE reads the number as one word.
+PUNCTUATION_AS_LETTERS = str.maketrans(
     {"-": "m", "\u2212": "m", ".": "p", ",": "c", "/": "o", ":": "t", "+": "", "$": ""}
 )
 
@@ -39,23 +44,24 @@ AS_LETTERS = str.maketrans(
 def score(
     metric: str, prediction: str, references: Sequence[str], strict: bool = False, prompt: str = ""
 ) -> float:
-    """The best score of `prediction` against any of the references."""
+    """Returns the best score of `prediction` against any of the references."""
     if metric not in METRICS:
         raise MiniclError(f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}.")
     if isinstance(references, str) or not references:
         raise MiniclError(
             f"The references must be a list of at least one text, not {references!r:.80}."
         )
-    compare, more = (
-        METRICS[metric][strict],
-        [prompt] if metric == "sari" else [],
-    )  # SARI asks what was changed
-    return max(compare(prediction, reference, *more) for reference in references)
+    standard, strict_variant = METRICS[metric]
+    compare = strict_variant if strict else standard
+    if metric == "sari":  # SARI also compares with the source text
+        return max(compare(prediction, reference, prompt) for reference in references)
+    return max(compare(prediction, reference) for reference in references)
 
 
 def plain(text: str) -> str:
-    """Without letter case, outer quotes and a sentence's last mark. Signs, as in -5 or C++, stay."""
-    text = " ".join(unicodedata.normalize("NFC", text).casefold().replace("\u2212", "-").split())
+    """Removes letter case, outer quotes and final punctuation. Signs, as in -5 or C++, stay."""
+    text = unicodedata.normalize("NFC", text).casefold().replace("\u2212", "-")
+    text = " ".join(text.split())
     return text.rstrip(".!?,;: ").strip("\"'").rstrip(".!?,;: ") or text
 
 
@@ -64,45 +70,42 @@ def strict_match(prediction: str, reference: str) -> float:
 
 
 def strict_rouge_l(prediction: str, reference: str) -> float:
-    """A number is one word, with its sign and its point."""
+    """Returns ROUGE-L, where a number with its sign and decimal point counts as one word."""
     if strict_match(prediction, reference):
         return 100.0
-    texts = [
-        NUMBER.sub(lambda found: found[0].translate(AS_LETTERS), text)
-        for text in (prediction, reference)
-    ]
-    value = rouge_l(*texts)
+    predicted, expected = numbers_as_words(prediction), numbers_as_words(reference)
+    value = rouge_l(predicted, expected)
     # Single words that differ only in their signs, such as A+ and A-, are different labels.
-    return (
-        0.0
-        if len(reference.split()) == len(prediction.split()) == 1
-        and value == 100
-        and is_signed(*texts)
-        else value
-    )
+    are_single_words = len(reference.split()) == len(prediction.split()) == 1
+    if are_single_words and value == 100 and symbols_in(predicted) != symbols_in(expected):
+        return 0.0
+    return value
 
 
-def is_signed(*texts: str) -> bool:
-    return len({re.sub(r"\w", "", plain(text)) for text in texts}) > 1
+def numbers_as_words(text: str) -> str:
+    return NUMBER.sub(lambda match: match[0].translate(PUNCTUATION_AS_LETTERS), text)
+
+
+def symbols_in(text: str) -> str:
+    return re.sub(r"\w", "", plain(text))
 
 
 def number_in(text: str) -> Decimal | None:
-    """The one number in a text."""
-    found = [each.replace("\u2212", "-").replace("$", "") for each in NUMBER.findall(text)]
-    return (
-        Decimal(found[0].replace(",", ""))
-        if len(found) == 1 and PLAIN_NUMBER.fullmatch(found[0])
-        else None
-    )
+    """Returns the number in a text, or None unless there is exactly one."""
+    numbers = NUMBER.findall(text)
+    if len(numbers) != 1:
+        return None
+    number = numbers[0].replace("\u2212", "-").replace("$", "")
+    if not PLAIN_NUMBER.fullmatch(number):
+        return None
+    return Decimal(number.replace(",", ""))
 
 
 def same_number(prediction: str, reference: str) -> float:
     expected = number_in(reference)
-    return (
-        strict_match(prediction, reference)
-        if expected is None
-        else 100.0 * (number_in(prediction) == expected)
-    )
+    if expected is None:
+        return strict_match(prediction, reference)
+    return 100.0 * (number_in(prediction) == expected)
 
 
 def normalize(text: str) -> str:
@@ -114,9 +117,10 @@ def exact_match(prediction: str, reference: str) -> float:
 
 
 def rouge_l(prediction: str, reference: str) -> float:
-    # The reference alone chooses how to split, so that all predictions of it are measured alike.
+    # Only the reference decides how to split, so that all its predictions are scored alike.
     split = unicode_words if in_other_script(reference) else ascii_words
-    predicted, expected = ([stem(word) for word in split(text)] for text in (prediction, reference))
+    predicted = [stem(word) for word in split(prediction)]
+    expected = [stem(word) for word in split(reference)]
     common = longest_common_subsequence(predicted, expected)
     return 200 * common / (len(predicted) + len(expected)) if common else 0.0
 
@@ -126,44 +130,57 @@ def ascii_words(text: str) -> list[str]:
 
 
 def unicode_words(text: str) -> list[str]:
-    """Runs of letters, digits and marks. In a script without spaces, each letter with its marks is a word."""
-    pieces, after_unspaced = [], False
+    """Splits a text into runs of letters, digits and combining marks.
+
+    In a script without spaces, each letter with its marks is a word.
+    """
+    pieces = []
+    after_unspaced = False
     for character in unicodedata.normalize("NFKC", text).casefold():
-        kind = unicodedata.category(character)[0]
-        if kind in "LN":
+        category = unicodedata.category(character)[0]
+        if category in "LN":
             unspaced = unicodedata.name(character, "").startswith(UNSPACED_SCRIPTS)
-            pieces.append(" " + character if unspaced or after_unspaced else character)
+            if unspaced or after_unspaced:
+                pieces.append(" ")
+            pieces.append(character)
             after_unspaced = unspaced
+        elif category == "M":
+            pieces.append(character)
         else:
-            pieces.append(character if kind == "M" else " ")
+            pieces.append(" ")
     return "".join(pieces).split()
 
 
+def is_latin(character: str) -> bool:
+    return character.isascii() or unicodedata.name(character, "").startswith("LATIN")
+
+
 def in_other_script(text: str) -> bool:
-    """The benchmark's rule sees only a-z and 0-9. It stands unless a quarter of the words have no Latin letter."""
+    """Returns whether the benchmarks' word splitting, which sees only a-z and 0-9, is unsuitable.
+
+    That is so if it finds no word, or if at least a quarter of the words have no Latin letter.
+    """
     if text.isascii():
         return False
     words = unicode_words(text)
-    others = [
-        w
-        for w in words
-        if not any(c.isascii() or unicodedata.name(c, "").startswith("LATIN") for c in w)
-    ]
+    others = [word for word in words if not any(map(is_latin, word))]
     return 4 * len(others) >= len(words) or not ascii_words(text)
 
 
 def longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> int:
     lengths = [0] * (len(second) + 1)
     for word in first:
-        previous, lengths = lengths, [0]
+        previous = lengths
+        lengths = [0]
         for index, other in enumerate(second):
-            lengths.append(
-                previous[index] + 1 if word == other else max(previous[index + 1], lengths[-1])
-            )
+            if word == other:
+                lengths.append(previous[index] + 1)
+            else:
+                lengths.append(max(previous[index + 1], lengths[-1]))
     return lengths[-1]
 
 
-# Each metric as the benchmarks define it, and strictly.
+# For each metric, the benchmarks' definition and the strict variant.
 METRICS: dict[str, tuple[Callable[..., float], Callable[..., float]]] = {
     "exact_match": (exact_match, strict_match),
     "rouge_l": (rouge_l, strict_rouge_l),
@@ -177,32 +194,35 @@ METRICS: dict[str, tuple[Callable[..., float], Callable[..., float]]] = {
 
 
 def warn_about_labels(metric: str, answers: Iterable[str], task_name: str) -> None:
-    """Warns of answers that the metric cannot see or cannot tell apart, such as "+" and "-", or "1" and "-1"."""
+    """Warns about answers that the metric ignores ("+") or cannot tell apart ("1" and "-1")."""
     distinct = sorted({answer.strip() for answer in answers} - {""})
     groups: dict[str, list[str]] = {}
     for answer in distinct:
-        split = unicode_words if in_other_script(answer) else ascii_words
-        seen = normalize(answer) if metric == "exact_match" else " ".join(map(stem, split(answer)))
-        groups.setdefault(seen, []).append(answer)
+        if metric == "exact_match":
+            normalized = normalize(answer)
+        else:
+            split = unicode_words if in_other_script(answer) else ascii_words
+            normalized = " ".join(map(stem, split(answer)))
+        groups.setdefault(normalized, []).append(answer)
 
     def quoted(texts: list[str]) -> str:
         return ", ".join(f"{text!r:.40}" for text in texts[:4])
 
-    mend = "If the difference matters, spell these answers as words."
+    advice = "If the difference matters, spell these answers as words."
     if invisible := groups.pop("", []):
-        effect = (
-            "equal any other punctuation, or no answer"
-            if metric == "exact_match"
-            else "always score 0"
-        )
+        if metric == "exact_match":
+            effect = "equal any other punctuation, or no answer"
+        else:
+            effect = "always score 0"
         warn(
-            f"Task {task_name!r}: {metric} sees nothing in {len(invisible)} of {len(distinct)} distinct answers "
-            f"({quoted(invisible)}), so they {effect}. {mend}"
+            f"Task {task_name!r}: {metric} sees nothing in {len(invisible)} of {len(distinct)} "
+            f"distinct answers ({quoted(invisible)}), so they {effect}. {advice}"
         )
     merged = [group for group in groups.values() if len(group) > 1]
     # Free text has harmless near-duplicates, which ROUGE-L is meant to treat alike.
     if merged and (metric == "exact_match" or len(distinct) <= MOST_LABELS):
         warn(
-            f"Task {task_name!r}: {metric} ignores case and punctuation, so it cannot tell {sum(map(len, merged))} of "
-            f"{len(distinct)} distinct answers apart (such as {quoted(merged[0])}). {mend}"
+            f"Task {task_name!r}: {metric} ignores case and punctuation, so it cannot tell "
+            f"{sum(map(len, merged))} of {len(distinct)} distinct answers apart "
+            f"(such as {quoted(merged[0])}). {advice}"
         )

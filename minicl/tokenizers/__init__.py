@@ -1,4 +1,4 @@
-"""Text to token ids and back, from a model's own tokenizer files."""
+"""Convert text to token ids and back, using a model's own tokenizer files."""
 
 from .base import Tokenizer
 from .loading import load_tokenizer

@@ -8,16 +8,17 @@ from typing import Any
 from .base import Tokenizer, read_optional, unsupported
 from .words import WordSplitter, steps
 
-# The vocabulary spells each byte as one visible character: itself if it can, else the next one from U+0100.
+# The vocabulary spells each byte as one visible character. A visible byte stands for itself, and
+# the others are numbered from U+0100.
 VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 HIDDEN_BYTES = sorted(set(range(256)) - set(VISIBLE_BYTES))
-SPELLING = {byte: chr(byte) for byte in VISIBLE_BYTES} | {
-    byte: chr(256 + n) for n, byte in enumerate(HIDDEN_BYTES)
-}
+SPELLING = {byte: chr(byte) for byte in VISIBLE_BYTES}
+SPELLING |= {byte: chr(256 + index) for index, byte in enumerate(HIDDEN_BYTES)}
 BYTE_OF = {character: byte for byte, character in SPELLING.items()}
 
 USUAL_EOS_TOKENS = ("<|end_of_text|>", "<|endoftext|>", "</s>")
-CACHED_WORDS, LONGEST_CACHED_WORD = 200_000, 256
+CACHED_WORDS = 200_000
+LONGEST_CACHED_WORD = 256
 
 
 class ByteLevelTokenizer(Tokenizer):
@@ -27,24 +28,23 @@ class ByteLevelTokenizer(Tokenizer):
         model = spec["model"]
         self._words = WordSplitter(path, spec.get("pre_tokenizer"))
         self._vocabulary: dict[str, int] = model["vocab"]
-        if broken := [
-            token for token, id in self._vocabulary.items() if type(id) is not int or id < 0
-        ]:
-            raise ValueError(f"token {broken[0]!r} with id {self._vocabulary[broken[0]]!r}")
+        for token, id in self._vocabulary.items():
+            if type(id) is not int or id < 0:
+                raise ValueError(f"token {token!r} with id {id!r}")
         self._tokens = {id: token for token, id in self._vocabulary.items()}
-        # A merge is keyed "left right", as older files store it. No token has a space: it is spelled otherwise.
-        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+        # Merges are keyed as "left right", the format of older files. This is unambiguous, since
+        # the vocabulary spells a space as another character.
+        merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
         self._ranks = dict(zip(merges, range(len(merges))))
-        if broken := [
-            merge for merge in merges if merge.replace(" ", "", 1) not in self._vocabulary
-        ]:
-            raise ValueError(f"the merge {broken[0]!r} gives no token of the vocabulary")
-        self._composes = bool(steps(spec.get("normalizer"), "normalizers"))
-        self._whole_words = bool(model.get("ignore_merges"))
+        for pair in merges:
+            if pair.replace(" ", "", 1) not in self._vocabulary:
+                raise ValueError(f"the merge {pair!r} gives no token of the vocabulary")
+        self._uses_nfc = bool(steps(spec.get("normalizer"), "normalizers"))
+        self._ignore_merges = bool(model.get("ignore_merges"))
         self._known_bytes = bytes(byte for byte in SPELLING if SPELLING[byte] in self._vocabulary)
         self._cache: dict[str, list[int]] = {}
         self._read_added_tokens(spec)
-        self._finish(max(self._tokens) + 1)
+        self._index_added_tokens(max(self._tokens) + 1)
         self.bos_id = leading_id(path, spec.get("post_processor"))
         self.eos_id = self._find_eos()
         self.unk_id = self._id(self._settings.get("unk_token") or model.get("unk_token"))
@@ -53,35 +53,35 @@ class ByteLevelTokenizer(Tokenizer):
 
     def _find_eos(self) -> int | None:
         configured = read_optional(self._folder / "config.json").get("eos_token_id")
-        candidates = [
-            self._id(self._settings.get("eos_token")),
-            *(configured if isinstance(configured, list) else [configured]),
-            *(self._added[name].id for name in USUAL_EOS_TOKENS if name in self._added),
-        ]
-        return next((id for id in candidates if isinstance(id, int) and 0 <= id < self.size), None)
+        if not isinstance(configured, list):
+            configured = [configured]
+        usual = [self._added[name].id for name in USUAL_EOS_TOKENS if name in self._added]
+        for id in [self._id(self._settings.get("eos_token")), *configured, *usual]:
+            if isinstance(id, int) and 0 <= id < self.size:
+                return id
+        return None
 
     def _vocabulary_id(self, token: str) -> int | None:
         return self._vocabulary.get(token)
 
     def _encode_plain(self, text: str, first: bool) -> list[int]:
+        if self._uses_nfc:
+            text = unicodedata.normalize("NFC", text)
         ids: list[int] = []
         cached = self._cache.get
-        for word in self._words.split(
-            unicodedata.normalize("NFC", text) if self._composes else text
-        ):
+        for word in self._words.split(text):
             ids += cached(word) or self._encode_word(word)
         return ids
 
     def _encode_word(self, word: str) -> list[int]:
         vocabulary = self._vocabulary
         spelled = word.encode().decode("latin-1").translate(SPELLING)
-        if self._whole_words and spelled in vocabulary:
+        if self._ignore_merges and spelled in vocabulary:
             ids = [vocabulary[spelled]]
-        else:  # a byte that the vocabulary lacks is dropped, as it was when the model was trained
-            ids = [
-                vocabulary[token]
-                for token in merge([byte for byte in spelled if byte in vocabulary], self._ranks)
-            ]
+        else:
+            # Bytes that the vocabulary lacks are dropped, as they were when the model was trained.
+            known = [byte for byte in spelled if byte in vocabulary]
+            ids = [vocabulary[token] for token in merge(known, self._ranks)]
         if len(word) <= LONGEST_CACHED_WORD:
             if len(self._cache) >= CACHED_WORDS:
                 self._cache.clear()
@@ -94,25 +94,30 @@ class ByteLevelTokenizer(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         data = bytearray()
         for id in ids:
-            token = self._added_text.get(id) or self._tokens.get(id, "")
-            is_spelled = id not in self._added_text and all(
-                character in BYTE_OF for character in token
-            )
-            data.extend(map(BYTE_OF.__getitem__, token) if is_spelled else token.encode())
+            if id in self._added_text:
+                data.extend(self._added_text[id].encode())
+                continue
+            token = self._tokens.get(id, "")
+            if all(character in BYTE_OF for character in token):
+                data.extend(map(BYTE_OF.__getitem__, token))
+            else:
+                data.extend(token.encode())
         return data.decode(errors="replace")
 
 
 def merge(tokens: list[str], ranks: dict[str, int]) -> list[str]:
-    """Joins neighbours, lowest rank first, then leftmost. A heap over a linked list keeps this at n log n."""
+    """Applies BPE merges to neighbouring tokens, lowest rank first and then leftmost first.
+
+    A heap over a linked list makes this O(n log n). A merged-away token becomes "".
+    """
     count = len(tokens)
-    before, after = list(range(-1, count - 1)), list(range(1, count + 1))
+    before = list(range(-1, count - 1))
+    after = list(range(1, count + 1))
 
     def rank(left: int) -> int | None:
-        return (
-            ranks.get(f"{tokens[left]} {tokens[after[left]]}")
-            if left >= 0 and after[left] < count
-            else None
-        )
+        if left < 0 or after[left] >= count:
+            return None
+        return ranks.get(f"{tokens[left]} {tokens[after[left]]}")
 
     heap = [(found, left) for left in range(count) if (found := rank(left)) is not None]
     heapq.heapify(heap)
@@ -121,7 +126,9 @@ def merge(tokens: list[str], ranks: dict[str, int]) -> list[str]:
         if not tokens[left] or rank(left) != queued:  # one of the pair has been merged since
             continue
         right = after[left]
-        tokens[left], tokens[right], after[left] = tokens[left] + tokens[right], "", after[right]
+        tokens[left] += tokens[right]
+        tokens[right] = ""
+        after[left] = after[right]
         if after[left] < count:
             before[after[left]] = left
         for neighbour in (before[left], left):
@@ -131,14 +138,20 @@ def merge(tokens: list[str], ranks: dict[str, int]) -> list[str]:
 
 
 def model_kind(model: dict[str, Any]) -> str | None:
-    return model.get("type") or (
-        "BPE" if "merges" in model else "Unigram" if "unk_id" in model else None
-    )
+    """Returns the type of a tokenizer.json's model, which older files do not state."""
+    if model.get("type"):
+        return model["type"]
+    if "merges" in model:
+        return "BPE"
+    if "unk_id" in model:
+        return "Unigram"
+    return None
 
 
 def check_supported(path: Path, spec: dict[str, Any]) -> None:
     model = spec["model"]
-    if (kind := model_kind(model)) != "BPE":
+    kind = model_kind(model)
+    if kind != "BPE":
         raise unsupported(path, f"the model type {kind}")
     if model.get("byte_fallback"):
         raise unsupported(path, "byte_fallback with ByteLevel")
@@ -148,25 +161,23 @@ def check_supported(path: Path, spec: dict[str, Any]) -> None:
     for step in steps(spec.get("normalizer"), "normalizers"):
         if step["type"] != "NFC":
             raise unsupported(path, f"the normalizer {step['type']}")
-    if (decoders := [step["type"] for step in steps(spec.get("decoder"), "decoders")]) not in (
-        [],
-        ["ByteLevel"],
-    ):
+    decoders = [step["type"] for step in steps(spec.get("decoder"), "decoders")]
+    if decoders not in ([], ["ByteLevel"]):
         raise unsupported(path, f"the decoder {' + '.join(decoders)}")
 
 
 def leading_id(path: Path, post_processor: dict[str, Any] | None) -> int | None:
-    """The token that the post-processor puts before a text."""
+    """Returns the id of the token that the post-processor puts before a text, if any."""
     ids: list[int] = []
     for step in steps(post_processor, "processors"):
         if step["type"] == "TemplateProcessing":
-            texts = [place for place, item in enumerate(step["single"]) if "Sequence" in item]
+            texts = [index for index, item in enumerate(step["single"]) if "Sequence" in item]
             for item in step["single"][: texts[0]]:
                 ids += step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
             if len(ids) > 1 or len(texts) > 1:
                 raise unsupported(
                     path, "a post_processor (TemplateProcessing) with more than BOS before the text"
                 )
-        elif step["type"] != "ByteLevel":  # which only moves offsets
+        elif step["type"] != "ByteLevel":  # ByteLevel only changes offsets
             raise unsupported(path, f"the post_processor {step['type']}")
     return ids[0] if ids else None

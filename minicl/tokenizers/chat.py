@@ -1,4 +1,7 @@
-"""A model's chat template. It is a stranger's code, so it runs in jinja2's sandbox, with limits on time and size."""
+"""Render a model's chat template.
+
+A template is untrusted code, so it runs in jinja2's sandbox, with limits on time and size.
+"""
 
 import json
 import re
@@ -16,40 +19,48 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ..messages import MiniclError
 
 MOST_SECONDS = 5
-LONGEST_TEXT = 1 << 24
-LONGEST_SOURCE = LARGEST_COUNT = 1 << 17
-GENERATION_TAG = re.compile(
-    r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})"
-)  # marks answers, and changes no text
+MAX_TEXT_LENGTH = 1 << 24
+MAX_SOURCE_LENGTH = 1 << 17
+MAX_INTEGER = 1 << 17
+# {% generation %} tags mark the answers, and do not change the text.
+GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
 def refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def limited(value: Any) -> Any:
-    if (isinstance(value, str | list | tuple) and len(value) > LONGEST_TEXT) or (
-        type(value) is int and abs(value) > LARGEST_COUNT
-    ):
+def check_size(value: Any) -> Any:
+    """Returns `value`, or raises if it is too long a sequence or too large an integer."""
+    is_too_long = isinstance(value, str | list | tuple) and len(value) > MAX_TEXT_LENGTH
+    is_too_large = type(value) is int and abs(value) > MAX_INTEGER
+    if is_too_long or is_too_large:
         refuse("it makes a text or a number past the limit")
     return value
 
 
+def size_of(value: Any) -> Any:
+    if isinstance(value, str | list | tuple):
+        return len(value)
+    return abs(check_size(value))
+
+
 def with_limits(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `function` so that the sizes of its arguments and its result are checked."""
+
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        return limited(
-            function(*map(limited, arguments), **{name: limited(x) for name, x in keywords.items()})
-        )
+        for value in (*arguments, *keywords.values()):
+            check_size(value)
+        return check_size(function(*arguments, **keywords))
 
     return call
 
 
 class Generator(CodeGenerator):
-    def visit_Concat(
-        self, node: Any, frame: Any
-    ) -> None:  # `~`, which the sandbox does not intercept
-        self.write("environment.limited(")
+    def visit_Concat(self, node: Any, frame: Any) -> None:
+        # The sandbox cannot intercept the `~` operator, so its check is compiled in.
+        self.write("environment.check_size(")
         super().visit_Concat(node, frame)
         self.write(")")
 
@@ -57,17 +68,13 @@ class Generator(CodeGenerator):
 class Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = Generator
     intercepted_binops = frozenset(["+", "*", "**", "%"])
-    limited = staticmethod(limited)
+    check_size = staticmethod(check_size)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        sizes = [
-            len(x) if isinstance(x, str | list | tuple) else abs(limited(x))
-            for x in (left, right)
-            if operator == "*"
-        ]
-        if sizes and sizes[0] * sizes[1] > LONGEST_TEXT:
+        if operator == "*" and size_of(left) * size_of(right) > MAX_TEXT_LENGTH:
             refuse("it makes a text or a number past the limit")
-        return limited(super().call_binop(context, operator, limited(left), limited(right)))
+        result = super().call_binop(context, operator, check_size(left), check_size(right))
+        return check_size(result)
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         return with_limits(super().call)(context, function, *arguments, **keywords)
@@ -75,7 +82,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 @contextmanager
 def deadline() -> Iterator[None]:
-    end, earlier = time.monotonic() + MOST_SECONDS, sys.gettrace()
+    """Interrupts template code that runs for more than `MOST_SECONDS`."""
+    end = time.monotonic() + MOST_SECONDS
+    previous_trace = sys.gettrace()
 
     def trace(frame: Any, event: str, argument: Any) -> Any:
         if time.monotonic() > end:
@@ -86,30 +95,37 @@ def deadline() -> Iterator[None]:
     try:
         yield
     finally:
-        sys.settrace(earlier)
+        sys.settrace(previous_trace)
+
+
+def to_json(value: Any, **options: Any) -> str:
+    options.setdefault("ensure_ascii", False)
+    return json.dumps(value, **options)
+
+
+def generation_tag_as_if(tag: re.Match[str]) -> str:
+    opening, is_end, closing = tag.groups()
+    keyword = "endif" if is_end else "if 1"
+    return opening + keyword + closing
 
 
 @lru_cache(4)
-def compiled(source: str) -> Any:
-    if len(source) > LONGEST_SOURCE:
-        refuse(f"it is longer than {LONGEST_SOURCE:,} characters")
+def compile_template(source: str) -> Any:
+    if len(source) > MAX_SOURCE_LENGTH:
+        refuse(f"it is longer than {MAX_SOURCE_LENGTH:,} characters")
     sandbox = Sandbox(
         trim_blocks=True,
         lstrip_blocks=True,
         optimized=False,
         extensions=["jinja2.ext.loopcontrols"],
     )
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False} | options
-    )
+    sandbox.filters["tojson"] = to_json
     sandbox.filters = {name: with_limits(function) for name, function in sandbox.filters.items()}
     sandbox.globals |= {
         "raise_exception": refuse,
         "strftime_now": lambda form: datetime.now().strftime(form),
     }
-    return sandbox.from_string(
-        GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if 1") + tag[3], source)
-    )
+    return sandbox.from_string(GENERATION_TAG.sub(generation_tag_as_if, source))
 
 
 def render(
@@ -125,16 +141,19 @@ def render(
         "tools": None,
         "documents": None,
     }
-    pieces, size = [], 0
+    pieces = []
+    size = 0
     try:
-        template = compiled(source)
+        template = compile_template(source)
         with deadline():
             for piece in template.generate(tokens | values):
                 pieces.append(piece)
-                if (size := size + len(piece)) > LONGEST_TEXT:
+                size += len(piece)
+                if size > MAX_TEXT_LENGTH:
                     refuse("its output is past the limit")
     except Exception as error:
         raise MiniclError(
-            f"The model's chat template failed: {error!s:.300}. Mend the conversation, or pass --chat off."
+            f"The model's chat template failed: {error!s:.300}. "
+            "Fix the conversation, or pass --chat off."
         ) from error
     return "".join(pieces)

@@ -1,6 +1,8 @@
-"""A SentencePiece model that survives only as a tokenizer.json: T5's Unigram, and the BPE of LLaMA 2 and Mistral.
+"""SentencePiece models that are available only as a tokenizer.json.
 
-The vocabulary goes back into a SentencePiece model, which does the search. The steps before that are the file's own.
+These are T5's Unigram model and the BPE of LLaMA 2 and Mistral. The vocabulary is converted back
+to a SentencePiece model, which segments the words. Normalization and pre-tokenization follow the
+tokenizer.json.
 """
 
 import base64
@@ -20,18 +22,21 @@ from .unicode import WHITE_SPACE
 from .words import steps, translate
 
 SPACE = "▁"
-NORMAL, UNKNOWN, CONTROL, BYTE = 1, 2, 3, 6  # SentencePiece's kinds of piece
+NORMAL, UNKNOWN, CONTROL, BYTE = 1, 2, 3, 6  # SentencePiece's piece types
+UNIGRAM, BPE = 1, 2  # SentencePiece's model types
 BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 WORD = re.compile(f"[^{WHITE_SPACE}]+")
 Piece = tuple[str, float, int]  # text, score, kind
 
 
 def varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+    if number < 128:
+        return bytes([number])
+    return bytes([number & 127 | 128]) + varint(number >> 7)
 
 
 def field(number: int, value: int | float | bytes) -> bytes:
-    """One field of a protobuf message."""
+    """Encodes one field of a protobuf message."""
     if isinstance(value, bytes):
         return varint(number << 3 | 2) + varint(len(value)) + value
     if isinstance(value, float):
@@ -42,14 +47,34 @@ def field(number: int, value: int | float | bytes) -> bytes:
 def make_model(
     pieces: list[Piece], is_bpe: bool = False, character_map: bytes = b""
 ) -> SentencePieceProcessor:
-    """One that leaves spaces as they are."""
-    listed = b"".join(
-        field(1, field(1, x.encode()) + field(2, score) + field(3, kind))
-        for x, score, kind in pieces
+    """Builds a SentencePiece model that leaves white space unchanged."""
+    vocabulary = b"".join(
+        field(1, field(1, text.encode()) + field(2, score) + field(3, kind))
+        for text, score, kind in pieces
     )
-    trainer = field(3, 2 if is_bpe else 1) + field(35, any(kind == BYTE for _, _, kind in pieces))
-    normalizer = field(2, character_map) + field(3, False) + field(4, False) + field(5, False)
-    return SentencePieceProcessor(model_proto=listed + field(2, trainer) + field(3, normalizer))
+    model_type = BPE if is_bpe else UNIGRAM
+    byte_fallback = any(kind == BYTE for _, _, kind in pieces)
+    trainer_spec = field(3, model_type) + field(35, byte_fallback)
+    # Fields 3 to 5 are add_dummy_prefix, remove_extra_whitespaces and escape_whitespaces.
+    normalizer_spec = field(2, character_map) + field(3, False) + field(4, False) + field(5, False)
+    proto = vocabulary + field(2, trainer_spec) + field(3, normalizer_spec)
+    return SentencePieceProcessor(model_proto=proto)
+
+
+def bpe_scores(path: Path, model: dict[str, Any]) -> list[tuple[str, float]]:
+    """Returns each piece of a BPE model with its score, in the order of the ids."""
+    for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"):
+        if model.get(option):
+            raise unsupported(path, f"the BPE option {option}")
+    vocabulary = model["vocab"]
+    if sorted(vocabulary.values()) != list(range(len(vocabulary))):
+        raise unsupported(path, "a vocabulary with gaps in its ids")
+    ranks: dict[str, int] = {}
+    for rank, pair in enumerate(model["merges"]):
+        merged = pair.replace(" ", "", 1) if isinstance(pair, str) else "".join(pair)
+        ranks.setdefault(merged, rank)
+    # SentencePiece first merges the pair whose result has the highest score.
+    return [(text, -float(ranks.get(text, 0))) for text in sorted(vocabulary, key=vocabulary.get)]
 
 
 def read_pieces(path: Path, spec: dict[str, Any]) -> list[Piece]:
@@ -58,53 +83,35 @@ def read_pieces(path: Path, spec: dict[str, Any]) -> list[Piece]:
         scored = [(text, float(score)) for text, score in model["vocab"]]
         unknown = scored[model["unk_id"]][0]
     else:
-        for option in (
-            "dropout",
-            "continuing_subword_prefix",
-            "end_of_word_suffix",
-            "ignore_merges",
-        ):
-            if model.get(option):
-                raise unsupported(path, f"the BPE option {option}")
-        if sorted(model["vocab"].values()) != list(range(len(model["vocab"]))):
-            raise unsupported(path, "a vocabulary with gaps in its ids")
-        ranks: dict[
-            str, int
-        ] = {}  # SentencePiece merges the pair that gives the piece with the highest score
-        for rank, merge in enumerate(model["merges"]):
-            ranks.setdefault(
-                merge.replace(" ", "", 1) if isinstance(merge, str) else "".join(merge), rank
-            )
-        scored = [
-            (text, -float(ranks.get(text, 0)))
-            for text in sorted(model["vocab"], key=model["vocab"].get)
-        ]
+        scored = bpe_scores(path, model)
         unknown = model.get("unk_token") or "<unk>"
-    added = {token["content"] for token in spec.get("added_tokens") or [] if token.get("special")}
+    special = {token["content"] for token in spec.get("added_tokens") or [] if token.get("special")}
 
     def kind(text: str) -> int:
         if model.get("byte_fallback") and BYTE_PIECE.fullmatch(text):
             return BYTE
-        return UNKNOWN if text == unknown else CONTROL if text in added else NORMAL
+        if text == unknown:
+            return UNKNOWN
+        if text in special:
+            return CONTROL
+        return NORMAL
 
     return [(text, score, kind(text)) for text, score in scored]
 
 
-def normalizer(path: Path, step: dict[str, Any]) -> Callable[[str], str]:
+def make_normalizer(path: Path, step: dict[str, Any]) -> Callable[[str], str]:
     match step["type"]:
         case "Precompiled":
             character_map = base64.b64decode(step["precompiled_charsmap"] or "")
-            return make_model(
-                [("<unk>", 0.0, UNKNOWN), ("a", 0.0, NORMAL)], character_map=character_map
-            ).normalize
+            dummy_pieces = [("<unk>", 0.0, UNKNOWN), ("a", 0.0, NORMAL)]
+            return make_model(dummy_pieces, character_map=character_map).normalize
         case "NFC" | "NFKC":
             return lambda text: unicodedata.normalize(step["type"], text)
         case "Prepend":
             return lambda text: step["prepend"] + text if text else text
         case "Strip":
-            left, right = (
-                WHITE_SPACE if step[side] else "" for side in ("strip_left", "strip_right")
-            )
+            left = WHITE_SPACE if step["strip_left"] else ""
+            right = WHITE_SPACE if step["strip_right"] else ""
             return lambda text: text.lstrip(left).rstrip(right)
         case "Replace" if "String" in step["pattern"]:
             return lambda text: text.replace(step["pattern"]["String"], step["content"])
@@ -114,22 +121,35 @@ def normalizer(path: Path, step: dict[str, Any]) -> Callable[[str], str]:
     raise unsupported(path, f"the normalizer {step['type']}")
 
 
+def apply_metaspace(step: dict[str, Any], words: list[str], first: bool) -> list[str]:
+    """Applies a Metaspace pre-tokenizer. `first` says whether these words start the text."""
+    scheme = step.get("prepend_scheme", "always")
+    if step.get("add_prefix_space") is False:
+        scheme = "never"
+    words = [word.replace(" ", SPACE) for word in words]
+    for index, word in enumerate(words):
+        needs_space = scheme == "always" or (scheme == "first" and first and index == 0)
+        if needs_space and not word.startswith(SPACE):
+            words[index] = SPACE + word
+    if step.get("split", True):
+        words = [part for word in words for part in re.split(f"(?={SPACE})", word) if part]
+    return words
+
+
 class ConvertedTokenizer(SentencePieceTokenizer):
     def _load(self, path: Path, spec: dict[str, Any], is_t5: bool) -> SentencePieceProcessor:
         self._normalizers = [
-            normalizer(path, step) for step in steps(spec.get("normalizer"), "normalizers")
+            make_normalizer(path, step) for step in steps(spec.get("normalizer"), "normalizers")
         ]
-        cutting = steps(spec.get("pre_tokenizer"), "pretokenizers")
-        kinds = [step["type"] for step in cutting]
+        pre_tokenizers = steps(spec.get("pre_tokenizer"), "pretokenizers")
+        kinds = [step["type"] for step in pre_tokenizers]
         if kinds not in ([], ["Metaspace"], ["WhitespaceSplit", "Metaspace"]):
             raise unsupported(path, f"the pre_tokenizer {' + '.join(kinds)}")
         for step in steps(spec.get("decoder"), "decoders"):
             if step["type"] not in ("Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"):
                 raise unsupported(path, f"the decoder {step['type']}")
-        self._cuts_at_white_space, self._metaspace = (
-            "WhitespaceSplit" in kinds,
-            cutting[-1] if cutting else None,
-        )
+        self._splits_at_white_space = "WhitespaceSplit" in kinds
+        self._metaspace = pre_tokenizers[-1] if pre_tokenizers else None
         if self._metaspace and self._metaspace.get("replacement") != SPACE:
             raise unsupported(path, f"a Metaspace whose replacement is not {SPACE}")
         try:
@@ -140,16 +160,9 @@ class ConvertedTokenizer(SentencePieceTokenizer):
     def _encode_plain(self, text: str, first: bool) -> list[int]:
         for normalize in self._normalizers:
             text = normalize(text)
-        words = WORD.findall(text) if self._cuts_at_white_space else [text] if text else []
+        if not text:
+            return []
+        words = WORD.findall(text) if self._splits_at_white_space else [text]
         if self._metaspace:
-            scheme = self._metaspace.get("prepend_scheme", "always")
-            scheme = "never" if self._metaspace.get("add_prefix_space") is False else scheme
-            words = [word.replace(" ", SPACE) for word in words]
-            for place, word in enumerate(words):
-                if not word.startswith(SPACE) and (
-                    scheme == "always" or (scheme == "first" and first and not place)
-                ):
-                    words[place] = SPACE + word
-            if self._metaspace.get("split", True):
-                words = [part for word in words for part in re.split(f"(?={SPACE})", word) if part]
+            words = apply_metaspace(self._metaspace, words, first)
         return [id for word in words for id in self._model.encode(word)]

@@ -1,4 +1,4 @@
-"""Choosing the tokenizer that a model's files describe."""
+"""Load the tokenizer that a model's files describe."""
 
 import gc
 import os
@@ -14,41 +14,39 @@ from .sentence_piece import SentencePieceTokenizer
 
 
 def load_tokenizer(id_or_folder: str | os.PathLike) -> Tokenizer:
-    """The tokenizer of a Hugging Face id, or of a folder, which needs only the vocabulary's file."""
+    """Loads the tokenizer of a Hugging Face id or a folder. A folder needs only the vocabulary."""
     folder = Path(os.path.expanduser(id_or_folder))
     if not os.fspath(id_or_folder) or not os.path.isdir(folder):
         folder = resolve_model(id_or_folder, weights=False)
-    description = folder / "tokenizer.json"
-    models = [
-        folder / name for name in ("spiece.model", "tokenizer.model") if (folder / name).is_file()
-    ]
-    if not models and not description.is_file():
+    json_path = folder / "tokenizer.json"
+    candidates = [folder / "spiece.model", folder / "tokenizer.model"]
+    models = [path for path in candidates if path.is_file()]
+    if not models and not json_path.is_file():
         raise MiniclError(
-            f"{folder} has no spiece.model, tokenizer.model or tokenizer.json. Copy the model's own in."
+            f"{folder} has no spiece.model, tokenizer.model or tokenizer.json. "
+            "Copy the model's tokenizer files there."
         )
-    collecting = gc.isenabled()
-    gc.disable()  # a vocabulary is up to 280,000 small lists: searching them for cycles takes longer than parsing
+    # A vocabulary has up to 280,000 small lists. Scanning them for cycles is slower than parsing.
+    gc_was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        spec = read_json(description) if description.is_file() else {}
-        # Llama 3 may come with a tokenizer.model too, which is not SentencePiece's.
-        if models and "ByteLevel" not in repr(spec.get("pre_tokenizer")):
+        spec = read_json(json_path) if json_path.is_file() else {}
+        is_byte_level = "ByteLevel" in repr(spec.get("pre_tokenizer"))
+        # Llama 3 may also come with a tokenizer.model, which is not a SentencePiece model.
+        if models and not is_byte_level:
             return SentencePieceTokenizer(models[0], spec)
         model = spec["model"]
         is_converted = model_kind(model) == "Unigram" or model.get("byte_fallback")
-        if is_converted and "ByteLevel" not in repr(spec.get("pre_tokenizer")):
-            return ConvertedTokenizer(description, spec)
-        return ByteLevelTokenizer(description, spec)
+        if is_converted and not is_byte_level:
+            return ConvertedTokenizer(json_path, spec)
+        return ByteLevelTokenizer(json_path, spec)
     except MiniclError:
         raise
-    except (
-        AttributeError,
-        LookupError,
-        TypeError,
-        ValueError,
-    ) as error:  # valid JSON of the wrong shape
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        # The files are valid JSON, but have the wrong structure.
         raise MiniclError(
             f"The tokenizer files in {folder} are damaged ({error!r}). Restore them."
         ) from error
     finally:
-        if collecting:
+        if gc_was_enabled:
             gc.enable()

@@ -1,4 +1,4 @@
-"""The pre-tokenizer of a tokenizer.json: it cuts a text into the words inside which BPE merges."""
+"""The pre-tokenizer of a tokenizer.json, which splits a text into words before BPE."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,8 @@ from .unicode import LETTERS, NEWER_NUMBERS, NUMBERS, WHITE_SPACE, character_cla
 
 BYTE_LEVEL_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
-# Patterns are written for Oniguruma. These find its units, and tell those that `re` would read the same way.
+# The files' patterns are written for Oniguruma. UNIT splits a pattern into its syntactic units,
+# and the other two match the units that mean the same in Python's `re`.
 UNIT = re.compile(
     r"\\[pP]\{[^}]*\}|\\.|\(\?(?:i:|.)|\[\^?\]?|&&|\{[\d,]*\}[+?]?|[*+?]\+|.", re.DOTALL
 )
@@ -20,35 +21,41 @@ SAME_OUTSIDE_CLASS = re.compile(
 
 
 def steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    """A part of a tokenizer.json as a flat list, whether it is absent, single or a Sequence."""
+    """Flattens a part of a tokenizer.json, which may be absent, one step or a Sequence."""
     if part is None:
         return []
-    return (
-        [step for inner in part[key] for step in steps(inner, key)]
-        if part["type"] == "Sequence"
-        else [part]
-    )
+    if part["type"] != "Sequence":
+        return [part]
+    return [step for inner in part[key] for step in steps(inner, key)]
 
 
 def translate(path: Path, pattern: str) -> re.Pattern[str]:
+    """Compiles an Oniguruma pattern with `re`, or raises if its meaning might change."""
     classes = {
         r"\p{L}": character_class(LETTERS),
         r"\p{N}": character_class(NUMBERS),
         r"\s": WHITE_SPACE,
     }
-    translated, in_class = "", False
+    translated = ""
+    in_class = False
     for unit in UNIT.findall(pattern):
         if unit in classes:
             translated += classes[unit] if in_class else f"[{classes[unit]}]"
-        elif unit == r"\S" and not in_class:
+        elif in_class and SAME_INSIDE_CLASS.fullmatch(unit):
+            translated += unit
+            in_class = unit != "]"
+        elif not in_class and unit == r"\S":
             translated += f"[^{WHITE_SPACE}]"
-        elif (SAME_INSIDE_CLASS if in_class else SAME_OUTSIDE_CLASS).fullmatch(unit):
-            in_class = unit != "]" if in_class else unit.startswith("[")
-            translated += "(?:" if unit == "(" and not in_class else unit
+        elif not in_class and unit == "(":
+            translated += "(?:"
+        elif not in_class and SAME_OUTSIDE_CLASS.fullmatch(unit):
+            translated += unit
+            in_class = unit.startswith("[")
         else:
             raise unsupported(path, f"{unit} in the pattern of its Split pre_tokenizer")
     try:
-        return re.compile(f"({translated})")  # the one group makes `split` keep the matches too
+        # With exactly one capturing group, `split` returns the matches too.
+        return re.compile(f"({translated})")
     except re.error as error:
         raise unsupported(path, f"the Split pattern {pattern} ({error.msg})") from error
 
@@ -62,15 +69,17 @@ class WordSplitter:
             )
         self.patterns = [self.pattern(path, step) for step in earlier]
         self.leading_space = last.get("add_prefix_space", True)
-        self.last_pattern = (
-            translate(path, BYTE_LEVEL_PATTERN) if last.get("use_regex", True) else None
-        )
+        self.last_pattern = None
+        if last.get("use_regex", True):
+            self.last_pattern = translate(path, BYTE_LEVEL_PATTERN)
 
     @staticmethod
     def pattern(path: Path, step: dict[str, Any]) -> re.Pattern[str]:
         if step["type"] == "Digits":
             digit = f"[{character_class(NUMBERS)}{character_class(NEWER_NUMBERS)}]"
-            return re.compile(f"({digit})" if step.get("individual_digits") else f"({digit}+)")
+            if step.get("individual_digits"):
+                return re.compile(f"({digit})")
+            return re.compile(f"({digit}+)")
         if step["type"] != "Split":
             raise unsupported(path, f"the pre_tokenizer {step['type']} before ByteLevel")
         if step["behavior"] != "Isolated" or step.get("invert"):
@@ -86,8 +95,11 @@ class WordSplitter:
             words = isolate(pattern, words)
         if self.leading_space:
             words = [word if word.startswith(" ") else f" {word}" for word in words]
-        return isolate(self.last_pattern, words) if self.last_pattern else words
+        if self.last_pattern:
+            words = isolate(self.last_pattern, words)
+        return words
 
 
 def isolate(pattern: re.Pattern[str], texts: list[str]) -> list[str]:
+    """Splits each text into the pattern's matches and the stretches between them."""
     return [word for text in texts for word in pattern.split(text) if word]
