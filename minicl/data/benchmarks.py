@@ -1,4 +1,4 @@
-"""The published task orders and prompts, and how each benchmark's files are told apart."""
+"""The published task orders, prompts and metrics of the benchmarks."""
 
 from pathlib import Path
 
@@ -39,7 +39,7 @@ ORDERS: dict[str, tuple[str, ...]] = {
     "trace2": names("NumGLUE-cm NumGLUE-ds FOMC 20Minuten C-STANCE Py150 MeetingBank ScienceQA"),
 }
 
-# O-LoRA's kinds of task, each with its data sets and its question.
+# O-LoRA's task types, each with its data sets and its question.
 OLORA = {
     "SC": ("amazon yelp IMDB SST-2", "What is the sentiment of the following paragraph?"),
     "TC": ("dbpedia yahoo agnews", "What is the topic of the following paragraph?"),
@@ -55,11 +55,12 @@ OLORA = {
     ),
     "WiC": (
         "WiC",
-        "Given a word and two sentences, whether the word is used with the same sense in both sentence?",
+        "Given a word and two sentences, "
+        "whether the word is used with the same sense in both sentence?",
     ),
     "COPA": ("COPA", ""),
 }
-# Epochs and metric.
+# The number of epochs and the metric of each TRACE task.
 TRACE = {
     "C-STANCE": (5, "accuracy"),
     "FOMC": (3, "accuracy"),
@@ -71,7 +72,7 @@ TRACE = {
     "20Minuten": (7, "sari"),
 }
 
-# For each layout: the text that carries the definition, if there is one, and the rest of the prompt.
+# For each layout, the template for the definition (if the task has one) and that for the input.
 PROMPTS = {
     "superni": (
         "Definition: {definition}\n\n",
@@ -86,7 +87,10 @@ LABELS_FILE = "labels.json"
 
 
 def layout_of_instances(task: Path, has_definition: bool, has_categories: bool) -> str:
-    """Both benchmarks use one file format. Where the parent folder does not name one, what the task holds decides."""
+    """Returns "superni" or "long_sequence" for a task in the file format that the two share.
+
+    The name of the parent folder decides if it is a benchmark's. Otherwise the task's contents do.
+    """
     task = task.resolve()
     if layout := LAYOUT_OF_FOLDER.get(task.parent.name.lower()):
         return layout
@@ -97,14 +101,15 @@ def layout_of_instances(task: Path, has_definition: bool, has_categories: bool) 
 
 
 def olora_heading(task: str, labels: str, with_instruction: bool) -> str | None:
-    """What O-LoRA puts before a sentence. None if the task is not one of its own."""
+    """Returns the text that O-LoRA puts before each input, or None if the task is not O-LoRA's."""
     for kind, (members, question) in OLORA.items():
         for name in members.split():
-            if name.lower() == task.lower():
-                instruction = (
-                    f"{question} Choose one from the option.\nOption: {labels} \n"
-                    if question
-                    else ""
-                )
-                return f"Task:{kind}\nDataset:{name}\n{instruction}" if with_instruction else ""
+            if name.lower() != task.lower():
+                continue
+            if not with_instruction:
+                return ""
+            heading = f"Task:{kind}\nDataset:{name}\n"
+            if question:
+                heading += f"{question} Choose one from the option.\nOption: {labels} \n"
+            return heading
     return None

@@ -1,22 +1,27 @@
-"""Small generated tasks, so that a first run needs no data. Each has a rule that no pretrained model can know."""
+"""Small generated tasks, so that a first run needs no data.
+
+Each follows an arbitrary rule, which no pretrained model can know.
+"""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from ..utils.seeds import shuffled
 from .task import Task
 
-TRAIN, TEST = 240, 60
+TRAIN_SIZE = 240
+TEST_SIZE = 60
 
 
-def split(name: str, examples: Iterable[tuple[str, str]]) -> Task:
-    pairs = list(examples)
+def make_task(name: str, pairs: list[tuple[str, str]]) -> Task:
     pairs = [pairs[index] for index in shuffled(len(pairs), name)]
-    return Task(name, train=pairs[TEST : TEST + TRAIN], test=pairs[:TEST], metric="exact_match")
+    test = pairs[:TEST_SIZE]
+    train = pairs[TEST_SIZE : TEST_SIZE + TRAIN_SIZE]
+    return Task(name, train=train, test=test, metric="exact_match")
 
 
 def tickets() -> Task:
-    """Which team handles a complaint."""
+    """Returns the task of naming the team that handles a complaint."""
     things = {
         "Falcon": ("laptop", "keyboard", "monitor", "printer", "mouse"),
         "Tiger": ("invoice", "refund", "payment", "receipt", "bill"),
@@ -30,39 +35,33 @@ def tickets() -> Task:
         "is not right",
         "worries me",
     )
-    return split(
-        "tickets",
-        (
-            (f"Support ticket. {opening} my {thing} {trouble}. Which team takes it?", team)
-            for team in things
-            for thing, opening, trouble in itertools.product(things[team], openings, troubles)
-        ),
-    )
+    pairs = []
+    for team in things:
+        for thing, opening, trouble in itertools.product(things[team], openings, troubles):
+            prompt = f"Support ticket. {opening} my {thing} {trouble}. Which team takes it?"
+            pairs.append((prompt, team))
+    return make_task("tickets", pairs)
 
 
 def pantry() -> Task:
-    """On which shelf a food is kept."""
+    """Returns the task of naming the shelf on which a food is kept."""
     foods = {
         "top": ("apples", "pears", "bananas", "cherries", "grapes"),
         "middle": ("cheese", "milk", "butter", "yogurt", "cream"),
         "bottom": ("rice", "pasta", "flour", "bread", "oats"),
     }
-    cooks, days = (
-        ("Anna", "Ben", "Clara", "David", "Emma"),
-        ("Monday", "Tuesday", "Friday", "Saturday", "Sunday"),
-    )
-    return split(
-        "pantry",
-        (
-            (f"On {day} the cook {cook} bought some {food} for the kitchen. Name the shelf:", shelf)
-            for shelf in foods
-            for food, cook, day in itertools.product(foods[shelf], cooks, days)
-        ),
-    )
+    cooks = ("Anna", "Ben", "Clara", "David", "Emma")
+    days = ("Monday", "Tuesday", "Friday", "Saturday", "Sunday")
+    pairs = []
+    for shelf in foods:
+        for food, cook, day in itertools.product(foods[shelf], cooks, days):
+            prompt = f"On {day} the cook {cook} bought some {food} for the kitchen. Name the shelf:"
+            pairs.append((prompt, shelf))
+    return make_task("pantry", pairs)
 
 
 def trips() -> Task:
-    """A journey, written as the way back."""
+    """Returns the task of rewriting a journey as its return trip."""
     cities = (
         "Paris",
         "London",
@@ -75,15 +74,12 @@ def trips() -> Task:
         "Boston",
         "Tokyo",
     )
-    return split(
-        "trips",
-        (
-            (f"Travel log / from {start} to {end} by {vehicle} / entry", f"{end} back to {start}")
-            for (start, end), vehicle in itertools.product(
-                itertools.permutations(cities, 2), ("train", "bus", "plane", "car")
-            )
-        ),
-    )
+    pairs = []
+    for start, end in itertools.permutations(cities, 2):
+        for vehicle in ("train", "bus", "plane", "car"):
+            prompt = f"Travel log / from {start} to {end} by {vehicle} / entry"
+            pairs.append((prompt, f"{end} back to {start}"))
+    return make_task("trips", pairs)
 
 
 BUILTIN: dict[str, Callable[[], Task]] = {"tickets": tickets, "pantry": pantry, "trips": trips}

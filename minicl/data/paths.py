@@ -1,4 +1,4 @@
-"""Where tasks and their splits lie on the disk."""
+"""Find tasks and their split files on disk."""
 
 import difflib
 import os
@@ -29,14 +29,19 @@ class TaskNotFound(MiniclError):
 
 
 def task_name(path: Path) -> str:
-    """A file such as `reviews/train.csv` goes by its folder's name."""
+    """Returns the name of a task's file or folder. That of `reviews/train.csv` is "reviews"."""
     path = Path(os.path.abspath(path))
-    name = path.name if os.path.isdir(path) else (split_of(path) and path.parent.name) or path.stem
+    if os.path.isdir(path):
+        name = path.name
+    elif split_of(path) and path.parent.name:
+        name = path.parent.name
+    else:
+        name = path.stem
     return unicodedata.normalize("NFC", name)
 
 
-def entries(folder: Path) -> list[Path]:
-    """What a folder holds, without hidden files and what Excel and macOS leave behind."""
+def list_folder(folder: Path) -> list[Path]:
+    """Lists a folder, without hidden files and the temporary files of Excel and macOS."""
     try:
         return sorted(
             path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__"))
@@ -46,19 +51,23 @@ def entries(folder: Path) -> list[Path]:
 
 
 def data_files(folder: Path) -> list[Path]:
+    """Lists a folder's data files.
+
+    An unsupported file, such as a workbook, is included unless it has been exported under the same
+    name. It then causes an error instead of being silently ignored.
+    """
     files = [
-        path for path in entries(folder) if not os.path.isdir(path) and path.name != LABELS_FILE
+        path for path in list_folder(folder) if not os.path.isdir(path) and path.name != LABELS_FILE
     ]
     readable = [path for path in files if path.suffix.lower() in SUFFIXES]
     exported = {path.stem.lower() for path in readable}
-    # Excel calls a TSV file .txt. A workbook that was never exported counts too, to be refused and not overlooked.
-    others = [
-        path
-        for path in files
-        if path.suffix.lower() in FOREIGN_SUFFIXES
-        or (path.suffix.lower() == ".txt" and split_of(path))
-    ]
-    return readable + [path for path in others if path.stem.lower() not in exported]
+    others = []
+    for path in files:
+        suffix = path.suffix.lower()
+        is_text_split = suffix == ".txt" and split_of(path)  # Excel saves TSV files as .txt
+        if (suffix in FOREIGN_SUFFIXES or is_text_split) and path.stem.lower() not in exported:
+            others.append(path)
+    return readable + others
 
 
 def split_of(path: Path) -> str | None:
@@ -66,28 +75,38 @@ def split_of(path: Path) -> str | None:
 
 
 def split_files(folder: Path, rules: int = RULES) -> dict[str, Path]:
+    """Returns the file of each split (train, dev and test) that a task's folder has."""
     files: dict[str, Path] = {}
+    others = []
     for path in data_files(folder):
-        if (split := split_of(path)) and files.setdefault(split, path) != path:
+        split = split_of(path)
+        if split is None:
+            others.append(path)
+        elif split in files:
             raise MiniclError(
                 f"{folder} has two {split} files, {files[split].name} and {path.name}. Keep one."
             )
-    others = [path for path in data_files(folder) if path not in files.values()]
+        else:
+            files[split] = path
+    unused = []
     for path in others:
         if path.stem.lower() == "eval" and "dev" not in files and rules > 1:
             files["dev"] = path
-    if "train" in files and (
-        unused := [path.name for path in others if path not in files.values()]
-    ):
+        else:
+            unused.append(path.name)
+    if "train" in files and unused:
         warn(
-            f"{folder}: only train, dev and test files are read, and so not {', '.join(unused[:10])}."
+            f"{folder}: only train, dev and test files are read, "
+            f"and so not {', '.join(unused[:10])}."
         )
     return files
 
 
 def list_tasks(data: Path) -> list[Path]:
-    """Every folder with a train or test file, and every data file that is not part of such a folder's task."""
-    tasks, pending, visited = [], [Path(data)], set()
+    """Lists the tasks under `data`: folders with a train or test file, and stand-alone files."""
+    tasks = []
+    pending = [Path(data)]
+    visited = set()
     while pending:
         folder = pending.pop()
         if os.path.realpath(folder) in visited:  # links can form a loop
@@ -105,85 +124,110 @@ def list_tasks(data: Path) -> list[Path]:
             tasks.append(folder)
         if "train" not in splits:
             tasks += [path for path in files if not split_of(path)]
-        pending += [path for path in reversed(entries(folder)) if os.path.isdir(path)]
+        pending += [path for path in reversed(list_folder(folder)) if os.path.isdir(path)]
     return sorted(tasks)
 
 
 def simplified(name: str) -> str:
+    """Returns a name without letter case, white space, underscores and hyphens."""
     name = re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name.casefold()))
     return OTHER_SPELLINGS.get(name, name)
 
 
+def is_prefix(name: str, known: str) -> bool:
+    """Returns whether `known` starts with `name` and an underscore, like task363_sst2."""
+    return known.casefold().startswith(f"{name.casefold()}_")
+
+
 def match_name(name: str, names: Sequence[str]) -> int | None:
-    """Which of some known tasks a name means, spelled as `find_task` allows. Of equal names, the last."""
-    for matches in (
-        [index for index, known in enumerate(names) if known == name][-1:],
-        [index for index, known in enumerate(names) if simplified(known) == simplified(name)],
-        [
-            index
-            for index, known in enumerate(names)
-            if known.casefold().startswith(f"{name.casefold()}_")
-        ],
-    ):
-        if matches:
-            return matches[0] if len(matches) == 1 else None
-    return None
+    """Returns the index of the task that `name` refers to, or None if it is unknown or ambiguous.
+
+    The same spellings are accepted as in `find_task`. Among exact matches, the last one wins.
+    """
+    exact = [index for index, known in enumerate(names) if known == name]
+    if exact:
+        return exact[-1]
+    matches = [index for index, known in enumerate(names) if simplified(known) == simplified(name)]
+    if not matches:
+        matches = [index for index, known in enumerate(names) if is_prefix(name, known)]
+    return matches[0] if len(matches) == 1 else None
 
 
 def match_whole_name(name: str, names: Sequence[str]) -> int | None:
-    """Like `match_name`, but the only start of a name that counts is a SuperNI id such as task363."""
+    """Like `match_name`, but accepts a prefix only if it is a SuperNI id such as task363."""
     index = match_name(name, names)
-    is_whole = index is not None and simplified(names[index]) == simplified(name)
-    return index if is_whole or re.fullmatch(r"task\d+", name) else None
+    if index is None:
+        return None
+    if simplified(names[index]) == simplified(name) or re.fullmatch(r"task\d+", name):
+        return index
+    return None
+
+
+def matching_tasks(name: str, tasks: dict[Path, str]) -> list[Path]:
+    """Returns the tasks that match `name` exactly, or else loosely, or else by prefix."""
+    exact, loose, by_prefix = [], [], []
+    for path, known in tasks.items():
+        if name in (known, path.name):
+            exact.append(path)
+        elif simplified(name) in (simplified(known), simplified(path.name)):
+            loose.append(path)
+        elif is_prefix(name, known):
+            by_prefix.append(path)
+    return exact or loose or by_prefix
+
+
+def ambiguity_error(name: str, matches: list[Path]) -> MiniclError:
+    choices = ", ".join(map(str, matches[:10]))
+    if len(matches) > 10:
+        choices += ", ..."
+    advice = "Give its path, or a narrower --data."
+    if any(re.search(r"[\s_-]train$", path.stem.lower()) for path in matches):
+        advice += (
+            " The splits of one task go in a folder of their own,"
+            " and are named train, dev and test."
+        )
+    return MiniclError(f"The task {name!r} could be any of: {choices}. {advice}")
+
+
+def spelling_hint(name: str, known: list[str]) -> str:
+    close = []
+    for other in known:
+        spellings = [simplified(other), simplified(other.split("_")[0])]
+        if difflib.get_close_matches(simplified(name), spellings, n=1, cutoff=0.75):
+            close.append(other)
+    if close:
+        return f"Did you mean {', '.join(close[:5])}?"
+    return f"It has {', '.join(known[:20]) or 'no tasks'}."
 
 
 def find_task(name: str, data: Path | None) -> Path:
-    """A name is looked up under `data`. Failing that, it is a path: from `data`, or from the current folder."""
+    """Returns the file or folder of a task.
+
+    `name` is first looked up among the tasks under `data`. If none matches, it is read as a path
+    relative to `data`, and then to the current folder.
+    """
     if not name.strip():
         raise MiniclError("A task's name is empty. Look for a stray comma in --tasks.")
-    is_plain_name = os.path.basename(name) == name
-    tasks = {path: task_name(path) for path in list_tasks(data)} if data and is_plain_name else {}
-    for matches in (
-        [path for path, known in tasks.items() if name in (known, path.name)],
-        [
-            path
-            for path, known in tasks.items()
-            if simplified(name) in (simplified(known), simplified(path.name))
-        ],
-        [
-            path
-            for path, known in tasks.items()
-            if known.casefold().startswith(f"{name.casefold()}_")
-        ],
-    ):
-        if len(matches) > 1:
-            choices = ", ".join(map(str, matches[:10])) + (", ..." if len(matches) > 10 else "")
-            mend = "Give its path, or a narrower --data."
-            if any(re.search(r"[\s_-]train$", path.stem.lower()) for path in matches):
-                mend += " The splits of one task go in a folder of their own, and are named train, dev and test."
-            raise MiniclError(f"The task {name!r} could be any of: {choices}. {mend}")
-        if matches:
-            return matches[0]
+    tasks = {}
+    if data and os.path.basename(name) == name:
+        tasks = {path: task_name(path) for path in list_tasks(data)}
+    matches = matching_tasks(name, tasks)
+    if len(matches) > 1:
+        raise ambiguity_error(name, matches)
+    if matches:
+        return matches[0]
+
     for spelling in (name, unicodedata.normalize("NFD", name), unicodedata.normalize("NFC", name)):
         path = Path(os.path.expanduser(spelling))
-        for candidate in (Path(data, path), path) if data and not name.startswith(".") else (path,):
-            if os.path.exists(candidate):
-                return candidate
+        if data and not name.startswith(".") and os.path.exists(Path(data, path)):
+            return Path(data, path)
+        if os.path.exists(path):
+            return path
+
     if not data:
         raise TaskNotFound(
-            f"There is no file or folder {name!r}. Give a path, or --data with the folder of your tasks."
+            f"There is no file or folder {name!r}. "
+            "Give a path, or --data with the folder of your tasks."
         )
     known = sorted({task_name(path) for path in tasks or list_tasks(data)})
-    close = [
-        other
-        for other in known
-        if difflib.get_close_matches(
-            simplified(name), [simplified(other), simplified(other.split("_")[0])], 1, 0.75
-        )
-    ]
-    hint = (
-        f"Did you mean {', '.join(close[:5])}?"
-        if close
-        else f"It has {', '.join(known[:20]) or 'no tasks'}."
-    )
-    raise TaskNotFound(f"There is no task {name!r} under {data}. {hint}")
+    raise TaskNotFound(f"There is no task {name!r} under {data}. {spelling_hint(name, known)}")

@@ -1,4 +1,4 @@
-"""Records with their line numbers, and how they are read from JSON and JSON Lines."""
+"""Records that know their line number, and a parser for JSON and JSON Lines that yields them."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from typing import Any
 from .text import fault
 
 MOST_DEPTH = 100
-REPEATED = object()  # stands for the value of a field that a record names twice
+REPEATED = object()  # the value of a field that occurs twice in a record
 STRING = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?')
 NEXT_VALUE = re.compile(r"[^\s,]")
 
@@ -23,22 +23,23 @@ def field_name(name: str) -> str:
 
 
 class Number(str):
-    """A JSON number, as it was written."""
+    """A JSON number, kept as the text that the file has."""
 
     __slots__ = ()
 
 
 class Record(dict[str, Any]):
-    """A table's row or a JSON object. Names lose their letter case and outer spaces; `spelled` keeps them."""
+    """A row of a table or a JSON object.
+
+    Keys are normalized by `field_name`. `spelled` has the names as they are in the file.
+    """
 
     __slots__ = ("cells", "line", "spelled")
 
     def __init__(self, spelled: Sequence[str], cells: Sequence[Any], line: int) -> None:
-        self.spelled, self.cells, self.line = (
-            spelled,
-            cells,
-            line,
-        )  # a short row has fewer cells than names
+        self.spelled = spelled
+        self.cells = cells  # a short row has fewer cells than names
+        self.line = line
         for name, value in zip(map(field_name, spelled), cells):
             self[name] = REPEATED if name in self else value
 
@@ -48,7 +49,7 @@ class Record(dict[str, Any]):
         return cls([name for name, _ in pairs], [value for _, value in pairs], line)
 
     def find(self, name: str) -> Any:
-        """`a.b` is the field `b` of the object `a`, unless a field has that whole name."""
+        """Returns a field's value. `a.b` means `b` inside `a`, unless a field is named `a.b`."""
         if name in self or "." not in name:
             return self.get(name)
         outer, _, inner = name.partition(".")
@@ -56,7 +57,7 @@ class Record(dict[str, Any]):
         return value.find(inner) if isinstance(value, Record) else None
 
     def names(self) -> Iterator[str]:
-        """With those of nested fields."""
+        """Yields the names of all fields, with nested ones as `outer.inner`."""
         for name, value in self.items():
             yield name
             if isinstance(value, Record):
@@ -64,17 +65,19 @@ class Record(dict[str, Any]):
 
 
 def as_json(value: Any) -> str:
-    """The value as it was in its file."""
+    """Returns a value as JSON, with names and numbers spelled as in its file."""
     if isinstance(value, Record):
         pairs = zip_longest(value.spelled, value.cells)
         return "{" + ", ".join(f"{as_json(name)}: {as_json(cell)}" for name, cell in pairs) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(as_json, value))}]"
-    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, Number):
+        return value
+    return json.dumps(value, ensure_ascii=False)
 
 
 def parse_json(text: str, path: Path) -> list[tuple[int, Any]]:
-    """Each top-level value with its line, so JSON and JSON Lines need not be told apart. Numbers stay as written."""
+    """Returns each top-level value with its line number, for JSON and JSON Lines alike."""
     lines = iter(object_lines(text, path))
     decoder = json.JSONDecoder(
         object_pairs_hook=lambda pairs: Record.of(pairs, next(lines)),
@@ -82,7 +85,9 @@ def parse_json(text: str, path: Path) -> list[tuple[int, Any]]:
         parse_float=Number,
         parse_constant=lambda _: None,  # NaN is how pandas writes a missing value
     )
-    values, line, start, end = [], 1, 0, 0
+    values = []
+    line = 1
+    start = end = 0
     while found := NEXT_VALUE.search(text, end):
         line += text.count("\n", start, found.start())
         start = found.start()
@@ -90,9 +95,8 @@ def parse_json(text: str, path: Path) -> list[tuple[int, Any]]:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             cause = f"not valid JSON at column {error.colno}: {json_cause(error)}."
-            if error.lineno > line and text.startswith(
-                '{"', start
-            ):  # an unclosed line fails on the next one
+            # An unclosed object in JSON Lines only fails on the next line.
+            if error.lineno > line and text.startswith('{"', start):
                 cause += f" The object begins on line {line}."
             raise fault(path, error.lineno, cause) from error
         values.append((line, value))
@@ -100,7 +104,9 @@ def parse_json(text: str, path: Path) -> list[tuple[int, Any]]:
 
 
 def json_cause(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 5]
+    """Returns advice for common JSON mistakes, or else the parser's own message."""
+    before = error.doc[: error.pos].rstrip()
+    after = error.doc[error.pos : error.pos + 5]
     if before.endswith(",") and after.startswith(("]", "}")):
         return "remove the comma before this closing bracket"
     if error.msg.startswith("Expecting"):
@@ -114,19 +120,18 @@ def json_cause(error: json.JSONDecodeError) -> str:
 
 
 def object_lines(text: str, path: Path) -> list[int]:
-    """The line on which each object opens, in the order in which a parser completes them."""
-    line, lines, opened = 1, [], []
+    """Returns the line on which each object opens, in the order in which the objects close."""
+    line = 1
+    lines = []
+    opened = []  # the line of each open bracket
     for found in re.finditer(r"[][{}\n]", STRING.sub("", text)):
         if found[0] == "\n":
             line += 1
         elif found[0] in "[{":
             opened.append(line)
             if len(opened) > MOST_DEPTH:
-                raise fault(
-                    path,
-                    line,
-                    f"brackets are left open, or nested deeper than the limit of {MOST_DEPTH}.",
-                )
+                cause = f"brackets are left open, or nested deeper than the limit of {MOST_DEPTH}."
+                raise fault(path, line, cause)
         elif opened:
             first_line = opened.pop()
             if found[0] == "}":
@@ -139,37 +144,37 @@ def as_records(value: Any, path: Path, line: int) -> list[Record]:
     for number, item in enumerate(items, 1):
         if not isinstance(item, Record):
             what = f"item {number} of the list" if items is value else "this"
-            raise fault(
-                path, line, f'{what} is not an object such as {{"input": "...", "output": "..."}}.'
-            )
+            cause = f'{what} is not an object such as {{"input": "...", "output": "..."}}.'
+            raise fault(path, line, cause)
     return items
 
 
 def unwrap(record: Record, path: Path) -> list[Record]:
-    """The examples of a file like `{"version": 2, "data": [...]}`."""
+    """Returns the examples of a file like `{"version": 2, "data": [...]}`."""
     lists = [
         name
         for name, value in record.items()
         if isinstance(value, list) and value and type(value[0]) is Record
     ]
     if len(lists) > 1:
-        raise fault(
-            path,
-            record.line,
-            f"several lists could be the examples: {', '.join(lists)}. Give each a file.",
-        )
-    records = as_records(record[lists[0]], path, record.line) if lists else [record]
-    for level in ("paragraphs", "qas"):  # SQuAD: each question gets its paragraph's fields
-        if records and all(isinstance(each.get(level), list) for each in records):
-            records = [
-                Record.of(
-                    [
-                        *(pair for pair in outer.items() if pair[0] not in (level, *inner)),
-                        *inner.items(),
-                    ],
-                    inner.line,
-                )
-                for outer in records
-                for inner in as_records(outer[level], path, outer.line)
-            ]
+        cause = f"several lists could be the examples: {', '.join(lists)}. Give each a file."
+        raise fault(path, record.line, cause)
+    records = [record]
+    if lists:
+        records = as_records(record[lists[0]], path, record.line)
+    for key in ("paragraphs", "qas"):  # SQuAD nests questions in paragraphs, and those in articles
+        if records and all(isinstance(outer.get(key), list) for outer in records):
+            records = flatten(records, key, path)
     return records
+
+
+def flatten(records: list[Record], key: str, path: Path) -> list[Record]:
+    """Returns the records nested under `key`. Each inherits the other fields of its parent."""
+    flat = []
+    for outer in records:
+        for inner in as_records(outer[key], path, outer.line):
+            inherited = [
+                (name, value) for name, value in outer.items() if name != key and name not in inner
+            ]
+            flat.append(Record.of([*inherited, *inner.items()], inner.line))
+    return flat
