@@ -221,7 +221,7 @@ class LoRA(nn.Module):
         if not self.needs_gates:
             return Routing(owner, None)
         # A pass that is replayed during backward might meet another batch's gates, and be silently wrong.
-        if torch._C._current_graph_task_id() != -1:
+        if is_in_backward():
             raise MiniclError(
                 "Gated methods cannot be used with activation checkpointing in your own model."
             )
@@ -235,6 +235,11 @@ class LoRA(nn.Module):
                 "examples. The first dimension must be the batch."
             )
         return Routing.of(owner, self.scoped_gates)
+
+
+def is_in_backward() -> bool:
+    """Return whether this forward pass is being recomputed by activation checkpointing."""
+    return torch._C._current_graph_task_id() != -1
 
 
 # The next two functions recognise minicl's own classes by their attributes. Importing the classes

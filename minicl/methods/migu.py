@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..adapters.lora import LoRA
+from ..messages import warn
 from ..utils.keywords import Flag
 from ..utils.options import BELOW_ONE
 from .baselines import SeqLoRA
@@ -35,6 +36,13 @@ class MIGU(SeqLoRA):
         if lora.task_count == 1:
             return
         for name, branches in lora.items():
+            if name not in observed:  # usually a layer that did not run in this step
+                if branches.B.grad is not None and branches.B.grad.any():
+                    warn(
+                        f"MIGU saw no forward pass of {name} with gradients on, so it trains all "
+                        "its rows. With activation checkpointing, pass use_reentrant=False."
+                    )
+                continue
             of_A, of_B = observed[name].tensor_split([lora.rank])
             for weight, sizes in ((branches.A, of_A), (branches.B, of_B)):
                 if weight.grad is not None:
