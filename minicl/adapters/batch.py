@@ -20,9 +20,9 @@ class Batch:
 
     @cached_property
     def logits(self) -> Tensor:
-        """[answer tokens, vocabulary]"""
+        """The model's logits: [answer tokens, vocabulary]."""
         return linear(self.states, self.head).float()
 
     def logits_with(self, weights: Mapping[Tensor, Tensor]) -> Tensor:
-        """The logits if each of these parameters had that value, with no dropout and no gradient."""
+        """Return the logits with these parameter values, without dropout or gradients."""
         return linear(self.states_with(weights), self.head.detach()).float()

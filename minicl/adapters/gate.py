@@ -13,12 +13,11 @@ class Gate(nn.Module):
         self.key = nn.Parameter(G1.new_zeros(len(G2)))  # [width], set from the task's data
 
     def inputs(self, p0: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """What G1, G2 and the key read, for p0: [examples, width]."""
+        """Return the inputs of G1, G2 and the key, for the features p0: [examples, width]."""
         p1 = F.silu(F.linear(p0, self.G1))
         return p0, p1, F.silu(F.linear(p1, self.G2))
 
     def forward(self, p0: Tensor) -> Tensor:
-        cosine = F.normalize(self.inputs(p0)[2], dim=-1) @ F.normalize(
-            self.key, dim=-1
-        )  # 0 for a zero vector
+        _, _, p2 = self.inputs(p0)
+        cosine = F.normalize(p2, dim=-1) @ F.normalize(self.key, dim=-1)  # 0 for a zero vector
         return (2 * torch.sigmoid(4 * cosine) - 1).abs()

@@ -19,39 +19,43 @@ ALL_LINEAR = "all-linear"  # as a target: every projection but the head
 
 
 class Branches(nn.Module):
-    """All branches of one projection. The newest is `A` and `B`; the frozen ones are stacked along the rank."""
+    """All branches of one projection.
+
+    The newest branch is `A` and `B`. The frozen ones are stacked along the rank.
+    """
 
     old_A: Tensor  # [old branches * rank, in]
     old_B: Tensor  # [out, old branches * rank]
 
     def __init__(self, in_features: int, out_features: int, rank: int, scale: float) -> None:
         super().__init__()
-        self.rank, self.scale = rank, scale
+        self.rank = rank
+        self.scale = scale
         self.register_buffer("old_A", torch.empty(0, in_features))
         self.register_buffer("old_B", torch.empty(out_features, 0))
-        self.A, self.B = nn.Parameter(self.old_A.clone()), nn.Parameter(self.old_B.clone())
-        self.ready: list[Any] = [
-            None
-        ]  # see `LoRA.unchanging`; in a list, since a module is slow to assign to
+        self.A = nn.Parameter(self.old_A.clone())
+        self.B = nn.Parameter(self.old_B.clone())
+        # Factors cached by `LoRA.unchanging`. Assigning to a list is faster than to a module.
+        self.ready: list[Any] = [None]
 
     def stacked(self) -> tuple[Tensor, Tensor]:
+        """Return A, [branches * rank, in], and B, [out, branches * rank], of all branches."""
         if not len(self.old_A):
             return self.A, self.B
         return torch.cat([self.old_A, self.A]), torch.cat([self.old_B, self.B], 1)
 
     def assign(self, A: Tensor, B: Tensor) -> None:
-        """Replaces all branches by these stacked ones."""
+        """Replace all branches by these stacked ones."""
 
         def own(x: Tensor) -> Tensor:
-            return (
-                x.detach()
-                .to(self.A.device, torch.float32)
-                .clone(memory_format=torch.contiguous_format)
-            )
+            x = x.detach().to(self.A.device, torch.float32)
+            return x.clone(memory_format=torch.contiguous_format)
 
+        is_same_size = len(A) == len(self.old_A) + len(self.A)
         old = max(0, len(A) - self.rank)
-        self.old_A, self.old_B, had = own(A[:old]), own(B[:, :old]), len(self.old_A) + len(self.A)
-        if len(A) == had:  # an optimiser may hold these parameters
+        self.old_A = own(A[:old])
+        self.old_B = own(B[:, :old])
+        if is_same_size:  # an optimiser may hold these parameters
             self.A.detach().copy_(A[old:])
             self.B.detach().copy_(B[:, old:])
             return
@@ -59,32 +63,36 @@ class Branches(nn.Module):
         self.B = nn.Parameter(own(B[:, old:]), self.B.requires_grad)
 
     def add(self, generator: torch.Generator) -> None:
+        """Freeze the newest branch, and add one with a random A and a zero B."""
         A, B = self.stacked()
         new_A = uniform((self.rank, A.shape[1]), generator).to(A.device)
         self.assign(torch.cat([A, new_A]), F.pad(B, (0, self.rank)))
 
     def forward(self, x: Tensor, y: Tensor, routing: Routing) -> Tensor:
-        """x: [tokens, in]; y = W x: [tokens, out]; gates: [tokens, branches * rank]"""
-        down, up = self.ready[0] or factors(
-            [self.old_A, self.A, self.old_B, self.B], self.scale, y.dtype
-        )
-        low = multiply(cast(x, y.dtype), down)  # [tokens, branches * rank]
-        return multiply(
-            low if routing.gates is None else cast(low * routing.gates, y.dtype), up, plus=y
-        )
+        """Add the branches' output to y = W x. x is [tokens, in], and y is [tokens, out]."""
+        ready = self.ready[0]
+        if ready is None:
+            ready = factors([self.old_A, self.A, self.old_B, self.B], self.scale, y.dtype)
+        down, up = ready
+        low = multiply(cast(x, y.dtype), down)  # [tokens, branches * rank], like the gates
+        if routing.gates is not None:
+            low = cast(low * routing.gates, y.dtype)
+        return multiply(low, up, plus=y)
 
 
 def factors(weights: Sequence[Tensor], scale: float, dtype: torch.dtype) -> list[Tensor]:
-    """A^T and scale * B^T of all branches, so that any number takes two products. Layers may be stacked in front."""
+    """Return A^T and scale * B^T of all branches, so that any number of them takes two products.
+
+    The weights may have a leading dimension of layers.
+    """
     old_A, A, old_B, B = weights
-    return [
-        torch.cat([old_A, A], -2).to(dtype).mT,
-        (scale * torch.cat([old_B, B], -1)).to(dtype).mT,
-    ]
+    down = torch.cat([old_A, A], -2).to(dtype).mT
+    up = (scale * torch.cat([old_B, B], -1)).to(dtype).mT
+    return [down, up]
 
 
 def uniform(shape: tuple[int, int], generator: torch.Generator) -> Tensor:
-    """The usual start of a linear layer: uniform in +-1/sqrt(inputs)."""
+    """Return the usual initial weights of a linear layer: uniform in +-1/sqrt(inputs)."""
     return (2 * torch.rand(shape, generator=generator) - 1) * shape[1] ** -0.5
 
 
@@ -95,14 +103,16 @@ class _Hook(partial):
 class LoRA(nn.Module):
     """The branches of all adapted projections; iterating gives each projection's `Branches`.
 
-    They join the model through forward hooks, so it keeps its own layers, names and state.
+    They are attached with forward hooks, so the model keeps its own layers, names and state.
     """
 
     def __init__(
         self, model: nn.Module, targets: Sequence[str], rank: int, alpha: float, seed: int
     ) -> None:
         super().__init__()
-        self.rank, self.alpha, self.seed = rank, alpha, seed
+        self.rank = rank
+        self.alpha = alpha
+        self.seed = seed
         self.task_count = 0  # the task in training included
         self.projections = find_projections(model, targets)
         for name, layer in self.projections.items():
@@ -118,14 +128,14 @@ class LoRA(nn.Module):
         for layer, branches in zip(self.projections.values(), self):
             kind = layer.in_features, layer.out_features, getattr(layer, "compute_dtype", None)
             self.groups.setdefault(kind, []).append(branches)
-        self.root = [model]  # in a list, since it is no part of this module
+        self.root = [model]  # in a list, so that it does not become a submodule
         self.is_decoder_only = is_backbone(model) and not model.is_encoder_decoder
-        self.reopened: int | None = None  # the branch that is in the newest one's place
-        self.is_on, self.dropout = True, 0.0
+        self.reopened: int | None = None  # an old branch that is swapped with the newest
+        self.is_on = True
+        self.dropout = 0.0
         self.needs_gates = False
-        self.scoped_gates: Tensor | None = (
-            None  # for models whose forward pass has no argument for them
-        )
+        # Set by `Adapters.gated`, for models whose forward pass has no argument for gates.
+        self.scoped_gates: Tensor | None = None
         self.hooks = [
             layer.register_forward_hook(_Hook(self._add_branches, name, branches))
             for (name, branches), layer in zip(self.items(), self.projections.values())
@@ -142,20 +152,20 @@ class LoRA(nn.Module):
         return next((len(branches.old_A) + len(branches.A) for branches in self), 0) // self.rank
 
     def stacks(self, *names: str) -> Iterator[list[Tensor]]:
-        """For each group of like projections, these attributes of their `Branches` as [projections, ...]."""
+        """Yield these attributes as [projections, ...], for each group of one shape and dtype."""
         for group in self.groups.values():
             yield [torch.stack([getattr(branches, name) for branches in group]) for name in names]
 
     @contextmanager
     def unchanging(self) -> Iterator[None]:
-        """For passes between which no weight changes, and at most one backward pass after them.
+        """Compute all layers' factors once, rather than at each call of each layer.
 
-        The factors are made once and for all layers together, rather than at each call of each layer.
+        No weight may change inside the block, and at most one backward pass may run.
         """
-        for ((*_, dtype), group), stacks in zip(
-            self.groups.items(), self.stacks("old_A", "A", "old_B", "B")
-        ):
-            for branches, down, up in zip(group, *factors(stacks, self.alpha / self.rank, dtype)):
+        all_stacks = self.stacks("old_A", "A", "old_B", "B")
+        for ((_, _, dtype), group), stacks in zip(self.groups.items(), all_stacks):
+            downs, ups = factors(stacks, self.alpha / self.rank, dtype)
+            for branches, down, up in zip(group, downs, ups):
                 branches.ready[0] = down, up
         try:
             yield
@@ -164,7 +174,7 @@ class LoRA(nn.Module):
                 branches.ready[0] = None
 
     def generator(self, purpose: str) -> torch.Generator:
-        """Random numbers that depend only on the seed, the task's number and the purpose."""
+        """Return a generator that depends only on the seed, the task's number and the purpose."""
         return torch.Generator().manual_seed(derive_seed(self.seed, self.task_count, purpose))
 
     def add_branch(self) -> None:
@@ -172,7 +182,7 @@ class LoRA(nn.Module):
             branches.add(self.generator(name))
 
     def copy_branch(self, index: int) -> None:
-        """The newest branch takes the values of that one."""
+        """Copy the values of the branch `index` into the newest branch."""
         rows = slice(index * self.rank, (index + 1) * self.rank)
         for branches in self:
             A, B = branches.stacked()
@@ -180,7 +190,7 @@ class LoRA(nn.Module):
             branches.B.detach().copy_(B[:, rows])
 
     def swap_with_newest(self, index: int) -> None:
-        """Only the newest place trains, so an old branch trains further by changing places with that one."""
+        """Swap a branch with the newest one, which is the only one that trains."""
         order = list(range(self.branch_count))
         order[index], order[-1] = order[-1], order[index]
         rows = [place * self.rank + row for place in order for row in range(self.rank)]
@@ -197,30 +207,32 @@ class LoRA(nn.Module):
     def _add_branches(
         self, name: str, branches: Branches, layer: nn.Module, inputs: tuple[Any, ...], y: Tensor
     ) -> Tensor:
+        """The forward hook of an adapted layer. Only a backbone passes its layers a `Routing`."""
         if not (self.is_on and branches.A.shape[0]):
             return y
         x, routing = inputs[0], inputs[-1]
         if isinstance(routing, Routing):
-            return branches(
-                dropout(x, self.dropout) if self.dropout and self.root[0].training else x,
-                y,
-                routing,
-            )
+            if self.dropout and self.root[0].training:
+                x = dropout(x, self.dropout)
+            return branches(x, y, routing)
         x = dropout(x, self.dropout if layer.training else 0.0)
         if y.device != branches.A.device:
             raise MiniclError(
-                f"{name} has moved to {y.device}. Move the adapters too, with adapters.follow_model()."
+                f"{name} has moved to {y.device}. "
+                "Move the adapters too, with adapters.follow_model()."
             )
+        routing = self._scoped_routing(name, inputs[0])
         x = x.reshape(-1, x.shape[-1])
-        return branches(x, y.reshape(len(x), -1), self._scoped_routing(name, inputs[0])).view_as(y)
+        return branches(x, y.reshape(len(x), -1), routing).view_as(y)
 
     def _scoped_routing(self, name: str, x: Tensor) -> Routing:
-        owner = torch.arange(len(x) if x.dim() > 1 else 1, device=x.device).repeat_interleave(
-            x.shape[1:-1].numel()
-        )
+        """Give each token of x, [examples, ..., in], its example's gates."""
+        examples = len(x) if x.dim() > 1 else 1
+        tokens_per_example = x.shape[1:-1].numel()
+        owner = torch.arange(examples, device=x.device).repeat_interleave(tokens_per_example)
         if not self.needs_gates:
             return Routing(owner, None)
-        # A pass that is replayed during backward might meet another batch's gates, and be silently wrong.
+        # A recomputed pass could get another batch's gates, and be silently wrong.
         if is_in_backward():
             raise MiniclError(
                 "Gated methods cannot be used with activation checkpointing in your own model."
@@ -231,8 +243,8 @@ class LoRA(nn.Module):
             )
         if x.dim() < 2 or len(x) != len(self.scoped_gates):
             raise MiniclError(
-                f"{name} got an input of shape {list(x.shape)}, but there are gates for {len(self.scoped_gates)} "
-                "examples. The first dimension must be the batch."
+                f"{name} got an input of shape {list(x.shape)}, but there are gates for "
+                f"{len(self.scoped_gates)} examples. The first dimension must be the batch."
             )
         return Routing.of(owner, self.scoped_gates)
 
@@ -259,8 +271,8 @@ def is_linear(layer: nn.Module) -> bool:
 
 
 def find_projections(model: nn.Module, targets: Sequence[str]) -> dict[str, Any]:
-    """The linear layers whose dotted name ends in one of the targets."""
-    # nn.MultiheadAttention reads the weights of its out_proj without calling it, so a branch there would never run.
+    """Return the linear layers whose dotted name ends in one of the targets."""
+    # nn.MultiheadAttention uses out_proj's weights without calling it, so a hook would never run.
     never_called = {
         module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)
     }
@@ -270,12 +282,10 @@ def find_projections(model: nn.Module, targets: Sequence[str]) -> dict[str, Any]
         if is_linear(layer) and layer not in never_called
     }
     if ALL_LINEAR in targets:
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-        return {
-            name: layer
-            for name, layer in linears.items()
-            if layer is not head and name != "lm_head"
-        }
+        get_head = getattr(model, "get_output_embeddings", None)
+        head = get_head() if get_head else None
+        linears.pop("lm_head", None)
+        return {name: layer for name, layer in linears.items() if layer is not head}
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in linears):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in linears}))

@@ -1,7 +1,8 @@
 """The part of a method's state that `nn.Module.state_dict` misses, or cannot load.
 
-Loading makes the method anew and replays `grow`. Whatever else has changed is written down in notes: plain attributes
-as JSON, with their tensors beside it, and the names of buffers and parameters that came later.
+Loading builds a new method and replays `grow`. All other changes are saved as notes: plain
+attributes as JSON, with their tensors beside it, and the names of the buffers and parameters that
+were added outside `grow`.
 """
 
 import json
@@ -21,14 +22,16 @@ NOT_STATE = {*vars(nn.Module()), "is_attached", "_made_with"}
 
 
 class Unsaveable(Exception):
-    pass
+    """A value has a type that `encode` does not support."""
 
 
 def encode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Convert a value to JSON types. Its tensors are added to `tensors`, and replaced by names."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-        tensors[name := f"{NOTES}.{len(tensors)}"] = value
+        name = f"{NOTES}.{len(tensors)}"
+        tensors[name] = value
         return {"tensor": name}
     if type(value) is Pair:
         return {"pair": [list(value.prompt), list(value.answer)]}
@@ -42,6 +45,7 @@ def encode(value: Any, tensors: dict[str, Tensor]) -> Any:
 
 
 def decode(value: Any, tensors: Mapping[str, Tensor], device: torch.device) -> Any:
+    """Invert `encode`."""
     if isinstance(value, list):
         return [decode(item, tensors, device) for item in value]
     if not isinstance(value, dict):
@@ -56,7 +60,7 @@ def decode(value: Any, tensors: Mapping[str, Tensor], device: torch.device) -> A
 
 
 def summary(value: Any) -> Any:
-    """Equal for equal values. One that holds tensors equals nothing, so it is always saved."""
+    """Return a key that is equal for equal values. A value with tensors always counts as new."""
     tensors: dict[str, Tensor] = {}
     with suppress(Unsaveable):
         text = json.dumps(encode(value, tensors))
@@ -67,11 +71,14 @@ def summary(value: Any) -> Any:
 
 
 def place_of(method: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Split a dotted name into the submodule that owns it and the attribute's name."""
     owner, _, attribute = name.rpartition(".")
     return method.get_submodule(owner), attribute
 
 
 class MethodState:
+    """Tracks how a method differs from a new one on which `grow` was replayed."""
+
     def __init__(self, method: nn.Module) -> None:
         self.method = method
         self.replayed = self.summaries()  # what making the method and replaying `grow` gives
@@ -91,17 +98,17 @@ class MethodState:
 
     @contextmanager
     def replayable(self) -> Iterator[None]:
-        """Loading repeats this block, so what it changes needs no notes."""
+        """Mark a block that loading repeats, so that its changes need no notes."""
         before = self.summaries()
         yield
-        in_step = {name for name in before if before[name] == self.replayed.get(name)}
-        now = self.summaries()
-        self.replayed = self.replayed | {
-            name: now[name] for name in now if name in in_step or name not in before
-        }
+        replayed = dict(self.replayed)  # a snapshot may hold the old dict
+        for name, now in self.summaries().items():
+            if name not in before or before[name] == self.replayed.get(name):
+                replayed[name] = now
+        self.replayed = replayed
 
     def notes(self) -> dict[str, Tensor]:
-        """Nothing, if the method's `state_dict` says it all."""
+        """Return the notes as tensors. There are none if the method's `state_dict` is complete."""
         tensors: dict[str, Tensor] = {}
         notes: dict[str, Any] = {"attributes": {}, "late": {}}
         for name, value in self.attributes().items():
@@ -110,42 +117,44 @@ class MethodState:
                     notes["attributes"][name] = encode(value, tensors)
                 except Unsaveable as error:
                     warn(
-                        f"The method's attribute {name} holds a {error}, which cannot be saved, so a run that is "
-                        "loaded or resumed lacks it. Use tensors, numbers, text, lists, tuples and dicts. "
+                        f"The method's attribute {name} holds a {error}, which cannot be saved, "
+                        "so a run that is loaded or resumed lacks it. "
+                        "Use tensors, numbers, text, lists, tuples and dicts. "
                         "If it need not be saved, name it in the class's `transient`."
                     )
         for name, tensor in self.method.state_dict(keep_vars=True).items():
-            if self.replayed.get(name) is not Tensor:
-                if name.rpartition(".")[0] not in self.replayed:
-                    raise MiniclError(
-                        f"The method's {name} is in a module that loading cannot make. Make it in grow."
-                    )
-                notes["late"][name] = (
-                    tensor.requires_grad if isinstance(tensor, nn.Parameter) else None
+            if self.replayed.get(name) is Tensor:
+                continue
+            if name.rpartition(".")[0] not in self.replayed:
+                raise MiniclError(
+                    f"The method's {name} is in a module that loading cannot make. Make it in grow."
                 )
+            is_parameter = isinstance(tensor, nn.Parameter)
+            notes["late"][name] = tensor.requires_grad if is_parameter else None
         if any(notes.values()):
-            tensors[NOTES] = torch.frombuffer(
-                bytearray(json.dumps(notes).encode()), dtype=torch.uint8
-            )
+            text = json.dumps(notes).encode()
+            tensors[NOTES] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         return tensors
 
     def load_notes(self, state: Mapping[str, Tensor], device: torch.device) -> None:
-        """Sets the attributes, and makes room for the late tensors."""
+        """Set the saved attributes, and create the tensors that were added outside `grow`."""
         if NOTES not in state:
             return
         notes = json.loads(state[NOTES].cpu().numpy().tobytes())
-        for name, value in self.attributes().items():  # what has no note was as replaying leaves it
-            if isinstance(replayed := self.replayed.get(name), str) and summary(value) != replayed:
+        # An attribute without a note had the value that replaying gives.
+        for name, value in self.attributes().items():
+            replayed = self.replayed.get(name)
+            if isinstance(replayed, str) and summary(value) != replayed:
                 notes["attributes"].setdefault(name, json.loads(replayed))
         try:
             for name, value in notes["attributes"].items():
-                setattr(*place_of(self.method, name), decode(value, state, device))
+                owner, attribute = place_of(self.method, name)
+                setattr(owner, attribute, decode(value, state, device))
             for name, requires_grad in notes["late"].items():
-                (owner, attribute), tensor = (
-                    place_of(self.method, name),
-                    state[f"method.{name}"].to(device, copy=True),
-                )
-                if getattr(getattr(owner, attribute, None), "shape", None) == tensor.shape:
+                owner, attribute = place_of(self.method, name)
+                tensor = state[f"method.{name}"].to(device, copy=True)
+                current = getattr(owner, attribute, None)
+                if getattr(current, "shape", None) == tensor.shape:
                     continue  # an optimiser may hold it
                 if requires_grad is None:
                     owner.register_buffer(attribute, tensor)

@@ -1,4 +1,4 @@
-"""What a method may ask of a task's training data, and the recording of the projections' inputs."""
+"""A method's view of a task's training data, and statistics of the projections' inputs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,13 +20,14 @@ MOST_EXAMPLES = 32_000
 
 def needs_learner(*arguments: Any) -> NoReturn:
     raise MiniclError(
-        "This method needs examples or logits, which Adapters cannot see in your loop. Use a Learner."
+        "This method needs examples or logits, which Adapters cannot see in your loop. "
+        "Use a Learner."
     )
 
 
 @dataclass
 class Moment:
-    """The statistic of one tensor, shared by the projections that read it."""
+    """The second moment of one input tensor, shared by the projections that read it."""
 
     readers: list[str]
     total: Tensor  # [chunks, width / chunks, width / chunks], fp64: the sum of x x^T
@@ -39,19 +40,23 @@ class Moment:
 
 @dataclass
 class TaskData:
-    """What a method may ask of a task's training data. Each call is one pass over it, with dropout off."""
+    """A task's training data. Each call makes one pass over it, with dropout off."""
 
-    features: Callable[[], Tensor]  # [examples, width]: what the gates read
-    moments: Callable[[Mapping[str, int]], list[Moment]]  # takes each projection's number of chunks
-    loss: Callable[[int], float] | None = (
-        None  # on a small sample, as if it belonged to the task of that index
-    )
+    # Returns what the gates read: [examples, width].
+    features: Callable[[], Tensor]
+    # Takes each projection's number of chunks, and returns the moments of their inputs.
+    moments: Callable[[Mapping[str, int]], list[Moment]]
+    # Takes a task index, and returns the loss on a small sample as if it belonged to that task.
+    loss: Callable[[int], float] | None = None
+    # Returns the examples as token ids.
     examples: Callable[[], list[Pair]] = needs_learner
-    # Takes a function f. For each trained weight: the mean over examples of f(that example's gradient).
+    # Takes a function f, and returns each trained weight's mean of f(an example's gradient).
     gradients: Callable[[Callable[[Tensor], Tensor]], dict[Tensor, Tensor]] = needs_learner
 
 
 class Recorder:
+    """Adds up the `Moment` of each projection's input during forward passes."""
+
     def __init__(self, lora: LoRA, chunks: Mapping[str, int]) -> None:
         self.lora, self.chunks = lora, chunks
         self.mask: Tensor | None = None  # which positions of the inputs are real
@@ -81,16 +86,9 @@ class Recorder:
         return [moment for name, moment in self.moment_of.items() if moment.readers[0] == name]
 
     def _record(self, name: str, _: nn.Module, inputs: tuple[Any, ...]) -> None:
-        x, chunks = inputs[0], self.chunks[name]
+        x = inputs[0]
         if name not in self.moment_of:
-            first, version = self.first_reader.get(x, (None, None))
-            if version == x._version:  # the same tensor, not changed in place since
-                self.moment_of[name] = self.moment_of[first]
-            else:
-                size = x.shape[-1] // chunks
-                total = x.new_zeros(chunks, size, size, dtype=torch.float64)
-                self.moment_of[name] = Moment([], total, total.new_zeros(()))
-                self.first_reader[x] = name, x._version
+            self.moment_of[name] = self._moment_for(name, x)
             self.moment_of[name].readers.append(name)
         moment = self.moment_of[name]
         if moment.readers[0] != name or not self.is_counting:
@@ -102,9 +100,18 @@ class Recorder:
             warn(
                 f"The mask does not fit the input of {name}, so its statistics include the padding."
             )
+        chunks = rows.T.contiguous().chunk(self.chunks[name])  # each [size, tokens]
         with torch.autocast(x.device.type, enabled=False):
-            for total, chunk in zip(
-                moment.total, rows.T.contiguous().chunk(chunks)
-            ):  # [size, tokens]
+            for total, chunk in zip(moment.total, chunks):
                 total += product(chunk, chunk)
         moment.count += len(rows)
+
+    def _moment_for(self, name: str, x: Tensor) -> Moment:
+        """Return the moment of an earlier projection that read x, or else a new one."""
+        first, version = self.first_reader.get(x, (None, None))
+        if version == x._version:  # the same tensor, not changed in place since
+            return self.moment_of[first]
+        self.first_reader[x] = name, x._version
+        size = x.shape[-1] // self.chunks[name]
+        total = x.new_zeros(self.chunks[name], size, size, dtype=torch.float64)
+        return Moment([], total, total.new_zeros(()))

@@ -1,4 +1,4 @@
-"""Subspace memory: an orthonormal basis M of the directions that earlier tasks used in some input."""
+"""Subspace memory: an orthonormal basis M of the input directions that earlier tasks used."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,10 @@ NOISE_FLOOR = 1e-5
 
 @dataclass(frozen=True)
 class Coverage:
-    """The share of a task's energy that the memory must hold afterwards. It rises from `eps` until task `horizon`."""
+    """The share of a task's energy that the memory must hold after the task.
+
+    It starts at `eps`, and rises until task number `horizon`.
+    """
 
     eps: float = 0.995
     horizon: int = 15
@@ -23,7 +26,7 @@ class Coverage:
 
 
 class Memory(nn.Module):
-    """Methods take C, the mean of x x^T over a task's data: [width, width], in fp64."""
+    """The memory of one input. C is the mean of x x^T over a task: [width, width], in fp64."""
 
     basis: Tensor  # [width, directions], fp64
 
@@ -33,42 +36,44 @@ class Memory(nn.Module):
         self.register_buffer("basis", torch.empty(width, 0, dtype=torch.float64))
 
     def outside(self, rows: Tensor) -> Tensor:
-        """rows (I - M M^T)"""
+        """Return rows (I - M M^T), the part of each row that lies outside the memory."""
         rows = rows.double()
         return rows - rows @ self.basis @ self.basis.T
 
     def _residual(self, C: Tensor) -> tuple[Tensor, Tensor]:
-        """Left singular vectors of R = C - M M^T C that stand above the noise, and their shares of ||C||_F^2."""
+        """Return the left singular vectors of C - M M^T C, and their shares of ||C||_F^2."""
         if not bool(C.isfinite().all()):
             raise MiniclError(
-                f"The input of {self.label} is not finite. Check the model, or use a higher precision."
+                f"The input of {self.label} is not finite. "
+                "Check the model, or use a higher precision."
             )
         vectors, values, _ = torch.linalg.svd(self.outside(C.T).T)
-        solid = values > NOISE_FLOOR * C.norm()
-        return vectors[:, solid], (values[solid] / C.norm()).square()
+        is_signal = values > NOISE_FLOOR * C.norm()
+        return vectors[:, is_signal], (values[is_signal] / C.norm()).square()
 
     def _orthonormal(self, vectors: Tensor) -> Tensor:
-        """Removes what rounding left inside M, and makes each vector's largest entry positive."""
+        """Remove what rounding left inside M, and make each vector's largest entry positive."""
         vectors = torch.linalg.qr(self.outside(vectors.T).T).Q
         return vectors * vectors.gather(0, vectors.abs().argmax(0, keepdim=True)).sign()
 
     def new_directions(self, C: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        """The `count` directions outside the memory that this task uses most: [count, width]."""
+        """Return the directions outside the memory that this task uses most: [count, width]."""
         width, used = self.basis.shape
         if width - used < count:
             raise MiniclError(
-                f"The memory of {self.label} is full: {used} of {width} directions are taken, and the task needs "
-                f"{count} more. Start a run with a lower memory_eps or lora_rank, or with a wider model."
+                f"The memory of {self.label} is full: {used} of {width} directions are taken, "
+                f"and the task needs {count} more. "
+                "Start a run with a lower memory_eps or lora_rank, or with a wider model."
             )
         vectors = self._residual(C)[0][:, :count]
         filler = torch.randn(width, count, dtype=torch.float64, generator=generator).to(C.device)
         return self._orthonormal(torch.cat([vectors, filler[:, vectors.shape[1] :]], 1)).T
 
     def extend(self, C: Tensor, coverage: Coverage, task_number: int) -> None:
+        """Add the task's strongest directions, until the memory covers enough of it."""
         vectors, shares = self._residual(C)
-        covered_before = 1 - shares.flip(0).cumsum(0).flip(
-            0
-        )  # entry i: the share without vectors i and later
+        # Entry i is the share that is covered without vector i and the later ones.
+        covered_before = 1 - shares.flip(0).cumsum(0).flip(0)
         count = int((covered_before < coverage.after(task_number)).sum())
         if task_number == 1 and count > 1:
             count -= 1  # as the official code does; eps is tuned to it

@@ -1,4 +1,4 @@
-"""The methods that do little or nothing against forgetting, and the bounds that comparisons need."""
+"""Baselines: methods that do little or nothing against forgetting, and upper bounds."""
 
 import torch
 from torch import Tensor
@@ -54,12 +54,12 @@ class Separate(Method):
         )
 
     def gates(self, features: Tensor, task: int | None) -> Tensor:
-        chosen = (
-            self.choose(features) if task is None else features.new_full((len(features),), task)
-        )
-        return self.one_hot(chosen)
+        if task is None:
+            return self.one_hot(self.choose(features))
+        return self.one_hot(features.new_full((len(features),), task))
 
     def one_hot(self, chosen: Tensor) -> Tensor:
+        """Convert branch indices to gates, [prompts, branches]. An index of -1 gives zeros."""
         return (chosen[:, None] == torch.arange(self.branch_count, device=chosen.device)).float()
 
     def forget(self, lora: LoRA, task: int) -> None:

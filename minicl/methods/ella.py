@@ -1,4 +1,4 @@
-"""ELLA (arXiv 2601.02232): a new branch pays for changing the weights that old branches changed."""
+"""ELLA (arXiv 2601.02232): a penalty on changing the weights that old branches changed."""
 
 from typing import Annotated
 
@@ -10,7 +10,7 @@ from ..utils.keywords import Flag
 from ..utils.options import NOT_NEGATIVE
 from .baselines import IncLoRA
 
-Strength = Annotated[float, Flag("ELLA: the weight of the penalty", NOT_NEGATIVE)]
+Strength = Annotated[float, Flag("Weight of ELLA's penalty.", NOT_NEGATIVE)]
 
 
 class ELLA(IncLoRA):

@@ -1,4 +1,7 @@
-"""Elastic weight consolidation (Kirkpatrick et al., 2017): weights that old tasks depend on are held in place."""
+"""Elastic weight consolidation (Kirkpatrick et al., 2017).
+
+A penalty holds the weights that old tasks depend on near their old values.
+"""
 
 from typing import Annotated
 
@@ -12,7 +15,7 @@ from ..utils.keywords import Flag
 from ..utils.options import NOT_NEGATIVE
 from .baselines import SeqLoRA
 
-Strength = Annotated[float, Flag("EWC: how firmly important weights are held", NOT_NEGATIVE)]
+Strength = Annotated[float, Flag("Weight of EWC's penalty.", NOT_NEGATIVE)]
 
 
 class EWC(SeqLoRA):

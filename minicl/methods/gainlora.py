@@ -1,4 +1,4 @@
-"""GainLoRA (Liang, Chen and Li, 2025): a learned gate per branch, held near 0 on old tasks' prompts."""
+"""GainLoRA (Liang, Chen and Li, 2025): a learned gate per branch, kept near 0 on old tasks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from .inflora import Eps, Horizon
 Hidden = Annotated[
     int | None,
     Flag(
-        "GainLoRA: width of a gate (default: 50 on LLaMA, else 100)",
+        "Hidden width of a GainLoRA gate. The default is 50 on LLaMA and 100 on other models.",
         within(1, 65536),
         "gate_hidden",
     ),
@@ -44,10 +44,13 @@ class GainLoRA(Method):
             or inner.trains_backbone
         ):
             raise MiniclError(
-                f"GainLoRA cannot wrap {type(inner).__name__}. It needs a method that adds one branch per task and "
-                "has no gates of its own, such as OLoRA() or InfLoRA()."
+                f"GainLoRA cannot wrap {type(inner).__name__}. It needs a method that adds one "
+                "branch per task and has no gates of its own, such as OLoRA() or InfLoRA()."
             )
-        self.inner, self.hidden, self.eps, self.horizon = inner, hidden, eps, horizon
+        self.inner = inner
+        self.hidden = hidden
+        self.eps = eps
+        self.horizon = horizon
         self.coverage = Coverage(eps, horizon)
         self.task_gates: Any = nn.ModuleList()
         self.memories: Any = nn.ModuleList()  # of the inputs of G1, G2 and the key
@@ -57,27 +60,27 @@ class GainLoRA(Method):
         self.inner.grow(lora, feature_width)
         if lora.branch_count != lora.task_count:
             raise MiniclError(
-                f"GainLoRA needs one branch per task, which {type(self.inner).__name__} does not add."
+                "GainLoRA needs one branch per task, "
+                f"which {type(self.inner).__name__} does not add."
             )
         if self.task_gates:
             previous = self.task_gates[-1].requires_grad_(False)
             self.task_gates.append(Gate(previous.G1, previous.G2))
         else:
             hidden = self.hidden or (50 if lora.is_decoder_only else 100)  # as in the paper
-            generator, shape = lora.generator("gate"), (hidden, feature_width)
-            self.task_gates.append(Gate(uniform(shape, generator), uniform(shape[::-1], generator)))
-            widths = {"G1": feature_width, "G2": hidden, "key": feature_width}
-            self.memories.extend(
-                Memory(width, f"the gate's {name}") for name, width in widths.items()
-            )
+            generator = lora.generator("gate")
+            G1 = uniform((hidden, feature_width), generator)
+            G2 = uniform((feature_width, hidden), generator)
+            self.task_gates.append(Gate(G1, G2))
+            for name, width in (("G1", feature_width), ("G2", hidden), ("key", feature_width)):
+                self.memories.append(Memory(width, f"the gate's {name}"))
 
     def begin_task(self, lora: LoRA, data: TaskData) -> None:
         gate = self.task_gates[-1]
         C = second_moment(gate.inputs(data.features())[2])
         direction = self.memories[2].new_directions(C, 1, lora.generator("key"))[0]
-        gate.key.copy_(
-            direction * (len(direction) / 3) ** 0.5
-        )  # as long as a vector uniform in +-1
+        length = (len(direction) / 3) ** 0.5  # that of a vector uniform in +-1
+        gate.key.copy_(direction * length)
         self.inner.begin_task(lora, data)
 
     def end_task(self, lora: LoRA, data: TaskData) -> None:
@@ -93,7 +96,10 @@ class GainLoRA(Method):
 
     @contextmanager
     def constrain(self) -> Iterator[None]:
-        """Projects the change, not the gradient: Adam rescales a gradient per element, which would undo that."""
+        """Project the gate's update out of the memories.
+
+        Projecting the gradient would not work, because Adam then rescales each element.
+        """
         gate = self.task_gates[-1]
         weights = [weight.detach() for weight in (gate.G1, gate.G2, gate.key)]
         before = [weight.double() for weight in weights]

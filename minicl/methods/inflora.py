@@ -1,4 +1,4 @@
-"""InfLoRA (Liang and Li, 2024): A is computed, not trained, and lies outside what old tasks used."""
+"""InfLoRA (Liang and Li, 2024): A is computed, not trained, and avoids old tasks' inputs."""
 
 from typing import Annotated, Any
 
@@ -17,15 +17,27 @@ from .base import Method
 WIDEST_UNCHUNKED = 2048
 Eps = Annotated[
     float,
-    Flag("InfLoRA, GainLoRA: the share of a task that the memory covers", SHARE, "memory_eps"),
+    Flag("Share of a task that the memory of InfLoRA and GainLoRA covers.", SHARE, "memory_eps"),
 ]
 Horizon = Annotated[
-    int, Flag("the task from which that share stops rising", POSITIVE, "memory_horizon")
+    int,
+    Flag(
+        "Number of the task at which the memory share of InfLoRA and GainLoRA stops rising.",
+        POSITIVE,
+        "memory_horizon",
+    ),
 ]
 Chunks = Annotated[
-    int | None, Flag("InfLoRA: parts of an input (default: 4 above width 2048, else 1)", POSITIVE)
+    int | None,
+    Flag(
+        "Number of parts into which InfLoRA splits a layer's input. "
+        "The default is 4 above a width of 2048, and otherwise 1.",
+        POSITIVE,
+    ),
 ]
-RandomStart = Annotated[bool, Flag("InfLoRA: A is random, as in the official plain InfLoRA")]
+RandomStart = Annotated[
+    bool, Flag("Start InfLoRA's matrix A at random, as the official code of plain InfLoRA does.")
+]
 
 
 class InfLoRA(Method):
@@ -37,7 +49,10 @@ class InfLoRA(Method):
         random_start: RandomStart = False,
     ) -> None:
         super().__init__()
-        self.eps, self.horizon, self.chunks, self.random_start = eps, horizon, chunks, random_start
+        self.eps = eps
+        self.horizon = horizon
+        self.chunks = chunks
+        self.random_start = random_start
         self.coverage = Coverage(eps, horizon)
         self.memories: Any = nn.ModuleDict()  # projection -> a memory per chunk of its input
 
@@ -49,21 +64,22 @@ class InfLoRA(Method):
         for name, branches in lora.items():
             branches.A.requires_grad_(False)
             if lora.task_count == 1:
-                width = branches.A.shape[1]
-                chunks = self.chunks or (4 if width > WIDEST_UNCHUNKED else 1)
-                if width % chunks:
-                    raise MiniclError(
-                        f"The {width} inputs of {name} do not divide into {chunks} chunks. Set chunks."
-                    )
-                if lora.rank > width // chunks:
-                    raise MiniclError(
-                        f"A rank of {lora.rank} is more than the {width // chunks} inputs of {name}."
-                    )
-                parts = nn.ModuleList(Memory(width // chunks, name) for _ in range(chunks))
-                self.memories[name.replace(".", "/")] = parts
+                self._add_memories(name, branches.A.shape[1], lora.rank)
+
+    def _add_memories(self, name: str, width: int, rank: int) -> None:
+        chunks = self.chunks or (4 if width > WIDEST_UNCHUNKED else 1)
+        if width % chunks:
+            raise MiniclError(
+                f"The {width} inputs of {name} do not divide into {chunks} chunks. Set chunks."
+            )
+        size = width // chunks
+        if rank > size:
+            raise MiniclError(f"A rank of {rank} is more than the {size} inputs of {name}.")
+        memories = nn.ModuleList(Memory(size, name) for _ in range(chunks))
+        self.memories[name.replace(".", "/")] = memories
 
     def _measure(self, lora: LoRA, data: TaskData) -> list[tuple[Moment, Any]]:
-        """Projections that read one tensor use the memories of the first of them."""
+        """Return each input's moment, with the memories of the first projection that reads it."""
         moments = data.moments({name: len(self.memories_of(name)) for name in lora.projections})
         return [(moment, self.memories_of(moment.readers[0])) for moment in moments]
 
@@ -73,18 +89,16 @@ class InfLoRA(Method):
         branches_of = dict(lora.items())
         for moment, memories in self._measure(lora, data):
             if self.random_start:
-                for A in (branches_of[name].A for name in moment.readers):
-                    parts = [
-                        memory.outside(part)
-                        for memory, part in zip(memories, A.chunk(len(memories), 1))
-                    ]
+                for name in moment.readers:
+                    A = branches_of[name].A
+                    chunks = A.chunk(len(memories), 1)
+                    parts = [memory.outside(chunk) for memory, chunk in zip(memories, chunks)]
                     A.copy_(F.normalize(torch.cat(parts, 1), dim=1) / 3**0.5)
             else:
                 generator = lora.generator(f"filler {moment.readers[0]}")
-                parts = [
-                    memory.new_directions(C, lora.rank, generator)
-                    for memory, C in zip(memories, moment.mean)
-                ]
+                parts = []
+                for memory, C in zip(memories, moment.mean):
+                    parts.append(memory.new_directions(C, lora.rank, generator))
                 for name in moment.readers:
                     branches_of[name].A.copy_(torch.cat(parts, 1) / (3 * len(parts)) ** 0.5)
 

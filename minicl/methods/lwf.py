@@ -1,4 +1,7 @@
-"""Learning without forgetting (Li and Hoiem, 2016): on new data, the model stays near its own earlier outputs."""
+"""Learning without forgetting (Li and Hoiem, 2016).
+
+A distillation loss keeps the model's outputs on new data near those it gave before the task.
+"""
 
 from typing import Annotated
 
@@ -13,7 +16,7 @@ from ..utils.options import NOT_NEGATIVE
 from .baselines import SeqLoRA
 
 TEMPERATURE = 2
-Weight = Annotated[float, Flag("LwF: the weight of the distillation loss", NOT_NEGATIVE)]
+Weight = Annotated[float, Flag("Weight of LwF's distillation loss.", NOT_NEGATIVE)]
 
 
 class LwF(SeqLoRA):
@@ -27,9 +30,8 @@ class LwF(SeqLoRA):
     def batch_loss(self, lora: LoRA, batch: Batch) -> Tensor | None:
         if not self.teacher:
             return None
-        teacher = batch.logits_with(
-            dict(zip(lora.parameters(), self.teacher))
-        )  # [answer tokens, vocabulary]
+        old_weights: dict[Tensor, Tensor] = dict(zip(lora.parameters(), self.teacher))
+        teacher = batch.logits_with(old_weights)  # [answer tokens, vocabulary]
         target = F.log_softmax(teacher / TEMPERATURE, -1)
         student = F.log_softmax(batch.logits / TEMPERATURE, -1)
         return self.lwf_weight * F.kl_div(student, target, reduction="sum", log_target=True)

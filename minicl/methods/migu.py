@@ -1,4 +1,4 @@
-"""MIGU (Du et al., 2024): only the rows whose outputs are large on this step's tokens are trained."""
+"""MIGU (Du et al., 2024): a step trains only the rows whose outputs are large on its tokens."""
 
 from collections.abc import Mapping
 from typing import Annotated
@@ -12,7 +12,7 @@ from ..utils.keywords import Flag
 from ..utils.options import BELOW_ONE
 from .baselines import SeqLoRA
 
-Quantile = Annotated[float, Flag("MIGU: the share of rows that a step leaves out", BELOW_ONE)]
+Quantile = Annotated[float, Flag("Share of the rows that MIGU leaves out of a step.", BELOW_ONE)]
 
 
 class MIGU(SeqLoRA):
@@ -29,7 +29,7 @@ class MIGU(SeqLoRA):
         self.A_of = {name: branches.A for name, branches in lora.items()}
 
     def observe_layer(self, name: str, x: Tensor, y: Tensor) -> Tensor:
-        """[rank + out]: how large the outputs of A are, and those of the whole projection."""
+        """Return the summed magnitudes of the outputs of A and of the projection: [rank + out]."""
         return torch.cat([x @ self.A_of[name].T, y], 1).abs().sum(0)
 
     def before_step(self, lora: LoRA, observed: Mapping[str, Tensor]) -> None:

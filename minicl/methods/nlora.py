@@ -1,4 +1,4 @@
-"""N-LoRA (Yang et al., 2025): an L1 penalty makes the new branch sparse, so that it collides less with old ones."""
+"""N-LoRA (Yang et al., 2025): an L1 penalty makes branches sparse, so that they collide less."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ from ..utils.keywords import Flag
 from ..utils.options import NOT_NEGATIVE
 from .baselines import IncLoRA
 
-Strength = Annotated[float, Flag("N-LoRA: the weight of the penalty", NOT_NEGATIVE)]
+Strength = Annotated[float, Flag("Weight of N-LoRA's penalty.", NOT_NEGATIVE)]
 
 
 class NLoRA(IncLoRA):
@@ -23,14 +23,13 @@ class NLoRA(IncLoRA):
         for name, layer in lora.projections.items():
             if layer.in_features != layer.out_features:
                 raise MiniclError(
-                    f"nlora penalises A B, which needs square projections, and {name} has {layer.in_features} inputs "
-                    f"and {layer.out_features} outputs. Choose other --targets, or another model."
+                    f"nlora penalises A B, which needs square projections, and {name} has "
+                    f"{layer.in_features} inputs and {layer.out_features} outputs. "
+                    "Choose other --targets, or another model."
                 )
         lora.add_branch()
 
     def penalty(self, lora: LoRA) -> Tensor:
         # The official code's product: [rank, rank], not the change of the weight, B A.
-        return (
-            self.nlora_lambda
-            * torch.stack([(branches.A @ branches.B).abs().sum() for branches in lora]).sum()
-        )
+        norms = [(branches.A @ branches.B).abs().sum() for branches in lora]
+        return self.nlora_lambda * torch.stack(norms).sum()

@@ -11,7 +11,7 @@ from ..utils.keywords import Flag
 from ..utils.options import SHARE
 from .baselines import SeqLoRA
 
-Share = Annotated[float, Flag("replay: the share of each task's examples to keep", SHARE)]
+Share = Annotated[float, Flag("Share of each task's examples that replay keeps.", SHARE)]
 
 
 class Replay(SeqLoRA):

@@ -1,6 +1,10 @@
-"""Routed LoRA: a frozen branch per task, used alone, and a router that needs no training and keeps no examples."""
+"""Routed LoRA: each task has its own branch, and a router picks one branch per prompt.
 
-from typing import Annotated
+The router needs no training and keeps no examples. It picks the task whose mean features are
+nearest, and leaves prompts that fit no task to the base model.
+"""
+
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,31 +21,50 @@ from .baselines import Separate
 
 RIDGE = 0.01
 LONG_WORDING = 8  # pairs of tokens
-PER_CENTRE, MOST_CENTRES = 10, 64  # a centre is a mean of prompts, and never one of them
-Margin = Annotated[float, Flag("routed_lora: how far a task reaches; 0 for no limit", NOT_NEGATIVE)]
-WarmStart = Annotated[bool, Flag("routed_lora: start a branch from the most useful earlier one")]
+PER_CENTRE = 10  # prompts, so that a centre is a mean and never a single prompt
+MOST_CENTRES = 64
+Margin = Annotated[
+    float,
+    Flag(
+        "How far from a task's mean routed_lora accepts a prompt, as a multiple of the task's "
+        "radius. With 0, every prompt gets a branch.",
+        NOT_NEGATIVE,
+    ),
+]
+WarmStart = Annotated[
+    bool, Flag("Start each branch of routed_lora from the earlier one with the lowest loss.")
+]
+
+
+class Solved(NamedTuple):
+    """The cached terms of `RoutedLoRA.distances`, and the objects they were computed from."""
+
+    means: Tensor
+    kept: list
+    weights: Tensor  # [width, centres]: S^-1 c, for the scatter S and each centre c
+    bias: Tensor  # [centres]: c^T S^-1 c
 
 
 def radius_of(offsets: Tensor, mean: Tensor) -> Tensor:
-    # A few prompts lie nearer to their own mean than new ones will, and one says nothing about the spread.
+    """Return the distance from the mean within which nearly all of a task's prompts lie."""
     count = len(offsets)
-    radius = (
-        offsets.norm(dim=1).quantile(0.99) * (count + 4) / (count - 1)
-        if count > 1
-        else 2 * mean.norm()
-    )
+    if count > 1:
+        # A small sample lies nearer to its own mean than new prompts will.
+        radius = offsets.norm(dim=1).quantile(0.99) * (count + 4) / (count - 1)
+    else:
+        radius = 2 * mean.norm()  # one prompt says nothing about the spread
     return radius.clamp(min=1e-4 * mean.norm())
 
 
 def cluster(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """k-means from evenly spaced points. Returns the centres, and each point's."""
+    """Run k-means from evenly spaced points. Return the centres, and each point's nearest one."""
     centres = points[:: len(points) // count][:count]
     for _ in range(20):
-        members = F.one_hot(torch.cdist(points, centres).argmin(1), len(centres)).to(
-            points
-        )  # [points, centres]
+        nearest = torch.cdist(points, centres).argmin(1)
+        members = F.one_hot(nearest, len(centres)).to(points)  # [points, centres]
         sizes = members.sum(0)
-        centres = (members.T @ points / sizes[:, None])[sizes >= sizes.max().clamp(max=3)]
+        is_large_enough = sizes >= sizes.max().clamp(max=3)
+        centres = (members.T @ points / sizes[:, None])[is_large_enough]
     return centres, torch.cdist(points, centres).argmin(1)
 
 
@@ -53,25 +76,23 @@ def ridge_solve(scatter: Tensor, rows: Tensor) -> Tensor:
 
 
 class RoutedLoRA(Separate):
-    """A prompt farther from its nearest task's mean than `reject_margin` times that task's radius gets no branch."""
+    """A prompt more than `reject_margin` radii from its nearest task's mean gets no branch."""
 
     needs_task_id = False
     transient = ("branch_count", "_solved")
     means: Tensor  # [tasks, width]
     radii: Tensor  # [tasks]
-    scatter: (
-        Tensor  # [width, width]: the pooled covariance, times a count that no comparison depends on
-    )
+    scatter: Tensor  # [width, width]: the pooled covariance times the number of prompts
 
     def __init__(self, reject_margin: Margin = 1.1, warm_start: WarmStart = False) -> None:
         super().__init__()
-        self.reject_margin, self.warm_start = reject_margin, warm_start
-        self.counts: dict[int, int] = {}  # of each task's prompts
-        self.wordings: dict[int, list[Wording]] = {}  # more data may bring a task another
-        self.kept: list[
-            tuple[Tensor, Tensor, Tensor]
-        ] = []  # for each `keep_base`: a mean, centres and their scatter
-        self._solved: dict[bool, tuple] = {}
+        self.reject_margin = reject_margin
+        self.warm_start = warm_start
+        self.counts: dict[int, int] = {}  # each task's number of prompts
+        self.wordings: dict[int, list[Wording]] = {}  # more data may add a wording to a task
+        # For each call of `keep_base`: the prompts' mean, their centres and their scatter.
+        self.kept: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._solved: dict[bool, Solved] = {}
 
     def grow(self, lora: LoRA, feature_width: int | None) -> None:
         assert feature_width is not None
@@ -79,61 +100,67 @@ class RoutedLoRA(Separate):
         if not hasattr(self, "scatter"):
             self.register_buffer("means", torch.empty(0, feature_width, dtype=torch.float64))
             self.register_buffer("radii", torch.empty(0, dtype=torch.float64))
-            self.register_buffer(
-                "scatter", torch.zeros(feature_width, feature_width, dtype=torch.float64)
-            )
+            scatter = torch.zeros(feature_width, feature_width, dtype=torch.float64)
+            self.register_buffer("scatter", scatter)
 
     def begin_task(self, lora: LoRA, data: TaskData) -> None:
         if self.warm_start and data.loss is None:
             raise MiniclError(
-                "warm_start compares the branches' losses, which Adapters cannot see. Use a Learner."
+                "warm_start compares the branches' losses, which Adapters cannot see. "
+                "Use a Learner."
             )
         features = data.features().double()
         mean = features.mean(0, keepdim=True)
         offsets = features - mean
         if torch.isclose(self.means, mean).all(1).any():
             warn(
-                "This task has the same prompts as an earlier one, so the router cannot tell them apart."
+                "This task has the same prompts as an earlier one, "
+                "so the router cannot tell them apart."
             )
+        task = len(self.means)
         self.means = torch.cat([self.means, mean])
         self.radii = torch.cat([self.radii, radius_of(offsets, mean)[None]])
         self.scatter = self.scatter + offsets.T @ offsets
-        self.counts[len(self.means) - 1] = len(features)
+        self.counts[task] = len(features)
         if data.loss:  # in a user's own loop there are no tokens
             if wording := find_wording([pair.prompt for pair in data.examples()]):
-                self.wordings[len(self.means) - 1] = [wording]
+                self.wordings[task] = [wording]
             elif self.reject_margin and not self.kept and len(features) >= FEWEST_PROMPTS:
                 warn(
-                    "This task's prompts share no fixed wording, so its branch will catch foreign prompts too. "
-                    "Give it an --instruction or a --template, or give examples of other prompts with --keep-base."
+                    "This task's prompts share no fixed wording, so its branch will catch foreign "
+                    "prompts too. Give it an --instruction or a --template, or give examples of "
+                    "other prompts with --keep-base."
                 )
         if self.warm_start and data.loss and self.branch_count > 1:
             # The new branch is still zero, so its loss is the base model's.
             lora.copy_branch(min(range(self.branch_count), key=data.loss))
 
     def extend_task(self, lora: LoRA, data: TaskData, task: int) -> None:
-        """The mean and the covariance become those of all the task's prompts so far."""
-        features, old_mean = data.features().double(), self.means[task]
-        old_count = self.counts.get(task, len(features))  # format 1 did not count
+        """Update the task's mean, radius and wording, and the scatter, with more prompts."""
+        features = data.features().double()
+        old_mean = self.means[task]
+        old_count = self.counts.get(task, len(features))  # run format 1 has no counts
         self.counts[task] = old_count + len(features)
         mean = (old_count * old_mean + features.sum(0)) / self.counts[task]
-        offsets, shift = features - mean, old_mean - mean
+        offsets = features - mean
+        shift = old_mean - mean
         self.scatter = self.scatter + offsets.T @ offsets + old_count * torch.outer(shift, shift)
-        # The old prompts are gone, so their whole ball is kept inside the new one.
+        # The old prompts are gone, so the new radius must cover all that the old one did.
         self.radii[task] = max(self.radii[task] + shift.norm(), offsets.norm(dim=1).quantile(0.99))
         self.means = torch.cat([self.means[:task], mean[None], self.means[task + 1 :]])
         prompts = [pair.prompt for pair in data.examples()]
         known = self.wordings.get(task)
-        if known and sum(has_wording(known, pairs_of(prompt)) for prompt in prompts) < 0.98 * len(
-            prompts
-        ):
+        if not known:
+            return
+        matches = sum(has_wording(known, pairs_of(prompt)) for prompt in prompts)
+        if matches < 0.98 * len(prompts):
             if wording := find_wording(prompts):
                 known.append(wording)
             else:
                 del self.wordings[task]
 
     def keep_base(self, lora: LoRA, features: Tensor) -> bool:
-        """Prompts like these will get no branch. False if they were given before."""
+        """Leave prompts like these to the base model. Return False if they were given before."""
         if len(features) < 2 * PER_CENTRE:
             raise MiniclError(
                 f"--keep-base needs at least {2 * PER_CENTRE} prompts, not {len(features)}."
@@ -148,22 +175,23 @@ class RoutedLoRA(Separate):
         return True
 
     def distances(self, features: Tensor, with_base: bool) -> Tensor:
-        """Squared Mahalanobis distances to the tasks' means, then the base's centres, less a term common to all."""
+        """Return squared Mahalanobis distances, less a term that depends only on the prompt.
+
+        The columns are the tasks' means and, with `with_base`, then the centres of `keep_base`.
+        """
         solved = self._solved.get(with_base)
-        if (
-            solved is None or solved[0] is not self.means or solved[1] is not self.kept
-        ):  # a change replaces these
-            kept = self.kept if with_base else []
-            centres = torch.cat([self.means, *(each.to(features) for _, each, _ in kept)])
-            scatter = sum((each.to(features) for _, _, each in kept), self.scatter)
-            pulls = ridge_solve(scatter, centres)
-            solved = self._solved[with_base] = (
-                self.means,
-                self.kept,
-                pulls,
-                (centres * pulls.T).sum(1),
-            )
-        return solved[3] - 2 * features @ solved[2]
+        # Every change to the router replaces `means` or `kept` by a new object.
+        if solved is None or solved.means is not self.means or solved.kept is not self.kept:
+            centres = self.means
+            scatter = self.scatter
+            if with_base:
+                for _, base_centres, base_scatter in self.kept:
+                    centres = torch.cat([centres, base_centres.to(features)])
+                    scatter = scatter + base_scatter.to(features)
+            weights = ridge_solve(scatter, centres)
+            solved = Solved(self.means, self.kept, weights, (centres * weights.T).sum(1))
+            self._solved[with_base] = solved
+        return solved.bias - 2 * features @ solved.weights
 
     def task_distances(self, features: Tensor) -> Tensor:
         """Return each prompt's squared Mahalanobis distance to each task's mean: [prompts, tasks].
@@ -177,54 +205,63 @@ class RoutedLoRA(Separate):
         return distances.clamp(min=0)  # rounding can leave a tiny negative number
 
     def choose(self, features: Tensor, has_wording: Tensor | None = None) -> Tensor:
-        """The nearest task, or -1. `has_wording`, [prompts, tasks], is 1 or 0, or -1 for a task without one."""
+        """Return the index of each prompt's task, or -1 for the base model.
+
+        `has_wording`, [prompts, tasks], is 1 where a prompt has the task's wording, 0 where it
+        lacks it, and -1 where the task has none.
+        """
         features = features.double()
         distances = self.distances(features, with_base=False)
         if not self.reject_margin:
             return distances.argmin(1)
-        has_wording = torch.full_like(distances, -1) if has_wording is None else has_wording
-        nearest = distances.masked_fill(has_wording == 0, torch.inf).argmin(1, keepdim=True)
-        worded = has_wording.gather(1, nearest)[:, 0]
-        is_near = (features - self.means[nearest[:, 0]]).norm(
-            dim=1
-        ) <= self.reject_margin * self.radii[nearest[:, 0]]
+        if has_wording is None:
+            has_wording = torch.full_like(distances, -1)
+        nearest = distances.masked_fill(has_wording == 0, torch.inf).argmin(1)
+        rows = torch.arange(len(features), device=features.device)
+        worded = has_wording[rows, nearest]
+        offsets = features - self.means[nearest]
+        is_near = offsets.norm(dim=1) <= self.reject_margin * self.radii[nearest]
+        is_proven = (worded == 1) & self.is_long_worded(nearest)
+        is_accepted = (worded != 0) & (is_near | is_proven)
         if self.kept:
             distances = self.distances(features, with_base=True)
-            is_own = distances.gather(1, nearest)[:, 0] <= distances[:, len(self.means) :].amin(1)
-        else:
-            is_own = torch.ones_like(is_near)
-        is_proven = (worded == 1) & self.is_long_worded(nearest[:, 0])
-        return torch.where(is_own & (worded != 0) & (is_near | is_proven), nearest[:, 0], -1)
+            to_base = distances[:, len(self.means) :].amin(1)
+            is_accepted &= distances[rows, nearest] <= to_base
+        return torch.where(is_accepted, nearest, -1)
 
     def is_long_worded(self, tasks: Tensor) -> Tensor:
-        """A long wording is proof enough. A short one, such as a cue, may begin any prompt."""
-        sizes = [
-            min((len(pairs) for pairs, _ in self.wordings.get(task, [])), default=0)
-            for task in range(len(self.means))
-        ]
-        return torch.tensor(sizes, device=tasks.device)[tasks] >= LONG_WORDING
+        """Return whether each task's wordings are all long enough to identify it at any distance.
+
+        A short wording, such as "Question:", may also begin a prompt that belongs to no task.
+        """
+        shortest = []
+        for task in range(len(self.means)):
+            sizes = [len(pairs) for pairs, _ in self.wordings.get(task, [])]
+            shortest.append(min(sizes, default=0))
+        return torch.tensor(shortest, device=tasks.device)[tasks] >= LONG_WORDING
 
     def gates_from_tokens(self, prompts: Sequences, features: Tensor) -> Tensor:
         if type(self).choose is not RoutedLoRA.choose or type(self).gates is not RoutedLoRA.gates:
             return self.gates(features, None)  # a subclass routes in its own way
-        tasks = [self.wordings.get(task) for task in range(len(self.means))]
-        sets = (
-            [pairs_of(prompt) for prompt in prompts] if any(tasks) else [set[int]()] * len(prompts)
-        )
-        found = [[has_wording(each, pairs) if each else -1 for each in tasks] for pairs in sets]
-        return self.one_hot(
-            self.choose(features, features.new_tensor(found).view(len(prompts), len(tasks)))
-        )
+        wordings = [self.wordings.get(task) for task in range(len(self.means))]
+        found = []
+        for prompt in prompts:
+            pairs = pairs_of(prompt) if any(wordings) else set()
+            found.append([has_wording(each, pairs) if each else -1 for each in wordings])
+        table = features.new_tensor(found).view(len(prompts), len(wordings))
+        return self.one_hot(self.choose(features, table))
 
     def forget(self, lora: LoRA, task: int) -> None:
         super().forget(lora, task)
-        kept = [index for index in range(len(self.means)) if index != task]
-        self.means, self.radii = self.means[kept], self.radii[kept]
-        self.counts = {
-            place: self.counts[index] for place, index in enumerate(kept) if index in self.counts
-        }
-        self.wordings = {
-            new: self.wordings[old] for new, old in enumerate(kept) if old in self.wordings
-        }
-        if not kept:
+        others = [index for index in range(len(self.means)) if index != task]
+        self.means = self.means[others]
+        self.radii = self.radii[others]
+        self.counts = renumbered(self.counts, others)
+        self.wordings = renumbered(self.wordings, others)
+        if not others:
             del self.means, self.radii, self.scatter
+
+
+def renumbered(by_task: dict, tasks: list[int]) -> dict:
+    """Keep the entries of these tasks, each under its position in the list."""
+    return {new: by_task[old] for new, old in enumerate(tasks) if old in by_task}
