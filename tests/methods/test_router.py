@@ -1,0 +1,80 @@
+"""The router of routed_lora on made-up features and token ids, with no language model."""
+
+import pytest
+import torch
+from torch import nn
+
+from minicl import Adapters
+from minicl.adapters.statistics import TaskData
+from minicl.methods.routed import LONG_WORDING
+from minicl.models.packing import Pair
+
+WIDTH = 6
+
+
+def features_of(task, count=30):
+    """A cloud of points around the task's own axis."""
+    noise = torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(task))
+    return 10 * torch.eye(WIDTH)[task] + noise * torch.linspace(0.2, 1, WIDTH)
+
+
+def wording_of(task, pairs):
+    return list(range(100 * task, 100 * task + pairs + 1))
+
+
+def routed(*wordings):
+    """Return adapters with a task for each wording, which begins all of that task's prompts."""
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH))
+    adapters = Adapters(model, "routed_lora", targets="0", feature_width=WIDTH)
+    for task, wording in enumerate(wordings):
+        examples = [Pair([*wording, 1000 + row], [1]) for row in range(30)]
+        data = TaskData(features_of(task).clone, None, lambda index: 0.0, examples.copy)
+        adapters.open_task(data)
+        adapters.close_task(data)
+    return adapters
+
+
+def gates(adapters, features, prompt):
+    return adapters.gates(features[None], prompts=[prompt])[0].tolist()
+
+
+def test_each_task_keeps_its_wording_after_an_earlier_one_is_forgotten():
+    first, second, third = (wording_of(task, 4) for task in range(3))
+    adapters = routed(first, second, third)
+    adapters.forget(0)
+    assert gates(adapters, features_of(1).mean(0), second) == [1, 0]
+    assert gates(adapters, features_of(2).mean(0), third) == [0, 1]
+    assert gates(adapters, features_of(1).mean(0), first) == [0, 0]
+
+
+@pytest.mark.parametrize(("pairs", "far_gate"), [(LONG_WORDING - 1, 0), (LONG_WORDING, 1)])
+def test_only_a_long_wording_brings_a_far_prompt_to_its_task(pairs, far_gate):
+    wording = wording_of(0, pairs)
+    adapters = routed(wording)
+    mean = features_of(0).mean(0)
+    assert gates(adapters, mean, wording) == [1]
+    assert gates(adapters, mean + 100, wording) == [far_gate]
+
+
+def test_one_short_wording_among_a_tasks_wordings_is_no_proof():
+    long, short = wording_of(0, LONG_WORDING), wording_of(1, 4)
+    adapters = routed(long)
+    examples = [Pair([*short, 1000 + row], [1]) for row in range(30)]
+    data = TaskData(features_of(0).clone, None, examples=examples.copy)
+    adapters.open_task(data, into=0)
+    adapters.close_task(data)
+    mean = features_of(0).mean(0)
+    assert gates(adapters, mean, short) == [1]
+    assert gates(adapters, mean + 100, short) == [0]
+
+
+def test_task_distances_are_complete_mahalanobis_distances():
+    method = routed(wording_of(0, 4), wording_of(1, 4)).method
+    method.keep_base(None, features_of(2))  # these prompts must not affect the distances
+    clouds = [features_of(task).double() for task in range(2)]
+    scatter = sum(cloud.T.cov() * (len(cloud) - 1) for cloud in clouds)
+    inverse = (scatter + 0.01 * scatter.diag().mean() * torch.eye(WIDTH).double()).inverse()
+    points = torch.cat([features_of(0, 3), features_of(3, 3)])
+    offsets = points[:, None] - torch.stack([cloud.mean(0) for cloud in clouds])
+    expected = (offsets @ inverse * offsets).sum(2)
+    torch.testing.assert_close(method.task_distances(points), expected)
