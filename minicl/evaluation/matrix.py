@@ -1,31 +1,35 @@
-"""The score matrix: its summary figures, and its tables for the terminal."""
+"""The score matrix: continual learning metrics, and tables for the terminal."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from .text import (
-    LONGEST_NAME,
-    MOST_NAMED,
+    MAX_NAME_WIDTH,
+    MAX_NAMED,
     display_width,
     format_number,
     format_table,
+    join_first,
     shorten,
-    some_of,
 )
 
-Scores = Sequence[float | None]  # None: not scored
-# A stage trains one task, new or old. `matrix[j][i]` is the score on task i after stage j. A row may stop early.
+Scores = Sequence[float | None]  # None means not scored
+# `matrix[j][i]` is the score on task i after stage j. A stage trains one task, new or old.
+# Rows may be shorter than the number of tasks.
 Matrix = Sequence[Scores]
-Stages = Sequence[int] | None  # for each row, the task that was trained. None: 0, 1, 2, ...
+Stages = Sequence[int] | None  # the task that each stage trained; None means 0, 1, 2, ...
 Results = dict[str, Any]  # the content of results.json
-Baselines = Mapping[
-    str, Mapping[str, Any]
-]  # by task: the commonest training `answer`, and its `score`
-WIDEST_LINE, MOST_ROWS, MOST_WATCHED = 120, 30, 5
+# For each task, its most common training `answer` and the `score` of always giving that answer.
+Baselines = Mapping[str, Mapping[str, Any]]
+
+MAX_LINE_WIDTH = 120
+MAX_ROWS = 30
+MAX_WATCHED = 5
 
 
 def mean_of_all(values: Scores) -> float | None:
+    """Return the mean, or None if there are no values or any is missing."""
     present = [value for value in values if value is not None]
     return fmean(present) if present and len(present) == len(values) else None
 
@@ -39,17 +43,18 @@ def score_at(scores: Scores | None, index: int) -> float | None:
 
 
 def rows_by_task(matrix: Matrix, stages: Stages) -> dict[int, list[int]]:
-    """For each task that was trained, the rows whose stage trained it."""
+    """Map each trained task to the rows of the stages that trained it."""
     rows: dict[int, list[int]] = {}
     for row in range(len(matrix)):
-        rows.setdefault(stages[row] if stages else row, []).append(row)
+        task = stages[row] if stages else row
+        rows.setdefault(task, []).append(row)
     return rows
 
 
-def changes(
+def changes_by_task(
     matrix: Matrix, stages: Stages
 ) -> tuple[dict[int, float | None], dict[int, float | None]]:
-    """Forgetting and backward transfer by task, for every task but that of the last stage."""
+    """Return the forgetting and the backward transfer of every task but the last one trained."""
     forgetting, transfer = {}, {}
     for task, rows in rows_by_task(matrix, stages).items():
         if rows[-1] == len(matrix) - 1:
@@ -64,8 +69,11 @@ def changes(
 
 
 def summarize(matrix: Matrix, stages: Stages = None) -> dict[str, float | None]:
-    """Average performance, forgetting and backward transfer; None for one that needs an absent score."""
-    forgetting, transfer = changes(matrix, stages)
+    """Return average performance, forgetting and backward transfer.
+
+    A metric is None if a score that it needs is missing.
+    """
+    forgetting, transfer = changes_by_task(matrix, stages)
     return {
         "ap": mean_of_all([score_at(matrix[-1], task) for task in rows_by_task(matrix, stages)]),
         "ft": mean_of_all(list(forgetting.values())),
@@ -76,9 +84,10 @@ def summarize(matrix: Matrix, stages: Stages = None) -> dict[str, float | None]:
 def forward_transfer(
     ahead: Matrix | None, untrained: Scores | None, stages: Stages = None
 ) -> float | None:
-    """The mean, over tasks but the first, of the score just before a task was first trained, less the untrained one.
+    """Return the mean gain over the untrained model just before each task was first trained.
 
-    `ahead[j][i]` is the score after stage j on task i, which was not yet learned. Other cells are not read.
+    The first task is left out. `ahead[j][i]` is the score after stage j on a task i that was not
+    yet learned. Other cells are not read.
     """
     if not ahead:
         return None
@@ -90,56 +99,62 @@ def forward_transfer(
 
 
 def baseline_scores(tasks: Sequence[str], baselines: Baselines | None) -> list[float | None]:
-    return [((baselines or {}).get(task) or {}).get("score") for task in tasks]
+    baselines = baselines or {}
+    return [(baselines.get(task) or {}).get("score") for task in tasks]
 
 
 def is_no_better(score: float | None, baseline: float | None) -> bool:
-    """Whether always giving the commonest answer does as well. Equal means may differ in their last bits."""
+    """Return whether the score is at most the baseline, allowing for rounding error."""
     return score is not None and baseline is not None and score <= baseline + 1e-9
 
 
 def when_learned(matrix: Matrix, stages: Stages) -> list[float | None]:
-    """Each task's score just after it was last trained."""
+    """Return each task's score just after it was last trained."""
     rows = rows_by_task(matrix, stages)
     return [score_at(matrix[rows[task][-1]], task) for task in sorted(rows)]
 
 
-def with_scores(named: Mapping[str, Scores | None]) -> dict[str, Scores]:
+def reference_scores(results: Results) -> dict[str, Scores]:
+    """Return the known scores to beat: the untrained model's and the most common answer's."""
+    candidates = {
+        "untrained": results.get("untrained"),
+        "commonest answer": baseline_scores(results["tasks"], results.get("baselines")),
+    }
     return {
         name: scores
-        for name, scores in named.items()
-        if scores and any(value is not None for value in scores)
+        for name, scores in candidates.items()
+        if scores and any(score is not None for score in scores)
     }
 
 
-def references(results: Results) -> dict[str, Scores]:
-    """What a score should beat, as far as it is known."""
-    baselines = baseline_scores(results["tasks"], results.get("baselines"))
-    return with_scores({"untrained": results.get("untrained"), "commonest answer": baselines})
+def task_columns(results: Results, stages: Stages) -> dict[str, Scores]:
+    """Return the columns of the per-task table that replaces a large matrix."""
+    matrix = results["matrix"]
+    columns = reference_scores(results)
+    columns["when learned"] = when_learned(matrix, stages)
+    columns["now"] = matrix[-1]
+    return columns
 
 
 def matrix_table(results: Results, stages: Sequence[int]) -> str:
-    """Rows carry the tasks' names and numbers, columns the numbers alone, so that long sequences fit."""
-    tasks, count = results["tasks"], max(stages) + 1
+    """Format the matrix. Columns show task numbers without names, so that long sequences fit."""
+    tasks = results["tasks"]
+    count = max(stages) + 1
     rows = [["after \\ score on", *(f"{number:5}" for number in range(1, count + 1))]]
-    for name, scores in references(results).items():
+    for name, scores in reference_scores(results).items():
         rows.append([f"   {name}", *map(format_number, scores[:count])])
     for stage, (task, scores) in enumerate(zip(stages, results["matrix"])):
-        is_again = task in stages[:stage]
-        name = (
-            f"{shorten(tasks[task], LONGEST_NAME - 7)} (more)" if is_again else shorten(tasks[task])
-        )
+        if task in stages[:stage]:
+            name = f"{shorten(tasks[task], MAX_NAME_WIDTH - 7)} (more)"
+        else:
+            name = shorten(tasks[task])
         learned = max(stages[: stage + 1]) + 1
         rows.append([f"{task + 1:2} {name}", *map(format_number, scores[:learned])])
     return format_table(rows, gap=1)
 
 
 def task_table(results: Results, stages: Sequence[int]) -> str:
-    matrix = results["matrix"]
-    columns = references(results) | {
-        "when learned": when_learned(matrix, stages),
-        "now": matrix[-1],
-    }
+    columns = task_columns(results, stages)
     rows = [["task", *columns]]
     for index, task in enumerate(results["tasks"]):
         values = [format_number(score_at(scores, index)) for scores in columns.values()]
@@ -149,49 +164,59 @@ def task_table(results: Results, stages: Sequence[int]) -> str:
 
 def newest_score(results: Results, task: int) -> str:
     score = format_number(score_at(results["matrix"][-1], task))
-    known = {name: score_at(scores, task) for name, scores in references(results).items()}
-    beside = "".join(
-        f", {name} {format_number(value)}" for name, value in known.items() if value is not None
-    )
-    return f"Task {task + 1}, {shorten(results['tasks'][task])}: {score}{beside}"
+    line = f"Task {task + 1}, {shorten(results['tasks'][task])}: {score}"
+    for name, scores in reference_scores(results).items():
+        reference = score_at(scores, task)
+        if reference is not None:
+            line += f", {name} {format_number(reference)}"
+    return line
 
 
 def worst_forgetting(results: Results, stages: Sequence[int]) -> list[str]:
-    """A line, or none. Where the rows between were not scored, the loss since a task was learned stands in."""
-    forgetting, transfer = changes(results["matrix"], stages)
-    moves = {task: transfer[task] if lost is None else -lost for task, lost in forgetting.items()}
-    worst = sorted(
-        (move, task) for task, move in moves.items() if move is not None and move <= -0.05
-    )
-    named = [
-        f"{shorten(results['tasks'][task])} {format_number(move)}"
-        for move, task in worst[:MOST_NAMED]
-    ]
-    return [f"Most forgotten: {', '.join(named)}"] if named else []
+    """Return a line that names the most forgotten tasks, or no line if there are none."""
+    forgetting, transfer = changes_by_task(results["matrix"], stages)
+    drops = []
+    for task, forgotten in forgetting.items():
+        # Forgetting needs the scores of every stage. Without them, use backward transfer.
+        change = transfer[task] if forgotten is None else -forgotten
+        if change is not None and change <= -0.05:
+            drops.append((change, task))
+    if not drops:
+        return []
+    worst = sorted(drops)[:MAX_NAMED]
+    named = [f"{shorten(results['tasks'][task])} {format_number(drop)}" for drop, task in worst]
+    return [f"Most forgotten: {', '.join(named)}"]
 
 
 def weak_tasks(results: Results) -> list[str]:
-    """A line, or none."""
+    """Return a line that names the tasks at or below their baseline, or no line."""
     tasks = results["tasks"]
-    triples = zip(tasks, results["matrix"][-1], baseline_scores(tasks, results.get("baselines")))
-    weak = [shorten(task, 20) for task, score, baseline in triples if is_no_better(score, baseline)]
-    return [f"No better than the commonest answer: {some_of(weak)}"] if weak else []
+    baselines = baseline_scores(tasks, results.get("baselines"))
+    weak = []
+    for task, score, baseline in zip(tasks, results["matrix"][-1], baselines):
+        if is_no_better(score, baseline):
+            weak.append(shorten(task, 20))
+    if not weak:
+        return []
+    return [f"No better than the commonest answer: {join_first(weak)}"]
 
 
 def watched_tasks(results: Results, final: bool) -> list[str]:
     lines = []
     for name, scores in (results.get("watched") or {}).items():
         if scores:
-            lines.append(
-                f"Watched {shorten(name)}: {format_number(scores[-1])}, untrained {format_number(scores[0])}"
-            )
-    if len(lines) > MOST_WATCHED and not final:
-        lines[MOST_WATCHED:] = [f"and {len(lines) - MOST_WATCHED} more watched tasks"]
+            untrained, now = format_number(scores[0]), format_number(scores[-1])
+            lines.append(f"Watched {shorten(name)}: {now}, untrained {untrained}")
+    if len(lines) > MAX_WATCHED and not final:
+        lines[MAX_WATCHED:] = [f"and {len(lines) - MAX_WATCHED} more watched tasks"]
     return lines
 
 
 def format_results(results: Results, final: bool = False) -> str:
-    """What the terminal shows after a task. A large matrix becomes a few lines, and `final` adds a line per task."""
+    """Format the results for the terminal, after a task.
+
+    A matrix that is too large is replaced by a short summary, or with `final` by a line per task.
+    """
     matrix = results["matrix"]
     if not matrix:
         return "The run has no tasks."
@@ -203,12 +228,13 @@ def format_results(results: Results, final: bool = False) -> str:
         f"{name.upper()} {format_number(value, 2)}" for name, value in figures.items()
     )
 
-    table = matrix_table(results, stages) if len(matrix) <= MOST_ROWS else ""
-    if table and max(map(display_width, table.splitlines())) <= WIDEST_LINE:
+    table = matrix_table(results, stages) if len(matrix) <= MAX_ROWS else ""
+    if table and max(map(display_width, table.splitlines())) <= MAX_LINE_WIDTH:
         lines = [table, summary]
+    elif final:
+        lines = [task_table(results, stages), summary, *worst_forgetting(results, stages)]
     else:
-        scores = task_table(results, stages) if final else newest_score(results, stages[-1])
-        lines = [scores, summary, *worst_forgetting(results, stages)]
+        lines = [newest_score(results, stages[-1]), summary, *worst_forgetting(results, stages)]
     return "\n".join([*lines, *weak_tasks(results), *watched_tasks(results, final)])
 
 
@@ -222,10 +248,11 @@ def format_scores(scores: Mapping[str, float], baselines: Baselines | None = Non
     if any(baseline is not None for baseline in commonest):
         rows[0] += ["commonest answer", ""]
     for (task, score), baseline in zip(scores.items(), commonest):
-        rows.append([shorten(task, 80), format_number(score, 2)])
+        row = [shorten(task, 80), format_number(score, 2)]
         if baseline is not None:
-            rows[-1] += [
-                format_number(baseline, 2),
-                "no better" if is_no_better(score, baseline) else "",
-            ]
-    return format_table([*rows, ["AP", format_number(mean_of_all(list(scores.values())), 2)]])
+            row.append(format_number(baseline, 2))
+        if is_no_better(score, baseline):
+            row.append("no better")
+        rows.append(row)
+    rows.append(["AP", format_number(mean_of_all(list(scores.values())), 2)])
+    return format_table(rows)

@@ -1,4 +1,4 @@
-"""A comparison's rows as text, Markdown, CSV, LaTeX or JSON."""
+"""Format a comparison of runs as text, Markdown, CSV, LaTeX or JSON."""
 
 import csv
 import io
@@ -11,15 +11,12 @@ from .text import format_number, format_setting, format_table, printable
 
 Row = dict[str, Any]
 FIGURES = ("ap", "ft", "bwt")
-EXTRA_FIGURES = {
-    "fwt": "forward transfer",
-    "watched": "change on watched tasks",
-}  # where any run has them
+# These columns are shown only if some run has them.
+EXTRA_FIGURES = {"fwt": "forward transfer", "watched": "change on watched tasks"}
 LATEX_ESCAPES = str.maketrans(
     {c: "\\" + c for c in "&%$#_{}"}
-    | {
-        c: "{" + c + "}" for c in "[*"
-    }  # at the start of a row, LaTeX would read these as part of the \\ before
+    # At the start of a row, LaTeX would read these two as part of the preceding \\.
+    | {"[": "{[}", "*": "{*}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
 )
@@ -28,25 +25,25 @@ LATEX_ESCAPES = str.maketrans(
 def cells(
     rows: list[Row], escape: Callable[[str], str] = str, plus_minus: str = "±"
 ) -> list[list[str]]:
-    def figure(row: Row, name: str) -> str:
-        spread = row[f"{name}_std"]
-        return format_number(row[name], 2) + (
-            "" if spread is None else f" {plus_minus} {spread:.2f}"
-        )
-
+    """Return the table as strings, with the header first."""
     names = [key.removesuffix("_std") for key in rows[0] if key.endswith("_std")]
-    # Papers use FT for forgetting and for forward transfer, so beside the second both are spelled out.
-    spelled = EXTRA_FIGURES | ({"ft": "forgetting"} if "fwt" in names else {})
-    table = [
-        [
-            "method",
-            *(spelled.get(name, name.upper() if name in FIGURES else name) for name in names),
-            "seeds",
-        ]
-    ]
+    headings = {name: name.upper() for name in FIGURES} | EXTRA_FIGURES
+    if "fwt" in names:
+        # Papers use FT for both forgetting and forward transfer, so spell both out.
+        headings["ft"] = "forgetting"
+    table = [["method", *(headings.get(name, name) for name in names), "seeds"]]
+
+    def text(value: Any) -> str:
+        return escape(printable(format_setting(value)))
+
+    def figure(row: Row, name: str) -> str:
+        mean = format_number(row[name], 2)
+        spread = row[f"{name}_std"]
+        return mean if spread is None else f"{mean} {plus_minus} {spread:.2f}"
+
     for row in rows:
-        label, seeds = (escape(printable(format_setting(row[key]))) for key in ("label", "seeds"))
-        table.append([label, *(figure(row, name) for name in names), seeds])
+        figures = [figure(row, name) for name in names]
+        table.append([text(row["label"]), *figures, text(row["seeds"])])
     return table
 
 
@@ -56,19 +53,22 @@ def as_text(rows: list[Row], notes: list[str]) -> str:
 
 def as_markdown(rows: list[Row], notes: list[str]) -> str:
     def escape(text: str) -> str:
-        # An underscore inside a word is plain text already.
+        # An underscore inside a word needs no escape.
         return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
-    head, *body = (f"| {' | '.join(line)} |" for line in cells(rows, escape))
-    rule = "|---|" + "--:|" * (len(cells(rows)[0]) - 2) + "---|"
+    table = cells(rows, escape)
+    head, *body = (f"| {' | '.join(line)} |" for line in table)
+    rule = "|---|" + "--:|" * (len(table[0]) - 2) + "---|"
     return "\n".join([head, rule, *body, *(f"\nNote: {escape(note)}" for note in notes)])
 
 
 def as_latex(rows: list[Row], notes: list[str]) -> str:
     table = cells(rows, lambda text: text.translate(LATEX_ESCAPES), r"$\pm$")
-    head, *body = (re.sub(r"(?<=& )-(?=\d)", "$-$", " & ".join(line)) + r" \\" for line in table)
+    minus_sign = re.compile(r"(?<=& )-(?=\d)")
+    head, *body = (minus_sign.sub("$-$", " & ".join(line)) + r" \\" for line in table)
+    alignment = "l" + "r" * (len(table[0]) - 2) + "l"
     lines = [
-        rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 2)}l}}",
+        r"\begin{tabular}{" + alignment + "}",
         r"\hline",
         head,
         r"\hline",
@@ -81,16 +81,16 @@ def as_latex(rows: list[Row], notes: list[str]) -> str:
 
 def as_csv(rows: list[Row], notes: list[str]) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(
-        text, [key for key in rows[0] if key != "runs"], extrasaction="ignore", lineterminator="\n"
-    )
+    columns = [key for key in rows[0] if key != "runs"]
+    writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for row in rows:
-        seeds = " ".join(map(format_setting, row["seeds"]))
-        writer.writerow(
-            row
-            | {"label": printable(row["label"]), "method": printable(row["method"]), "seeds": seeds}
-        )
+        formatted = {
+            "label": printable(row["label"]),
+            "method": printable(row["method"]),
+            "seeds": " ".join(map(format_setting, row["seeds"])),
+        }
+        writer.writerow(row | formatted)
     return text.getvalue().rstrip("\n")
 
 
