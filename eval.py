@@ -1,4 +1,4 @@
-"""Scores, questions, compares or exports runs. See `python eval.py --help`."""
+"""Score, query, compare or export saved runs. See `python eval.py --help`."""
 
 import sys
 

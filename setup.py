@@ -4,6 +4,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
+# The reference implementations that the tests compare against.
 ORACLES = [
     "transformers>=5",
     "peft",
@@ -12,8 +13,12 @@ ORACLES = [
     "protobuf",
     "rouge-score",
     "opacus",
+    "bitsandbytes",
+    "rouge==1.0.1",
+    "sacrebleu",
+    "tensorboard",
 ]
-ORACLES += ["bitsandbytes", "rouge==1.0.1", "sacrebleu", "tensorboard"]
+TOOLS = ["pytest", "pytest-xdist", "ruff", "mypy", "types-tqdm", "setuptools>=70.1"]
 
 setup(
     name="minicl",
@@ -26,16 +31,6 @@ setup(
     packages=find_packages(include=["minicl", "minicl.*"]),
     package_data={"minicl": ["py.typed"]},
     install_requires=["torch>=2.10", "sentencepiece", "safetensors", "numpy", "tqdm"],
-    extras_require={
-        "test": [
-            "pytest",
-            "pytest-xdist",
-            "ruff",
-            "mypy",
-            "types-tqdm",
-            "setuptools>=70.1",
-            *ORACLES,
-        ]
-    },
+    extras_require={"test": TOOLS + ORACLES},
     entry_points={"console_scripts": ["minicl = minicl.cli:main"]},
 )

@@ -1,4 +1,4 @@
-"""Learns tasks one after another. See `python train.py --help`."""
+"""Train on a sequence of tasks. See `python train.py --help`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""How the library speaks: errors, warnings, log lines and progress bars. It never prints or exits."""
+"""Errors, warnings, logging and progress bars. The library itself never prints or exits."""
 
 import logging
 import sys
@@ -12,11 +12,11 @@ log = logging.getLogger(__package__)
 
 
 class MiniclError(ValueError):
-    """A problem that the user can mend. The message names the cause and the mend."""
+    """A problem that the user can fix. The message gives the cause and the fix."""
 
 
 class MiniclWarning(UserWarning):
-    """Work goes on, but perhaps not as the user meant."""
+    """The work continues, but perhaps not as the user intended."""
 
 
 def warn(message: str) -> None:
@@ -24,10 +24,11 @@ def warn(message: str) -> None:
 
 
 def progress(items: Iterable[Any] | None = None, description: str = "", **options: Any) -> tqdm:
-    """A bar on standard error, shown when the package's logger is at INFO, as the command line sets it."""
+    """Return a progress bar on stderr, shown only if the logger is at INFO, as in the CLI."""
     interval = 0.2 if sys.stderr.isatty() else 30  # a log file needs few updates
     hidden = not log.isEnabledFor(logging.INFO)
-    description = description if description.isprintable() else ascii(description)
+    if not description.isprintable():
+        description = ascii(description)
     return tqdm(
         items,
         description,

@@ -1,6 +1,8 @@
-"""A run's folder. `minicl.json` names every other file of the checkpoint, and replacing it commits the checkpoint.
+"""A run's folder on disk.
 
-Files in `state/` are named by the hash of their content, so writing a new one never harms an old one.
+The manifest, `minicl.json`, lists every other file of the checkpoint, and replacing it commits the
+checkpoint atomically. Files in `state/` are named by the hash of their content, so writing a new
+one never damages an old one.
 """
 
 import hashlib
@@ -32,7 +34,7 @@ def checksum_of(manifest: dict[str, Any]) -> str:
 
 
 def owns_outputs(manifest: dict[str, Any]) -> bool:
-    """Whether the files with the names in `OUTPUTS` are minicl's."""
+    """Return whether minicl wrote the folder's `OUTPUTS` files, and so may replace them."""
     return bool(manifest.get("run") or manifest.get("owns_outputs"))
 
 
@@ -42,7 +44,7 @@ class RunFolder:
         if os.path.exists(self.path) and not self.path.is_dir():
             raise MiniclError(f"{self.path} is a file. A run needs a folder.")
         self.is_locked = False
-        self.whole: set[File] = set()  # files that were read or written while locked
+        self.verified: set[File] = set()  # files checked or written since the lock was taken
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -52,19 +54,20 @@ class RunFolder:
         return os.path.exists(self.path / MANIFEST)
 
     def read(self) -> dict[str, Any]:
-        """The manifest as it is stored, in any format so far."""
+        """Return the manifest as stored, which may be in an older format."""
         path = self.path / MANIFEST
         if not self.has_run:
-            cause = (
-                f"holds no run: it has no {MANIFEST}" if self.path.is_dir() else "does not exist"
-            )
+            cause = "does not exist"
+            if self.path.is_dir():
+                cause = f"holds no run: it has no {MANIFEST}"
             raise MiniclError(
                 f"{self.path} {cause}. Give a folder that train.py or Learner.save wrote."
             )
         manifest = read_json(path)
         if isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
             raise MiniclError(
-                f"{path} has format {manifest['format']}; this minicl reads up to {FORMAT}. Upgrade minicl."
+                f"{path} has format {manifest['format']}; this minicl reads up to {FORMAT}. "
+                "Upgrade minicl."
             )
         if manifest.get("checksum") != checksum_of(manifest):
             raise MiniclError(
@@ -72,18 +75,19 @@ class RunFolder:
             )
         return manifest
 
-    def read_if_whole(self) -> dict[str, Any]:
+    def read_or_empty(self) -> dict[str, Any]:
+        """Return the manifest, or an empty dict if it is missing or unreadable."""
         with suppress(MiniclError):
             return self.read()
         return {}
 
     def commit(self, manifest: dict[str, Any], files: set[File], found: set[File]) -> str:
-        """Replaces the manifest, and then removes what is no longer named. Returns the new checksum.
+        """Replace the manifest, then delete the files it no longer lists. Return its checksum.
 
-        `found` is what `state/` held before this checkpoint's files were written.
+        `files` are this checkpoint's files. `found` is what `state/` held before they were written.
         """
-        old = self.read_if_whole()
-        # Files whose manifest was lost may be all that is left of another run.
+        old = self.read_or_empty()
+        # Files without a manifest may be all that is left of another run, so they are kept.
         foreign = old.get("foreign", []) if old else sorted(found - files)
         new = manifest | {"format": FORMAT, "foreign": foreign}
         if owns_outputs(old) and not owns_outputs(new):
@@ -93,12 +97,10 @@ class RunFolder:
         with self.writing():
             for name in self.state_files() - files - set(foreign):
                 (self.path / name).unlink(missing_ok=True)
-                self.whole.discard(name)
-            for path in [
-                *self.path.glob(f"*{PARTIAL_SUFFIX}"),
-                *self.path.glob(f"state/*{PARTIAL_SUFFIX}"),
-            ]:
-                path.unlink(missing_ok=True)
+                self.verified.discard(name)
+            for folder in (self.path, self.path / "state"):
+                for path in list(folder.glob(f"*{PARTIAL_SUFFIX}")):
+                    path.unlink(missing_ok=True)
         return checksum
 
     def write_manifest(self, manifest: dict[str, Any]) -> str:
@@ -111,17 +113,20 @@ class RunFolder:
         return set(filter(STATE_FILE.fullmatch, names))
 
     def holds(self, name: File) -> bool:
-        if name not in self.whole:
+        """Return whether the file exists and matches its hash."""
+        if name not in self.verified:
             with suppress(MiniclError):
                 self.get(name)
-        return name in self.whole
+        return name in self.verified
 
     def put(self, name: File, content: bytes) -> None:
         write_file(self.path / name, content)
-        self.whole.add(name)
+        self.verified.add(name)
 
     def get(self, name: File) -> bytes:
-        path, match = self.path / name, STATE_FILE.fullmatch(name)
+        """Read a state file, and verify it against the hash in its name."""
+        path = self.path / name
+        match = STATE_FILE.fullmatch(name)
         try:
             content = path.read_bytes() if match else b""
         except OSError as error:
@@ -132,19 +137,18 @@ class RunFolder:
             raise MiniclError(
                 f"{path} is damaged: its content does not match its hash. Restore it from a copy."
             )
-        self.whole.add(name)
+        self.verified.add(name)
         return content
 
     def check_usable(self) -> None:
-        """For a run that will write its outputs here."""
-        nearest = next(
-            path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path)
-        )
+        """Raise unless a run can write its outputs here without overwriting the user's files."""
+        ancestors = (self.path, *self.path.absolute().parents)
+        nearest = next(filter(os.path.exists, ancestors))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise MiniclError(
                 f"Cannot write {self.path}: {nearest} is not a folder that you may write in."
             )
-        manifest = self.read_if_whole()
+        manifest = self.read_or_empty()
         if owns_outputs(manifest) or (self.has_run and not manifest):
             return
         for name in OUTPUTS:
@@ -161,16 +165,17 @@ class RunFolder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Turn an `OSError` into a `MiniclError`."""
         try:
             yield
         except OSError as error:
             raise MiniclError(
-                f"Cannot write in {self.path}: {error.strerror}. The last checkpoint is whole."
+                f"Cannot write in {self.path}: {error.strerror}. The last checkpoint is intact."
             ) from error
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system releases the lock when the process ends, however it ends."""
+        """Lock the folder. The operating system releases the lock even if the process is killed."""
         if self.is_locked:
             yield
             return
@@ -178,9 +183,8 @@ class RunFolder:
             with self.writing():
                 self.path.mkdir(parents=True, exist_ok=True)
                 file = stack.enter_context(open(self.path / LOCK, "a"))
-            with suppress(
-                ImportError, OSError
-            ):  # Windows and some network file systems have no such locks
+            # Windows and some network file systems have no such locks.
+            with suppress(ImportError, OSError):
                 import fcntl
 
                 try:
@@ -189,7 +193,8 @@ class RunFolder:
                     raise MiniclError(
                         f"Another run is using {self.path}. Wait for it, or use another folder."
                     ) from None
-            self.is_locked, self.whole = True, set()
+            self.is_locked = True
+            self.verified = set()
             stack.callback(setattr, self, "is_locked", False)
             yield
 
@@ -198,11 +203,14 @@ class RunFolder:
             file.write(json.dumps(record) + "\n")
 
     def read_log(self) -> list[dict[str, Any]]:
-        """Its whole lines. A crash may have torn the last."""
+        """Return the log's complete records. A crash may have truncated the last line."""
         records = []
         with suppress(FileNotFoundError), open(self.path / LOG, "rb") as file:
             for line in file:
+                if not line.endswith(b"\n"):
+                    continue
                 with suppress(ValueError):
-                    if line.endswith(b"\n") and isinstance(record := json.loads(line), dict):
+                    record = json.loads(line)
+                    if isinstance(record, dict):
                         records.append(record)
         return records

@@ -22,25 +22,27 @@ from .flags import parse
 
 
 def say(message: str) -> None:
+    """Print to stderr, above any progress bar."""
     tqdm.write(as_text(message, sys.stderr.encoding), sys.stderr)
 
 
-class AboveBars(logging.Handler):
+class TqdmHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
 
 
 @contextmanager
-def speaking(is_main: bool) -> Iterator[None]:
-    """Only the first process shows progress and warnings."""
-    said: set[str] = set()
+def console_logging(is_main: bool) -> Iterator[None]:
+    """Print log messages, progress and each distinct warning, on the main process only."""
+    shown: set[str] = set()
 
     def show(message: Any, *_: Any) -> None:
-        if is_main and str(message) not in said:
-            said.add(str(message))
+        if is_main and str(message) not in shown:
+            shown.add(str(message))
             say(f"warning: {message}")
 
-    handler, level = AboveBars(), log.level
+    handler = TqdmHandler()
+    level = log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO if is_main else logging.ERROR)
     try:
@@ -53,18 +55,19 @@ def speaking(is_main: bool) -> Iterator[None]:
         log.setLevel(level)
 
 
-def leave_dead_run() -> None:
+def exit_after_peer_died() -> None:
     say(
-        "error: Another process of this run has stopped. Mend that, and give the same command to resume."
+        "error: Another process of this run has stopped. "
+        "Fix the cause, and give the same command to resume."
     )
-    os._exit(1)  # the main thread may be waiting for it, where no exception reaches
+    os._exit(1)  # the main thread may be blocked in a collective, which no exception interrupts
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         values = parse(arguments)
     except Exception as error:
-        return report(error, is_main=os.environ.get("RANK", "0") == "0")
+        return report_error(error, is_main=os.environ.get("RANK", "0") == "0")
     dist = Distributed(distributed=True)
     status = run_command(values, dist)
     if dist.left_alone:
@@ -76,45 +79,49 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def run_command(values: dict[str, Any], dist: Distributed) -> int:
     command = {"train": train, "eval": evaluate}[values.pop("command")]
     try:
-        with speaking(dist.is_main), handling(stop_now), dist.heartbeat(leave_dead_run):
+        with (
+            console_logging(dist.is_main),
+            handling(stop_now),
+            dist.heartbeat(exit_after_peer_died),
+        ):
             command(values, dist)
     except Exception as error:
-        return report(
-            error,
-            dist.is_main,
-            f" in process {dist.rank}" if dist.left_alone and not dist.is_main else "",
-        )
+        where = ""
+        if dist.left_alone and not dist.is_main:  # the main process does not have this error
+            where = f" in process {dist.rank}"
+        return report_error(error, dist.is_main, where)
     except Stopped as stop:
         if dist.is_main:
-            say(
-                "Stopped."
-                + " The same command resumes from the last checkpoint." * (command is train)
-            )
+            message = "Stopped."
+            if command is train:
+                message += " The same command resumes from the last checkpoint."
+            say(message)
         return 128 + stop.number
     return 0
 
 
-def report(error: Exception, is_main: bool, where: str = "") -> int:
-    """A fault in a user's own method is shown with its traceback. One in minicl is raised."""
+def report_error(error: Exception, is_main: bool, where: str = "") -> int:
+    """Print an error and return the exit status. A bug in minicl itself is raised instead.
+
+    An error in the user's own method is printed with the traceback from the user's code onwards.
+    """
     frames = traceback.extract_tb(error.__traceback__)
-    own = [index for index, frame in enumerate(frames) if frame.filename in USERS_FILES]
+    in_user_code = [index for index, frame in enumerate(frames) if frame.filename in USERS_FILES]
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         say(
             "error: Out of memory. Add --grad-checkpointing or --shard, or lower --token-budget. "
             "That last one changes the dropout masks, as another seed would."
         )
-    elif (own or isinstance(error, SyntaxError)) and not isinstance(error, MiniclError):
-        lines = traceback.format_list(
-            frames[own[0] :] if own else []
-        ) + traceback.format_exception_only(error)
-        place = (
-            f" in {frames[own[0]].name}, at {frames[own[-1]].filename}:{frames[own[-1]].lineno}"
-            if own
-            else ""
-        )
-        say(
-            f"Traceback (most recent call last):\n{''.join(lines)}error: Your method failed{place}. See above."
-        )
+    elif (in_user_code or isinstance(error, SyntaxError)) and not isinstance(error, MiniclError):
+        lines = ["Traceback (most recent call last):\n"]
+        location = ""
+        if in_user_code:
+            first, last = frames[in_user_code[0]], frames[in_user_code[-1]]
+            lines += traceback.format_list(frames[in_user_code[0] :])
+            location = f" in {first.name}, at {last.filename}:{last.lineno}"
+        lines += traceback.format_exception_only(error)
+        lines.append(f"error: Your method failed{location}. See above.")
+        say("".join(lines))
     elif not isinstance(error, MiniclError | OSError):
         raise error
     elif is_main or where:

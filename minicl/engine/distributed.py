@@ -1,4 +1,4 @@
-"""The processes of a run. With one process, every operation here does nothing."""
+"""Communication between the processes of a run. With one process, it all does nothing."""
 
 import atexit
 import os
@@ -18,13 +18,13 @@ from torch import Tensor
 from ..messages import MiniclError
 
 T = TypeVar("T")
-LONGEST_WAIT = timedelta(
-    days=1
-)  # the others wait while one downloads; the heartbeat notices a death
-LONGEST_SILENCE = timedelta(minutes=5)
+# This is long because all processes wait while one downloads. The heartbeat detects dead ones.
+COLLECTIVE_TIMEOUT = timedelta(days=1)
+HEARTBEAT_TIMEOUT = timedelta(minutes=5)
 
-# A gloo thread that frees a message while Python shuts down aborts the process, and the threads end only when nothing
-# holds their group. Parts of torch hold the default group for good, so messages on the CPU use one of our own.
+# A gloo thread that frees a message while Python shuts down aborts the process, and those threads
+# end only when nothing references their group. Parts of torch reference the default group forever,
+# so CPU messages use a separate group, which is destroyed at exit.
 _own_groups: "WeakValueDictionary[str, c10d.ProcessGroup]" = WeakValueDictionary()
 
 
@@ -34,8 +34,8 @@ def _end_own_group() -> None:
 
 
 @contextmanager
-def quiet_output() -> Iterator[None]:
-    """Standard output goes to standard error. In torch 2.10, gloo announces each group there, which spoils --json."""
+def stdout_to_stderr() -> Iterator[None]:
+    """Redirect stdout to stderr. In torch 2.10, gloo prints each new group, which breaks --json."""
     sys.stdout.flush()
     output = os.dup(1)
     os.dup2(2, 1)
@@ -48,53 +48,60 @@ def quiet_output() -> Iterator[None]:
 
 class Distributed:
     def __init__(self, distributed: bool = False) -> None:
-        """If `distributed`, joins the process group, starting it from torchrun's variables if need be."""
+        """If `distributed`, join the process group, creating it from torchrun's variables first.
+
+        A group that already exists is reused.
+        """
         if distributed and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not c10d.is_initialized():
             has_gpu = torch.cuda.is_available() and c10d.is_nccl_available()
-            with quiet_output():
-                c10d.init_process_group(
-                    "cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=LONGEST_WAIT
-                )
-        is_joined = distributed and c10d.is_available() and c10d.is_initialized()
-        self.rank, self.size = (c10d.get_rank(), c10d.get_world_size()) if is_joined else (0, 1)
+            backend = "cpu:gloo,cuda:nccl" if has_gpu else "gloo"
+            with stdout_to_stderr():
+                c10d.init_process_group(backend, timeout=COLLECTIVE_TIMEOUT)
+        self.rank = 0
+        self.size = 1
+        if distributed and c10d.is_available() and c10d.is_initialized():
+            self.rank = c10d.get_rank()
+            self.size = c10d.get_world_size()
         if self.size > 1 and "cpu" not in _own_groups:
-            with quiet_output():
-                _own_groups["cpu"] = c10d.new_group(backend="gloo", timeout=LONGEST_WAIT)
+            with stdout_to_stderr():
+                _own_groups["cpu"] = c10d.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
             atexit.register(_end_own_group)
         self.is_main = self.rank == 0
-        self.left_alone = False  # whether the heartbeat ended while other processes went on
+        self.left_alone = False  # whether this process left `heartbeat` while others kept running
 
     def device(self, name: str | None) -> torch.device:
+        """Return the device of this process. If it is a GPU, also make it the current one."""
+        if not name:
+            name = "cuda" if torch.cuda.is_available() else "cpu"
         try:
-            device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+            device = torch.device(name)
         except RuntimeError:
-            device = torch.device("meta")
-        if device.type not in ("cpu", "cuda"):
+            device = None
+        if device is None or device.type not in ("cpu", "cuda"):
             raise MiniclError(f"The device {name!r} is not supported. Choose cpu, cuda or cuda:N.")
-        if device.type == "cuda":
-            if (
-                device.index is not None
-                and self.size > 1
-                and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
-            ):
-                asked = self.all_gather(
-                    (platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), device.index)
-                )
-                if len(set(asked)) < len(asked):
-                    raise MiniclError(
-                        f"--device {name} puts several processes on one GPU. Give --device cuda."
-                    )
-            index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-            if index >= torch.cuda.device_count():
+        if device.type == "cpu":
+            return device
+
+        index = device.index
+        if index is None:
+            index = int(os.environ.get("LOCAL_RANK", 0))
+        elif self.size > 1 and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+            gpus = self.all_gather((platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"), index))
+            if len(set(gpus)) < len(gpus):
                 raise MiniclError(
-                    f"This process needs GPU {index}, but torch sees {torch.cuda.device_count()} GPUs. "
-                    "Start at most one process per GPU, or pass --device cpu."
+                    f"--device {name} puts several processes on one GPU. Give --device cuda."
                 )
-            device = torch.device("cuda", index)
-            torch.cuda.set_device(device)
+        if index >= torch.cuda.device_count():
+            raise MiniclError(
+                f"This process needs GPU {index}, but torch sees {torch.cuda.device_count()} GPUs. "
+                "Start at most one process per GPU, or pass --device cpu."
+            )
+        device = torch.device("cuda", index)
+        torch.cuda.set_device(device)
         return device
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
+        """Return this process's share of the items."""
         return items[self.rank :: self.size]
 
     def all_reduce(self, *tensors: Tensor) -> None:
@@ -113,34 +120,36 @@ class Distributed:
         return max(self.all_gather(number))
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Only the first process works. All get its result, or its error."""
+        """Run `work` on the main process only. All processes get its result or `MiniclError`."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None, None]
         if self.is_main:
             try:
-                outcome[0] = work()
+                outcome = [work(), None]
             except MiniclError as error:
-                outcome[1] = str(error)
+                outcome = [None, str(error)]
         c10d.broadcast_object_list(outcome, src=0, group=_own_groups["cpu"])
-        if outcome[1] is not None:
-            raise MiniclError(outcome[1])
-        return outcome[0]
+        result, message = outcome
+        if message is not None:
+            raise MiniclError(message)
+        return result
 
     @contextmanager
     def heartbeat(self, on_death: Callable[[], None]) -> Iterator[None]:
-        """Calls `on_death` from a thread if a peer is gone. NCCL would wait for it until the timeout."""
+        """Call `on_death` from a background thread if another process dies.
+
+        Without this, NCCL would wait for that process until the timeout.
+        """
         if self.size == 1:
             yield
             return
-        with quiet_output():
-            group, leaving = (
-                c10d.new_group(backend="gloo", timeout=LONGEST_SILENCE),
-                threading.Event(),
-            )
+        with stdout_to_stderr():
+            group = c10d.new_group(backend="gloo", timeout=HEARTBEAT_TIMEOUT)
+        leaving = threading.Event()
 
         def beat() -> None:
-            staying = torch.ones(1)
+            staying = torch.ones(1)  # the number of processes that are still working
             try:
                 while staying.item():
                     staying.fill_(not leaving.wait(1))
@@ -150,13 +159,13 @@ class Distributed:
 
         thread = threading.Thread(target=beat, daemon=True)
         thread.start()
-        patience: float | None = 3  # seconds; after an error, the peers may never come
+        join_timeout: float | None = 3  # seconds; after an error, the others may never finish
         try:
             yield
-            patience = None
+            join_timeout = None
         finally:
             leaving.set()
-            thread.join(patience)
+            thread.join(join_timeout)
             self.left_alone = thread.is_alive()
             if not self.left_alone:
                 c10d.destroy_process_group()

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C. During training they wait for the step to end and be saved."""
+"""Handling of SIGTERM and Ctrl-C. In training, the current step is finished and saved first."""
 
 import signal
 import threading
@@ -10,6 +10,8 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Stopped(BaseException):
+    """Raised when the signal `number` stops the run."""
+
     def __init__(self, number: int) -> None:
         self.number = number
 
@@ -20,26 +22,31 @@ def stop_now(number: int, frame: Any) -> None:
 
 @contextmanager
 def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    is_allowed = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.signal(number, handler) for number in SIGNALS if is_allowed}
+    """Install `handler` temporarily. Python allows that only in the main thread."""
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        previous = {number: signal.signal(number, handler) for number in SIGNALS}
     try:
         yield
     finally:
-        for number, old in earlier.items():
+        for number, old in previous.items():
             signal.signal(number, old)
 
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yields the signals so far. A second Ctrl-C does not wait; SIGTERM may come twice, from torchrun and Slurm."""
+    """Postpone `Stopped` until the block ends, and yield the list of signals received so far.
+
+    A second Ctrl-C stops at once. A second SIGTERM does not: torchrun and Slurm may each send one.
+    """
     received: list[int] = []
 
-    def note(number: int, frame: Any) -> None:
+    def record(number: int, frame: Any) -> None:
         if number == signal.SIGINT and number in received:
             stop_now(number, frame)
         received.append(number)
 
-    with handling(note):
+    with handling(record):
         yield received
     if received:
         raise Stopped(received[0])

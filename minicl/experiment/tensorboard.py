@@ -1,4 +1,4 @@
-"""Live curves for TensorBoard. Each task has a folder of its own, so that it can be forgotten."""
+"""TensorBoard logging. Each task has its own folder, so that --forget can delete its curves."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -25,7 +25,7 @@ def folder_of(run: Path, task: str) -> Path:
 
 @contextmanager
 def curves(run: Path, task: str) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yields a function that takes a line of the log."""
+    """Yield a function that writes one log record to the task's TensorBoard folder."""
     from torch.utils.tensorboard import SummaryWriter
 
     def add(line: dict[str, Any]) -> None:
@@ -38,9 +38,10 @@ def curves(run: Path, task: str) -> Iterator[Callable[[dict[str, Any]], None]]:
 
 
 def remove_curves(run: Path, task: str | None = None) -> None:
-    """Those of one task, or of all."""
-    for folder in list(run.glob("tensorboard/*")) if task is None else [folder_of(run, task)]:
+    """Delete the event files that minicl wrote for one task, or for all tasks."""
+    folders = list(run.glob("tensorboard/*")) if task is None else [folder_of(run, task)]
+    for folder in folders:
         for path in list(folder.glob(f"events.*{SUFFIX}")):
             path.unlink()
-            with suppress(OSError):  # it may hold more, or someone else's files
+            with suppress(OSError):  # the folder may still hold other files
                 folder.rmdir()

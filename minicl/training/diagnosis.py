@@ -1,4 +1,4 @@
-"""Finding out why a task would not train, or why a number is not finite."""
+"""Checks that explain why a task would not train, or where a NaN or infinity came from."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,13 +13,22 @@ from ..models.packing import Pair
 
 
 def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
-    return next(
-        (name for name, tensor in tensors.items() if not bool(tensor.isfinite().all())), None
-    )
+    """Return the name of the first tensor that contains a NaN or infinity, if any does."""
+    for name, tensor in tensors.items():
+        if not bool(tensor.isfinite().all()):
+            return name
+    return None
+
+
+def gradients_of(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
 
 
 def first_bad_tensor(network: Network, compute: Callable[[], Any]) -> str:
-    """Runs `compute`, a forward and backward pass, once more while watching every layer."""
+    """Describe the first non-finite tensor of `compute`, a forward and backward pass.
+
+    The pass is run once more, with a hook on every layer.
+    """
     adapters = network.adapters
     if name := first_not_finite(adapters.state_dict()):
         return name
@@ -39,14 +48,12 @@ def first_bad_tensor(network: Network, compute: Callable[[], Any]) -> str:
             hook.remove()
     if not bool(adapters.penalty().isfinite()):
         found.append("the method's penalty")
-    if names := [name for names in network.dist.all_gather(found) for name in names]:
-        return names[0]
-    gradients = {
-        name: weight.grad
-        for name, weight in adapters.trainable().items()
-        if weight.grad is not None
-    }
-    return f"the gradient of {name}" if (name := first_not_finite(gradients)) else "the loss"
+    for names in network.dist.all_gather(found):
+        if names:
+            return names[0]
+    if name := first_not_finite(gradients_of(adapters.trainable())):
+        return f"the gradient of {name}"
+    return "the loss"
 
 
 def check_before_task(
@@ -56,7 +63,10 @@ def check_before_task(
     task: int,
     loss_of: Callable[[Sequence[Pair]], Tensor],
 ) -> None:
-    """One forward and backward pass that changes nothing. Every process runs the same examples."""
+    """Raise if a trial forward and backward pass shows that the task cannot train.
+
+    No weight is updated. Every process runs the same examples.
+    """
     adapters = network.adapters
     weights = adapters.trainable()
 
@@ -78,29 +88,26 @@ def check_before_task(
 
     gates = network.gates([pair.prompt for pair in pairs], task)
     if gates is not None and not bool(gates[:, min(task, gates.shape[1] - 1)].any()):
-        zeros = [
-            name
-            for name, weight in weights.items()
-            if name.startswith("method.") and not bool(weight.any())
-        ]
-        raise fail(
-            "the new branch's gate is 0"
-            + (f", and the weights {', '.join(zeros)} are all 0" if zeros else "")
-        )
+        cause = "the new branch's gate is 0"
+        zeros = [key for key in weights if key.startswith("method.") and not weights[key].any()]
+        if zeros:
+            cause += f", and the weights {', '.join(zeros)} are all 0"
+        raise fail(cause)
+
     loss = compute()
-    gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+    gradients = gradients_of(weights)
     if not bool(loss.isfinite()) or first_not_finite(gradients):
         raise fail(f"the first tensor that is not finite is {first_bad_tensor(network, compute)}")
     if unreached := [name for name in weights if name not in gradients]:
         raise fail(f"no gradient reaches {unreached[0]}")
-    # Of a new branch only B has a gradient at first, and a penalty alone would give A one.
-    moving = [
-        gradient for name, gradient in gradients.items() if not name.endswith(".A")
-    ] or gradients.values()
-    if loss > 0 and not any(bool(gradient.any()) for gradient in moving):
+
+    # In a new branch, the data gives only B a gradient. A is ignored, because a penalty alone
+    # could give it one.
+    checked = [key for key in gradients if not key.endswith(".A")] or list(gradients)
+    if loss > 0 and not any(bool(gradients[key].any()) for key in checked):
         raise fail("the adapters' gradients are all 0")
 
 
 def checksum(weights: Sequence[Tensor]) -> float:
-    """Changes when a weight does, and is finite only if all are."""
+    """Sum all weights. The sum shows whether they have changed, and whether all are finite."""
     return float(torch.stack([weight.sum(dtype=torch.float64) for weight in weights]).sum())

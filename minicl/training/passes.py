@@ -1,4 +1,4 @@
-"""Passes over a task's data on behalf of a method, shared out over the processes."""
+"""Extra passes over a task's data that a method may ask for, split across the processes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -21,66 +21,93 @@ PROBE_EXAMPLES = 32
 
 
 def task_data(network: Network, examples: Sequence[Pair], task: int) -> TaskData:
-    lora, seed = network.adapters.lora, network.settings.seed
+    """Build the `TaskData` of a task. Nothing is computed until the method asks for it."""
+    seed = network.settings.seed
     pairs = [examples[index] for index in sample(len(examples), MOST_EXAMPLES, seed, "statistics")]
-
-    def batches(work: Sequence[Sequence[Pair]]) -> Iterator[tuple[Sequence[Pair], bool]]:
-        yield from progress(
-            network.padded_for_sync(work, [STAND_IN]), "statistics", total=len(work), delay=2
-        )
-
-    def whole_examples() -> list[list[Pair]]:
-        return [batch for _, batch in network.micro_batches(pairs, task, all_tokens=True)]
 
     def features() -> Tensor:
         return network.features([pair.prompt for pair in pairs])
 
-    def moments(chunks: Mapping[str, int]) -> list[Moment]:
-        recorder = Recorder(lora, chunks)
-        with recorder.recording():
-            for batch, recorder.is_counting in batches(whole_examples()):
-                network.states(batch, task, all_tokens=True)
-        for moment in recorder.moments():
-            network.dist.all_reduce(moment.total, moment.count)
-        return recorder.moments()
-
     def loss(index: int) -> float:
-        probe = [pairs[place] for place in sample(len(pairs), PROBE_EXAMPLES, seed, "probe")]
+        probe = [pairs[chosen] for chosen in sample(len(pairs), PROBE_EXAMPLES, seed, "probe")]
         return float(np.mean(network.nll(probe, index)))
 
-    @torch.enable_grad()
-    def gradients(function: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor]:
-        weights = list(network.adapters.trainable().values())
-        totals: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in weights}
-        method = network.adapters.method
-        only_branches = not (
-            method.trains_backbone or list(method.parameters()) or hook_of(method, "adapt_layer")
-        )
-        work = whole_examples() if only_branches else [[pair] for pair in network.dist.share(pairs)]
-        for batch, is_real in batches(work):
-            if only_branches:
-                found = example_gradients(network, batch, task)
-            else:
-                parts = torch.autograd.grad(
-                    network.example_losses(batch, task), weights, materialize_grads=True
-                )
-                found = {weight: part[None] for weight, part in zip(weights, parts)}
-            for weight in weights if is_real else []:
-                totals[weight] += function(found[weight]).sum(0) / len(pairs)
-        for weight in weights:
-            weight.grad = None
-        network.dist.all_reduce(*totals.values())
-        return totals
-
+    moments = partial(input_moments, network, pairs, task)
+    gradients = partial(mean_over_gradients, network, pairs, task)
     return TaskData(features, moments, loss, lambda: list(examples), gradients)
+
+
+def unshared_batches(network: Network, pairs: Sequence[Pair], task: int) -> list[list[Pair]]:
+    """Return this process's micro-batches, sized for passes that share no prefix."""
+    return [batch for _, batch in network.micro_batches(pairs, task, all_tokens=True)]
+
+
+def with_progress(
+    network: Network, batches: Sequence[Sequence[Pair]]
+) -> Iterator[tuple[Sequence[Pair], bool]]:
+    padded = network.padded_for_sync(batches, [STAND_IN])
+    yield from progress(padded, "statistics", total=len(batches), delay=2)
+
+
+def input_moments(
+    network: Network, pairs: Sequence[Pair], task: int, chunks: Mapping[str, int]
+) -> list[Moment]:
+    """Return the second moments of the adapted projections' inputs."""
+    recorder = Recorder(network.adapters.lora, chunks)
+    with recorder.recording():
+        for batch, is_real in with_progress(network, unshared_batches(network, pairs, task)):
+            recorder.is_counting = is_real
+            network.states(batch, task, all_tokens=True)
+    for moment in recorder.moments():
+        network.dist.all_reduce(moment.total, moment.count)
+    return recorder.moments()
+
+
+@torch.enable_grad()
+def mean_over_gradients(
+    network: Network, pairs: Sequence[Pair], task: int, function: Callable[[Tensor], Tensor]
+) -> dict[Tensor, Tensor]:
+    """Return, for each trainable weight, the mean over examples of `function(gradient)`."""
+    method = network.adapters.method
+    weights = list(network.adapters.trainable().values())
+    totals: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in weights}
+
+    # `example_gradients` covers plain LoRA branches only. Anything else needs a pass per example.
+    one_by_one = (
+        method.trains_backbone or list(method.parameters()) or hook_of(method, "adapt_layer")
+    )
+    if one_by_one:
+        batches = [[pair] for pair in network.dist.share(pairs)]
+    else:
+        batches = unshared_batches(network, pairs, task)
+
+    gradients: dict[Tensor, Tensor]
+    for batch, is_real in with_progress(network, batches):
+        if one_by_one:
+            loss = network.example_losses(batch, task)
+            parts = torch.autograd.grad(loss, weights, materialize_grads=True)
+            gradients = {weight: part[None] for weight, part in zip(weights, parts)}
+        else:
+            gradients = example_gradients(network, batch, task)
+        if is_real:
+            for weight in weights:
+                totals[weight] += function(gradients[weight]).sum(0) / len(pairs)
+    for weight in weights:
+        weight.grad = None
+    network.dist.all_reduce(*totals.values())
+    return totals
 
 
 @torch.no_grad()
 def states_with(
     network: Network, pairs: Sequence[Pair], task: int, weights: Mapping[Tensor, Tensor]
 ) -> Tensor:
-    """The states that predict the answers' tokens, if these parameters had those values."""
-    own, lora = {weight: weight.data for weight in weights}, network.adapters.lora
+    """Return the hidden states that predict the answers, with some parameters replaced.
+
+    `weights` maps each of those parameters to its temporary value.
+    """
+    lora = network.adapters.lora
+    originals = {weight: weight.data for weight in weights}
     ready = [branches.ready[0] for branches in lora]
     try:
         for weight, value in weights.items():
@@ -88,14 +115,14 @@ def states_with(
         with in_mode(False, network.backbone, network.adapters.method), lora.unchanging():
             return network.states(pairs, task)
     finally:
-        for weight, data in own.items():
+        for weight, data in originals.items():
             weight.data = data
         for branches, factors in zip(lora, ready):
             branches.ready[0] = factors
 
 
 class _Tap(torch.autograd.Function):
-    """Passes a projection's output on, and shows its gradient and its input to `receive`."""
+    """An identity on a projection's output `y`. Its backward pass calls `receive(x, grad)`."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, receive: Any) -> Tensor:
@@ -110,35 +137,35 @@ class _Tap(torch.autograd.Function):
 
 
 def example_gradients(network: Network, pairs: Sequence[Pair], task: int) -> dict[Tensor, Tensor]:
-    """For each new A and B: [examples, *its shape], the gradients of the examples' mean token losses, in one pass."""
-    found: dict[Tensor, Tensor] = {}
+    """Compute the gradient of each example's mean token loss, in a single pass.
+
+    Returns a tensor [examples, *weight.shape] for the A and the B of each new branch.
+    """
+    gradients: dict[Tensor, Tensor] = {}
 
     def receive(branches: Branches, routing: Any, x: Tensor, grad: Tensor) -> None:
-        # [examples, 1, tokens]: whether the token is the example's, times the branch's factor there
-        owned = (routing.owner == torch.arange(len(pairs), device=x.device)[:, None])[
-            :, None
-        ] * branches.scale
+        # [examples, 1, tokens]: the branch's scale and gate on the example's tokens, 0 elsewhere
+        examples = torch.arange(len(pairs), device=x.device)
+        mask = (routing.owner == examples[:, None])[:, None] * branches.scale
         if routing.gates is not None:
-            owned = owned * routing.gates[:, -1]
+            mask = mask * routing.gates[:, -1]
 
-        def per_example(low: Tensor, wide: Tensor) -> Tensor:  # [tokens, rank], [tokens, width]
-            return ((owned * low.T).flatten(0, 1) @ wide).unflatten(
-                0, (len(pairs), -1)
-            )  # [examples, rank, width]
+        def per_example(low: Tensor, wide: Tensor) -> Tensor:
+            """[tokens, rank], [tokens, width] -> [examples, rank, width]"""
+            return ((mask * low.T).flatten(0, 1) @ wide).unflatten(0, (len(pairs), -1))
 
-        found[branches.A] = per_example(grad @ branches.B, x)
-        found[branches.B] = per_example(x @ branches.A.T, grad).mT
+        gradients[branches.A] = per_example(grad @ branches.B, x)
+        gradients[branches.B] = per_example(x @ branches.A.T, grad).mT
 
-    def tap(branches: Branches, inputs: tuple[Any, ...], y: Tensor) -> Tensor:
+    def tap(branches: Any, inputs: tuple[Any, ...], y: Tensor) -> Tensor:
         return _Tap.apply(y, inputs[0].detach(), partial(receive, branches, inputs[2]))
 
-    hooks = [branches.register_forward_hook(tap) for branches in network.adapters.lora]  # type: ignore[arg-type]
+    hooks = [branches.register_forward_hook(tap) for branches in network.adapters.lora]
     try:
         with network.adapters.lora.unchanging():
-            network.example_losses(
-                pairs, task, all_tokens=True
-            ).sum().backward()  # a shared prefix would mix examples
+            # Sharing a prefix would mix the examples' gradients.
+            network.example_losses(pairs, task, all_tokens=True).sum().backward()
     finally:
         for hook in hooks:
             hook.remove()
-    return found
+    return gradients

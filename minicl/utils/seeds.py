@@ -1,4 +1,7 @@
-"""Every random choice has its own stream, named by its purpose, so none depends on what ran before it."""
+"""Seeding. Each random choice has its own stream, so none depends on what ran before it.
+
+A stream is named by its `purpose`, such as `(seed, "order", task, epoch)`.
+"""
 
 import hashlib
 import random
@@ -13,17 +16,19 @@ _generators_in_use = threading.RLock()  # the global generators are shared by al
 
 
 def derive_seed(*purpose: int | str) -> int:
+    """Hash the arguments into a 63-bit seed."""
     return int.from_bytes(hashlib.sha256(repr(purpose).encode()).digest()[:8], "big") >> 1
 
 
 def shuffled(count: int, *purpose: int | str) -> list[int]:
-    # Of Python's generator, only random() is promised to stay the same between versions.
+    """Return a random permutation of `range(count)`."""
+    # Python guarantees the same results across versions for random(), but not for shuffle().
     stream = random.Random(derive_seed(*purpose))
     return sorted(range(count), key=lambda _: stream.random())
 
 
 def sample(count: int, limit: int | None, *purpose: int | str) -> list[int]:
-    """At most `limit` of the indices below `count`, in rising order."""
+    """Return at most `limit` random indices below `count`, in ascending order."""
     if limit is None or count <= limit:
         return list(range(count))
     return sorted(shuffled(count, *purpose)[:limit])
@@ -31,10 +36,11 @@ def sample(count: int, limit: int | None, *purpose: int | str) -> list[int]:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds the global generators of torch, numpy and Python, and afterwards leaves them as they were."""
+    """Seed the global generators of torch, numpy and Python, and restore them on exit."""
     gpus = [device.index] if device.type == "cuda" else []
     with _generators_in_use, torch.random.fork_rng(gpus):
-        python_state, numpy_state = random.getstate(), np.random.get_state()
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
         torch.default_generator.manual_seed(seed)
         for index in gpus:
             torch.cuda.default_generators[index].manual_seed(seed)
