@@ -1,1 +1,1 @@
-"""A package, because Opacus installs one of this name, which would hide a plain folder."""
+"""Benchmarks. This is a package because Opacus installs one that would shadow a plain folder."""

@@ -1,11 +1,11 @@
-"""Where the time of a training step goes, by kind of operation:
+"""Break down the time of a training step by kind of operation.
 
 python -m benchmarks.breakdown --data FOLDER_WITH_THE_BENCHMARKS
 """
 
 import argparse
 import warnings
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 from torch.profiler import profile
@@ -14,7 +14,7 @@ from benchmarks.ours import start_training, timed
 from benchmarks.speed import MODELS, TASKS, shuffled_examples
 from minicl import Learner
 
-# An operation's own time goes to the first kind that names a part of its name.
+# An operation belongs to the first kind that lists a substring of its name.
 KINDS = {
     "the weights' and branches' products": ("mkldnn::", "aten::mm", "aten::addmm"),
     "attention's products or fused kernel": ("aten::bmm", "flash_attention"),
@@ -25,21 +25,28 @@ KINDS = {
 REST = "Python, autograd, allocation"
 
 
+def kind_of(operation: str) -> str:
+    if operation.endswith("Backward"):
+        return REST
+    for kind, substrings in KINDS.items():
+        if any(substring in operation for substring in substrings):
+            return kind
+    return REST
+
+
 def shares(model: str, task: str, data: Path) -> dict[str, float]:
+    """Profile one step, and return the fraction of its time spent in each kind of operation."""
     learner = Learner(model, "olora", device="cpu")
     pairs = learner.network.example_tokenizer.encode(shuffled_examples(task, data)[:32], None)
-    trainer, times = start_training(learner, pairs), Counter[str]()
+    trainer = start_training(learner, pairs)
     trainer.compute_gradient(pairs[:8])  # warm-up
     with profile() as recorded:
         seconds = timed(trainer.take_step)
+    times: dict[str, float] = defaultdict(float)
     for event in recorded.key_averages():
-        kind = next(
-            (kind for kind, parts in KINDS.items() if any(part in event.key for part in parts)),
-            REST,
-        )
-        times[REST if event.key.endswith("Backward") else kind] += event.self_cpu_time_total / 1e6
-    found = {kind: times[kind] / seconds for kind in KINDS}
-    return found | {REST: 1 - sum(found.values())}
+        times[kind_of(event.key)] += event.self_cpu_time_total / 1e6
+    fractions = {kind: times[kind] / seconds for kind in KINDS}
+    return fractions | {REST: 1 - sum(fractions.values())}
 
 
 def main() -> None:
@@ -54,9 +61,11 @@ def main() -> None:
         for name in MODELS
         for task in TASKS[:2]
     }
-    print(f"| share of a step | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
+    print(f"| share of a step | {' | '.join(columns)} |")
+    print("|---" * (len(columns) + 1) + "|")
     for kind in (*KINDS, REST):
-        print(f"| {kind} | {' | '.join(f'{column[kind]:.0%}' for column in columns.values())} |")
+        cells = [f"{column[kind]:.0%}" for column in columns.values()]
+        print(f"| {kind} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

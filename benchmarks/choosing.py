@@ -1,7 +1,7 @@
-"""Scores settings on a part of train, which is how defaults and presets are chosen. No test split is scored.
+"""Score settings on held-out training examples, to choose defaults and presets without test data.
 
 python -m benchmarks.choosing four_tasks FOLDER ewc ewc_lambda=100 ewc_lambda=10000
-python -m benchmarks.choosing long_sequence FOLDER routed_lora lora_rank=4 targets=all-linear,schedule=linear
+python -m benchmarks.choosing long_sequence FOLDER routed_lora targets=all-linear,schedule=linear
 """
 
 import argparse
@@ -14,7 +14,7 @@ from minicl import Learner, Task
 from minicl.data.loading import find_task, load_task
 from minicl.settings import Training
 
-# The model, the tasks, how many training examples of each are held out, and the budget.
+# The model, the tasks, the number of examples held out from each, and the common settings.
 SUITES: dict[str, tuple[str, str, int, dict[str, Any]]] = {
     "four_tasks": (
         "google-t5/t5-small",
@@ -32,8 +32,11 @@ SUITES: dict[str, tuple[str, str, int, dict[str, Any]]] = {
 
 
 def parse(setting: str) -> dict[str, Any]:
-    pairs = (part.split("=") for part in setting.split(","))
-    return {name: json.loads(value) if value[0].isdigit() else value for name, value in pairs}
+    values = {}
+    for part in setting.split(","):
+        name, value = part.split("=")
+        values[name] = json.loads(value) if value[0].isdigit() else value
+    return values
 
 
 def main() -> None:
@@ -44,23 +47,22 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("method")
     parser.add_argument("settings", nargs="+", metavar="NAME=VALUE[,NAME=VALUE]")
-    given = parser.parse_args()
-    model, names, held_out, budget = SUITES[given.suite]
-    whole = [load_task(find_task(name, given.data)) for name in names.split()]
+    args = parser.parse_args()
+    model, names, held_out, common = SUITES[args.suite]
+    loaded = [load_task(find_task(name, args.data)) for name in names.split()]
     tasks = [
         Task(task.name, task.train[held_out:], task.train[:held_out], metric=task.metric)
-        for task in whole
+        for task in loaded
     ]
-    for setting in given.settings:
-        values = {"seed": 42, "epochs": 3} | budget | parse(setting)
+    for setting in args.settings:
+        values = {"seed": 42, "epochs": 3} | common | parse(setting)
         training = {name: values.pop(name) for name in vars(Training()) if name in values}
-        learner = Learner(model, given.method, **values)
+        learner = Learner(model, args.method, **values)
         for task in tasks:
             learner.learn(task, **training)
         final = [learner.evaluate(task) for task in tasks]
-        print(
-            f"{setting}: {[round(score, 1) for score in final]}, AP {fmean(final):.1f}", flush=True
-        )
+        rounded = [round(score, 1) for score in final]
+        print(f"{setting}: {rounded}, AP {fmean(final):.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""minicl against transformers + peft on one GPU with 80 GB or more, in bf16, at the paper's model sizes:
+"""Compare minicl with transformers + peft on one GPU, in bf16, at the paper's model sizes.
 
     python -m benchmarks.gpu
 
-Nothing is downloaded. The weights are random, so nearly every answer runs to its limit of 50 tokens, and the examples
-are random ids with the lengths of SuperNI's. It writes 15 GB to the temporary folder.
+It needs 80 GB of GPU memory, and writes 15 GB to the temporary folder. Nothing is downloaded. The
+weights are random, so nearly every answer reaches the limit of 50 tokens. The examples are random
+token ids with the lengths of SuperNI's.
 """
 
 import argparse
@@ -39,7 +40,7 @@ CONFIGS: dict[str, Any] = {
 
 
 class Shape(NamedTuple):
-    """Examples in train, and in each of dev and test; then tokens, as T5 counts them."""
+    """A task's numbers of examples (dev is as large as test), and its lengths in T5 tokens."""
 
     train: int
     test: int
@@ -70,46 +71,44 @@ TASKS = ("task363", "task1572", "task1290")
 
 
 def examples(task: str, count: int) -> list[Any]:
-    shape, rng = SUPERNI1[task], random.Random(task)
-    ids = partial(rng.choices, range(3, 256))
-    prefix, lengths = (
-        ids(k=shape.prefix),
-        [round(rng.gauss(shape.prompt, shape.spread)) for _ in range(count)],
-    )
-    own = [max(1, min(length, 512) - shape.prefix) for length in lengths]
-    return [
-        Pair(prefix + ids(k=length), ids(k=rng.randint(1, min(50, 2 * shape.answer - 1))))
-        for length in own
-    ]
+    shape = SUPERNI1[task]
+    rng = random.Random(task)
+    random_ids = partial(rng.choices, range(3, 256))
+    prefix = random_ids(k=shape.prefix)
+    lengths = [round(rng.gauss(shape.prompt, shape.spread)) for _ in range(count)]
+    pairs = []
+    for length in lengths:
+        prompt = prefix + random_ids(k=max(1, min(length, 512) - shape.prefix))
+        answer = random_ids(k=rng.randint(1, min(50, 2 * shape.answer - 1)))
+        pairs.append(Pair(prompt, answer))
+    return pairs
 
 
 def seconds(work: Callable[[], Any]) -> float:
-    """The better of two times, after which the first has warmed the kernels up."""
+    """Return the shorter of two timings. The first run also warms up the kernels."""
     return min(timed(work), timed(work))
 
 
-def busy_share(work: Callable[[], Any], whole: float) -> float:
-    """The kernels' time, of the `whole` that the work takes without the profiler."""
+def busy_share(work: Callable[[], Any], wall_seconds: float) -> float:
+    """Return the kernels' time as a fraction of `wall_seconds`, the time without the profiler."""
     if not torch.cuda.is_available():
         return float("nan")
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
         timed(work)
     events = recorded.profiler.kineto_results.events()  # type: ignore[union-attr]
-    return (
-        sum(event.duration_ns() for event in events if event.device_type().name == "CUDA")
-        / 1e9
-        / whole
-    )
+    kernels = [event for event in events if event.device_type().name == "CUDA"]
+    return sum(kernel.duration_ns() for kernel in kernels) / 1e9 / wall_seconds
 
 
 def matrix_peak(device: str) -> float:
-    """FLOP/s."""
-    x = torch.randn((8192 if device == "cuda" else 256,) * 2, device=device, dtype=torch.bfloat16)
+    """Return the FLOP/s of a large bf16 matrix product."""
+    size = 8192 if device == "cuda" else 256
+    x = torch.randn(size, size, device=device, dtype=torch.bfloat16)
     return 20 * 2 * len(x) ** 3 / seconds(lambda: [x @ x for _ in range(20)])
 
 
 def peer_step(model: Any, pairs: list[Any]) -> tuple[float, Callable[[], Any]]:
-    """At its best micro-batch that fits."""
+    """Return the time and the step function of the peer's fastest micro-batch size that fits."""
     steps = []
     for size in (4, 8, 16, 32):
         step = partial(peer.Trainer(model, size).step, pairs)
@@ -125,22 +124,21 @@ def peer_step(model: Any, pairs: list[Any]) -> tuple[float, Callable[[], Any]]:
 def check_agreement(learner: Learner, other: Any, pairs: list[Any]) -> None:
     with torch.no_grad():
         losses = [peer.loss_of(other, [pair]).item() for pair in pairs]
-    gap = max(
-        abs(mine / theirs - 1) for mine, theirs in zip(learner.network.nll(pairs, None), losses)
-    )
+    our_losses = learner.network.nll(pairs, None)
+    gap = max(abs(ours / theirs - 1) for ours, theirs in zip(our_losses, losses))
     if not gap <= 0.02:  # bf16 keeps three digits, and the peer rounds its residual stream too
         raise SystemExit(f"The two sides compute different things: a loss is {gap:.1%} off.")
 
 
 def answering(learner: Learner, pairs: list[Pair]) -> Callable[[], Any]:
-    return partial(
-        generate_ids, learner.network, pairs, None, GREEDY, learner.network.example_tokenizer
-    )
+    network = learner.network
+    return partial(generate_ids, network, pairs, None, GREEDY, network.example_tokenizer)
 
 
 def compare(folder: Path, options: dict[str, Any], count: int) -> Iterator[tuple[str, float]]:
-    """Each measure's value, task after task."""
-    plain, gated = (Learner(folder, method, **options) for method in ("olora", "gainlora_olora"))
+    """Yield the name and value of each measurement, for one task after another."""
+    plain = Learner(folder, "olora", **options)
+    gated = Learner(folder, "gainlora_olora", **options)
     for learner in (plain, gated):
         learner.learn(Task("any", train=[("a b", "c")]), epochs=1)
     plain.export_peft(folder / "adapter")
@@ -150,7 +148,8 @@ def compare(folder: Path, options: dict[str, Any], count: int) -> Iterator[tuple
         "device": options["device"],
         "dtype": torch.bfloat16,
     }
-    other, peak = peer.load(job), matrix_peak(options["device"])
+    other = peer.load(job)
+    peak = matrix_peak(options["device"])
     work = {task: examples(task, count) for task in TASKS}
     for pairs in work.values():
         check_agreement(plain, other, pairs[:4])
@@ -165,9 +164,8 @@ def compare(folder: Path, options: dict[str, Any], count: int) -> Iterator[tuple
     for pairs in work.values():
         theirs, step = peer_step(other, pairs)
         yield "training, the peer, GPU busy", busy_share(step, theirs)
-        in_order, _ = peer_step(
-            other, sorted(pairs, key=lambda pair: len(pair.prompt) + len(pair.answer))
-        )
+        by_length = sorted(pairs, key=lambda pair: len(pair.prompt) + len(pair.answer))
+        in_order, _ = peer_step(other, by_length)
         for method, trainer in trainers.items():
             trainer.pairs = pairs
             ours = seconds(trainer.take_step)
@@ -175,15 +173,18 @@ def compare(folder: Path, options: dict[str, Any], count: int) -> Iterator[tuple
             yield f"training, {method}, times the peer's speed", theirs / ours
             yield f"training, {method}, times the peer's speed with sorted batches", in_order / ours
             yield f"training, {method}, GPU busy", busy_share(trainer.take_step, ours)
-            yield (
-                f"training, {method}, useful FLOP/s against the matrix peak",
-                useful_flops(trainer) / ours / peak,
-            )
+            utilisation = useful_flops(trainer) / ours / peak
+            yield f"training, {method}, useful FLOP/s against the matrix peak", utilisation
 
 
 def paper_hours(folder: Path, options: dict[str, Any], count: int) -> float:
-    """100 epochs a task. Dev is scored after every fifth, and test before the run and after each task since."""
-    learner, total = Learner(folder, "gainlora_olora", **options), 0.0
+    """Estimate the hours that the paper's protocol takes, with 100 epochs per task.
+
+    A task's dev split is scored after every fifth epoch. Its test split is scored before the run,
+    after the task itself and after each later task.
+    """
+    learner = Learner(folder, "gainlora_olora", **options)
+    total = 0.0
     for number, (task, shape) in enumerate(SUPERNI1.items()):
         trainer = start_training(learner, examples(task, count))
         total += 100 * shape.train / count * seconds(trainer.take_step)
@@ -203,34 +204,32 @@ def main() -> None:
     parser.add_argument(
         "--tiny", action="store_true", help="tiny widths, to try this command without a GPU"
     )
-    flags, started, has_gpu = parser.parse_args(), time.perf_counter(), torch.cuda.is_available()
+    flags = parser.parse_args()
+    started = time.perf_counter()
+    has_gpu = torch.cuda.is_available()
     if not (has_gpu or flags.tiny):
         parser.error("torch sees no GPU")
     warnings.simplefilter("ignore")
-    torch.backends.cuda.enable_cudnn_sdp(
-        False
-    )  # for the peer's sake: it compiles for each new shape
-    options = {"device": "cuda" if has_gpu else "cpu", "precision": "bf16"} | dict.fromkeys(
-        flags.on, True
-    )
-    configs, count = (
-        (dict(zip(CONFIGS, host.CONFIGS.values())), 4) if flags.tiny else (CONFIGS, BATCH)
-    )
+    # cuDNN's attention compiles for each new shape, which would slow the peer down.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    device = "cuda" if has_gpu else "cpu"
+    options = {"device": device, "precision": "bf16"} | dict.fromkeys(flags.on, True)
+    configs, count = CONFIGS, BATCH
+    if flags.tiny:
+        configs, count = dict(zip(CONFIGS, host.CONFIGS.values())), 4
+
     card = torch.cuda.get_device_name() if has_gpu else "no GPU"
-    print(
-        f"{card}, {matrix_peak(options['device']) / 1e12:.0f} TFLOP/s, torch {torch.__version__}\n"
-    )
+    print(f"{card}, {matrix_peak(device) / 1e12:.0f} TFLOP/s, torch {torch.__version__}\n")
     print_head(TASKS)
     for name in [flags.only] if flags.only else CONFIGS:
         with tempfile.TemporaryDirectory() as scratch:
-            write_model(configs[name], Path(scratch), options["device"], torch.bfloat16)
+            write_model(configs[name], Path(scratch), device, torch.bfloat16)
             rows: dict[str, list[float]] = {}
             for label, value in compare(Path(scratch), options, count):
                 rows.setdefault(f"{name} {label}", []).append(value)
             if name == "T5-large":
-                rows["T5-large on superni1, --preset paper, hours"] = [
-                    paper_hours(Path(scratch), options, count)
-                ]
+                hours = paper_hours(Path(scratch), options, count)
+                rows["T5-large on superni1, --preset paper, hours"] = [hours]
             print_rows(rows, len(TASKS))
         gc.collect()
     print(f"\nThis took {time.perf_counter() - started:.0f} s.")

@@ -1,6 +1,8 @@
-"""What a training step costs the host, which is what limits a GPU: T5-large's depth with tiny widths, on one thread.
+"""Measure the CPU overhead of a training step, which is what limits a GPU.
 
-python -m benchmarks.host
+    python -m benchmarks.host
+
+The models have the full depth but tiny widths, and run on one thread.
 """
 
 import random
@@ -43,7 +45,7 @@ CONFIGS: dict[str, Any] = {
 }
 
 
-class Counting(TorchDispatchMode):
+class OperationCounter(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,46 +54,48 @@ class Counting(TorchDispatchMode):
 
 
 def operations(step: Callable[[], Any]) -> int:
-    with Counting() as counting:
+    with OperationCounter() as counter:
         step()
-    return counting.count
+    return counter.count
 
 
 def steps(config: Any, folder: Path) -> tuple[Callable[[], Any], Callable[[], Any]]:
-    """Ours is `gainlora_olora` on its second task, and the peer's is plain LoRA. Each is one micro-batch of 8."""
+    """Return our step function and the peer's, each on one micro-batch of 8 examples.
+
+    Ours is `gainlora_olora` on its second task, and the peer's is plain LoRA.
+    """
     write_model(config, folder)
-    rng, first = random.Random(0), Task("first", train=[("a b", "c")])
-    pairs = [
-        [rng.choices(range(3, 256), k=rng.randint(*span)) for span in ((8, 16), (2, 4))]
-        for _ in range(8)
-    ]
-    plain, gated = (
-        Learner(folder, method, device="cpu") for method in ("seqlora", "gainlora_olora")
-    )
+    rng = random.Random(0)
+    pairs = []
+    for _ in range(8):
+        prompt = rng.choices(range(3, 256), k=rng.randint(8, 16))
+        answer = rng.choices(range(3, 256), k=rng.randint(2, 4))
+        pairs.append(Pair(prompt, answer))
+    first = Task("first", train=[("a b", "c")])
+    plain = Learner(folder, "seqlora", device="cpu")
+    gated = Learner(folder, "gainlora_olora", device="cpu")
     for learner in (plain, gated):
         learner.learn(first, epochs=1)
     plain.export_peft(folder / "adapter")
-    other = peer.Trainer(peer.load({"model": folder, "adapter": folder / "adapter"}))
-    return start_training(gated, [Pair(*pair) for pair in pairs]).take_step, lambda: other.step(
-        pairs
-    )
+    theirs = peer.Trainer(peer.load({"model": folder, "adapter": folder / "adapter"}))
+    ours = start_training(gated, pairs)
+    return ours.take_step, lambda: theirs.step(pairs)
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    print(
-        "| model | ms a step | the peer's | ratio | operations | the peer's |\n|---|---|---|---|---|---|"
-    )
+    print("| model | ms a step | the peer's | ratio | operations | the peer's |")
+    print("|---|---|---|---|---|---|")
     for name, config in CONFIGS.items():
         with tempfile.TemporaryDirectory() as scratch:
             sides = steps(config, Path(scratch))
-            rounds = [[1000 * timed(step) for step in sides] for _ in range(33)][3:]
+            rounds = [[1000 * timed(step) for step in sides] for _ in range(33)]
+            rounds = rounds[3:]  # the first are warm-up
             ours, theirs = map(median, zip(*rounds))
             counts = " | ".join(f"{operations(step):,}" for step in sides)
-            print(
-                f"| {name} | {ours:.0f} | {theirs:.0f} | {median(a / b for a, b in rounds):.2f} | {counts} |"
-            )
+            ratio = median(a / b for a, b in rounds)
+            print(f"| {name} | {ours:.0f} | {theirs:.0f} | {ratio:.2f} | {counts} |")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""What --quantize nf4 does to real models, and the memory that it needs at the size of Llama-3-8B.
+"""Measure --quantize nf4: its quality on real models, and its memory at the size of Llama-3-8B.
 
-python -m benchmarks.nf4 quality TASK_FOLDER MODEL...
-python -m benchmarks.nf4 memory TOKENIZER_FOLDER     # writes 16 GB of random weights to the temporary folder
+    python -m benchmarks.nf4 quality TASK_FOLDER MODEL...
+    python -m benchmarks.nf4 memory TOKENIZER_FOLDER
+
+`memory` writes 16 GB of random weights to the temporary folder.
 """
 
 import json
@@ -29,8 +31,6 @@ LLAMA3_8B: dict = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_hidden_layers": 32,
-}
-LLAMA3_8B |= {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "vocab_size": 128256,
@@ -40,24 +40,25 @@ LLAMA3_8B |= {
 
 def quality(folder: str, models: list[str]) -> None:
     task = load_task(folder, max_test=100, max_train=1)
-    texts = [example.prompt for example in task.test], [example.answers[0] for example in task.test]
+    prompts = [example.prompt for example in task.test]
+    answers = [example.answers[0] for example in task.test]
     for model in models:
         for quantize in (None, "nf4"):
             learner = Learner(model, quantize=quantize, max_target_length=12)
-            print(
-                f"{model}, {quantize}: loss {fmean(learner.nll(*texts)):.3f}, score {learner.evaluate(task):.1f}"
-            )
+            loss = fmean(learner.nll(prompts, answers))
+            print(f"{model}, {quantize}: loss {loss:.3f}, score {learner.evaluate(task):.1f}")
 
 
 def write_random_model(folder: Path) -> None:
     files = {}
     for number, (name, blank) in enumerate(LLaMA(LLAMA3_8B, has_own_head=True).named_parameters()):
-        row = (
-            torch.ones(len(blank)) if blank.dim() == 1 else 0.02 * torch.randn(blank.shape[1] * 61)
-        )
-        weight = (
-            row.bfloat16().repeat(blank.numel() // len(row) + 1)[: blank.numel()].view(blank.shape)
-        )
+        # Repeating a short random pattern is much faster than drawing every weight.
+        if blank.dim() == 1:
+            pattern = torch.ones(len(blank))
+        else:
+            pattern = 0.02 * torch.randn(blank.shape[1] * 61)
+        repeats = blank.numel() // len(pattern) + 1
+        weight = pattern.bfloat16().repeat(repeats)[: blank.numel()].view(blank.shape)
         files[name] = f"{number}.safetensors"
         save_file({name: weight.contiguous()}, folder / files[name])
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
@@ -69,24 +70,24 @@ def memory(tokenizer: str) -> None:
         shutil.copytree(tokenizer, scratch, dirs_exist_ok=True)
         write_random_model(Path(scratch))
         learner = Learner(scratch, "seqlora", quantize="nf4", grad_checkpointing=True)
-        pair, encoder = (
-            Pair(list(range(10, 490)), list(range(10, 42))),
-            learner.network.example_tokenizer,
-        )
-        trainer = Trainer(
-            learner.network, PreparedTask("a", [], Training(), encoder, [Pair([5, 6], [7])], [], [])
-        )
-        trainer.pairs, started = [pair], time.perf_counter()
+        network = learner.network
+        # The check before training runs on a short example, and the timed step on 512 tokens.
+        short = [Pair([5, 6], [7])]
+        prepared = PreparedTask("a", [], Training(), network.example_tokenizer, short, [], [])
+        trainer = Trainer(network, prepared)
+        trainer.pairs = [Pair(list(range(10, 490)), list(range(10, 42)))]
+        started = time.perf_counter()
         loss = trainer.take_step()["loss"]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    if learner.network.device.type == "cuda":
+    if network.device.type == "cuda":
         peak = torch.cuda.max_memory_reserved()
     took = time.perf_counter() - started
-    print(
-        f"{learner.network.device}: peak {peak / 2**30:.1f} GiB, step {took:.0f} s, loss {loss:.1f}"
-    )
+    print(f"{network.device}: peak {peak / 2**30:.1f} GiB, step {took:.0f} s, loss {loss:.1f}")
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    quality(sys.argv[2], sys.argv[3:]) if sys.argv[1] == "quality" else memory(sys.argv[2])
+    if sys.argv[1] == "quality":
+        quality(sys.argv[2], sys.argv[3:])
+    else:
+        memory(sys.argv[2])

@@ -30,44 +30,41 @@ def timed(work: Callable[[], Any]) -> float:
 
 def start_training(learner: Learner, pairs: list[Pair], **options: Any) -> Trainer:
     training = Training(**{"epochs": 100, "batch_size": 32, "lr": 3e-4} | options)
-    return make_trainer(
-        learner.network,
-        PreparedTask("speed", [], training, learner.network.example_tokenizer, pairs, [], []),
-    )
+    network = learner.network
+    prepared = PreparedTask("speed", [], training, network.example_tokenizer, pairs, [], [])
+    return make_trainer(network, prepared)
+
+
+def pairs_of(job: Job) -> list[Pair]:
+    return [Pair(prompt, answer) for prompt, answer in job["pairs"]]
 
 
 def first_answer(job: Job) -> Job:
-    return {
-        "answer": Learner.load(job["run"], device="cpu").generate(
-            [job["prompt"]], max_new_tokens=4
-        )[0]
-    }
+    learner = Learner.load(job["run"], device="cpu")
+    return {"answer": learner.generate([job["prompt"]], max_new_tokens=4)[0]}
 
 
 def inference(job: Job) -> Job:
-    network, pairs, answers = (
-        Learner.load(job["run"], device="cpu").network,
-        [Pair(*x) for x in job["pairs"]],
-        [],
-    )
+    network = Learner.load(job["run"], device="cpu").network
+    pairs = pairs_of(job)
     losses = network.nll(pairs[:4], None)
+    answers: list[str] = []
     seconds = timed(lambda: answers.extend(generate(network, pairs, None)))
     return {"losses": losses, "answers": answers, "seconds": seconds}
 
 
 def training(job: Job) -> Job:
-    learner, pairs = (
-        Learner(job["model"], job["method"], device="cpu"),
-        [Pair(*x) for x in job["pairs"]],
-    )
+    learner = Learner(job["model"], job["method"], device="cpu")
+    pairs = pairs_of(job)
     trainer = start_training(learner, pairs)
     trainer.compute_gradient(pairs[:8])  # warm-up
     seconds = timed(lambda: [trainer.take_step() for _ in range(trainer.steps_per_epoch)])
-    return {"seconds": seconds, "flops": useful_flops(trainer) if job.get("counts") else 0}
+    flops = useful_flops(trainer) if job.get("count_flops") else 0
+    return {"seconds": seconds, "flops": flops}
 
 
 def useful_flops(trainer: Trainer) -> float:
-    """Of one epoch, which this runs without the fillers that round a batch's length up."""
+    """Run one epoch and count its FLOPs, without the padding that rounds batch lengths up."""
     backbone = trainer.network.backbone
     flops = [
         attention_flops(backbone, pair) + 4 * len(pair.answer) * backbone.head.numel()
@@ -75,13 +72,11 @@ def useful_flops(trainer: Trainer) -> float:
     ]
 
     def count(layer: Linear, inputs: tuple[torch.Tensor, ...]) -> None:
-        flops.append(2 * (1 + inputs[0].requires_grad) * len(inputs[0]) * layer.weight.numel())
+        products = 2 if inputs[0].requires_grad else 1  # forward, and the input's gradient
+        flops.append(2 * products * len(inputs[0]) * layer.weight.numel())
 
-    hooks = [
-        layer.register_forward_pre_hook(count)
-        for layer in backbone.modules()
-        if isinstance(layer, Linear)
-    ]
+    layers = [layer for layer in backbone.modules() if isinstance(layer, Linear)]
+    hooks = [layer.register_forward_pre_hook(count) for layer in layers]
     plain = patch.object(trainer, "compiles", False)
     with plain, patch("minicl.models.t5.bucket", int), patch("minicl.models.llama.bucket", int):
         for _ in range(trainer.steps_per_epoch):
@@ -92,20 +87,20 @@ def useful_flops(trainer: Trainer) -> float:
 
 
 def attention_flops(backbone: Any, pair: Pair) -> float:
-    """Two products forward and four backward, over the pairs of real tokens that attend."""
+    """Count two products forward and four backward, over the unmasked query-key pairs."""
     prompt, answer = len(pair.prompt), len(pair.answer)
     if not backbone.is_encoder_decoder:
         layers = backbone.model.layers
-        return (
-            12 * layers[0].self_attn.q_proj.out_features * len(layers) * (prompt + answer) ** 2 / 2
-        )
-    cells = len(backbone.encoder.block) * prompt**2 + len(backbone.decoder.block) * answer * (
-        prompt + answer / 2
-    )
-    return 12 * backbone.encoder.first_attention.q.out_features * cells
+        width = layers[0].self_attn.q_proj.out_features
+        return 12 * width * len(layers) * (prompt + answer) ** 2 / 2
+    width = backbone.encoder.first_attention.q.out_features
+    encoder_pairs = len(backbone.encoder.block) * prompt**2
+    decoder_pairs = len(backbone.decoder.block) * answer * (prompt + answer / 2)
+    return 12 * width * (encoder_pairs + decoder_pairs)
 
 
-def in_turn(steps: list[Callable[[], Any]]) -> Job:
+def time_ratio(steps: list[Callable[[], Any]]) -> Job:
+    """Time two steps alternately, and return the median ratio of the second to the first."""
     rounds = [[timed(step) for step in steps] for _ in range(8)][1:]
     return {"ratio": median(second / first for first, second in rounds)}
 
@@ -116,27 +111,21 @@ def branches(job: Job) -> Job:
         learner = Learner(job["model"], "gainlora_olora", device="cpu")
         for _ in range(count - 1):
             learner.adapters.grow()
-        steps.append(start_training(learner, [Pair(*x) for x in job["pairs"][:32]]).take_step)
-    return in_turn(steps)
+        steps.append(start_training(learner, pairs_of(job)[:32]).take_step)
+    return time_ratio(steps)
 
 
 def privacy(job: Job) -> Job:
-    """The expected batch is the whole set, so both take the same examples."""
-    pairs = [Pair(*x) for x in job["pairs"][:32]]
-    learners = [Learner(job["model"], "olora", device="cpu") for _ in range(2)]
-    return in_turn(
-        [
-            start_training(x, pairs, dp_epsilon=budget).take_step
-            for x, budget in zip(learners, (None, 8))
-        ]
-    )
+    """Time a private step against a plain one. The sample rate is 1, so their batches are equal."""
+    pairs = pairs_of(job)[:32]
+    plain, private = (Learner(job["model"], "olora", device="cpu") for _ in range(2))
+    plain_step = start_training(plain, pairs).take_step
+    private_step = start_training(private, pairs, dp_epsilon=8).take_step
+    return time_ratio([plain_step, private_step])
 
 
 def scaling(job: Job) -> Job:
-    learner, task = (
-        Learner(job["model"], "gainlora_olora", device="cpu"),
-        Task("speed", train=job["texts"]),
-    )
-    return {
-        "seconds": timed(lambda: learner.learn(task, epochs=job.get("epochs", 1), batch_size=32))
-    }
+    learner = Learner(job["model"], "gainlora_olora", device="cpu")
+    task = Task("speed", train=job["texts"])
+    epochs = job.get("epochs", 1)
+    return {"seconds": timed(lambda: learner.learn(task, epochs=epochs, batch_size=32))}

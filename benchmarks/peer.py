@@ -1,4 +1,4 @@
-"""The side of `transformers` and `peft` in benchmarks/speed.py and gpu.py, with their default attention."""
+"""The baseline of speed.py and gpu.py: `transformers` and `peft`, with their default attention."""
 
 import time
 from statistics import median
@@ -14,10 +14,9 @@ Pairs = list[tuple[list[int], list[int]]]
 
 def load(job: Job) -> Any:
     is_t5 = AutoConfig.from_pretrained(job["model"]).is_encoder_decoder
-    kind = AutoModelForSeq2SeqLM if is_t5 else AutoModelForCausalLM
-    base = kind.from_pretrained(job["model"], dtype=job.get("dtype", torch.float32)).to(
-        job.get("device", "cpu")
-    )
+    model_class = AutoModelForSeq2SeqLM if is_t5 else AutoModelForCausalLM
+    base = model_class.from_pretrained(job["model"], dtype=job.get("dtype", torch.float32))
+    base = base.to(job.get("device", "cpu"))
     return PeftModel.from_pretrained(base, job["adapter"], is_trainable=True).eval()
 
 
@@ -27,9 +26,12 @@ def pad(rows: list[list[int]], value: int, left: bool = False) -> torch.Tensor:
 
 
 def loss_of(model: Any, pairs: Pairs) -> torch.Tensor:
-    ids, labels = [prompt for prompt, _ in pairs], [answer for _, answer in pairs]
-    if not model.config.is_encoder_decoder:
-        ids, labels = [p + a for p, a in pairs], [[-100] * len(p) + a for p, a in pairs]
+    if model.config.is_encoder_decoder:
+        ids = [prompt for prompt, _ in pairs]
+        labels = [answer for _, answer in pairs]
+    else:
+        ids = [prompt + answer for prompt, answer in pairs]
+        labels = [[-100] * len(prompt) + answer for prompt, answer in pairs]
     inputs = {
         "input_ids": pad(ids, 0),
         "attention_mask": pad(ids, -1) >= 0,
@@ -40,11 +42,14 @@ def loss_of(model: Any, pairs: Pairs) -> torch.Tensor:
 
 def answers_of(model: Any, prompts: list[list[int]], new_tokens: int = 50) -> list[list[int]]:
     left = not model.config.is_encoder_decoder
-    ids, mask = pad(prompts, 0, left).to(model.device), pad(prompts, -1, left).to(model.device) >= 0
+    ids = pad(prompts, 0, left).to(model.device)
+    mask = pad(prompts, -1, left).to(model.device) >= 0
     output = model.generate(
         input_ids=ids, attention_mask=mask, max_new_tokens=new_tokens, pad_token_id=0
     )
-    return output[:, ids.shape[1] if left else 0 :].tolist()
+    if left:  # a decoder-only model's output starts with the prompt
+        output = output[:, ids.shape[1] :]
+    return output.tolist()
 
 
 def first_answer(job: Job) -> Job:
@@ -55,43 +60,44 @@ def first_answer(job: Job) -> Job:
 
 @torch.no_grad()
 def inference(job: Job) -> Job:
-    model, prompts = load(job), [prompt for prompt, _ in job["pairs"]]
-    found: Job = {"losses": [loss_of(model, [pair]).item() for pair in job["pairs"][:4]]}
+    model = load(job)
+    prompts = [prompt for prompt, _ in job["pairs"]]
+    result: Job = {"losses": [loss_of(model, [pair]).item() for pair in job["pairs"][:4]]}
     by_length = sorted(prompts, key=len)
     for name, ordered, size in (
         ("sorted_seconds", by_length, min(32, len(prompts) // 2)),
         ("seconds", prompts, 32),
     ):
         started = time.perf_counter()
-        found["ids"] = [
-            ids
-            for at in range(0, len(ordered), size)
-            for ids in answers_of(model, ordered[at : at + size])
-        ]
-        found[name] = time.perf_counter() - started
-    return found
+        result["ids"] = []
+        for start in range(0, len(ordered), size):
+            result["ids"] += answers_of(model, ordered[start : start + size])
+        result[name] = time.perf_counter() - started
+    return result
 
 
 class Trainer:
     def __init__(self, model: Any, micro_batch: int = 8) -> None:
-        self.model, self.micro_batch = model.train(), micro_batch
+        self.model = model.train()
+        self.micro_batch = micro_batch
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         is_fused = model.device.type == "cuda" or None  # as in transformers' own trainer
         self.optimizer = torch.optim.AdamW(self.weights, 3e-4, weight_decay=0, fused=is_fused)
 
     def step(self, batch: Any) -> None:
         tokens = sum(len(answer) for _, answer in batch)
-        for part in (
-            batch[at : at + self.micro_batch] for at in range(0, len(batch), self.micro_batch)
-        ):
-            (loss_of(self.model, part) * sum(len(answer) for _, answer in part) / tokens).backward()
+        for start in range(0, len(batch), self.micro_batch):
+            part = batch[start : start + self.micro_batch]
+            part_tokens = sum(len(answer) for _, answer in part)
+            (loss_of(self.model, part) * part_tokens / tokens).backward()
         torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
 
 def train(model: Any, pairs: Pairs, micro_batch: int = 8) -> float:
-    trainer, started = Trainer(model, micro_batch), time.perf_counter()
+    trainer = Trainer(model, micro_batch)
+    started = time.perf_counter()
     for first in range(0, len(pairs), 32):
         trainer.step(pairs[first : first + 32])
     trainer.weights[0].sum().item()  # waits for a GPU
@@ -99,14 +105,16 @@ def train(model: Any, pairs: Pairs, micro_batch: int = 8) -> float:
 
 
 def training(job: Job) -> Job:
-    model, pairs = load(job), job["pairs"]
+    model = load(job)
+    pairs = job["pairs"]
     by_length = sorted(pairs, key=lambda pair: len(pair[0]) + len(pair[1]))
     train(model, by_length[:8])  # warm-up
     return {"sorted_seconds": train(model, by_length), "seconds": train(model, pairs)}
 
 
 def branches(job: Job) -> Job:
-    one, many, pairs = load(job), load(job), job["pairs"][:32]
+    one, many = load(job), load(job)
+    pairs = job["pairs"][:32]
     for index in range(14):
         many.add_adapter(f"old{index}", LoraConfig.from_pretrained(job["adapter"]))
     many.base_model.set_adapter(list(many.peft_config))

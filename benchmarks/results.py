@@ -1,8 +1,9 @@
-"""Trains the runs that benchmarks/scores.json lacks, then writes the tables of docs/results.md from that file.
+"""Train the runs missing from benchmarks/scores.json, then write the tables of docs/results.md.
 
-    python -m benchmarks.results --data CL_Benchmark --four-tasks four_tasks --standard-cl standard_cl
+    python -m benchmarks.results --data CL_Benchmark --four-tasks FOLDER --standard-cl FOLDER
 
-It can be stopped at any time: every run resumes. To measure all again, delete scores.json and the --runs folder.
+It can be stopped at any time, since every run resumes. To measure everything again, delete
+scores.json and the --runs folder.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import fmean, stdev
 from threading import Lock
@@ -25,11 +26,11 @@ from minicl.evaluation.compare import read_results
 from minicl.evaluation.plot import figure
 from minicl.utils.files import read_json, write_file
 
-Scores = dict[
-    str, dict[str, Any]
-]  # by the flags of a run, so that a changed budget hides the old scores
+# Keyed by a run's flags, so that old scores are ignored once the flags change.
+Scores = dict[str, dict[str, Any]]
 ROOT = Path(__file__).parents[1]
-PAGE, SCORES = ROOT / "docs" / "results.md", ROOT / "benchmarks" / "scores.json"
+PAGE = ROOT / "docs" / "results.md"
+SCORES = ROOT / "benchmarks" / "scores.json"
 ROUTERS = ("google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M")
 
 
@@ -38,39 +39,37 @@ def read_scores() -> Scores:
 
 
 def record(flags: str, folder: Path) -> None:
-    """Copies the scores of a run, if it has finished."""
-    if (folder / "results.json").exists() and (run := read_results(folder))["complete"]:
-        words = flags.split()
-        for name, value in dict(pairwise(words)).items():
-            saved = run["settings"].get(name.removeprefix("--").replace("-", "_"))
-            if type(saved) in (int, float) and saved != float(value):
-                raise SystemExit(f"{folder} was run with {name} {saved}, not {value}. Delete it.")
-        kept = {key: run[key] for key in ("ap", "ft", "bwt", "untrained", "matrix")}
-        kept |= {"watched": run["watched"]} if "watched" in run else {}
-        scores = read_scores() | {
-            flags: kept | {"on": "{device}, torch {torch}".format(**run["versions"])}
-        }
-        lines = (f"{json.dumps(key)}: {json.dumps(scores[key])}" for key in sorted(scores))
-        write_file(SCORES, "{\n" + ",\n".join(lines) + "\n}\n")
+    """Copy a run's scores into scores.json, if the run has finished."""
+    if not (folder / "results.json").exists():
+        return
+    run = read_results(folder)
+    if not run["complete"]:
+        return
+    for name, value in dict(pairwise(flags.split())).items():
+        saved = run["settings"].get(name.removeprefix("--").replace("-", "_"))
+        if type(saved) in (int, float) and saved != float(value):
+            raise SystemExit(f"{folder} was run with {name} {saved}, not {value}. Delete it.")
+
+    entry = {key: run[key] for key in ("ap", "ft", "bwt", "untrained", "matrix")}
+    if "watched" in run:
+        entry["watched"] = run["watched"]
+    entry["on"] = "{device}, torch {torch}".format(**run["versions"])
+    scores = read_scores() | {flags: entry}
+    lines = (f"{json.dumps(key)}: {json.dumps(scores[key])}" for key in sorted(scores))
+    write_file(SCORES, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def write_watched(data: Path, folder: Path) -> None:
-    """MNLI as T5 saw it in pre-training, so that the untrained model has an ability to lose."""
+    """Write MNLI in T5's pre-training format, as a task that the base model can forget."""
     folder.mkdir(parents=True, exist_ok=True)
     for split in ("train", "test"):
+        examples = read_json(data / "Long_Sequence" / "mnli" / f"{split}.json")["Instances"]
         rows = []
-        for example in read_json(data / "Long_Sequence" / "mnli" / f"{split}.json")["Instances"][
-            :100
-        ]:
-            premise, hypothesis = (
-                example["input"].removeprefix("sentence 1: ").split("\nsentence 2: ")
-            )
-            rows.append(
-                {
-                    "input": f"mnli hypothesis: {hypothesis} premise: {premise}",
-                    "output": example["output"],
-                }
-            )
+        for example in examples[:100]:
+            text = example["input"].removeprefix("sentence 1: ")
+            premise, hypothesis = text.split("\nsentence 2: ")
+            prompt = f"mnli hypothesis: {hypothesis} premise: {premise}"
+            rows.append({"input": prompt, "output": example["output"]})
         write_file(folder / f"{split}.json", json.dumps(rows))
 
 
@@ -79,21 +78,19 @@ def markdown(head: list[str], rows: list[list[str]]) -> str:
 
 
 def with_spread(values: list[float]) -> str:
-    return f"{round(fmean(values), 1) + 0:.1f}" + (
-        f" ± {stdev(values):.1f}" if len(values) > 1 else ""
-    )
+    text = f"{round(fmean(values), 1) + 0:.1f}"  # adding 0 turns -0.0 into 0.0
+    if len(values) > 1:
+        text += f" ± {stdev(values):.1f}"
+    return text
 
 
 def runs_of(suite: Suite, scores: Scores) -> dict[str, dict[int, dict[str, Any]]]:
-    """By method, then by seed."""
-    return {
-        method: {
-            seed: scores[flags]
-            for seed in suite.seeds
-            if (flags := suite.flags(method, seed)) in scores
-        }
-        for method in suite.methods
-    }
+    """Return the suite's recorded runs, by method and then by seed."""
+    runs = {}
+    for method in suite.methods:
+        flags = {seed: suite.flags(method, seed) for seed in suite.seeds}
+        runs[method] = {seed: scores[flags[seed]] for seed in flags if flags[seed] in scores}
+    return runs
 
 
 def per_task(rows: list[list[float]]) -> str:
@@ -101,44 +98,45 @@ def per_task(rows: list[list[float]]) -> str:
 
 
 def suite_table(suite: Suite, scores: Scores) -> str:
-    found = runs_of(suite, scores)
-    every = [run for runs in found.values() for run in runs.values()]
-    watches = "--watch" in suite.budget
-    head = ["method", "AP", "forgetting", "BWT", *["watched"] * watches, "seeds", "final scores"]
-    lines = []
-    if every and (untrained := every[0]["untrained"]):
-        before = [f"{values[0]:.1f}" for values in every[0].get("watched", {}).values()]
-        lines.append(
-            ["untrained", f"{fmean(untrained):.1f}", "", "", *before, "", per_task([untrained])]
-        )
-    for method, by_seed in found.items():
+    by_method = runs_of(suite, scores)
+    all_runs = [run for runs in by_method.values() for run in runs.values()]
+    watched_head = ["watched"] if "--watch" in suite.budget else []
+    head = ["method", "AP", "forgetting", "BWT", *watched_head, "seeds", "final scores"]
+
+    rows = []
+    if all_runs and all_runs[0]["untrained"]:
+        untrained = all_runs[0]["untrained"]
+        watched = [f"{values[0]:.1f}" for values in all_runs[0].get("watched", {}).values()]
+        mean = f"{fmean(untrained):.1f}"
+        rows.append(["untrained", mean, "", "", *watched, "", per_task([untrained])])
+    for method, by_seed in by_method.items():
         runs = list(by_seed.values())
         columns = [[run[key] for run in runs] for key in ("ap", "ft", "bwt")]
-        columns += (
-            [[values[-1] for run in runs for values in run["watched"].values()]] if watches else []
-        )
+        if watched_head:
+            columns.append([values[-1] for run in runs for values in run["watched"].values()])
         cells = [with_spread(column) if column and None not in column else "" for column in columns]
         seeds = ", ".join(map(str, by_seed)) or "not run"
-        lines.append([f"`{method}`", *cells, seeds, per_task([run["matrix"][-1] for run in runs])])
+        rows.append([f"`{method}`", *cells, seeds, per_task([run["matrix"][-1] for run in runs])])
     for source, (ap, ft, final) in suite.elsewhere.items():
-        cells = [f"{ap:.1f}", "" if ft is None else f"{ft:.1f}", "", *[""] * watches]
-        lines.append([source, *cells, "", per_task([final])])
+        forgetting = "" if ft is None else f"{ft:.1f}"
+        blanks = [""] * (2 + len(watched_head))  # BWT, watched and seeds
+        rows.append([source, f"{ap:.1f}", forgetting, *blanks, per_task([final])])
+
     command = f"    python train.py --data {suite.data} {suite.flags('METHOD', 'SEED')}"
-    machines = "; ".join(sorted({run["on"].removeprefix("1 x ") for run in every}))
-    return f"{command}\n\n{markdown(head, lines)}" + (
-        f"\n\nRun on: {machines}." if machines else ""
-    )
+    paragraphs = [command, markdown(head, rows)]
+    machines = "; ".join(sorted({run["on"].removeprefix("1 x ") for run in all_runs}))
+    if machines:
+        paragraphs.append(f"Run on: {machines}.")
+    return "\n\n".join(paragraphs)
 
 
 def write_page(data: Path) -> None:
     scores = read_scores()
     tables = {name: suite_table(suite, scores) for name, suite in SUITES.items()}
-    found = runs_of(SUITES["four_tasks"], scores).items()
-    curves = {
-        method.split()[0]: [run["matrix"] for run in runs.values()]
-        for method, runs in found
-        if runs
-    }
+    curves = {}
+    for method, runs in runs_of(SUITES["four_tasks"], scores).items():
+        if runs:
+            curves[method.split()[0]] = [run["matrix"] for run in runs.values()]
     write_file(PAGE.with_name("four_tasks.svg"), figure({"": curves}))
     rows = [[f"`{model}`", *row] for model in ROUTERS for row in routing_rows(model, data)]
     tables["routing"] = markdown(["model", *HEAD], rows)
@@ -171,42 +169,34 @@ def main() -> None:
         default=1,
         help="runs at a time; set OMP_NUM_THREADS=1 with more than one",
     )
-    given, recording = parser.parse_args(), Lock()
+    args = parser.parse_args()
+    scores_lock = Lock()
     folders = {
-        "CL_Benchmark": given.data,
-        "four_tasks": given.four_tasks,
-        "standard_cl": given.standard_cl,
+        "CL_Benchmark": args.data,
+        "four_tasks": args.four_tasks,
+        "standard_cl": args.standard_cl,
     }
 
-    def complete(name: str, flags: str, data: str) -> None:
-        if fnmatch.fnmatch(name, given.only):
-            words = [str(given.runs / word) if word == WATCHED else word for word in flags.split()]
-            command = [
-                sys.executable,
-                ROOT / "train.py",
-                *words,
-                "--data",
-                folders[data],
-                "--out",
-                given.runs / name,
-            ]
-            subprocess.run(command, check=True)
-        with recording:
-            record(flags, given.runs / name)
+    def train_and_record(name: str, flags: str, data: str) -> None:
+        if fnmatch.fnmatch(name, args.only):
+            words = [str(args.runs / word) if word == WATCHED else word for word in flags.split()]
+            paths = ["--data", folders[data], "--out", args.runs / name]
+            subprocess.run([sys.executable, ROOT / "train.py", *words, *paths], check=True)
+        with scores_lock:
+            record(flags, args.runs / name)
 
-    write_watched(given.data, given.runs / WATCHED)
+    write_watched(args.data, args.runs / WATCHED)
     known = read_scores()
-    missing = [
-        (f"{name}/{method.split()[0]}-{seed}", suite.flags(method, seed), suite.data)
-        for name, suite in SUITES.items()
-        for seed in suite.seeds
-        for method in suite.methods
-        if suite.flags(method, seed) not in known
-    ]
-    with ThreadPoolExecutor(given.jobs) as pool:
-        list(pool.map(lambda job: complete(*job), missing))
+    missing = []
+    for name, suite in SUITES.items():
+        for seed, method in product(suite.seeds, suite.methods):
+            flags = suite.flags(method, seed)
+            if flags not in known:
+                missing.append((f"{name}/{method.split()[0]}-{seed}", flags, suite.data))
+    with ThreadPoolExecutor(args.jobs) as pool:
+        list(pool.map(lambda job: train_and_record(*job), missing))
     warnings.simplefilter("ignore")
-    write_page(given.data)
+    write_page(args.data)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The error rates of routed_lora's router. It needs no training, so this takes a minute.
+"""Measure the error rates of routed_lora's router. It needs no training, and takes a minute.
 
 python -m benchmarks.routing BENCHMARK_FOLDER [--model ID] [--on-train]
 """
@@ -25,6 +25,7 @@ HEAD = [
     "sent to the base model",
     "foreign given a branch",
 ]
+# For each case: whether prompts have no instruction, and whether --keep-base is used.
 CASES = {
     "with instructions": (False, False),
     "bare": (True, False),
@@ -34,23 +35,17 @@ CASES = {
 
 @cache
 def load_order(order: str, data: Path, bare: bool, on_train: bool) -> list[Task]:
-    """With `on_train`, a fifth of train stands for test, for choosing rules."""
+    """Load an order's tasks. With `on_train`, a fifth of train replaces test, for tuning."""
+    template = "{input}" if bare else None
     tasks = []
     for name in ORDERS[order]:
         try:
-            task = load_task(
-                find_task(name, data),
-                template="{input}" if bare else None,
-                max_train=500,
-                max_test=200,
-            )
+            task = load_task(find_task(name, data), template=template, max_train=500, max_test=200)
         except TaskNotFound:
-            continue  # the table says how many there were
+            continue  # the table shows how many tasks were found
         if on_train:
-            task.train, task.test = (
-                [x for place, x in enumerate(task.train) if place % 5],
-                task.train[::5],
-            )
+            task.test = task.train[::5]
+            task.train = [example for index, example in enumerate(task.train) if index % 5]
         tasks.append(task)
     return tasks
 
@@ -58,22 +53,25 @@ def load_order(order: str, data: Path, bare: bool, on_train: bool) -> list[Task]
 def routing_row(
     model: str, data: Path, order: str, other: str, case: str, on_train: bool
 ) -> list[str]:
-    """Learns `order`. Test prompts of `other` are foreign: all of its tasks, or those that --keep-base did not see."""
+    """Fit the router to the tasks of `order`, and return a table row of its error rates.
+
+    The tasks of `other` supply the foreign prompts. With --keep-base, half of those tasks are
+    shown to the router, and only the rest are tested.
+    """
     bare, keeps_base = CASES[case]
-    learner, tasks = (
-        Learner(model, "routed_lora", device="cpu"),
-        load_order(order, data, bare, on_train),
-    )
-    network, foreign = learner.network, load_order(other, data, bare, on_train)
+    learner = Learner(model, "routed_lora", device="cpu")
+    network = learner.network
+    tasks = load_order(order, data, bare, on_train)
+    foreign = load_order(other, data, bare, on_train)
     if keeps_base:
         learner.keep_base([example for task in foreign[::2] for example in task.train])
         foreign = foreign[1::2]
     for index, task in enumerate(tasks):
-        learner.adapters.open_task(
-            task_data(network, network.example_tokenizer.encode(task.train, None), index)
-        )
+        pairs = network.example_tokenizer.encode(task.train, None)
+        learner.adapters.open_task(task_data(network, pairs, index))
 
     def routes(examples: list[Example]) -> torch.Tensor:
+        """Return each example's branch, or -1 for the base model."""
         gates = learner.gates(examples)
         return torch.where(gates.any(1), gates.argmax(1), -1)
 
@@ -100,7 +98,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="google/flan-t5-small")
     parser.add_argument("--on-train", action="store_true")
-    given = parser.parse_args()
+    args = parser.parse_args()
     warnings.simplefilter("ignore")
-    for row in (HEAD, *routing_rows(given.model, given.data, given.on_train)):
+    for row in (HEAD, *routing_rows(args.model, args.data, args.on_train)):
         print(f"| {' | '.join(row)} |")

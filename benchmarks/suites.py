@@ -1,4 +1,4 @@
-"""The runs behind each table of docs/results.md, and other people's figures to set beside them."""
+"""The runs behind each table of docs/results.md, and other implementations' scores to compare."""
 
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -11,8 +11,8 @@ Figures = tuple[float, float | None, list[float]]  # AP, forgetting and the fina
 @dataclass
 class Suite:
     data: str
-    budget: str
-    methods: list[str]  # each with any flags of its own, which win over the budget
+    budget: str  # the flags that all its runs share
+    methods: list[str]  # a name may be followed by flags, which override `budget`
     seeds: tuple[int, ...] = (42,)
     elsewhere: dict[str, Figures] = field(default_factory=dict)
 
@@ -26,15 +26,16 @@ def final(*scores: float) -> Figures:
 
 
 FOUR_TASKS = (
-    "--model google-t5/t5-small --lr 3e-3 --lora-rank 4 --lora-alpha 32 --tasks task363,task1510,task875,task591 "
-    "--epochs 3 --batch-size 16"
+    "--model google-t5/t5-small --lr 3e-3 --lora-rank 4 --lora-alpha 32 "
+    "--tasks task363,task1510,task875,task591 --epochs 3 --batch-size 16"
 )
 WATCHED = "t5_mnli"  # results.py makes this folder
 LONG4 = ",".join(task for task in ORDERS["long4"] if task != "yahoo")
 SUITES = {
     "t5_large": Suite(
         "standard_cl",
-        "--model google-t5/t5-large --preset olora --tasks dbpedia,amazon,agnews --skip-untrained --precision bf16",
+        "--model google-t5/t5-large --preset olora --tasks dbpedia,amazon,agnews "
+        "--skip-untrained --precision bf16",
         ["olora", "inclora"],
         elsewhere={
             "O-LoRA's log": final(97.7, 56.1, 88.6),
@@ -55,19 +56,22 @@ SUITES = {
         "four_tasks",
         f"{FOUR_TASKS} --precision bf16 --watch {WATCHED}",
         [
-            *(
-                "finetune --lr 1e-4",
-                "seqlora",
-                "replay",
-                "ewc",
-                "lwf",
-                "migu",
-                "inclora",
-                "olora",
-                "nlora",
-            ),
+            "finetune --lr 1e-4",
+            "seqlora",
+            "replay",
+            "ewc",
+            "lwf",
+            "migu",
+            "inclora",
+            "olora",
+            "nlora",
             "ella --ella-lambda 1e3",
-            *("inflora", "gainlora_olora", "gainlora_inflora", "routed_lora", "separate", "joint"),
+            "inflora",
+            "gainlora_olora",
+            "gainlora_inflora",
+            "routed_lora",
+            "separate",
+            "joint",
         ],
         seeds=(42, 1, 2),
     ),
