@@ -12,7 +12,8 @@ from .adapters.statistics import Moment, Recorder, TaskData, needs_learner
 from .messages import MiniclError
 from .methods.base import Method, hook_of
 from .methods.lifecycle import TaskLifecycle, in_mode
-from .methods.registry import make_method, with_options_of
+from .methods.options import merge_options
+from .methods.registry import make_method
 from .methods.settings import AdapterSettings
 from .models.packing import Sequences
 from .utils.options import as_list
@@ -48,7 +49,7 @@ class Adapters(TaskLifecycle):
         feature_width: int | None = None,
         **options: Any,
     ):
-        settings = AdapterSettings.of(with_options_of(method, options))
+        settings = AdapterSettings.of(merge_options(method, options))
         method = make_method(method, settings)
         if method.is_attached:
             raise MiniclError("This method object holds another model's state. Make a new one.")

@@ -1,86 +1,116 @@
-"""Filling in the scores that a run's history lacks."""
+"""Score a task, and fill in the scores that a run still lacks."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 
 from .checkpoint.history import History
-from .checkpoint.manifest import TaskRecord
+from .checkpoint.manifest import Manifest, TaskRecord
+from .data.definition import TaskDefinition
+from .data.example import Example
 from .engine.network import Network
 from .evaluation.matrix import is_no_better
 from .generation.choices import choice_scores
-from .generation.generate import generate
+from .generation.generate import GREEDY, generate
 from .messages import warn
 from .methods import Method
+from .models.loading import ModelFiles
+from .settings import Decoding
 
 
-def score_missing(network: Network, history: History, is_last: bool) -> None:
-    """Scores the untrained model, and the present one, which `is_last` if no other stage is about to follow."""
-    manifest = history.manifest
-    if not manifest.run:
-        return
-    unscored = [
-        task
-        for task in (*manifest.tasks, *manifest.planned, *manifest.watched)
-        if task.untrained is None
-    ]
-    if unscored and history.scores_untrained:
-        base = network
-        if network.adapters.method.trains_backbone and manifest.stages:
-            base = Network(network.files, Method(), network.settings, network.dist)
-        with base.adapters.switched_off():
-            for record in unscored:
-                record.untrained = score(base, history, record, None)[0]
-    if not manifest.stages:
-        return
-    stage, mode = manifest.stages[-1], manifest.run.get("score", "all")
-    wanted = [
-        task for task in manifest.tasks if is_last or mode != "ends" or task.name in stage.tasks
-    ]
-    wanted += manifest.watched + (manifest.planned if mode == "full" else [])
-    newest, branches = (
-        history.get_json(manifest.answers, {}),
-        [each.name for each in manifest.stages if each.is_new],
-    )
-    for record in (task for task in wanted if task.name not in stage.scores):
-        needs_task_id = network.adapters.method.needs_task_id
-        index = branches.index(record.name) if needs_task_id and record.name in branches else None
-        with network.adapters.switched_off() if needs_task_id and index is None else nullcontext():
-            value, answers, gates = score(network, history, record, index)
-        if value is not None:
-            stage.scores[record.name] = value
-            if record in manifest.tasks:
-                newest[record.name] = [answers, gates]
-            baseline = record.description.get("baseline")
-            if baseline and record.name in stage.tasks and is_no_better(value, baseline["score"]):
-                warn(
-                    f"Task {record.name!r} scores {value:.1f}, no better than always answering "
-                    f"{baseline['answer']!r:.60} ({baseline['score']:.1f}). Check it with --dry-run, or train longer."
-                )
-    manifest.answers = history.put_json("answers", dict(sorted(newest.items())))
+class Scored(NamedTuple):
+    score: float
+    answers: list[str]
+    gates: list[float] | None  # the mean for each branch
 
 
 @torch.no_grad()
-def score(
-    network: Network, history: History, record: TaskRecord, index: int | None
-) -> tuple[float | None, list[str], list[float] | None]:
-    """The score, the answers and the mean gates. A task without a test split has no score."""
-    task, encoder = history.task(record), network.encoder_for(record.settings)
-    if not task.test:
-        return None, [], None
-    pairs = encoder.encode(task.test, None, answers=False)
-    labels = task.labels if record in history.manifest.watched else None
-    if (
-        labels
-    ):  # a model that never trained on the task may know the answer, and not the word for it
-        choices = [encoder.answer_ids(task.test[0], label) for label in labels]
-        best = choice_scores(network, [pair.prompt for pair in pairs], choices, index).argmax(1)
-        answers = [labels[place] for place in best.tolist()]
-    else:
-        answers = generate(network, pairs, index, tokenizer=encoder)
-    gates = network.gates([pair.prompt for pair in pairs], index)
-    return (
-        task.mean_score(task.test, answers),
-        answers,
-        None if gates is None else gates.mean(0).tolist(),
-    )
+def score_task(
+    network: Network,
+    definition: TaskDefinition,
+    examples: Sequence[Example],
+    branch: int | None,
+    decoding: Decoding = GREEDY,
+    where: str | None = None,
+) -> Scored:
+    """Answer and score examples. `where` names them in warnings, and None suppresses those."""
+    tokenizer = definition.tokenizer(network.vocabulary)
+    pairs = tokenizer.encode(examples, where, answers=False)
+    prompts = [pair.prompt for pair in pairs]
+    # A method that must be told the task has no branch for one that it has not learned.
+    has_no_branch = network.adapters.method.needs_task_id and branch is None
+    with network.adapters.switched_off() if has_no_branch else nullcontext():
+        if definition.ranks_labels and definition.labels:
+            choices = [tokenizer.answer_ids(examples[0], label) for label in definition.labels]
+            best = choice_scores(network, prompts, choices, branch).argmax(1)
+            answers = [definition.labels[place] for place in best.tolist()]
+        else:
+            answers = generate(network, pairs, branch, decoding, tokenizer)
+        gates = network.gates(prompts, branch)
+    mean_gates = None if gates is None else gates.mean(0).tolist()
+    return Scored(definition.mean_score(examples, answers), answers, mean_gates)
+
+
+def branch_for_scoring(network: Network, manifest: Manifest, name: str) -> int | None:
+    """Only a method that needs the task's id is told it. A router has to find the branch."""
+    if network.adapters.method.needs_task_id and name in manifest.branches:
+        return manifest.branches.index(name)
+    return None
+
+
+def score_missing(network: Network, history: History, is_last: bool) -> None:
+    """Score the untrained model and the present one. `is_last` if no stage is about to follow."""
+    if not history.manifest.run:
+        return
+    if history.scores_untrained:
+        score_untrained(network, history)
+    manifest = history.manifest
+    if not manifest.stages:
+        return
+    stage, learned = manifest.stages[-1], {record.name for record in manifest.tasks}
+    scores, answers = {}, {}
+    for record in tasks_to_score(manifest, is_last):
+        if record.name in stage.scores or not (test := history.task(record).test):
+            continue
+        branch = branch_for_scoring(network, manifest, record.name)
+        scored = score_task(network, record.definition, test, branch)
+        scores[record.name] = scored.score
+        if record.name in learned:
+            answers[record.name] = [scored.answers, scored.gates]
+        if record.name in stage.tasks:
+            warn_if_no_better(record, scored.score)
+    history.add_scores(scores, answers)
+
+
+def tasks_to_score(manifest: Manifest, is_last: bool) -> list[TaskRecord]:
+    assert manifest.run
+    records = list(manifest.tasks)
+    if manifest.run.score == "ends" and not is_last:
+        records = [record for record in records if record.name in manifest.stages[-1].tasks]
+    records += manifest.watched
+    if manifest.run.score == "full":
+        records += manifest.planned
+    return records
+
+
+def score_untrained(network: Network, history: History) -> None:
+    unscored = [record for record in history.manifest.records if record.untrained is None]
+    if unscored and history.manifest.stages and network.changes_base:
+        files = ModelFiles(network.files.folder)
+        network = Network(files, Method(), network.settings, network.dist)
+    for record in unscored:
+        if test := history.task(record).test:
+            with network.adapters.switched_off():
+                scored = score_task(network, record.definition, test, None)
+            history.set_untrained_score(record, scored.score)
+
+
+def warn_if_no_better(record: TaskRecord, score: float) -> None:
+    if record.baseline and is_no_better(score, record.baseline["score"]):
+        warn(
+            f"Task {record.name!r} scores {score:.1f}, no better than always answering "
+            f"{record.baseline['answer']!r:.60} ({record.baseline['score']:.1f}). "
+            "Check it with --dry-run, or train longer."
+        )

@@ -1,11 +1,10 @@
-"""Every setting, with its default, its limits and its help. Each is a keyword in Python and a flag of the same name."""
+"""All settings, with their defaults, limits and help. Each is a Python keyword and a flag."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from .messages import MiniclError
-from .methods.registry import OPTIONS
 from .methods.settings import AdapterSettings
 from .utils.options import (
     BELOW_ONE,
@@ -14,97 +13,153 @@ from .utils.options import (
     SHARE,
     TWO_OR_MORE,
     Options,
+    names_of,
     option,
+    refuse_unknown,
+    warn_no_effect,
     within,
 )
 
-RULES = 2  # of reading, tokenising and scoring. A task keeps those that it was learned under.
+RULES = 2  # the version of the rules of reading, tokenizing and scoring. A task keeps its own.
 LONGEST_ANSWER = 32_768
-CHAT = ("auto", "on", "off")
+LEARNING_RATE = ("above 0 and at most 1e30", lambda value: 0 < value <= 1e30)
+PROBABILITY = ("between 0 and 1", lambda value: 0 < value < 1)
+
+
+@dataclass(frozen=True)
+class Tokenization:
+    """The part of a task's definition that turns text into token ids. `Settings` has the help."""
+
+    max_source_length: int
+    max_target_length: int
+    special_tokens: bool
+    chat: str
+    rules: int
 
 
 @dataclass(frozen=True)
 class Settings(AdapterSettings):
-    """A `Learner`. What is marked `per_task` is a default, and `learn` may be given another value."""
+    """The settings of a `Learner`. Those marked `per_task` are defaults for `learn`."""
 
-    max_source_length: int = option(512, int, "tokens of a prompt", TWO_OR_MORE, per_task=True)
+    max_source_length: int = option(
+        512, int, "Longest prompt, in tokens. Longer ones are cut.", TWO_OR_MORE, per_task=True
+    )
     max_target_length: int = option(
-        50, int, "tokens of an answer", within(2, LONGEST_ANSWER), per_task=True
+        50, int, "Longest answer, in tokens.", within(2, LONGEST_ANSWER), per_task=True
     )
     special_tokens: bool = option(
-        False, bool, "read text that spells a special token as that token", per_task=True
+        False, bool, "Read text such as </s> as the special token that it spells.", per_task=True
     )
     chat: str = option(
-        "auto", str, "use the chat template; auto: for conversations", choices=CHAT, per_task=True
+        "auto",
+        str,
+        "Whether prompts go through the model's chat template. With auto, conversations do.",
+        choices=("auto", "on", "off"),
+        per_task=True,
     )
-    rules: int = option(
-        RULES, int, "the version of the rules of tokenising", hidden=True, per_task=True
+    rules: int = option(RULES, int, "Version of the tokenizing rules.", hidden=True, per_task=True)
+    quantize: str | None = option(
+        None, str, "Store the frozen weights in 4 bits.", choices=("nf4",), fixed=True
     )
-    quantize: str | None = option(None, str, "keep the frozen weights in 4 bits", choices=("nf4",))
     dropout: float | None = option(
-        None, float, "overrides the backbone's dropout", BELOW_ONE, per_task=True
+        None, float, "Dropout rate of the base model, instead of its own.", BELOW_ONE, per_task=True
     )
     precision: str = option(
-        "auto", str, "of the backbone's arithmetic", choices=("auto", "fp32", "bf16", "fp16")
+        "auto", str, "Number format of the base model.", choices=("auto", "fp32", "bf16", "fp16")
     )
     device: str | None = option(
-        None, str, "cpu, cuda or cuda:N (default: a GPU if there is one)", local=True
+        None, str, "cpu, cuda or cuda:N. The default is a GPU if there is one.", local=True
     )
     grad_checkpointing: bool = option(
-        False, bool, "recompute activations to save memory", local=True
+        False, bool, "Save memory by recomputing activations in the backward pass.", local=True
     )
     shard: bool = option(
-        False, bool, "spread the backbone's weights over the processes", local=True
+        False, bool, "Spread the base model's weights over the processes.", local=True
     )
     token_budget: int | None = option(
-        None, int, "tokens per micro-batch (default: by device)", POSITIVE, local=True
+        None, int, "Tokens per micro-batch. The default suits the device.", POSITIVE, local=True
     )
     compile: bool = option(
-        False, bool, "compile the blocks for training, which takes minutes at first", local=True
+        False, bool, "Train with torch.compile. The first step takes minutes.", local=True
     )
     cuda_graphs: bool = option(
-        False, bool, "replay the decoding step as a CUDA graph (untried on GPUs)", local=True
+        False, bool, "Decode with CUDA graphs. This is untested on GPUs.", local=True
     )
     flash_prefix: bool = option(
-        False, bool, "flash attention after a shared prefix (untried on GPUs)", local=True
+        False, bool, "Use flash attention after a shared prefix. Untested on GPUs.", local=True
     )
+
+    @property
+    def tokenization(self) -> Tokenization:
+        return Tokenization(*(getattr(self, name) for name in TOKENIZATION))
+
+    def for_task(self, options: Mapping[str, Any]) -> "TaskSettings":
+        """Check a task's own options, and fill in the rest from the defaults."""
+        refuse_unknown(options, TASK_SETTINGS)
+        own = replace(self, **{name: options[name] for name in PER_TASK if name in options})
+        dropouts = {"dropout": own.dropout, "lora_dropout": own.lora_dropout}
+        return TaskSettings(own.tokenization, StageTraining.among({**options, **dropouts}))
 
 
 @dataclass(frozen=True)
 class Training(Options):
-    """How one task is learned."""
+    """How one task is trained."""
 
-    epochs: int = option(6, int, "passes over a task", POSITIVE)
-    lr: float = option(
-        1e-3, float, "learning rate", ("above 0 and at most 1e30", lambda value: 0 < value <= 1e30)
-    )
-    batch_size: int = option(8, int, "examples per optimiser step, over all processes", POSITIVE)
+    epochs: int = option(6, int, "Number of passes over each task.", POSITIVE)
+    lr: float = option(1e-3, float, "Learning rate.", LEARNING_RATE)
+    batch_size: int = option(8, int, "Examples per optimizer step, over all processes.", POSITIVE)
     optimizer: str = option(
-        "adamw", str, "a new one for each task", choices=("adamw", "adafactor", "muon")
+        "adamw", str, "Optimizer. Each task gets a new one.", choices=("adamw", "adafactor", "muon")
     )
     schedule: str = option(
-        "constant", str, "the rate after warm-up", choices=("constant", "linear", "cosine")
+        "constant", str, "Learning rate after warm-up.", choices=("constant", "linear", "cosine")
     )
-    warmup_steps: int = option(0, int, "steps over which the rate rises", NOT_NEGATIVE)
-    max_grad_norm: float = option(
-        1.0, float, "a longer gradient is scaled to this length", POSITIVE
-    )
+    warmup_steps: int = option(0, int, "Steps over which the learning rate rises.", NOT_NEGATIVE)
+    max_grad_norm: float = option(1.0, float, "Clip the gradient to this norm.", POSITIVE)
     select: str = option(
-        "last", str, "keep a task's last weights, or the best on dev", choices=("last", "best")
+        "last",
+        str,
+        "Keep a task's last weights, or those that score best on its dev split.",
+        choices=("last", "best"),
     )
-    dev_every: int = option(1, int, "epochs between dev scores, when selecting the best", POSITIVE)
+    dev_every: int = option(1, int, "With --select best, epochs between dev scores.", POSITIVE)
     trust_dev: bool = option(
-        False, bool, "select on dev even if it is a copy of test, as the papers do"
+        False, bool, "With --select best, use dev even if it is a copy of test, as the papers do."
     )
     dp_epsilon: float | None = option(
-        None, float, "train privately, with this budget per task", POSITIVE
+        None, float, "Train with differential privacy, spending this epsilon per task.", POSITIVE
     )
-    dp_delta: float = option(
-        1e-5, float, "the budget's delta", ("between 0 and 1", lambda value: 0 < value < 1)
-    )
+    dp_delta: float = option(1e-5, float, "Delta of the privacy budget.", PROBABILITY)
     dp_clip: float = option(
-        1.0, float, "the longest gradient that one example may add", within(1e-12, 1_000_000)
+        1.0, float, "In private training, each example's gradient norm.", within(1e-12, 1_000_000)
     )
+
+    @property
+    def is_private(self) -> bool:
+        return self.dp_epsilon is not None
+
+    def warn_about_selection(self, given: Iterable[str]) -> None:
+        if self.select != "best":
+            warn_no_effect(given, ("dev_every", "trust_dev"), "without --select best")
+
+
+@dataclass(frozen=True)
+class StageTraining(Training):
+    """`Training`, with the dropout rates that hold for this task."""
+
+    dropout: float | None = option(None, float, "See Settings.", BELOW_ONE)
+    lora_dropout: float = option(0.0, float, "See Settings.", BELOW_ONE)
+
+
+@dataclass(frozen=True)
+class TaskSettings:
+    """Everything that a task may set for itself, apart from how its files are read."""
+
+    tokenization: Tokenization
+    training: StageTraining
+
+    def by_name(self) -> dict[str, Any]:
+        return vars(self.tokenization) | vars(self.training)
 
 
 @dataclass(frozen=True)
@@ -112,24 +167,32 @@ class Decoding(Options):
     """How answers are generated."""
 
     max_new_tokens: int | None = option(
-        None, int, "default: the target length", within(1, LONGEST_ANSWER)
+        None,
+        int,
+        "Longest answer, in tokens. The default is the task's --max-target-length.",
+        within(1, LONGEST_ANSWER),
     )
-    num_beams: int = option(1, int, "above 1: beam search", within(1, 256))
+    num_beams: int = option(1, int, "Use beam search with this many beams.", within(1, 256))
     temperature: float | None = option(
-        None, float, "above 0: sample (default: 1 with top-k or top-p)", NOT_NEGATIVE
+        None,
+        float,
+        "Sample at this temperature. The default is greedy, or 1 with --top-k or --top-p.",
+        NOT_NEGATIVE,
     )
-    top_k: int | None = option(None, int, "sample among this many tokens", POSITIVE)
+    top_k: int | None = option(None, int, "Sample among this many likeliest tokens.", POSITIVE)
     top_p: float | None = option(
-        None, float, "sample among the tokens that hold this probability", SHARE
+        None, float, "Sample among the likeliest tokens that add up to this probability.", SHARE
     )
     repetition_penalty: float = option(
-        1.0, float, "above 1: discourage tokens already seen", POSITIVE
+        1.0, float, "Values above 1 discourage tokens that have already occurred.", POSITIVE
     )
     stop_ids: int | list[int] | None = option(
-        None, int, "tokens that also end an answer", NOT_NEGATIVE, many=True
+        None, int, "Further token ids that end an answer.", NOT_NEGATIVE, many=True
     )
-    seed: int = option(0, int, "of sampling")
-    batch_size: int | None = option(None, int, "prompts at a time (default: by memory)", POSITIVE)
+    seed: int = option(0, int, "Seed for sampling.")
+    batch_size: int | None = option(
+        None, int, "Prompts to decode at a time. The default depends on free memory.", POSITIVE
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -141,14 +204,6 @@ class Decoding(Options):
             )
 
 
-# What each task keeps for itself. Of `Settings`, the rest holds for a whole run.
-PER_TASK = [
-    entry.name
-    for entry in fields(Settings)
-    if entry.metadata.get("per_task") and entry.name not in OPTIONS
-]
-TASK_SETTINGS = [*PER_TASK, *(entry.name for entry in fields(Training))]
-
-
-def task_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: values[name] for name in TASK_SETTINGS if name in values}
+TOKENIZATION = [entry.name for entry in fields(Tokenization)]
+PER_TASK = [*TOKENIZATION, "dropout", "lora_dropout"]  # the rest of `Settings` holds for a run
+TASK_SETTINGS = [*PER_TASK, *names_of(Training)]

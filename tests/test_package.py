@@ -38,7 +38,7 @@ def run(*command, cwd, **variables):
 LAYERS = [
     "version", "messages", "utils", "metrics", "hub", "tokenizers", "models", "adapters", "methods",
     "settings", "data", "attach", "engine", "generation", "training", "evaluation", "checkpoint",
-    "scoring", "learner", "experiment", "cli",
+    "routing", "scoring", "learner", "experiment", "cli",
 ]  # fmt: skip
 
 

@@ -1,212 +1,202 @@
-"""All that a learner has been through: a manifest, and the content of its files."""
+"""A run's manifest and its files. Every change to a manifest is a named operation of this class."""
 
-import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load, save
-
+from ..data.example import Example
 from ..data.task import Task
 from ..messages import MiniclError, warn
-from .folder import RunFolder, digest
-from .manifest import File, Manifest, Stage, TaskRecord
-from .migration import from_format_1
-from .patches import State, apply_patch, make_patch
+from ..settings import PER_TASK, Settings
+from ..utils.serialization import from_json, to_json
+from .folder import RunFolder
+from .manifest import File, Manifest, Progress, RunSettings, Stage, TaskRecord
+from .migration import migrate
+from .patches import State
+from .store import Store, chain, is_complete
 
 MOST_READS = 20  # of a folder that changes while it is read
-LARGEST_PATCH = 0.9  # as a share of the whole state
-
-
-def is_whole(name: File) -> bool:
-    return name.startswith("state/weights-")
-
-
-def size_of(state: State) -> int:
-    return sum(tensor.nbytes for tensor in state.values())
+MODEL_FIELDS = ("model", "model_files", "revision", "method", "has_own_method", "method_options")
 
 
 class History:
-    """Files are kept in memory, so a learner outlives its folder. Only earlier whole weights stay on the disk."""
-
-    def __init__(self, manifest: Manifest) -> None:
-        self.manifest = manifest
-        self.contents: dict[File, bytes] = {}
-        self.source: Path | None = None  # the folder with the files that are not in `contents`
+    def __init__(self, manifest: Manifest, store: Store | None = None) -> None:
+        self._manifest = manifest
+        self.store = store or Store()
         self.origin: str | None = None  # the checksum of the checkpoint that this one continues
-        self.published_in: Path | None = (
-            None  # the folder whose outputs are known to be this history's
-        )
-        self.is_migrated = False
+        self.published_in: Path | None = None  # the folder whose outputs are known to be current
+        self.has_complete_stages = False  # as format 1 stored them, instead of patches
         self.lacks_memory = False
-        self.scores_untrained = True
-        self._before: tuple[tuple[File | None, ...], State] = (
-            (),
-            {},
-        )  # some stages' files, and the state after them
+        self.has_stale_scores = False  # settings have changed since the last stage was scored
+        has_untrained = any(record.untrained is not None for record in manifest.tasks)
+        self.scores_untrained = has_untrained or not manifest.run
 
-    # Files
-
-    def put_tensors(self, role: str, tensors: State) -> File:
-        return self._put(role, save(tensors), "safetensors")
-
-    def put_json(self, role: str, value: Any) -> File:
-        return self._put(role, json.dumps(value).encode(), "json")
-
-    def get_tensors(self, name: File | None) -> State:
-        return load(self._get(name)) if name else {}
-
-    def get_json(self, name: File | None, default: Any = None) -> Any:
-        return json.loads(self._get(name)) if name else default
-
-    def _put(self, role: str, content: bytes, suffix: str) -> File:
-        name = f"state/{role}-{digest(content)}.{suffix}"
-        self.contents[name] = content
-        return name
-
-    def _get(self, name: File) -> bytes:
-        return (
-            self.contents[name] if name in self.contents else RunFolder(self.source or "").get(name)
-        )
+    @property
+    def manifest(self) -> Manifest:
+        return self._manifest
 
     def task(self, record: TaskRecord) -> Task:
-        return Task.restore(record.name, record.description, self.get_json(record.test))
+        """Return a stored task with its test split."""
+        test = map(Example.from_json, self.store.get_json(record.test))
+        return Task.from_definition(record.name, record.definition, record.reading, test)
 
-    # Weights
+    def weights(self) -> State:
+        """Return the weights after the last finished stage."""
+        if self.manifest.stages:
+            return self.store.weights_after(self.manifest.stages)
+        return self.store.get_tensors(self.manifest.initial)
 
-    def chain(self, stages: Sequence[Stage]) -> list[File]:
-        """The files that give the weights after the last of these stages: whole ones, then patches."""
-        if not stages:
-            return [self.manifest.initial] if self.manifest.initial else []
-        chain: list[File] = []
-        for stage in reversed(stages):
-            if stage.weights is None:
-                raise MiniclError(f"The model as it was after {stage.name!r} was not kept.")
-            chain.insert(0, stage.weights)
-            if is_whole(stage.weights):
-                break
-        return chain
+    def _change(self, **changes: Any) -> None:
+        self._manifest = replace(self._manifest, **changes)
 
-    def weights_after(self, stages: Sequence[Stage]) -> State:
-        known, state = self._before
-        chain = tuple(self.chain(stages))
-        if chain[: len(known)] != known:
-            known, state = (), {}
-        for name in chain[len(known) :]:
-            state = apply_patch({} if is_whole(name) else state, self.get_tensors(name))
-        return state
+    def _change_last_stage(self, **changes: Any) -> None:
+        *earlier, last = self.manifest.stages
+        self._change(stages=(*earlier, replace(last, **changes)))
 
-    def put_weights(self, state: State, earlier: Sequence[Stage]) -> File:
-        """As a patch to the weights after the `earlier` stages, where that saves room."""
-        if earlier and earlier[-1].weights and self.contents.keys() >= set(self.chain(earlier)):
-            before = self.weights_after(earlier)
-            self._before = tuple(self.chain(earlier)), before
-            patch = make_patch(before, state)
-            if size_of(patch) < LARGEST_PATCH * size_of(state):
-                return self.put_tensors("patch", patch)
-        return self.put_tensors("weights", state)
+    # Settings
 
-    def all_weights(self) -> Iterator[tuple[Stage, State | None]]:
-        """Each stage with the weights after it, if they were kept."""
-        state: State = {}
-        for stage in self.manifest.stages:
-            if stage.weights:
-                state = apply_patch(
-                    {} if is_whole(stage.weights) else state, self.get_tensors(stage.weights)
-                )
-            yield stage, state if stage.weights else None
+    def set_run(self, run: RunSettings, defaults: Settings, versions: dict[str, str]) -> None:
+        """Record a command's settings. `defaults` has those that later tasks will inherit."""
+        per_task = {name: getattr(defaults, name) for name in PER_TASK}
+        settings = replace(self.manifest.settings, **per_task)
+        self._change(run=run, settings=settings, versions=versions)
 
-    def encode_stages(self, stages: Iterable[tuple[Stage, State | None]]) -> list[Stage]:
-        """These stages, with these weights stored anew."""
-        encoded: list[Stage] = []
-        for stage, state in stages:
-            encoded.append(
-                replace(stage, weights=None if state is None else self.put_weights(state, encoded))
+    def adopt(self, now: Manifest) -> None:
+        """Take over the model's present location and the present settings.
+
+        Finished stages keep a note of the values that they were trained with.
+        """
+        then = self.manifest
+        check_same_model(then, now.model, now.model_fingerprint)
+        # Only a warning: saving a model again may rewrite these without changing their meaning.
+        names = sorted(now.model_files.keys() | then.model_files.keys())
+        changed = [x for x in names if now.model_files.get(x) != then.model_files.get(x)]
+        if changed:
+            warn(
+                f"{', '.join(changed)} of {now.model} changed since the run was trained. "
+                "Its answers may differ."
             )
-        return encoded
+        before = then.settings.saved() | then.method_options
+        after = now.settings.saved() | now.method_options
+        earlier = {
+            name: before[name]
+            for name in before.keys() & after.keys() - set(PER_TASK)
+            if not continues(after[name], before[name], len(then.begun_stages))
+        }
+        stages = [replace(x, other_settings=earlier | x.other_settings) for x in then.stages]
+        model = {name: getattr(now, name) for name in MODEL_FIELDS}
+        self._change(**model, settings=now.settings, stages=tuple(stages))
+        self.has_stale_scores = bool(earlier)
+
+    # Tasks
+
+    def plan(self, records: Iterable[TaskRecord]) -> None:
+        self._change(planned=tuple(records))
+
+    def watch(self, record: TaskRecord) -> None:
+        if self.manifest.task(record.name):
+            raise MiniclError(
+                f"The run already has a task {record.name!r}, so it cannot also watch it."
+            )
+        self._change(watched=(*self.manifest.watched, record))
+
+    def remove_task(self, name: str, stages: tuple[Stage, ...]) -> None:
+        """`stages` are the remaining ones, with the task taken out of their weights."""
+        stages = tuple(replace(stage, scores=without(stage.scores, name)) for stage in stages)
+        tasks = tuple(record for record in self.manifest.tasks if record.name != name)
+        self._change(stages=stages, tasks=tasks, answers=None)
+        self.clear_scores()  # the present model is not quite the one that was scored
+
+    def _replace_record(self, new: TaskRecord) -> None:
+        for group in ("tasks", "planned", "watched"):
+            records = getattr(self.manifest, group)
+            self._change(**{group: tuple(new if x.name == new.name else x for x in records)})
 
     # Stages
 
-    def add_stage(self, stage: Stage, log: list[dict], records: list[TaskRecord]) -> None:
-        """A task that is planned or learned keeps the record that it has."""
-        manifest = self.manifest
-        stage.log, stage.log_lines = self.put_json("log", log), len(log)
+    def add_stage(
+        self, stage: Stage, log: list[dict], records: Sequence[TaskRecord], is_more: bool = False
+    ) -> None:
+        """Append a finished stage, with the records of the tasks that it trained."""
+        stage = replace(stage, log=self.store.put_json("log", log), log_lines=len(log))
         for record in records:
-            if record.name not in [task.name for task in manifest.tasks]:
-                known = manifest.task(record.name)
-                is_same = known and (known.test, known.fingerprints) == (
-                    record.test,
-                    record.fingerprints,
-                )
-                manifest.tasks.append(known if known and is_same else record)
-            elif (
-                (old := manifest.task(record.name))
-                and old.description.get("labels")
-                and record.fingerprints
-            ):
-                # More data may bring more labels.
-                old.description["labels"] = sorted(
-                    {*old.description["labels"], *(record.description["labels"] or [])}
-                )
-        manifest.planned = [task for task in manifest.planned if task.name not in stage.tasks]
-        manifest.watched = [task for task in manifest.watched if task.name not in stage.tasks]
-        manifest.stages.append(stage)
-        manifest.initial = manifest.answers = manifest.progress = None
+            known = self.manifest.task(record.name)
+            if known and any(known is learned for learned in self.manifest.tasks):
+                stage = replace(stage, replaced=known)
+                self._replace_record((updated if is_more else with_labels)(known, record))
+                continue
+            if known and known.fingerprints == record.fingerprints:  # it was planned
+                untrained = known.untrained if is_scored_alike(known, record) else None
+                record = replace(record, asked_as=known.asked_as, untrained=untrained)
+            self._change(tasks=(*self.manifest.tasks, record))
+        self._change(
+            planned=tuple(x for x in self.manifest.planned if x.name not in stage.tasks),
+            watched=tuple(x for x in self.manifest.watched if x.name not in stage.tasks),
+            stages=(*self.manifest.stages, stage),
+            initial=None,
+            answers=None,
+            progress=None,
+        )
+        self.has_stale_scores = False
 
     def go_back_to(self, stage_count: int, keep_progress: bool) -> None:
-        """Whatever is dropped here is still in the folder, so saving there then needs `overwrite`."""
+        """Drop later stages. They are still in the folder, so saving there needs `overwrite`."""
         manifest = self.manifest
         if stage_count < len(manifest.stages):
-            manifest.stages, manifest.memory, manifest.answers = (
-                manifest.stages[:stage_count],
-                None,
-                None,
-            )
-            learned = {name for stage in manifest.stages for name in stage.tasks}
-            manifest.tasks, manifest.planned = (
-                [task for task in manifest.tasks if task.name in learned],
-                [],
-            )
-            manifest.progress = self.origin = None
-        if manifest.progress and not keep_progress:
-            manifest.progress = self.origin = None
+            self._change(stages=manifest.stages[:stage_count], memory=None, answers=None)
+            self._change(tasks=manifest.tasks_after(stage_count), planned=(), progress=None)
+            self.origin = None
+        elif manifest.progress and not keep_progress:
+            self._change(progress=None)
+            self.origin = None
 
-    def adopt_base(self, now: Manifest) -> None:
-        """Takes the model's present place and the present settings, if the model is the same."""
-        then = self.manifest
-        if now.model_fingerprint != then.model_fingerprint:
-            raise MiniclError(
-                f"The weights of {now.model} are not those that the run was trained on ({then.model}, as it "
-                "was then). Give the original model with --model."
-            )
-        # Only a warning, since a library that saves the model again rewrites these without changing their meaning.
-        names = sorted(now.model_files.keys() | then.model_files.keys())
-        if changed := [
-            name for name in names if now.model_files.get(name) != then.model_files.get(name)
-        ]:
-            warn(
-                f"{', '.join(changed)} of {now.model} changed since the run was trained. Its answers may differ."
-            )
-        for name in (
-            "model",
-            "model_files",
-            "revision",
-            "method",
-            "has_own_method",
-            "settings",
-            "method_options",
-        ):
-            setattr(then, name, getattr(now, name))
+    def set_weights(self, weights: File | None, memory: File | None) -> None:
+        """Record the weights after the last stage, or the initial ones if there is none."""
+        if self.manifest.stages:
+            self._change_last_stage(weights=weights)
+        else:
+            self._change(initial=weights)
+        self._change(memory=memory)
+        self.store.keep_only(self.manifest.files())
 
-    # Folders
+    def set_progress(self, progress: Progress | None) -> None:
+        self._change(progress=progress)
+
+    def count_as_spent(self, lines: list[dict]) -> None:
+        """Count logged steps of the unfinished stage as taken, although their weights were lost."""
+        progress = self.manifest.progress
+        assert progress
+        log = self.store.put_json("log", self.store.get_json(progress.stage.log, []) + lines)
+        stage = replace(progress.stage, log=log, log_lines=progress.stage.log_lines + len(lines))
+        position = progress.position | {"step": progress.position["step"] + len(lines)}
+        self.set_progress(replace(progress, stage=stage, position=position))
+
+    # Scores
+
+    def set_untrained_score(self, record: TaskRecord, score: float | None) -> None:
+        self._replace_record(replace(record, untrained=score))
+
+    def add_scores(self, scores: Mapping[str, float], answers: Mapping[str, Any]) -> None:
+        """Add scores to the last stage, with the answers and mean gates that they came from."""
+        self._change_last_stage(scores={**self.manifest.stages[-1].scores, **scores})
+        answers = {**self.store.get_json(self.manifest.answers, {}), **answers}
+        self._change(answers=self.store.put_json("answers", dict(sorted(answers.items()))))
+
+    def clear_scores(self) -> None:
+        """Have the last stage scored again."""
+        if self.manifest.stages:
+            self._change_last_stage(scores={})
+        self.has_stale_scores = False
+
+    # Reading and writing
 
     @classmethod
     def read(
         cls, folder: RunFolder, stage_count: Callable[[Manifest], int] | None = None
     ) -> "History":
-        """`stage_count` picks an earlier stage, whose weights are read too."""
+        """Read a checkpoint. `stage_count` picks an earlier stage, whose weights are read too."""
         for _ in range(MOST_READS):
             stored = folder.read()
             try:
@@ -220,44 +210,32 @@ class History:
 
     @classmethod
     def _read(cls, folder: RunFolder, stored: dict[str, Any], stage_count: Any) -> "History":
-        history = cls(Manifest("", "", {}, "", False, {}))
-        history.source, history.origin = folder.path.absolute(), stored["checksum"]
-        if stored["format"] == 1:
-            log = folder.read_log() if "run" in stored else []
-            history.manifest = from_format_1(stored, log, history.get_json, history.put_json)
-            history.is_migrated = True
-        else:
-            own = ("format", "checksum", "foreign", "owns_outputs")
-            history.manifest = Manifest.from_json(
-                {key: value for key, value in stored.items() if key not in own}
-            )
-        manifest = history.manifest
-        history.scores_untrained = not manifest.run or any(
-            task.untrained is not None for task in manifest.tasks
-        )
-        needed = history.needed_files()
+        store = Store(folder.path.absolute())
+        history = cls(from_json(Manifest, migrate(stored, folder, store)), store)
+        history.origin = stored["checksum"]
+        history.has_complete_stages = stored["format"] == 1
+        needed = history._files_in_memory()
         if stage_count:
-            needed |= set(history.chain(manifest.stages[: stage_count(manifest)]))
-        history.contents = {name: history._get(name) for name in sorted(needed)}
+            needed.update(chain(history.manifest.stages[: stage_count(history.manifest)]))
+        store.contents = {name: store.get(name) for name in sorted(needed)}
         return history
 
-    def needed_files(self) -> set[File]:
-        manifest = self.manifest
-        earlier = {
-            stage.weights for stage in manifest.stages if stage.weights and is_whole(stage.weights)
-        }
-        return manifest.files() - earlier | set(self.chain(manifest.stages))
+    def _files_in_memory(self) -> set[File]:
+        stages = self.manifest.stages
+        large = {stage.weights for stage in stages if stage.weights and is_complete(stage.weights)}
+        return self.manifest.files() - large | set(chain(stages))
 
     def verify(self, folder: RunFolder) -> None:
-        for name in sorted(self.manifest.files() - self.contents.keys()):
+        """Check the files that reading left on the disk."""
+        for name in sorted(self.manifest.files() - self.store.contents.keys()):
             folder.get(name)
 
     def is_new_here(self, folder: str | os.PathLike) -> bool:
         return self.published_in != RunFolder(folder).path.absolute()
 
     def write(self, folder: RunFolder, overwrite: bool) -> None:
-        """Commits a checkpoint to a folder that is locked."""
-        manifest, found = self.manifest, folder.state_files()
+        """Commit a checkpoint to a folder that is locked."""
+        store, found = self.store, folder.state_files()
         if folder.has_run and not overwrite:
             there = folder.read()
             if there["checksum"] != self.origin and there.get("run"):
@@ -265,35 +243,77 @@ class History:
                     f"{folder.path} holds a run of train.py, with work that this learner lacks. "
                     "Use another folder, or overwrite=True."
                 )
-        if manifest.run:
+        if self.manifest.run:
             folder.check_usable()
         self._drop_lost_weights(folder)
-        if self.is_migrated:  # format 1 stored each stage whole
-            manifest.stages, self.is_migrated = self.encode_stages(self.all_weights()), False
-        for name in sorted(manifest.files()):
+        if self.has_complete_stages:
+            self._change(stages=store.put_stages(store.all_weights(self.manifest.stages)))
+            self.has_complete_stages = False
+        files = self.manifest.files()
+        for name in sorted(files):
             if not folder.holds(name):
-                folder.put(name, self._get(name))
-        self.origin = folder.commit(asdict(manifest), manifest.files(), found)
-        self.source = folder.path.absolute()
-        self.contents = {
-            name: self.contents[name] for name in self.needed_files() & self.contents.keys()
-        }
-
-    def drop_unused_contents(self) -> None:
-        self.contents = {
-            name: self.contents[name] for name in self.manifest.files() & self.contents.keys()
-        }
+                folder.put(name, store.get(name))
+        self.origin = folder.commit(to_json(self.manifest), files, found)
+        store.source = folder.path.absolute()
+        store.keep_only(self._files_in_memory())
 
     def _drop_lost_weights(self, folder: RunFolder) -> None:
-        is_lost = False
+        """Stop naming weights that are neither in memory nor on disk, and patches to them."""
+        places = [place for place in (folder.path, self.store.source) if place]
+        stages, is_lost = [], False
         for stage in self.manifest.stages:
-            if stage.weights and is_whole(stage.weights):
-                places = [place / stage.weights for place in (folder.path, self.source) if place]
-                is_lost = stage.weights not in self.contents and not any(
-                    place.exists() for place in places
-                )
+            if stage.weights and is_complete(stage.weights):
+                is_lost = stage.weights not in self.store.contents
+                is_lost = is_lost and not any((place / stage.weights).exists() for place in places)
             if is_lost and stage.weights:
                 warn(
-                    f"{self.source} no longer has the model as it was after {stage.name!r}, so it is not saved."
+                    f"{self.store.source} no longer has the model as it was after {stage.name!r}, "
+                    "so it is not saved."
                 )
-                stage.weights = None
+                stage = replace(stage, weights=None)
+            stages.append(stage)
+        self._change(stages=tuple(stages))
+
+
+def updated(old: TaskRecord, new: TaskRecord) -> TaskRecord:
+    """Return a task's record after more data, which may bring labels, lengths or a template."""
+    untrained = old.untrained if is_scored_alike(old, new) else None
+    return replace(
+        old, definition=new.definition, reading=new.reading, test=new.test, untrained=untrained
+    )
+
+
+def with_labels(old: TaskRecord, new: TaskRecord) -> TaskRecord:
+    """Return the record of a task whose name was learned again. It only gains labels."""
+    if not old.definition.labels:
+        return old
+    labels = sorted({*old.definition.labels, *(new.definition.labels or ())})
+    return replace(old, definition=replace(old.definition, labels=tuple(labels)))
+
+
+def is_scored_alike(old: TaskRecord, new: TaskRecord) -> bool:
+    names = ("tokenization", "metric", "answer_after", "ranks_labels")
+    is_same = all(getattr(old.definition, x) == getattr(new.definition, x) for x in names)
+    return is_same and old.test == new.test
+
+
+def continues(new: Any, old: Any, stage_count: int) -> bool:
+    """Return whether a setting is unchanged. A list with a value per task may grow."""
+    if isinstance(new, list) and not isinstance(old, list):
+        old = [old] * stage_count
+    if isinstance(new, list) and len(new) > len(old) >= stage_count:
+        return new[:stage_count] == old[:stage_count]
+    return bool(new == old)
+
+
+def check_same_model(manifest: Manifest, model: str, fingerprint: str) -> None:
+    if fingerprint != manifest.model_fingerprint:
+        raise MiniclError(
+            f"The weights of {model} are not those that the run was trained on "
+            f"({manifest.model}, as it was then). Give the original model with --model. "
+            "To train another model, use another --out."
+        )
+
+
+def without(scores: Mapping[str, float], name: str) -> dict[str, float]:
+    return {task: score for task, score in scores.items() if task != name}

@@ -1,4 +1,4 @@
-"""The files that people and other tools read. Each follows from the checkpoint, so a lost one is written again."""
+"""The files that people and other tools read. Each can be written again from the checkpoint."""
 
 import json
 from typing import Any
@@ -10,13 +10,17 @@ from ..training.privacy import total_budget
 from ..utils.files import write_file, write_json
 from .folder import LOG, PREDICTIONS, REPORT, RESULTS, RunFolder
 from .history import History
-from .manifest import FORMAT, Manifest
+from .manifest import Manifest
+
+RESULTS_FORMAT = 2
+Scores = dict[str, float]
 
 
-def score_rows(manifest: Manifest) -> tuple[list[int], list[dict[str, float]]]:
-    """For each row of the matrix, the task that was trained, and the scores. `joint` has a row for each task."""
+def score_rows(manifest: Manifest) -> tuple[list[int], list[Scores]]:
+    """Return the trained task and the scores of each row. `joint` has a row for each task."""
     names = [task.name for task in manifest.tasks]
-    trained, rows = list[int](), list[dict[str, float]]()
+    trained: list[int] = []
+    rows: list[Scores] = []
     for stage in manifest.stages:
         trained += [names.index(name) for name in stage.tasks]
         rows += [{}] * (len(stage.tasks) - 1) + [stage.scores]
@@ -24,53 +28,50 @@ def score_rows(manifest: Manifest) -> tuple[list[int], list[dict[str, float]]]:
 
 
 def make_results(history: History) -> Results:
-    manifest = history.manifest
-    tasks, names = manifest.tasks, [task.name for task in manifest.tasks]
+    """Return the content of `results.json`."""
+    manifest, store = history.manifest, history.store
+    tasks = manifest.tasks
+    names = [task.name for task in tasks]
     trained, rows = score_rows(manifest)
-    matrix = [
-        [row.get(name) for name in names[: max(trained[: place + 1]) + 1]]
-        for place, row in enumerate(rows)
-    ]
+    matrix, learned = [], 0
+    for task, row in zip(trained, rows):
+        learned = max(learned, task + 1)
+        matrix.append([row.get(name) for name in names[:learned]])
+    figures = summarize(matrix, trained) if matrix else dict.fromkeys(("ap", "ft", "bwt"))
+
+    settings = manifest.settings_by_name()
+    for name, value in manifest.method_options.items():
+        settings[f"method.{name}" if name in settings else name] = value
     privacy = [stage.privacy for stage in manifest.stages]
+    data_fingerprints = {task.name: task.fingerprints or {} for task in tasks}
     untrained = [task.untrained for task in tasks]
-    newest = history.get_json(manifest.answers, {})
-    gates = [newest[name][1] if name in newest else None for name in names]
-    settings = manifest.settings | (manifest.run or {})
-    settings |= {
-        f"method.{name}" if name in settings else name: x
-        for name, x in manifest.method_options.items()
-    }
-    is_scored = all(task.name in rows[-1] or not history.get_json(task.test) for task in tasks)
+    newest = store.get_json(manifest.answers, {})
+    gates = [newest.get(name, [None, None])[1] for name in names]
+    is_scored = all(task.name in rows[-1] or not store.get_json(task.test) for task in tasks)
     results: Results = {
-        "format": FORMAT,
+        "format": RESULTS_FORMAT,
         "method": manifest.method,
         "model": manifest.model,
         "tasks": names,
         "complete": is_scored and not manifest.planned and not manifest.progress,
-        "metrics": [task.description["metric"] for task in tasks],
+        "metrics": [task.definition.metric for task in tasks],
         "matrix": matrix,
         "stages": trained,
-        **(summarize(matrix, trained) if matrix else dict.fromkeys(("ap", "ft", "bwt"))),
+        **figures,
         "untrained": untrained if any(value is not None for value in untrained) else None,
-        "baselines": {
-            task.name: task.description["baseline"]
-            for task in tasks
-            if task.description.get("baseline")
-        },
+        "baselines": {task.name: task.baseline for task in tasks if task.baseline},
         "gates": gates if any(gates) else None,
         "settings": settings,
         "task_settings": own_settings(manifest, settings),
         "versions": manifest.versions,
         "fingerprints": {
             "model": manifest.model_fingerprint,
-            "data": None
-            if any(privacy)
-            else {task.name: task.fingerprints or {} for task in tasks},
+            "data": None if any(privacy) else data_fingerprints,
         },
     }
     if settings.get("score") == "full":
         results["ahead"] = [
-            [row.get(name) if index >= len(known) else None for index, name in enumerate(names)]
+            [None] * len(known) + [row.get(name) for name in names[len(known) :]]
             for row, known in zip(rows, matrix)
         ]
         results["fwt"] = forward_transfer(results["ahead"], untrained, trained)
@@ -85,49 +86,55 @@ def make_results(history: History) -> Results:
 
 
 def own_settings(manifest: Manifest, settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Where a task, or a stage of more data, was not read or trained as the run's settings say."""
-    found = {task.name: task.description["options"] | task.settings for task in manifest.tasks}
-    seen: set[str] = set()
+    """Return the settings in which each task, or each later stage of one, differs from the run."""
+    found = {}
     for number, stage in enumerate(manifest.stages, 1):
-        if stage.name in seen:
-            found[f"{stage.name} (stage {number})"] = stage.settings
-        seen.add(stage.name)
-    defaults = default_settings() | settings
-    own = {
-        name: {key: x for key, x in values.items() if x != defaults.get(key)}
-        for name, values in found.items()
-    }
-    return {name: values for name, values in own.items() if values}
+        for record in manifest.tasks_after(number):
+            if record.name not in stage.tasks:
+                continue
+            values = record.settings.by_name() | vars(stage.training) | stage.other_settings
+            if stage.replaced:
+                found[f"{stage.name} (stage {number})"] = values
+            else:
+                found[record.name] = record.reading.saved() | values
+    usual = default_settings() | settings
+    differences = {}
+    for name, values in found.items():
+        if own := {key: value for key, value in values.items() if value != usual.get(key)}:
+            differences[name] = own
+    return differences
 
 
 def write_log(folder: RunFolder, history: History) -> None:
-    records = [
-        record
-        for stage in history.manifest.begun_stages
-        for record in history.get_json(stage.log, [])
-    ]
-    write_file(folder.path / LOG, "".join(json.dumps(record) + "\n" for record in records))
+    lines = []
+    for stage in history.manifest.begun_stages:
+        lines += [json.dumps(line) + "\n" for line in history.store.get_json(stage.log, [])]
+    write_file(folder.path / LOG, "".join(lines))
 
 
-def write_outputs(folder: RunFolder, history: History) -> None:
-    """`results.json` comes last, so that it shows whether the others are up to date."""
-    manifest = history.manifest
-    write_log(folder, history)
-    if not manifest.stages:
-        folder.remove_outputs((PREDICTIONS, REPORT, RESULTS))
-        return
-    newest, lines = history.get_json(manifest.answers, {}), []
-    for record in manifest.tasks:
-        task = history.task(record)
-        for example, answer in zip(task.test, newest[task.name][0] if task.name in newest else []):
+def write_predictions(folder: RunFolder, history: History) -> None:
+    newest, lines = history.store.get_json(history.manifest.answers, {}), []
+    for record in history.manifest.tasks:
+        answers = newest[record.name][0] if record.name in newest else []
+        for example, answer in zip(history.task(record).test, answers):
             line = {
-                "task": task.name,
+                "task": record.name,
                 "prompt": example.prompt,
                 "references": example.answers,
                 "prediction": answer,
+                "score": record.definition.score(example, answer),
             }
-            lines.append(json.dumps(line | {"score": task.score(example, answer)}) + "\n")
+            lines.append(json.dumps(line) + "\n")
     write_file(folder.path / PREDICTIONS, "".join(lines))
+
+
+def write_outputs(folder: RunFolder, history: History) -> None:
+    write_log(folder, history)
+    if not history.manifest.stages:
+        folder.remove_outputs((PREDICTIONS, REPORT, RESULTS))
+        return
+    write_predictions(folder, history)
     results = make_results(history)
     write_report(folder.path, results)
+    # This file comes last, so that it shows whether the others are up to date.
     write_json(folder.path / RESULTS, results)

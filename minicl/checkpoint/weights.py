@@ -1,7 +1,6 @@
-"""Between a network's weights and its history."""
+"""Move weights between a network and its history."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -12,60 +11,65 @@ from .patches import State
 
 
 def split_state(network: Network) -> tuple[State, State]:
-    """The weights, and the subspace memories, of which only the newest are worth keeping."""
+    """Return the weights, and the subspace memories, of which only the newest are kept."""
     weights = network.adapters.state_dict()
     memory = {name: weights.pop(name) for name in network.adapters.memory_names()}
-    weights |= {
-        f"vocabulary.{name}": rows.to("cpu", copy=True) for name, rows in network.new_rows.items()
-    }
+    for name, rows in network.new_rows.items():
+        weights[f"vocabulary.{name}"] = rows.to("cpu", copy=True)
+    for name, weight in network.base_weights.state_dict().items():
+        weights[f"base.{name}"] = weight
     return weights, memory
 
 
-def store_weights(
-    network: Network, history: History, *, only_if_missing: bool = False, in_progress: bool = False
-) -> tuple[File | None, File | None]:
-    """Records the weights as those of the last stage. With `in_progress`, only returns their file and the memory's."""
-    manifest, trains_backbone = history.manifest, network.adapters.method.trains_backbone
-    is_stored = manifest.stages[-1].weights if manifest.stages else manifest.initial
-    # A whole backbone for each task is too much to keep in memory for a folder that may never come.
-    if only_if_missing and (is_stored or (trains_backbone and not manifest.run)):
-        return None, None
+def put_state(
+    network: Network, history: History, earlier: Sequence[Stage]
+) -> tuple[File, File | None]:
+    """Store the present weights and memories as those that follow the `earlier` stages."""
     weights, memory = split_state(network)
-    earlier = [] if trains_backbone else manifest.stages if in_progress else manifest.stages[:-1]
-    weights_file = history.put_weights(weights, earlier)
-    memory_file = (
-        history.put_tensors("memory", memory) if memory and not history.lacks_memory else None
-    )
-    if not in_progress:
-        manifest.memory = memory_file
-        if manifest.stages:
-            manifest.stages[-1].weights = weights_file
-        else:
-            manifest.initial = weights_file
-        history.drop_unused_contents()
-    return weights_file, memory_file
+    if network.adapters.method.trains_backbone:
+        earlier = []  # every weight has changed, so a patch would save nothing
+    weights_file = history.store.put_weights(weights, earlier)
+    if not memory or history.lacks_memory:
+        return weights_file, None
+    return weights_file, history.store.put_tensors("memory", memory)
+
+
+def store_weights(network: Network, history: History) -> None:
+    """Record the present weights as those of the last stage."""
+    history.set_weights(*put_state(network, history, history.manifest.stages[:-1]))
+
+
+def has_weights(history: History) -> bool:
+    manifest = history.manifest
+    return bool(manifest.stages[-1].weights if manifest.stages else manifest.initial)
 
 
 @torch.inference_mode(False)
 def load_state(network: Network, weights: State, memory: State) -> None:
     weights = dict(weights)
-    network.restore_vocabulary(
-        {name: weights.pop(name) for name in list(weights) if name.startswith("vocabulary.")}
-    )
+
+    def take(prefix: str) -> State:
+        names = [name for name in weights if name.startswith(prefix)]
+        return {name.removeprefix(prefix): weights.pop(name) for name in names}
+
+    network.restore_vocabulary(take("vocabulary."))
+    base = take("base.")
     network.adapters.load_state_dict(weights | memory, with_memory=bool(memory))
+    # Runs of format 2 saved no base weights, and rely on `grow` to make its changes again.
+    if base:
+        network.base_weights.load_state_dict(base)
 
 
 def restore_weights(
-    network: Network, history: History, stages: Sequence[Stage], memory: File | None
+    network: Network, history: History, weights: State, memory: File | None
 ) -> None:
-    load_state(network, history.weights_after(stages), history.get_tensors(memory))
+    load_state(network, weights, history.store.get_tensors(memory))
     history.lacks_memory = bool(network.adapters.memory_names()) and not memory
 
 
 def forget_task(network: Network, history: History, name: str) -> None:
-    """Removes the task from the model, from each earlier stage's weights, and from the records."""
-    adapters, manifest = network.adapters, history.manifest
-    branches = [stage.name for stage in manifest.stages if stage.is_new]
+    """Remove a task from the model, from each earlier stage's weights, and from the records."""
+    adapters, store, branches = network.adapters, history.store, history.manifest.branches
 
     def forget_branches() -> None:
         for index in reversed(range(adapters.lora.task_count)):
@@ -73,26 +77,21 @@ def forget_task(network: Network, history: History, name: str) -> None:
                 adapters.forget(index)
 
     def other_stages() -> Iterator[tuple[Stage, State | None]]:
-        for stage, weights in history.all_weights():
+        for stage, weights in store.all_weights(history.manifest.stages):
             if stage.name == name:
                 continue
             if weights is not None and name in branches[: int(weights["task_count"])]:
                 load_state(network, weights, {})
                 forget_branches()
                 weights = split_state(network)[0]
-            yield (
-                replace(stage, scores={key: x for key, x in stage.scores.items() if key != name}),
-                weights,
-            )
+            yield stage, weights
 
-    with adapters.undone_on_error():
+    with network.undone_on_error():
         forget_branches()
-        restore_present = adapters.snapshot()
+        restore_present, base = adapters.snapshot(), network.base_weights.state_dict()
         adapters.reset()
-        stages = network.dist.on_main(lambda: history.encode_stages(other_stages()))
+        stages = network.dist.on_main(lambda: store.put_stages(other_stages()))
         restore_present()
-    manifest.stages, manifest.answers = stages, None
-    manifest.tasks = [task for task in manifest.tasks if task.name != name]
-    if stages:  # the present model is not quite the one that was scored
-        stages[-1].scores = {}
+        network.base_weights.load_state_dict(base)
+    history.remove_task(name, stages)
     store_weights(network, history)

@@ -1,4 +1,4 @@
-"""What `train` and `eval` do with their flags."""
+"""The `train` and `eval` commands."""
 
 import csv
 import json
@@ -9,166 +9,119 @@ from statistics import fmean
 from typing import Any
 
 from ..checkpoint.folder import REPORT, RunFolder
+from ..checkpoint.history import History
 from ..checkpoint.official import official_tasks
-from ..data.loading import cut_down
-from ..data.paths import match_name
-from ..data.task import Example, Task
-from ..data.unlabelled import prompt_of
+from ..data.example import Example
 from ..engine.distributed import Distributed
 from ..evaluation.compare import compare_runs
 from ..evaluation.matrix import format_scores
 from ..evaluation.plot import write_plot
 from ..evaluation.text import as_text
-from ..experiment.plan import data_options, open_task
-from ..experiment.predict import Choices, Predictor, check_output
-from ..experiment.preview import preview
+from ..experiment.predict import Choices, Predictor, check_output, refuse_run_files
+from ..experiment.preview import preview_run
+from ..experiment.rescore import tasks_to_score
 from ..experiment.run import Run
-from ..experiment.setup import Setup
+from ..experiment.setup import build_own_method, set_up
 from ..learner import Learner
 from ..messages import MiniclError, log, warn
 from ..methods import Method
-from ..methods.loading import build_method
-from ..settings import RULES, Decoding
-from ..utils.keywords import keywords_of
+from ..settings import Decoding
 from ..utils.options import as_list, flag
+from . import checks
 from .flags import EVAL_SETTINGS
 
-READING_FLAGS = {
-    "input_field",
-    "output_field",
-    "instruction",
-    "template",
-    "no_instruction",
-    "one_reference",
-}
-ACTIONS = ("prompt", "input", "predict", "export_peft", "merge")
+Values = dict[str, Any]
+MOST_GATES_SHOWN = 20
 
 
-def show(text: str) -> None:
-    print(as_text(text, sys.stdout.encoding))
+def show(text: str, dist: Distributed) -> None:
+    if dist.is_main:
+        print(as_text(text, sys.stdout.encoding))
 
 
-def train(values: dict[str, Any], dist: Distributed) -> None:
+def train(values: Values, dist: Distributed) -> None:
     with ExitStack() as stack:
-        setup = Setup(values, dist, stack)
-        if not setup.plan.dry_run:
-            Run(setup).execute()
-            report = setup.folder.path / REPORT
-            log.info(
-                f"The run is in {setup.folder.path}."
-                + (f" Open {report} to look at it." if report.exists() else "")
-            )
-        elif dist.is_main:
-            for found in setup.found:
-                settings = setup.settings_of(found)
-                show(
-                    preview(
-                        found.task,
-                        setup.learner.network.encoder_for(settings),
-                        bool(settings["dp_epsilon"]),
-                    )
-                )
-            log.info("All checks passed. Nothing was written.")
+        setup = set_up(values, dist, stack)
+        Run(setup, stack).execute()
+    if setup.plan.dry_run:
+        for text in preview_run(setup):
+            show(text, dist)
+        log.info("All checks passed. Nothing was written.")
+        return
+    message, report = f"The run is in {setup.folder.path}.", setup.folder.path / REPORT
+    if report.exists():
+        message += f" Open {report} to look at it."
+    log.info(message)
 
 
-def evaluate(values: dict[str, Any], dist: Distributed) -> None:
-    table: str | None
-    if len(values["runs"]) > 1 or values.keys() & {"format", "by_order", "plot"}:
-        if others := values.keys() - {"runs", "format", "json", "by_order", "plot"}:
-            raise MiniclError(
-                f"{flag(min(others))} is for one run. A comparison reads the runs' saved scores."
-            )
-        form = "json" if "json" in values else values.get("format", "text")
-        table = compare_runs(values["runs"], form, "by_order" in values)
-        if "plot" in values:
-            dist.on_main(lambda: write_plot(values["runs"], Path(values["plot"]).expanduser()))
+def evaluate(values: Values, dist: Distributed) -> None:
+    action = checks.action_of(values)
+    checks.refuse_contradictions(action, values)
+    checks.warn_about_flags(action, values)
+    if action == "compare":
+        compare(values, dist)
+    elif action == "score":
+        score(values, dist)
+    elif action == "predict":
+        predict(values, dist)
+    elif action in checks.EXPORTING:
+        export(action, values)
     else:
-        table = use_run(RunFolder(values["runs"][0]), values, dist)
-    if dist.is_main and table is not None:
-        show(table)
+        answer_one(values, dist)
 
 
-def check_flags(values: dict[str, Any]) -> None:
-    action = next((name for name in ACTIONS if name in values), None)
-    allowed = (
-        {"input_field", "no_header", "encoding", "skip_incomplete"}
-        if action == "predict"
-        else set()
-    )
-    if action and (unused := values.keys() & {"data", *READING_FLAGS} - allowed):
-        why = (
-            "--prompt takes the whole prompt, as it is"
-            if action == "prompt"
-            else "The run knows its own template"
-        )
-        raise MiniclError(f"{flag(min(unused))} is for scoring files. {why}.")
-    if ("predict" in values) != ("output" in values):
-        raise MiniclError("--predict IN and --output OUT go together.")
-    if "choices" in values and action not in ("predict", "input", "prompt"):
-        raise MiniclError(
-            "--choices goes with --predict, --input or --prompt. Scores always come from free answers."
-        )
-    if "task" in values and not action:
-        values["tasks"] = values.pop("task")
+def compare(values: Values, dist: Distributed) -> None:
+    form = "json" if "json" in values else values.get("format", "text")
+    table = compare_runs(values["runs"], form, "by_order" in values)
+    if "plot" in values:
+        dist.on_main(lambda: write_plot(values["runs"], Path(values["plot"]).expanduser()))
+    show(table, dist)
 
 
-def choices_of(values: dict[str, Any]) -> Choices:
-    if "choices" not in values:
-        return None if "prompt" in values else "own"
-    choices = [
-        choice.strip()
-        for choice in next(csv.reader([values["choices"]], skipinitialspace=True), [])
-    ]
-    if not choices or not all(choices) or len(set(choices)) < len(choices):
-        raise MiniclError("--choices takes different answers with commas between, or none.")
-    return None if choices == ["none"] else choices
-
-
-def use_run(folder: RunFolder, values: dict[str, Any], dist: Distributed) -> str | None:
-    check_flags(values)
-    if "predict" in values:
-        source, target = Path(values["predict"]).expanduser(), Path(values["output"]).expanduser()
-        dist.on_main(lambda: check_output(source, target, folder.path))
-    decoding, choices, learner = (
-        Decoding.among(values),
-        choices_of(values),
-        open_learner(folder, values),
-    )
-    task = values.get("task") or next(iter(as_list(values.get("tasks"))), None)
-    if "export_peft" in values or "merge" in values:
-        place = values.get("export_peft", values.get("merge", ""))
-        (learner.merge if "merge" in values else learner.export_peft)(place, values.get("task"))
-        log.info(f"Wrote {place}.")
-        return None
-    if "predict" in values:
-        count = Predictor(learner, task, choices, decoding).label_file(source, target, values)
-        log.info(f"Wrote {count:,} rows to {target}.")
-        return None
-    if "prompt" in values or "input" in values:
-        return answer_one(Predictor(learner, task, choices, decoding), values)
-    tasks = dist.on_main(lambda: tasks_to_score(folder, learner, values))
+def score(values: Values, dist: Distributed) -> None:
+    decoding, learner = Decoding.among(values), open_learner(values)
+    tasks, stored = dist.on_main(lambda: tasks_to_score(learner.history, values))
     scores = {task.name: learner.evaluate(task, **vars(decoding)) for task in tasks}
     if "json" in values:
-        return json.dumps({"scores": scores, "ap": fmean(scores.values())})
-    is_as_in_the_run = not values.keys() & {"data", "max_test", "metric"}
-    return format_scores(
-        scores, learner.results()["baselines"] if is_as_in_the_run and learner.tasks else None
-    )
+        show(json.dumps({"scores": scores, "ap": fmean(scores.values())}), dist)
+        return
+    baselines = {}  # they hold only for the run's own test splits and metrics
+    if not values.keys() & {"max_test", "metric", "answer_after"}:
+        records = learner.history.manifest.tasks
+        baselines = {x.name: x.baseline for x in records if x.baseline and x.name in stored}
+    show(format_scores(scores, baselines), dist)
 
 
-def answer_one(predictor: Predictor, values: dict[str, Any]) -> str:
+def predict(values: Values, dist: Distributed) -> None:
+    source, target = Path(values["predict"]).expanduser(), Path(values["output"]).expanduser()
+    dist.on_main(lambda: check_output(source, target, RunFolder(values["runs"][0]).path))
+    count = open_predictor(values).label_file(source, target, values)
+    log.info(f"Wrote {count:,} rows to {target}.")
+
+
+def export(action: str, values: Values) -> None:
+    place = values[action]
+    refuse_run_files(flag(action), Path(place).expanduser(), RunFolder(values["runs"][0]).path)
+    if action == "merge":
+        open_learner(values | {"precision": "fp32"}).merge(place, values.get("task"))
+    else:
+        open_learner(values).export_peft(place, values.get("task"))
+    log.info(f"Wrote {place}.")
+
+
+def answer_one(values: Values, dist: Distributed) -> None:
+    predictor = open_predictor(values)
+    if "input" in values:
+        example = predictor.recipe().prompt_from_text(values["input"])
+    else:
+        example = Example(values["prompt"], ("",))
+    (found,) = predictor.predict([example])
+
     learner = predictor.learner
-    example = (
-        prompt_of(values["input"], predictor.recipe())
-        if "input" in values
-        else Example(values["prompt"], ("",))
-    )
-    (found,), gates = (
-        predictor.predict([example]),
-        learner.gates([example], task=predictor.named)[0].tolist(),
-    )
+    gates = learner.gates([example], task=predictor.named)[0].tolist()
     names = learner.tasks if len(gates) == len(learner.tasks) else ["all tasks"]
-    shown = [f"{name} {gate:.3f}" for name, gate in zip(names, gates) if gate or len(gates) <= 20]
+    shows_zeros = len(gates) <= MOST_GATES_SHOWN
+    shown = [f"{name} {gate:.3f}" for name, gate in zip(names, gates) if gate or shows_zeros]
     log.info(f"gates: {', '.join(shown) or 'none'}\nconfidence: {found.confidence:.3g}")
     result = {
         "answer": found.text,
@@ -176,95 +129,56 @@ def answer_one(predictor: Predictor, values: dict[str, Any]) -> str:
         "task": found.task,
         "confidence": found.confidence,
     }
-    return json.dumps(result) if "json" in values else found.text or ""
+    show(json.dumps(result) if "json" in values else found.text or "", dist)
 
 
-def open_learner(folder: RunFolder, values: dict[str, Any]) -> Learner:
+def open_predictor(values: Values) -> Predictor:
+    decoding, choices = Decoding.among(values), choices_of(values)
+    task = values.get("task") or next(iter(as_list(values.get("tasks"))), None)
+    predictor = Predictor(open_learner(values), task, choices, decoding)
+    candidates = list(predictor.definitions) if predictor.is_routed else [predictor.named]
+    if candidates and all(map(predictor.labels, candidates)):
+        checks.warn_about_ranking(values)
+    return predictor
+
+
+def choices_of(values: Values) -> Choices:
+    if "choices" not in values:
+        return None if "prompt" in values else "own"
+    row = next(csv.reader([values["choices"]], skipinitialspace=True), [])
+    choices = [choice.strip() for choice in row]
+    if not choices or not all(choices) or len(set(choices)) < len(choices):
+        raise MiniclError("--choices takes different answers with commas between, or none.")
+    return None if choices == ["none"] else choices
+
+
+def open_learner(values: Values) -> Learner:
+    folder = RunFolder(values["runs"][0])
     options = {name: values[name] for name in (*EVAL_SETTINGS, "after", "model") if name in values}
-    if "merge" in values:
-        options["precision"] = "fp32"
-    if folder.has_run or not official_tasks(folder.path):
-        learner = Learner.load(
-            folder.path, method=own_method(folder, values), distributed=True, **options
-        )
-        manifest = learner.history.manifest
-        if manifest.planned:
-            done = len(manifest.tasks)
-            warn(
-                f"{folder.path} has finished {done} of {done + len(manifest.planned)} tasks. train.py resumes it."
+    if not folder.has_run and official_tasks(folder.path):
+        if "model" not in values:
+            raise MiniclError(
+                "An official checkpoint does not name its base model. "
+                "Give --model, and perhaps --lora-alpha."
             )
-        return learner
-    if "model" not in values:
-        raise MiniclError(
-            "An official checkpoint does not name its base model. Give --model, and perhaps --lora-alpha."
-        )
-    return Learner.load_official(folder.path, distributed=True, **options)
+        return Learner.load_official(folder.path, distributed=True, **options)
+
+    method = own_method(folder, values)
+    learner = Learner.load(folder.path, method=method, distributed=True, **options)
+    manifest = learner.history.manifest
+    if manifest.planned:
+        done = len(manifest.tasks)
+        total = done + len(manifest.planned)
+        warn(f"{folder.path} has finished {done} of {total} tasks. train.py resumes it.")
+    return learner
 
 
-def own_method(folder: RunFolder, values: dict[str, Any]) -> Method | None:
-    """Made as the run made it, unless flags say otherwise."""
-    cls, stored = values.get("method"), folder.read()
-    name = cls.__name__ if isinstance(cls, type) else cls
-    if cls is not None and name != stored["method"]:
-        raise MiniclError(f"{folder.path} was trained with {stored['method']}, not {name}.")
-    if not isinstance(cls, type):
+def own_method(folder: RunFolder, values: Values) -> Method | None:
+    method = values.get("method")
+    if method is None:
         return None
-    known = stored["settings"] | stored.get("method_options", {}) | values
-    return build_method(
-        cls, {name: known[name] for name in keywords_of(cls) if known.get(name) is not None}
-    )
-
-
-def tasks_to_score(folder: RunFolder, learner: Learner, values: dict[str, Any]) -> list[Task]:
-    """The run's own test splits, or files read as the run read its own."""
-    history, manifest = learner.history, learner.history.manifest
-    every = [*manifest.tasks, *manifest.planned, *manifest.watched]
-    records = {record.name: record for record in every if history.get_json(record.test)}
-    learned = [task.name for task in manifest.tasks or manifest.planned]
-    names = as_list(values.get("tasks")) or [
-        name for name in learned if "data" in values or name in records
-    ]
-    if not names:
-        raise MiniclError(
-            f"{folder.path} holds no test data. Give --data and --tasks, or ask with --prompt."
-        )
-    data, tasks = Path(values["data"]).expanduser() if "data" in values else None, list[Task]()
-    for name in names:
-        index = match_name(name, list(records))
-        record = None if index is None else list(records.values())[index]
-        reading = (
-            (manifest.run or {})
-            | {"rules": RULES}
-            | (record.description["options"] if record else {})
-        )
-        if values.keys() & {"instruction", "no_instruction"}:
-            reading |= {"instruction": None, "no_instruction": False}
-        options = data_options(
-            reading | {key: value for key, value in values.items() if key != "seed"}
-        )
-        if record and not data:
-            if given := values.keys() & READING_FLAGS:
-                raise MiniclError(
-                    f"{flag(min(given))} needs --data: the run keeps its test prompts as they were."
-                )
-            task = history.task(record)
-            task.options = options
-            cut_down(task, options)
-        else:
-            task = open_task(name, data, options, need_train=False)
-            record = records.get(task.name)
-            if record and (record.fingerprints or {}).get("held_out"):
-                warn(
-                    f"Task {task.name!r} is scored on the whole file, which may hold what the run trained on."
-                )
-            if options.max_test == len(task.test) and "max_test" not in values:
-                log.info(
-                    f"Task {task.name!r} is scored on {options.max_test} examples, the run's --max-test."
-                )
-        task.metric = values.get("metric") or (
-            record.description["metric"] if record else task.metric
-        )
-        if any(task.name == other.name for other in tasks):
-            raise MiniclError(f"Two tasks are named {task.name!r}. Rename a file or a folder.")
-        tasks.append(task)
-    return tasks
+    manifest = History.read(folder).manifest
+    name = method.__name__ if isinstance(method, type) else method
+    if name != manifest.method:
+        raise MiniclError(f"{folder.path} was trained with {manifest.method}, not {name}.")
+    return build_own_method(method, values, manifest) if isinstance(method, type) else None

@@ -1,9 +1,9 @@
-"""The flags, most of them made from the fields of the settings."""
+"""The command line's flags. Most are generated from the fields of the settings."""
 
 import argparse
 import os
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Any, NoReturn
 
 from ..data.options import DataOptions
@@ -11,41 +11,55 @@ from ..evaluation.compare import FORMATS
 from ..evaluation.text import as_text
 from ..experiment.config import read_config
 from ..experiment.plan import OPTION_NAMES, Plan
-from ..methods.loading import import_method, is_own, own_keywords
+from ..methods.loading import import_method, is_import_path, new_keywords
+from ..methods.registry import OPTIONS
 from ..settings import Decoding, Settings, Training
 from ..utils.keywords import options_class
 from ..utils.options import Options, flag
 from ..version import __version__
 
-EVAL_SETTINGS = (
-    "precision",
-    "device",
-    "shard",
-    "token_budget",
-    "max_source_length",
-    "max_target_length",
-    "lora_alpha",
-    "reject_margin",
-    "chat",
+TRAIN_HELP = """Learn tasks one after another. Repeating a command resumes it.
+
+examples:
+  python train.py --tasks reviews.csv,tickets.csv --out run
+  python train.py --out run --add march.csv --into reviews
+  torchrun --nproc-per-node 8 train.py --method gainlora_inflora --order superni1 --preset paper"""
+EVAL_HELP = """Score a run, answer new inputs with it, export it, or compare several runs.
+
+examples:
+  python eval.py run
+  python eval.py run --predict new.csv --output answers.csv
+  python eval.py runs/* --format latex"""
+COMMON = (
+    *("tasks", "out", "model", "method", "add", "into", "dry_run"),
+    *("input_field", "output_field", "instruction", "template", "epochs", "lr", "batch_size"),
 )
+EVAL_SETTINGS = (
+    *("precision", "device", "shard", "token_budget", "lora_alpha", "reject_margin"),
+    *("max_source_length", "max_target_length", "chat"),
+)
+METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        # Flags that were not given stay absent. An abbreviation would break when a flag is added.
-        super().__init__(**options, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+        super().__init__(
+            **options,
+            argument_default=argparse.SUPPRESS,  # a flag that was not given stays absent
+            allow_abbrev=False,  # an abbreviation would break when a flag is added
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {as_text(message)}. See --help.\n")
 
 
 def rejoin_paths(parts: list[str]) -> list[str]:
-    """A comma inside the name of a file that exists separates nothing."""
+    """Undo the split at commas that are part of the name of an existing file."""
     joined = []
     while parts:
-        count = next(
-            (n for n in range(min(len(parts), 8), 1, -1) if os.path.exists(",".join(parts[:n]))), 1
-        )
+        counts = range(min(len(parts), 8), 1, -1)
+        count = next((n for n in counts if os.path.exists(",".join(parts[:n]))), 1)
         joined.append(",".join(parts[:count]))
         parts = parts[count:]
     return joined
@@ -61,107 +75,112 @@ def one_or_many(kind: type) -> Callable[[str], Any]:
     return comma_separated
 
 
-def add_options(
-    parser: Parser,
-    title: str,
-    options: type[Options],
-    only: Collection[str] | None = None,
-    negatable: bool = False,
+def add_option(
+    group: Any, entry: Field, shows_default: bool = True, negatable: bool = False
 ) -> None:
+    about = entry.metadata
+    kind, text = about["kind"], about["help"].replace("%", "%%")
+    if kind is bool:
+        action = argparse.BooleanOptionalAction if negatable else "store_true"
+        group.add_argument(flag(entry.name), action=action, help=text)
+        return
+    metavar = METAVARS[kind]
+    if about.get("many"):
+        kind, metavar = one_or_many(kind), f"{metavar}[,{metavar}]"
+    if "choices" in about:
+        metavar = "|".join(map(str, about["choices"]))
+    if shows_default and entry.default is not None:
+        text += f" Default: {entry.default}.".replace("%", "%%")
+    group.add_argument(flag(entry.name), type=kind, metavar=metavar, help=text)
+
+
+def visible(*classes: type[Options]) -> dict[str, Field]:
+    entries = (entry for cls in classes for entry in fields(cls))
+    return {entry.name: entry for entry in entries if not entry.metadata.get("hidden")}
+
+
+def add_group(parser: Parser, title: str, entries: Collection[Field], **style: bool) -> Any:
     group = parser.add_argument_group(title)
-    for entry in fields(options):
-        about, is_shown = entry.metadata, entry.default is not None and only is None
-        if about.get("hidden") or (only is not None and entry.name not in only):
-            continue
-        if about["kind"] is bool:
-            action: Any = argparse.BooleanOptionalAction if negatable else "store_true"
-            group.add_argument(
-                flag(entry.name), action=action, help=about["help"].replace("%", "%%")
-            )
-            continue
-        kind, name = about["kind"], {int: "N", float: "X", str: "TEXT"}[about["kind"]]
-        if about.get("many"):
-            kind, name = one_or_many(kind), f"{name}[,{name}]"
-        text = about["help"] + f" (default: {entry.default})" * is_shown
-        metavar = "|".join(map(str, about.get("choices", [name])))
-        group.add_argument(
-            flag(entry.name), type=kind, metavar=metavar, help=text.replace("%", "%%")
-        )
+    for entry in entries:
+        add_option(group, entry, **style)
+    return group
 
 
-def make_parser(own_options: type[Options] | None = None) -> Parser:
-    """`own_options` are those of a user's method."""
-    parser = Parser(prog="minicl", description="Continual learning with LoRA on T5 and LLaMA.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    about = "Learns tasks one after another. The same command resumes, and learns tasks added at the end."
-    train = commands.add_parser(
-        "train", help="learn tasks", description=about, usage="%(prog)s [flags]"
-    )
-    add_options(train, "the run", Plan)
-    train.add_argument(
-        "--config",
-        metavar="FILE.toml",
-        help="flags as keys, and a [[task]] table per task; flags win",
-    )
-    add_options(train, "training", Training)
-    add_options(train, "model and method", Settings)
-    add_options(train, "reading data", DataOptions)
+def add_train_flags(parser: Parser) -> None:
+    left = visible(Plan, Training, DataOptions, Settings)
 
-    about = "Scores a run again, answers a prompt, exports a run, or compares several."
-    evaluate = commands.add_parser(
-        "eval", help="use runs", description=about, usage="%(prog)s RUN [RUN ...] [flags]"
-    )
-    add = evaluate.add_argument
+    def take(names: Collection[str]) -> list[Field]:
+        return [left.pop(name) for name in names if name in left]
+
+    common = add_group(parser, "common flags", take(COMMON))
+    about = "Read flags from a file, which may have a [[task]] table for each task."
+    common.add_argument("--config", metavar="FILE.toml", help=about)
+    add_group(parser, "the run", take(visible(Plan)))
+    add_group(parser, "reading data", take(visible(DataOptions)))
+    add_group(parser, "training", take(visible(Training)))
+    of_methods = take(OPTIONS)
+    add_group(parser, "the model and its branches", take(visible(Settings)))
+    add_group(parser, "options of single methods", of_methods)
+
+
+def add_eval_flags(parser: Parser) -> None:
+    common = parser.add_argument_group("common flags")
+    add, action = common.add_argument, common.add_mutually_exclusive_group().add_argument
     add(
-        "runs",
-        nargs="+",
-        metavar="RUN",
-        help="a run's folder, or a checkpoint of the official GainLoRA code",
+        "runs", nargs="+", metavar="RUN", help="A run's folder, or an official GainLoRA checkpoint."
     )
-    add("--json", action="store_true", help="print one JSON object")
-    add("--format", choices=FORMATS, help="print the table that compares runs, in this format")
-    add(
-        "--by-order",
-        action="store_true",
-        help="in that table, set task orders side by side, with their mean",
-    )
-    add("--plot", metavar="FILE.svg", help="draw the methods over the tasks")
-    add("--after", metavar="TASK", help="the model as it was after that task")
+    action("--predict", metavar="FILE", help="Answer each row of this file.")
+    add("--output", metavar="FILE", help="Where --predict writes: .csv, .tsv, .jsonl or .json.")
+    action("--input", metavar="TEXT", help="Put this text into the task's template, and answer it.")
+    action("--prompt", metavar="TEXT", help="Answer this complete prompt.")
+    add("--task", metavar="NAME", help="Use this task's fields, template and branch.")
+    add("--tasks", type=one_or_many(str), metavar="A[,B]", help="Tasks or files to score.")
+    add("--data", metavar="FOLDER", help="Score the files here, instead of the stored test splits.")
+    add("--json", action="store_true", help="Print one JSON object.")
+    action("--export-peft", metavar="DIR", help="Write an adapter that peft can load.")
+    action("--merge", metavar="DIR", help="Write a plain model with the branches merged in.")
+
+    add = parser.add_argument_group("comparing runs").add_argument
+    add("--format", choices=FORMATS, help="Print the comparison table in this format.")
+    add("--by-order", action="store_true", help="Give each task order a column in the table.")
+    add("--plot", metavar="FILE.svg", help="Draw each method's score over the tasks.")
+
+    settings = [visible(Settings)[name] for name in EVAL_SETTINGS]
+    title = "the model (the defaults are those of the run)"
+    add = add_group(parser, title, settings, shows_default=False).add_argument
+    add("--after", metavar="TASK", help="Use the model as it was after this task.")
     add(
         "--model",
         metavar="ID_OR_FOLDER",
-        help="the base model, if it has moved or the checkpoint is official",
+        help="The base model, if it has moved or is not recorded.",
     )
-    add(
-        "--method", metavar="FILE.py:CLASS", help="your own method, if the run was trained with one"
+    add("--method", metavar="FILE.py:CLASS", help="Your own method, if the run used one.")
+    add_group(parser, "reading data", visible(DataOptions).values())
+    add = add_group(parser, "generation", visible(Decoding).values()).add_argument
+    about = "Answer with the likeliest of these, or freely. The default is the task's labels."
+    add("--choices", metavar="A,B|none", help=about)
+
+
+def make_parser(own_options: type[Options] | None = None) -> Parser:
+    """Build the parser. `own_options` are the options of a user's method."""
+    parser = Parser(prog="minicl", description="Continual learning with LoRA on T5 and LLaMA.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    train = commands.add_parser(
+        "train", help="Learn tasks.", description=TRAIN_HELP, usage="%(prog)s [flags]"
     )
-    action = evaluate.add_mutually_exclusive_group().add_argument
-    action(
-        "--prompt", metavar="TEXT", help="print the answer to this, and the gates on standard error"
+    evaluate = commands.add_parser(
+        "eval", help="Use runs.", description=EVAL_HELP, usage="%(prog)s RUN [RUN ...] [flags]"
     )
-    action("--input", metavar="TEXT", help="the same, with this put into the task's template")
-    action("--predict", metavar="IN", help="answer each row of this file")
-    add("--output", metavar="OUT", help="where --predict writes, as CSV or JSON Lines")
-    add("--task", metavar="NAME", help="use that task's branch, fields and template")
-    add(
-        "--choices",
-        metavar="A,B|none",
-        help="answer with the likeliest of these (default: the task's labels)",
-    )
-    action("--export-peft", metavar="DIR", help="write an adapter for peft")
-    action("--merge", metavar="DIR", help="write a plain model folder")
-    add_options(evaluate, "other data", Plan, ("data", "tasks"))
-    add_options(evaluate, "reading data", DataOptions)
-    add_options(evaluate, "generation", Decoding)
-    add_options(evaluate, "model (default: as in the run)", Settings, EVAL_SETTINGS)
+    add_train_flags(train)
+    add_eval_flags(evaluate)
     for command in (train, evaluate) if own_options else ():
-        add_options(command, "your method", own_options or Options, negatable=True)
+        add_group(command, "your method", visible(own_options or Options).values(), negatable=True)
     return parser
 
 
 def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
-    """A user's method is imported first, since its keywords are flags too."""
+    # A user's method is imported first, since its keywords are flags too.
     first = Parser(add_help=False)
     first.add_argument("--method")
     first.add_argument("--config")
@@ -169,17 +188,14 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     if "config" in known:
         known = read_config(known.pop("config"), known)
     parser = make_parser()
-    if is_own(known.get("method")):
-        cls = import_method(known["method"])
-        parser = make_parser(options_class(cls.__name__, own_keywords(cls, flag_names(parser))))
-        return vars(parser.parse_args(arguments)) | {"method": cls}
-    return vars(parser.parse_args(arguments))
+    if not is_import_path(known.get("method")):
+        return vars(parser.parse_args(arguments))
+    cls = import_method(known["method"])
+    parser = make_parser(options_class(cls.__name__, new_keywords(cls, flag_names(parser))))
+    return vars(parser.parse_args(arguments)) | {"method": cls}
 
 
 def flag_names(parser: Parser) -> set[str]:
     (commands,) = (action.choices for action in parser._actions if isinstance(action.choices, dict))
-    return {
-        "command",
-        *OPTION_NAMES,
-        *(action.dest for command in commands.values() for action in command._actions),
-    }
+    names = {action.dest for command in commands.values() for action in command._actions}
+    return {"command", *OPTION_NAMES, *names}

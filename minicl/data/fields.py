@@ -1,8 +1,9 @@
-"""Which fields of a file are the prompt and the answer, and what to say of the others."""
+"""Choose which fields of a file are the prompt and the answer."""
 
 import re
 import shlex
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from ..messages import MiniclError
 from .options import DataOptions
@@ -21,10 +22,9 @@ USUAL_PAIRS = (
 )
 USUAL_INPUTS = tuple(dict.fromkeys(source for source, _ in USUAL_PAIRS))
 USUAL_OUTPUTS = (*dict.fromkeys(target for _, target in USUAL_PAIRS), "response", "answers")
+CHAT_FIELDS = ("system", "history")
 BRACES = re.compile(r"(?<!\{)\{([^{}\n]+)\}")  # `{{name}}` is literal
-PLAIN_NAME = re.compile(
-    r""" *\w[^"':,]*"""
-)  # braces around anything else, such as JSON, are literal too
+PLAIN_NAME = re.compile(r""" *\w[^"':,]*""")  # braces around anything else, like JSON, are literal
 IDENTIFIER = re.compile(
     r"|#|(.*[ _.#-])?(id|idx|index|uid|uuid|guid)|q?id\d*|row|unnamed: \d+|is_impossible"
 )
@@ -33,7 +33,10 @@ NO_HEADER = "--no-header --input-field 1 --output-field 2"
 
 
 def parse_template(template: str, names: Collection[str] = ()) -> list[str]:
-    """Literal text and field names, by turns. Whatever is among `names` is a field, however it is spelled."""
+    """Split a template into alternating literal text and field names.
+
+    Anything among `names` is a field, however it is spelled.
+    """
     template = template.replace("\\n", "\n")  # a shell passes \n as two characters
     parts, start = [], 0
     for found in BRACES.finditer(template):
@@ -49,114 +52,212 @@ def template_of(options: DataOptions, names: Collection[str]) -> list[str]:
     return parse_template(options.template or "{input}", names if options.rules > 1 else ())
 
 
+def filled_template(template: list[str], source: str | None, options: DataOptions) -> Sequence[str]:
+    """Put `source` in the place of `{input}`, and any --instruction in front."""
+    template = list(template)
+    if source:
+        template[1::2] = [source if name == "input" else name for name in template[1::2]]
+    if options.instruction:
+        template[0] = f"{options.instruction}\n\n{template[0]}"
+    return template
+
+
+def list_fields(names: Collection[str]) -> str:
+    shown = [repr(name) for name in names if name and name != TURNS]
+    return f"The fields are {', '.join(shown[:50]):.300}."
+
+
+# A new task
+
+
 def candidate_pairs(names: Collection[str], options: DataOptions) -> list[tuple[str, str]]:
-    """Which fields could be the input and the output. More than one pair is ambiguous."""
+    """Return the fields that could be the input and the output. Several pairs are ambiguous."""
     in_template = template_of(options, names)[1::2] if options.template else []
-    sources = [field_name(options.input_field)] if options.input_field else list(USUAL_INPUTS)
-    targets = [field_name(options.output_field)] if options.output_field else list(USUAL_OUTPUTS)
-    if in_template and not options.input_field and ("input" in names or "input" not in in_template):
+    sources, targets = list(USUAL_INPUTS), list(USUAL_OUTPUTS)
+    if options.input_field:
+        sources = [field_name(options.input_field)]
+    elif in_template and ("input" in names or "input" not in in_template):
         sources = in_template[:1]
+    if options.output_field:
+        targets = [field_name(options.output_field)]
     if "input" in sources and "input" in names and "instruction" in sources:
         sources.remove("instruction")  # it goes before the input
-    pairs = [
-        (a, b)
-        for a in sources
-        for b in targets
-        if a in names and b in names and a != b and b not in in_template
-    ]
+
+    sources = [name for name in sources if name in names]
+    targets = [name for name in targets if name in names and name not in in_template]
+    pairs = [(source, target) for source in sources for target in targets if source != target]
     return [pair for pair in pairs if pair in USUAL_PAIRS] or pairs
 
 
-def choose_recipe(names: Collection[str], options: DataOptions, is_table: bool = False) -> Recipe:
+def choose_pair(names: Collection[str], options: DataOptions, is_table: bool) -> tuple[str, str]:
     pairs, template = candidate_pairs(names, options), template_of(options, names)
-    shown = [name for name in names if name and name != TURNS]
-    found = f"The fields are {', '.join(map(repr, shown[:50])):.300}."
+    found = list_fields(names)
     if is_table and not options.no_header:
-        found += (
-            " The table needs a header row. If that is missing, number its columns: " + NO_HEADER
-        )
+        found += " The table needs a header row. If that is missing, number its columns: "
+        found += NO_HEADER
     if len(template) == 1:
         raise MiniclError(
             f"--template {options.template!r} names no field. Write a field as {{name}}. {found}"
         )
-    for name in (
-        options.input_field,
-        options.output_field,
-        *(name for name in template[1::2] if name != "input"),
-    ):
+    in_template = [name for name in template[1::2] if name != "input"]
+    for name in (options.input_field, options.output_field, *in_template):
         if name and field_name(name) not in names:
             raise MiniclError(f"there is no field {name!r}. {found}")
+    if len(pairs) == 1:
+        return pairs[0]
+
     targets = (field_name(options.output_field),) if options.output_field else USUAL_OUTPUTS
-    if (
-        options.template
-        and not pairs
-        and (given_away := [name for name in template[1::2] if name in targets])
-    ):
+    given_away = [name for name in in_template if name in targets]
+    if given_away and not pairs:
         raise MiniclError(
-            f"--template puts the answer, {given_away[0]!r}, in the prompt. End the template before it."
+            f"--template puts the answer, {given_away[0]!r}, in the prompt. "
+            "End the template before it."
         )
-    if len([name for name in shown if not IDENTIFIER.fullmatch(name)]) == 1 and not pairs:
+    shown = [name for name in names if name and name != TURNS]
+    if len(meaningful(shown)) == 1 and not pairs:
         raise MiniclError(
-            f"one field is not enough: an example needs a prompt and an answer. The fields are "
+            "one field is not enough: an example needs a prompt and an answer. The fields are "
             f"{', '.join(shown):.300}. Split each text in two, where the answer begins."
         )
-    if len(pairs) != 1:
-        cause = (
-            f"could be {' or '.join(map('/'.join, pairs))}"
-            if pairs
-            else "are not known by their names"
-        )
-        mend = "Name two different fields with --input-field and --output-field."
-        raise MiniclError(f"the input and the output {cause}. {mend} {found}")
-    source, target = pairs[0]
-    if "input" not in names or options.input_field:
-        template[1::2] = [source if name == "input" else name for name in template[1::2]]
-    if options.instruction:
-        template[0] = f"{options.instruction}\n\n{template[0]}"
-    if options.input_field or options.template:
-        return Recipe(source, target, tuple(template))
-    parts = (
-        ["instruction", "context", "input"]
-        if source in ("input", "instruction")
-        else ["context", source]
+    cause = "are not known by their names"
+    if pairs:
+        cause = f"could be {' or '.join(map('/'.join, pairs))}"
+    raise MiniclError(
+        f"the input and the output {cause}. "
+        f"Name two different fields with --input-field and --output-field. {found}"
     )
-    parts = [
-        name
-        for name in parts
-        if name in names and name != target and (options.rules > 1 or name != "context")
-    ]
-    is_chat = options.rules > 1 and any(name in names for name in (TURNS, "system", "history"))
+
+
+def choose_recipe(names: Collection[str], options: DataOptions, is_table: bool = False) -> Recipe:
+    """Decide how a new task's rows become examples, from the names of their fields."""
+    source, target = choose_pair(names, options, is_table)
+    renamed = source if "input" not in names or options.input_field else None
+    template = tuple(filled_template(template_of(options, names), renamed, options))
+    if options.input_field or options.template:
+        return Recipe(source, target, template)
+
+    parts = ["context", source]
+    if source in ("input", "instruction"):
+        parts = ["instruction", "context", "input"]
+    parts = [name for name in parts if name in names and name != target]
+    if options.rules == 1 and "context" in parts:
+        parts.remove("context")
+    is_chat = options.rules > 1 and any(name in names for name in (TURNS, *CHAT_FIELDS))
     return Recipe(
         source,
         target,
-        tuple(template),
-        tuple(parts) if parts[1:] else (),
+        template,
+        tuple(parts) if len(parts) > 1 else (),
         is_chat,
         options.no_instruction,
+        conversations=is_chat and TURNS in names,
     )
 
 
+def meaningful(names: Collection[str]) -> list[str]:
+    return [name for name in names if not IDENTIFIER.fullmatch(name)]
+
+
+def only_pair(names: Collection[str]) -> tuple[str, str] | None:
+    """Return the usual input and output fields, if a file has those two and nothing else."""
+    return next((pair for pair in USUAL_PAIRS if {*pair} == {*meaningful(names)}), None)
+
+
 def unused_fields(names: Collection[str], recipe: Recipe) -> list[str]:
-    """Those that may bear on the answer. Of an object that is partly used, its other fields."""
-    used = {*recipe.fields, recipe.target, TURNS}
+    """Return the unused fields that may bear on the answer, with those of partly used objects."""
+    used = {*map(recipe.column, recipe.fields), recipe.target, TURNS}
+    if recipe.is_chat:
+        used.update(CHAT_FIELDS)
     opened = {name.rpartition(".")[0] for name in used}
-    unused = [
+    visible = [
         name
         for name in names
         if name.rpartition(".")[0] in opened or name.partition(".")[0] not in names
     ]
-    return [name for name in unused if name not in used | opened and not IDENTIFIER.fullmatch(name)]
+    return meaningful([name for name in visible if name not in used | opened])
 
 
 def advice_on_unused(unused: Sequence[str], recipe: Recipe, names: Collection[str]) -> str:
     named = [name for name in unused[:MOST_NAMED] if not re.search(r"[{}]|\\n", name)]
-    more = f" and {len(unused) - len(named):,} more" if len(named) < len(unused) else ""
-    used = [name for name in recipe.fields if name in names]
-    fields = dict.fromkeys([*named, *used])
-    template = "".join(f"{name.capitalize()}: {{{name}}}\\n" for name in fields) + "Answer:"
+    left_out = ", ".join(map(repr, named))
+    if len(named) < len(unused):
+        left_out += f" and {len(unused) - len(named):,} more"
+    used = [*recipe.fields, *CHAT_FIELDS] if recipe.is_chat else recipe.fields
+    used = [name for name in used if name in names]
+    lines = [f"{name.capitalize()}: {{{name}}}" for name in dict.fromkeys([*named, *used])]
+    template = "\\n".join([*lines, "Answer:"])
     return (
-        f"the prompt is made of {', '.join(map(repr, used))}, without {', '.join(map(repr, named))}{more}. "
+        f"the prompt is made of {', '.join(map(repr, used))}, without {left_out}. "
         "If one of those marks rows that should not be learned, remove the rows. "
         "To add them to the prompt, all but any that gives the answer away: "
         f"--template {shlex.quote(template)} --output-field {shlex.quote(recipe.target)}"
     )
+
+
+# Another file of a task that is already defined
+
+
+def input_column(recipe: Recipe, names: Collection[str], options: DataOptions) -> str | None:
+    """Return the column that stands for the recipe's input field, if it has another name."""
+    given = field_name(options.input_field or recipe.source)
+    if TURNS in names and given not in names:
+        return "input"  # the last turn of a conversation
+    if given != recipe.source:
+        return given
+    if recipe.input_field in names:
+        return None
+    if options.no_header and list(names) == ["1"]:
+        return "1"
+    # A task from Python has no field names, so a file's only text column can be its input.
+    texts = [name for name in meaningful(names) if name not in USUAL_OUTPUTS]
+    if not recipe.from_file and len(texts) == 1 and texts[0] in USUAL_INPUTS:
+        return None if texts[0] in recipe.fields else texts[0]
+    return None
+
+
+def missing_fields(recipe: Recipe, names: Collection[str]) -> list[str]:
+    """Return the columns that the recipe needs and the file lacks."""
+    absent = [name for name in recipe.row_fields if recipe.column(name) not in names]
+    if recipe.input_column and recipe.input_column not in names:
+        return [recipe.input_column]
+    if len(absent) == len(recipe.row_fields):
+        return sorted(absent, key=lambda name: name != recipe.input_field)
+    # An optional field may be left out, unless another column could be holding it.
+    others = [name for name in unused_fields(names, recipe) if name not in USUAL_OUTPUTS]
+    if others and recipe.from_file:
+        return absent
+    if others and recipe.input_field in absent:
+        return [recipe.input_field]
+    return [name for name in absent if name not in recipe.optional]
+
+
+def for_file(recipe: Recipe, names: Collection[str], options: DataOptions) -> Recipe:
+    """Point a task's recipe at the columns of this file, without checking that they exist."""
+    recipe = replace(recipe, input_column=input_column(recipe, names, options))
+    if options.output_field:
+        recipe = replace(recipe, target=field_name(options.output_field))
+    if TURNS in names:
+        # A task without a template can also answer conversations that have earlier turns.
+        is_bare = not any(recipe.wording) and not (recipe.parts and recipe.from_file)
+        recipe = replace(recipe, conversations=recipe.conversations or is_bare)
+        if recipe.target not in names:
+            recipe = replace(recipe, target="output")
+    return recipe
+
+
+def has_fields(recipe: Recipe, names: Collection[str], options: DataOptions) -> bool:
+    return not missing_fields(for_file(recipe, names, options), names)
+
+
+def require_fields(recipe: Recipe, names: Collection[str], options: DataOptions) -> Recipe:
+    """Return the recipe for this file, or refuse the file if it lacks one of the task's fields."""
+    recipe = for_file(recipe, names, options)
+    if missing := missing_fields(recipe, names):
+        advice = "Add it, or rename the column that holds it."
+        if missing[0] in (recipe.input_field, recipe.input_column):
+            advice = "Rename the column that holds it, or name that with --input-field."
+        raise MiniclError(
+            f"there is no field {missing[0]!r}, which the task's prompt needs. "
+            f"{list_fields(names)} {advice}"
+        )
+    return recipe

@@ -1,17 +1,21 @@
-"""From a file or a folder to a `Task`: its splits, its metric and its seeded samples."""
+"""Load a `Task` from a file or a folder: its splits, its metric and its seeded samples."""
 
 import os
-from dataclasses import asdict, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..messages import MiniclError, warn
 from ..utils.seeds import derive_seed, sample
 from .benchmarks import METRIC_OF_LAYOUT, TRACE
+from .definition import TaskDefinition
+from .example import Example, count_shared
 from .options import DataOptions
 from .paths import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, split_of, task_name
-from .reading import read_split
-from .task import Example, Task, are_labels, count_shared
+from .prompts import Recipe
+from .reading import Split, read_split
+from .task import Task, answers_of, are_labels
 
 __all__ = [
     "DataOptions",
@@ -26,6 +30,7 @@ __all__ = [
 DEFAULTS = DataOptions()
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 1000
+PLACEHOLDERS = {"-1", "-1.0"}
 
 
 def load_task(
@@ -35,12 +40,18 @@ def load_task(
     need_train: bool = True,
     need_test: bool = True,
     name: str | None = None,
+    recipe: Recipe | None = None,
     **keywords: Any,
 ) -> Task:
-    """A file, or a folder of splits. `keywords` are the fields of `DataOptions`.
+    """Read a task from a file, or from a folder with train, test and dev files.
 
-    Without `need_train`, a folder's train file is not read, and a single file is all test. Without `need_test`,
-    nothing is held out.
+        load_task("reviews.csv", input_field="Review", output_field="Stars")
+
+    Args:
+        need_train: If false, a folder's train file is not read, and a single file is all test.
+        need_test: If false, no rows are held out when there is no test file.
+        recipe: The fields and template of an existing task, with which to read the rows.
+        keywords: Any fields of `DataOptions`.
     """
     options = DataOptions.of(vars(options) | keywords)
     path = Path(path).expanduser()
@@ -48,84 +59,123 @@ def load_task(
     files = split_files(path, options.rules) if os.path.isdir(path) else {needed: path}
     if needed not in files:
         raise MiniclError(
-            f"{path} has no {needed} file ({', '.join(SUFFIXES)}). "
-            "Add one. If each file here is a task, give this folder as --data and the files' names as --tasks."
+            f"{path} has no {needed} file ({', '.join(SUFFIXES)}). Add one. If each file here is "
+            "a task, give this folder as --data and the files' names as --tasks."
         )
     if not need_train:
         files.pop("train", None)
     name = name or task_name(path)
-    home = (
-        path.parent if path in files.values() and split_of(path) else path
-    )  # one split keeps its task's layout
-    first = read_split(files[needed], home, options)
-    splits = {"train": [], "dev": [], "test": [], needed: first.examples}
+    # A single split, such as reviews/train.json, still has the layout of its folder.
+    home = path.parent if path in files.values() and split_of(path) else path
+
+    first = read_split(files[needed], home, options, recipe)
+    recipe = recipe or first.recipe
+    found = {needed: first}
     for split, file in files.items():
-        found = first if split == needed else read_split(file, home, options, first.recipe)
-        if found.lacks_answers:
-            warn(
-                f"{file} has no answers, so it is not scored. Label it after training, with eval.py --predict."
-            )
-        elif not found.examples and split != "dev":
-            raise MiniclError(
-                f"{file} has no examples: the {split} split of task {name!r} is empty."
-            )
-        elif found.examples and found.layout != first.layout:
-            raise MiniclError(
-                f"{file} and {files[needed]} are in different layouts, so their prompts would differ."
-            )
-        splits[split] = found.examples
+        if split != needed:
+            found[split] = read_split(file, home, options, recipe, may_lack_answers=True)
+        check_split(found[split], split, name, file, first, files[needed])
+    train, dev, test = (found.get(split, Split()) for split in ("train", "dev", "test"))
+
     if not first.layout and options.rules > 1:
-        splits["test"] = (
-            [] if hides_labels(name, splits["train"], splits["test"]) else splits["test"]
-        )
-        if splits["dev"] and not splits["test"] and "test" in files:
+        if hides_labels(name, train.examples, test.examples):
+            test = Split()
+        if dev.examples and not test.examples and "test" in files:
             warn(f"Task {name!r} is scored on {files['dev'].name}, which has answers.")
-            splits["test"], splits["dev"] = splits["dev"], []
-    held_out = need_test and not splits["test"]
+            test, dev = dev, Split()
+    held_out = need_test and not test.examples
     if held_out:
-        splits["train"], splits["test"] = hold_out(splits["train"], path, name, options.seed)
+        train.examples, test.examples = hold_out(train.examples, path, name, options.seed)
+
     metric = options.metric or METRIC_OF_LAYOUT.get(first.layout or "")
     if first.layout == "trace":
         metric = options.metric or TRACE[task_name(home)][1]
     task = Task(
-        name, **splits, metric=metric, layout=first.layout, held_out=held_out, options=options
+        name,
+        train.examples,
+        test.examples,
+        dev.examples,
+        metric=metric,
+        layout=first.layout,
+        held_out=held_out,
+        options=replace(options, legacy_encoding=None),
     )
-    task.recipe, task.unused = asdict(first.recipe) if first.recipe else None, first.unused
+    task.recipe, task.unused = recipe, first.unused
+    task.public_recipe = recipe and public_part(recipe, test.recipe or recipe, bool(test.recipe))
     cut_down(task, options)
     return task
 
 
+def reading_as(
+    saved: DataOptions, definition: TaskDefinition, given: Mapping[str, Any]
+) -> tuple[DataOptions, Recipe | None]:
+    """Return the options and the recipe with which to read another file of a task.
+
+    The recipe is None if the file has to supply one: if `given` has another template or
+    instruction, or if the task came from Python and has no field names.
+    """
+    values = vars(saved) | {"encoding": None, "legacy_encoding": saved.encoding, "labels": None}
+    values |= {"metric": definition.metric}
+    if given.keys() & {"instruction", "no_instruction"}:
+        values |= {"instruction": None, "no_instruction": False}
+    if "template" in given:
+        values["input_field"] = None
+    if given.get("input_field") and not given["input_field"].isdigit():
+        values["no_header"] = False
+    options = DataOptions.of(values | dict(given))
+    wording = ("template", "instruction", "no_instruction")
+    is_same = all(getattr(options, name) == getattr(saved, name) for name in wording)
+    return options, definition.recipe if is_same and definition.recipe.from_file else None
+
+
+def check_split(found: Split, split: str, name: str, file: Path, first: Split, other: Path) -> None:
+    if found.lacks_answers:
+        warn(
+            f"{file} has no answers, so it is not scored. "
+            "Label it after training, with eval.py --predict."
+        )
+    elif not found.examples and split != "dev":
+        raise MiniclError(f"{file} has no examples: the {split} split of task {name!r} is empty.")
+    elif found.examples and found.layout != first.layout:
+        raise MiniclError(
+            f"{file} and {other} are in different layouts, so their prompts would differ."
+        )
+
+
+def public_part(recipe: Recipe, tested: Recipe, has_test_file: bool) -> Recipe:
+    """Replace whatever the training rows contributed to a recipe by what the test rows do."""
+    if not has_test_file:
+        return replace(recipe, instruction=None, system=None, optional=recipe.parts)
+    shared = {name: getattr(tested, name) for name in ("instruction", "system", "optional")}
+    return replace(recipe, **shared)
+
+
 def hides_labels(name: str, train: list[Example], test: list[Example]) -> bool:
-    """Whether the test answers are one placeholder, as GLUE's -1 is."""
-    known, tested = (
-        {answer for example in split for answer in example.answers} for split in (train, test)
-    )
-    if (
-        not (known and tested)
-        or known & tested
-        or not (are_labels(train) or tested <= {"-1", "-1.0"})
-    ):
+    """Return whether the test answers are all one placeholder, as GLUE's -1 is."""
+    known, tested = answers_of(train), answers_of(test)
+    if not known or not tested or known & tested:
         return False
-    is_hidden = len(tested) == 1 and (len(test) > 1 or tested <= {"-1", "-1.0"})
-    effect = (
-        "They look like placeholders, and are not scored"
-        if is_hidden
-        else "Check that both spell them alike"
-    )
-    warn(
-        f"Task {name!r}: no test label ({', '.join(sorted(tested)[:5]):.80}) occurs in train. {effect}."
-    )
+    if not (are_labels(train) or tested <= PLACEHOLDERS):
+        return False
+    is_hidden = len(tested) == 1 and (len(test) > 1 or tested <= PLACEHOLDERS)
+    effect = "Check that both spell them alike"
+    if is_hidden:
+        effect = "They look like placeholders, and are not scored"
+    shown = ", ".join(sorted(tested)[:5])
+    warn(f"Task {name!r}: no test label ({shown:.80}) occurs in train. {effect}.")
     return is_hidden
 
 
 def hold_out(
     examples: list[Example], path: Path, name: str, seed: int
 ) -> tuple[list[Example], list[Example]]:
-    # A repeated prompt, or a conversation, goes wholly to one side, or the test would reward remembering it.
+    # All copies of a prompt, and all turns of a conversation, go to the same side. Otherwise the
+    # test would reward remembering them.
     groups = list(dict.fromkeys(example.group for example in examples))
     if len(groups) < 2:
         raise MiniclError(
-            f"{path} has one distinct prompt and no test file, so none can be held out. Add examples."
+            f"{path} has one distinct prompt and no test file, so none can be held out. "
+            "Add examples."
         )
     count = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(groups))))
     held = {groups[index] for index in sample(len(groups), count, seed, "held out")}
@@ -137,11 +187,13 @@ def hold_out(
 
 
 def cut_down(task: Task, options: DataOptions) -> None:
+    """Apply `max_train`, `max_test` and `one_reference` to a task, in place."""
+
     def sampled(examples: list[Example], limit: int | None, purpose: str) -> list[Example]:
         return [examples[index] for index in sample(len(examples), limit, options.seed, purpose)]
 
     def with_one_reference(example: Example) -> Example:
-        # Drawn by the prompt, so that it depends on neither the split nor the sample.
+        # It is drawn by the prompt, so that it depends on neither the split nor the sample.
         index = derive_seed(options.seed, "reference", example.prompt) % len(example.answers)
         return replace(example, answers=(example.answers[index],))
 
@@ -149,14 +201,16 @@ def cut_down(task: Task, options: DataOptions) -> None:
     test = sampled(task.test, options.max_test, "test sample")
     dev = sampled(task.dev, options.max_test, "test sample")
     if task.dev_copies_test and (len(test), len(dev)) != (len(task.test), len(task.dev)):
-        dev = list(test)  # two samples of a reordered copy would hide that it is one
+        dev = list(test)  # two samples of a reordered copy would hide that it is a copy
     if options.one_reference:
-        test, dev = list(map(with_one_reference, test)), list(map(with_one_reference, dev))
+        test = list(map(with_one_reference, test))
+        dev = list(map(with_one_reference, dev))
     task.test, task.dev = test, dev
 
 
 def warn_about_overlap(task: Task) -> None:
     if shared := count_shared(task.test, task.train):
         warn(
-            f"Task {task.name!r}: {shared} of {len(task.test)} test prompts are also in train, which flatters scores."
+            f"Task {task.name!r}: {shared} of {len(task.test)} test prompts are also in train, "
+            "which flatters scores."
         )

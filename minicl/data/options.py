@@ -1,4 +1,4 @@
-"""How tasks are read. Each option is also a flag."""
+"""Options for reading a task's files. Each is also a flag."""
 
 from dataclasses import dataclass
 
@@ -10,30 +10,52 @@ from ..utils.options import NOT_BLANK, POSITIVE, Options, option
 
 @dataclass(frozen=True)
 class DataOptions(Options):
-    input_field: str | None = option(None, str, "the field or column with the input", NOT_BLANK)
-    output_field: str | None = option(None, str, "the field or column with the answer", NOT_BLANK)
-    instruction: str | None = option(None, str, "goes before every input", NOT_BLANK)
-    template: str | None = option(None, str, "the prompt, with fields as {name}", NOT_BLANK)
-    no_instruction: bool = option(False, bool, "benchmark prompts without the definition")
+    input_field: str | None = option(None, str, "Column or field with the input.", NOT_BLANK)
+    output_field: str | None = option(None, str, "Column or field with the answer.", NOT_BLANK)
+    instruction: str | None = option(None, str, "Text to put before every input.", NOT_BLANK)
+    template: str | None = option(
+        None, str, "The prompt, with fields in braces, as in 'Review: {text} Stars:'.", NOT_BLANK
+    )
+    no_instruction: bool = option(
+        False, bool, "Leave out a benchmark's task definition, or each row's instruction."
+    )
     metric: str | None = option(
-        None, str, "default: exact match for labels, else ROUGE-L", choices=tuple(METRICS)
+        None,
+        str,
+        "How answers are scored. The default is exact match for labels and ROUGE-L for free text.",
+        choices=tuple(METRICS),
     )
-    max_train: int | None = option(None, int, "examples per task, a seeded sample", POSITIVE)
-    max_test: int | None = option(None, int, "examples per task, a seeded sample", POSITIVE)
+    max_train: int | None = option(
+        None, int, "Train on a seeded sample of this many examples per task.", POSITIVE
+    )
+    max_test: int | None = option(
+        None, int, "Score a seeded sample of this many examples per task.", POSITIVE
+    )
     one_reference: bool = option(
-        False, bool, "score against one seeded answer, not the best of all"
+        False, bool, "Score against one seeded answer, instead of the best of all alternatives."
     )
-    seed: int = option(0, int, "fixes samples and held-out parts", hidden=True)
+    seed: int = option(0, int, "Seed of samples and held-out rows.", hidden=True)
     answer_after: str | None = option(
-        None, str, "score what follows the last such marker", NOT_BLANK
+        None, str, "Score only the text after the last occurrence of this marker.", NOT_BLANK
     )
-    no_header: bool = option(False, bool, "a table has no header; its columns are 1, 2, ...")
-    skip_incomplete: bool = option(False, bool, "leave out rows that lack an input or an answer")
+    no_header: bool = option(False, bool, "The table has no header. Its columns are 1, 2, ...")
+    skip_incomplete: bool = option(False, bool, "Skip rows that lack an input or an answer.")
     encoding: str | None = option(
-        None, str, "of a file that is not Unicode, such as cp1251", NOT_BLANK
+        None, str, "Encoding of a file that is not Unicode, such as cp1251.", NOT_BLANK
     )
-    benchmark: str | None = option(None, str, "whose own prompts and scores to use", hidden=True)
-    rules: int = option(RULES, int, "the version of the rules of reading and scoring", hidden=True)
+    benchmark: str | None = option(None, str, "Whose prompts and metrics to use.", hidden=True)
+    rules: int = option(RULES, int, "Version of the rules of reading and scoring.", hidden=True)
+    labels: str | list[str] | None = option(
+        None,
+        str,
+        "All possible answers. By default they come from the training data, or from the test "
+        "data in private training.",
+        NOT_BLANK,
+        many=True,
+    )
+    legacy_encoding: str | None = option(
+        None, str, "Encoding to assume, with a warning, if not Unicode.", hidden=True, local=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,149 +1,255 @@
-"""From a record's fields to a prompt and its answers."""
+"""Build a prompt and its answers from the fields of a row."""
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..messages import MiniclError
 from .conversations import Turns, as_plain_text, earlier_turns
+from .example import CUT_LEFT, Example
 from .records import REPEATED, Record, as_json
-from .task import CUT_LEFT, Example
 
 SURROGATE = re.compile("[\ud800-\udfff]")
-TURNS = "\0turns"  # a field that no file can have: the turns before an answer, in a record made from a conversation
+# A row made from a conversation keeps the turns before its answer here. No file has this field.
+TURNS = "\0turns"
 
 
 class Incomplete(MiniclError):
-    """A record lacks its input or its answer."""
+    """A row lacks its input or its answer."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one file's records become examples."""
+    """How a row becomes an example. This is the part of a task's definition that works on text."""
 
-    source: str
-    target: str
-    template: tuple[str, ...]  # literal text and field names, by turns
-    parts: tuple[
-        str, ...
-    ] = ()  # fields that stand for the template's one field, with an empty line between
-    is_chat: bool = False  # with the fields `system` and `history`, or from a conversation
-    no_instruction: bool = False  # a record's instruction is used only where it has no input
-    benchmark: bool = False  # texts stay as published, even empty ones
-    cut_left: bool = False  # as TRACE does: its Py150 continues the end of the prompt
+    source: str  # the field with the input
+    target: str  # the field with the answer
+    template: tuple[str, ...]  # literal text and field names, alternating
+    parts: tuple[str, ...] = ()  # fields that are joined to fill the template's only slot
+    is_chat: bool = False  # rows are conversations, or have `system` and `history` fields
+    no_instruction: bool = False  # a row's instruction is used only if it has no input
+    benchmark: bool = False  # texts stay exactly as published, even empty ones
+    cut_left: bool = False  # long prompts lose their start, as in TRACE
+    conversations: bool = False  # rows are lists of messages, so --instruction is a system turn
+    instruction: str | None = None  # the `instruction` field, if all training rows shared one
+    system: str | None = None  # the system turn, if all training rows shared one
+    optional: tuple[str, ...] = ()  # parts that were empty in some training rows
+    from_file: bool = True  # false if the task came from Python, so no file named its fields
+    input_column: str | None = None  # the input field's name in the file that is being read
+
+    @classmethod
+    def for_examples(cls, examples: Sequence[Example]) -> "Recipe":
+        """Return the recipe of a task that was given as complete prompts."""
+        parts = ("instruction", "input")
+        recipe = cls("input", "output", ("", "input", ""), parts, optional=parts, from_file=False)
+        chats = [example.messages for example in examples if example.messages]
+        if not chats or len(chats) < len(examples):
+            return recipe
+        system = shared_text([turns[0][1] if turns[0][0] == "system" else "" for turns in chats])
+        return replace(recipe, is_chat=True, conversations=True, system=system)
+
+    def learned_from(self, records: Sequence[Record]) -> "Recipe":
+        """Record what these rows have in common, so that later rows may leave it out."""
+        blank = replace(self, instruction=None, system=None)
+        optional = tuple(
+            name for name in self.parts if not all(blank.has(row, name) for row in records)
+        )
+        instruction = system = None
+        if self.is_chat:
+            system = shared_text([own_system(row) for row in records])
+        is_separate = "instruction" in self.parts and not self.conversations
+        if is_separate and not {"instruction", self.source} & {*optional}:
+            instruction = shared_text([as_text(row["instruction"], "") for row in records])
+        if self.source == "instruction":
+            instruction = None
+        return replace(self, instruction=instruction, system=system, optional=optional)
+
+    # Fields
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """Those that the prompt is made of."""
-        return (
-            *(self.parts or self.template[1::2]),
-            *(("system", "history") if self.is_chat else ()),
-        )
+        """The fields that fill the template."""
+        return tuple(dict.fromkeys(self.parts or self.template[1::2]))
 
-    def as_format_string(self) -> str:
-        """For Python's `str.format`. Of several `parts`, an empty one is left out, with its empty line."""
-        literals = [text.replace("{", "{{").replace("}", "}}") for text in self.template[::2]]
-        fields = ["}\n\n{".join(self.parts)] if self.parts else self.template[1::2]
-        return literals[0] + "".join(
-            f"{{{name}}}{text}" for name, text in zip(fields, literals[1:])
-        )
+    @property
+    def input_field(self) -> str:
+        return self.source if self.source in self.fields else self.fields[0]
 
-    def text(self, value: Any, name: str) -> str:
-        # macOS may write é as e and an accent, which would make two labels of one.
-        return (
-            as_text(value, name)
-            if self.benchmark
-            else unicodedata.normalize("NFC", as_text(value, name))
-        )
+    @property
+    def row_fields(self) -> tuple[str, ...]:
+        """The fields that each row supplies itself."""
+        if self.conversations:
+            return (self.input_field,)
+        if self.parts and self.source == "input" and (self.instruction or self.no_instruction):
+            return tuple(name for name in self.fields if name != "instruction")
+        return self.fields
+
+    @property
+    def wording(self) -> tuple[str, ...]:
+        """The template's literal text."""
+        return self.template[::2]
+
+    def column(self, name: str) -> str:
+        return self.input_column if self.input_column and name == self.input_field else name
+
+    def value(self, record: Record, name: str) -> Any:
+        value = record.find(self.column(name))
+        if name == "instruction" and self.instruction and value in (None, ""):
+            return self.instruction
+        return value
+
+    def has(self, record: Record, name: str) -> bool:
+        return self.value(record, name) not in (None, "")
+
+    # Rows
+
+    def example(self, record: Record) -> Example:
+        """Build a row's prompt and read its answers."""
+        prompt = self.prompt(record)
+        references = references_in(record.find(self.target))
+        answers = tuple(self.text(each, self.target) for each in references or [None])
+        return replace(prompt, answers=answers)
 
     def prompt(self, record: Record) -> Example:
-        """With no answer."""
-        literals, fields = list(self.template[::2]), list(self.template[1::2])
+        """Build a row's prompt, with an empty answer."""
+        literals, fields = list(self.wording), list(self.template[1::2])
         if self.parts:
-            fields = [name for name in self.parts if record.find(name) not in (None, "")] or [
-                self.source
-            ]
-            if self.source not in fields and "instruction" not in fields:
-                fields = [self.source]  # a context alone is no input
-            if self.no_instruction and "input" in fields:
-                fields = [name for name in fields if name != "instruction"]
+            fields = self.filled_parts(record)
             literals[1:1] = ["\n\n"] * (len(fields) - 1)
-        # One of several fields may be blank.
-        values = [
-            "" if fields[1:] and record.find(name) is None else self.text(record.find(name), name)
-            for name in fields
-        ]
+        values = []
+        for name in fields:
+            value = self.value(record, name)
+            may_be_blank = len(fields) > 1 and value is None
+            values.append("" if may_be_blank else self.text(value, self.column(name)))
         if not self.benchmark and not any(value.strip() for value in values):
-            raise Incomplete(f"the field {fields[0]!r} is empty.")
+            raise Incomplete(f"the field {self.column(fields[0])!r} is empty.")
+
         prompt, spans = literals[0], []
         for value, literal in zip(values, literals[1:]):
             spans.append((len(prompt), len(prompt) + len(value)))
             prompt += value + literal
-        # The part worth cutting: an input after its instruction, or else the longest field.
-        span = (
-            spans[-1]
-            if self.parts and fields[-1] == "input"
-            else max(spans, key=lambda span: span[1] - span[0])
-        )
-        bare = CUT_LEFT if self.cut_left else None
-        example = Example(prompt, ("",), bare if span == (0, len(prompt)) else span)
-        return (
-            self.as_chat(example, record, literals[0].removesuffix("\n\n"))
-            if self.is_chat
-            else example
-        )
+        # The part to cut from a long prompt: the input after an instruction, or the longest field.
+        span: tuple[int, int] | None = max(spans, key=lambda span: span[1] - span[0])
+        if self.parts and fields[-1] == "input":
+            span = spans[-1]
+        if span == (0, len(prompt)):
+            span = CUT_LEFT if self.cut_left else None
 
-    def prompt_or_none(self, record: Record) -> Example | None:
-        try:
-            return self.prompt(record)
-        except Incomplete:
-            return None
+        has_earlier_turns = self.conversations and len(record.get(TURNS, ())) > 1
+        if self.is_chat or has_earlier_turns:
+            return self.chat_prompt(prompt, record)
+        return Example(prompt, ("",), span)
 
-    def as_chat(self, example: Example, record: Record, instruction: str) -> Example:
+    def prompt_from_text(self, text: str) -> Example:
+        """Build the prompt of a row that has only this input."""
+        needed = [name for name in self.row_fields if name not in self.optional]
+        if len(needed) > 1:
+            raise MiniclError(
+                f"The task's template has several fields ({', '.join(needed)}). "
+                "Use --predict, or --prompt."
+            )
+        return self.prompt(Record(needed or [self.input_field], [text], 1))
+
+    def filled_parts(self, record: Record) -> list[str]:
+        own = [name for name in self.parts if self.has(record, name)]
+        is_instruction_own = "instruction" in own and not self.instruction
+        if self.source not in own and not is_instruction_own:
+            return [self.source]  # a context or a fixed instruction alone is not an input
+        if self.no_instruction and "input" in own:
+            return [name for name in own if name != "instruction"]
+        return own
+
+    def chat_prompt(self, prompt: str, record: Record) -> Example:
+        system = []
+        if self.conversations and self.template[0]:
+            system.append(self.template[0].removesuffix("\n\n"))
+            prompt = prompt.removeprefix(self.template[0])
         turns: Turns = record.get(TURNS) or (
             *earlier_turns(record.get("history")),
-            ("user", example.prompt),
+            ("user", prompt),
         )
-        system = [instruction] if instruction and TURNS in record else []
-        system += [as_text(record["system"], "system")] if record.get("system") else []
+        own = system_texts(record, turns)
+        system += own or ([self.system] if self.system else [])
         if turns[0][0] == "system":
-            system, turns = [*system, turns[0][1]], turns[1:]
-        turns = (("system", "\n\n".join(system)), *turns) if system else turns
+            turns = turns[1:]
+        if system:
+            turns = (("system", "\n\n".join(system)), *turns)
         turns = tuple((role, self.text(content, role)) for role, content in turns)
         prompt = as_plain_text(turns)
-        start = (
-            prompt.rfind(turns[-1][1])
-            if len(turns) <= 2
-            else prompt.index("\n\n") * (turns[0][0] == "system")
-        )
-        end = (
-            len(prompt) if len(turns) <= 2 else prompt.rfind("\n\n", 0, prompt.rfind(turns[-1][1]))
-        )
-        return Example(
-            prompt, ("",), (start, end) if 0 < end - start < len(prompt) else None, turns
-        )
+        return Example(prompt, ("",), span_to_cut(prompt, turns), turns)
 
-    def example(self, record: Record) -> Example:
-        prompt, answer = self.prompt(record), record.find(self.target)
-        if (
-            isinstance(answer, Record) and {"text", "answer_start"} <= answer.keys()
-        ):  # SQuAD, with its spans
-            answer = answer["text"]
-        references = answer if isinstance(answer, list) else [answer]
-        references = [
-            each.get("text") if isinstance(each, Record) and "answer_start" in each else each
-            for each in references
-        ]
-        if any(isinstance(each, Record) for each in references):
-            references = [as_json(answer)]
-        return replace(
-            prompt, answers=tuple(self.text(each, self.target) for each in references or [None])
-        )
+    def text(self, value: Any, name: str) -> str:
+        text = as_text(value, name)
+        # macOS may write é as e and an accent, which would turn one label into two.
+        return text if self.benchmark else unicodedata.normalize("NFC", text)
+
+    # Complete prompts
+
+    def fits(self, example: Example) -> bool:
+        """Return whether a complete prompt has this recipe's fixed text."""
+        fixed = [*self.wording, self.system or ""]
+        if not self.no_instruction:
+            fixed.append(self.instruction or "")
+        normal = unicodedata.normalize
+        prompt = normal("NFC", example.prompt)
+        return all(normal("NFC", text.strip()) in prompt for text in fixed)
+
+    def reworded(self, example: Example, old: "Recipe") -> Example:
+        """Replace the fixed text of `old` by this recipe's. Both must have one slot."""
+        (old_before, old_after), (before, after) = old.wording, self.wording
+        text = example.prompt.removeprefix(old_before).removesuffix(old_after)
+        start, end = example.input_span or (0, len(example.prompt))
+        shift = len(before) - len(old_before)
+        span = (start + shift, end + shift)
+        prompt = before + text + after
+        return Example(prompt, example.answers, None if span == (0, len(prompt)) else span)
+
+
+def shared_text(texts: Sequence[str]) -> str | None:
+    """Return the text that all of at least two rows have."""
+    return texts[0] if len(texts) > 1 and len(set(texts)) == 1 and texts[0] else None
+
+
+def system_texts(record: Record, turns: Turns) -> list[str]:
+    texts = [as_text(record["system"], "system")] if record.get("system") else []
+    if turns and turns[0][0] == "system":
+        texts.append(turns[0][1])
+    return texts
+
+
+def own_system(record: Record) -> str:
+    turns = record.get(TURNS) or earlier_turns(record.get("history"))
+    return "\n\n".join(system_texts(record, turns))
+
+
+def span_to_cut(prompt: str, turns: Turns) -> tuple[int, int] | None:
+    """Choose what a long conversation loses as plain text: its earlier turns, or its only one."""
+    last_turn = prompt.rfind(turns[-1][1])
+    if len(turns) <= 2:
+        start, end = last_turn, len(prompt)
+    else:
+        start = prompt.index("\n\n") if turns[0][0] == "system" else 0
+        end = prompt.rfind("\n\n", 0, last_turn)
+    return (start, end) if 0 < end - start < len(prompt) else None
+
+
+def references_in(answer: Any) -> list[Any]:
+    """Return the alternatives in an answer field. SQuAD's spans give their text."""
+    if isinstance(answer, Record) and {"text", "answer_start"} <= answer.keys():
+        answer = answer["text"]
+    references = []
+    for each in answer if isinstance(answer, list) else [answer]:
+        is_span = isinstance(each, Record) and "answer_start" in each
+        references.append(each.get("text") if is_span else each)
+    if any(isinstance(each, Record) for each in references):
+        return [as_json(answer)]
+    return references
 
 
 def as_text(value: Any, name: str) -> str:
-    """A list has an item on each line, and an object is JSON."""
+    """Convert a field's value to text. A list has one item per line, and an object is JSON."""
     if isinstance(value, bool):
         return str(value).lower()
     if value is None:
@@ -151,14 +257,18 @@ def as_text(value: Any, name: str) -> str:
     if value is REPEATED:
         raise MiniclError(f"two fields are called {name!r}. Rename one.")
     if isinstance(value, list):
-        value = "\n".join(
-            as_json(item) if isinstance(item, list) else as_text("" if item is None else item, name)
-            for item in value
-        )
+        value = "\n".join(item_as_text(item, name) for item in value)
     elif isinstance(value, Record):
         value = as_json(value)
     if not value.isascii() and SURROGATE.search(value):
         raise MiniclError(
-            f"the field {name!r} has half of a character (an escape from \\ud800 to \\udfff). Remove it."
+            f"the field {name!r} has half of a character (an escape from \\ud800 to \\udfff). "
+            "Remove it."
         )
     return str(value)
+
+
+def item_as_text(item: Any, name: str) -> str:
+    if item is None:
+        return ""
+    return as_json(item) if isinstance(item, list) else as_text(item, name)

@@ -1,4 +1,4 @@
-"""From one file, in any format or benchmark layout, to its examples."""
+"""Read the examples of one file, in any supported format or benchmark layout."""
 
 import shlex
 from collections.abc import Callable, Collection, Sequence
@@ -9,16 +9,31 @@ from typing import TypeVar
 from ..messages import MiniclError, warn
 from .benchmarks import LABELS_FILE, PROMPTS, TRACE, layout_of_instances, olora_heading
 from .conversations import WHOLE_CHATS, is_messages, messages_of, read_turns
-from .fields import USUAL_OUTPUTS, advice_on_unused, candidate_pairs, choose_recipe, unused_fields
+from .example import Example
+from .fields import (
+    CHAT_FIELDS,
+    USUAL_OUTPUTS,
+    USUAL_PAIRS,
+    advice_on_unused,
+    candidate_pairs,
+    choose_recipe,
+    for_file,
+    has_fields,
+    list_fields,
+    only_pair,
+    require_fields,
+    unused_fields,
+)
 from .options import DataOptions
 from .paths import task_name
 from .prompts import TURNS, Incomplete, Recipe, as_text
 from .records import Record, as_records, field_name, parse_json, unwrap
-from .tables import read_table
-from .task import Example
+from .tables import HeaderTest, read_table
 from .text import fault, read_text
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+JSON_STARTS = ('{"', "[{", "[\n", "{\n")
+EMPTY: tuple = (None, "", [])
 T = TypeVar("T")
 
 
@@ -26,17 +41,23 @@ T = TypeVar("T")
 class Split:
     examples: list[Example] = field(default_factory=list)
     layout: str | None = None  # the benchmark that the file is from
-    recipe: Recipe | None = None
+    recipe: Recipe | None = None  # with what the rows of this file have in common
     unused: list[str] = field(default_factory=list)  # fields
     lacks_answers: bool = False
 
 
-def read_split(path: Path, task: Path, options: DataOptions, train: Recipe | None = None) -> Split:
-    """`path` is a file of `task`. If `train` says how that split was read, this one may lack the answers."""
+def read_split(
+    path: Path,
+    task: Path,
+    options: DataOptions,
+    known: Recipe | None = None,
+    may_lack_answers: bool = False,
+) -> Split:
+    """Read the file `path` of the task at `task`. `known` is its recipe, if it already has one."""
 
     def is_header(names: Collection[str]) -> bool:
-        return bool(candidate_pairs(names, options)) or bool(
-            train and set(train.template[1::2]) <= set(names)
+        return bool(
+            candidate_pairs(names, options) or (known and has_fields(known, names, options))
         )
 
     records, is_table = read_records(path, options, is_header)
@@ -45,152 +66,169 @@ def read_split(path: Path, task: Path, options: DataOptions, train: Recipe | Non
         definition = located(first_definition, records, path)[0]
         layout = layout_of_instances(task, bool(definition), "categories" in records[0])
         records = as_records(records[0]["instances"], path, records[0].line)
-    elif (
-        len(records) == 1
-        and not is_header(list(records[0].names()))
-        and not located(messages_of, records, path)[0]
-    ):
-        records = unwrap(records[0], path)
+    elif len(records) == 1:
+        records = unwrap_unless_row(records[0], path, is_header)
     if not records:
         return Split()
     if not layout and {"sentence", "label"} <= records[0].keys() and (task / LABELS_FILE).is_file():
         layout, definition = "olora", read_choices(task / LABELS_FILE)
-    if (
-        layout == "olora"
-        and options.benchmark == layout
-        and not (options.template or options.instruction)
-    ):
-        heading = olora_heading(
-            task_name(task), definition.removeprefix("Options: "), not options.no_instruction
-        )
-        if heading is None:
-            raise MiniclError(
-                f"{task} is not one of O-LoRA's tasks, so it has no published prompt. Give --template."
-            )
-        recipe = Recipe("sentence", "label", (heading, "sentence", "\nAnswer:"), benchmark=True)
-        return Split(make_examples(recipe, records, path, options), layout, recipe)
-    if layout == "long_sequence" and options.benchmark == "olora" and not train:
-        warn(
-            f"{task} is not in O-LoRA's layout, so it does not get O-LoRA's prompt. Drop --data to fetch those files."
-        )
     if options.benchmark == "trace" and task_name(task) in TRACE:
-        recipe = replace(choose_recipe(names_of(records), options), benchmark=True, cut_left=True)
-        return Split(make_examples(recipe, records, path, options), "trace", recipe)
-    if not layout and holds_chats(records, options, path):
-        records = [turn for turns in located(split_chat, records, path) for turn in turns]
-    names = names_of(records)
-    if (
-        train
-        and not layout
-        and train.source in names
-        and not any(map(has_answer(train, names, options), records))
-    ):
-        return Split(lacks_answers=True)
-    try:
-        recipe = (
-            benchmark_recipe(layout, definition, options)
-            if layout
-            else choose_recipe(names, options, is_table)
+        layout = "trace"
+    if layout == "long_sequence" and options.benchmark == "olora" and not known:
+        warn(
+            f"{task} is not in O-LoRA's layout, so it does not get O-LoRA's prompt. "
+            "Drop --data to fetch those files."
         )
+    if not layout:
+        return read_own_split(records, path, options, is_table, known, may_lack_answers)
+
+    try:
+        recipe = benchmark_recipe(layout, definition, task, names_of(records), options)
     except MiniclError as error:
         raise MiniclError(f"{path}: {error}") from None
-    if layout:
-        return Split(make_examples(recipe, records, path, options), layout, recipe)
-    filled = {
-        name
-        for record in records
-        for name in record.names()
-        if record.find(name) not in (None, "", [])
-    }
+    if known and not may_lack_answers and len(known.fields) == 1:
+        # More data for a task gets that task's prompt, whatever definition the file carries.
+        recipe = replace(known, input_column=recipe.source, target=recipe.target)
+    return Split(make_examples(recipe, records, path, options), layout, recipe)
+
+
+def read_own_split(
+    records: list[Record],
+    path: Path,
+    options: DataOptions,
+    is_table: bool,
+    known: Recipe | None,
+    may_lack_answers: bool,
+) -> Split:
+    """Read rows that are not in a benchmark's layout."""
+    if holds_chats(records, options, path):
+        records = [turn for turns in located(split_chat, records, path) for turn in turns]
+    names = names_of(records)
+    filled = {name for row in records for name in row.names() if row.find(name) not in EMPTY}
+    if known and may_lack_answers:
+        targets = {for_file(known, names, options).target}
+        targets.update(target for _, target in candidate_pairs(names, options))
+        if known.source in names and not targets & filled:
+            return Split(lacks_answers=True)
+    if known and may_lack_answers:
+        # The splits of one task may use different standard layouts, such as input/output and
+        # text/label. Under the first rules, each split chose its own fields in any case.
+        is_standard = (known.source, known.target) in USUAL_PAIRS and not known.parts
+        is_standard = is_standard and not (options.template or options.input_field)
+        if is_standard and (pair := only_pair(names)):
+            options = replace(options, input_field=pair[0], output_field=pair[1])
+        if options.rules == 1:
+            known = None
+
+    try:
+        if known:
+            recipe = require_fields(known, names, options)
+        else:
+            recipe = choose_recipe(names, options, is_table)
+    except MiniclError as error:
+        raise MiniclError(f"{path}: {error}") from None
     unused = [name for name in unused_fields(names, recipe) if name in filled]
-    if recipe.target not in filled:
-        likely = [name for name in unused if name in USUAL_OUTPUTS] or unused
-        mend = (
-            f"If the answers are in {likely[0]!r}, add --output-field {shlex.quote(likely[0])}"
-            if likely
-            else ""
-        )
-        raise MiniclError(
-            f"{path}: the field {recipe.target!r} is empty in every row. {mend or 'Fill it in.'}"
-        )
+    require_answers(recipe, names, filled, unused, path)
     examples = make_examples(recipe, records, path, options)
-    if unused and not train:
+
+    if unused and not known and not may_lack_answers:
         warn(f"{path}: {advice_on_unused(unused, recipe, names)}")
-    if (
-        several := sum(len(set(example.answers)) > 1 for example in examples)
-    ) and recipe.target != "answers":
+    elif extra := [name for name in unused if name in ("instruction", "context", *CHAT_FIELDS)]:
+        warn(f"{path}: the task's prompt does not use the field {extra[0]!r}.")
+    several = sum(len(set(example.answers)) > 1 for example in examples)
+    if several and recipe.target != "answers":
         warn(
-            f"{path}: {several} of {len(examples)} answers are lists, and are read as alternatives: one is trained on, "
-            "and any one scores. If all the items belong to the answer, join them into one text."
+            f"{path}: {several} of {len(examples)} answers are lists, and are read as "
+            "alternatives: one is trained on, and any one scores. If all the items belong to the "
+            "answer, join them into one text."
         )
-    return Split(examples, None, recipe, unused)
+    complete = [row for row in records if row.find(recipe.target) is not None]
+    return Split(examples, None, recipe.learned_from(complete), unused)
+
+
+def require_answers(
+    recipe: Recipe, names: Collection[str], filled: set[str], unused: list[str], path: Path
+) -> None:
+    if recipe.target in filled:
+        return
+    cause = f"the field {recipe.target!r} is empty in every row."
+    if recipe.target not in names:
+        cause = f"there is no field {recipe.target!r} with the task's answers. {list_fields(names)}"
+    advice = "Fill it in."
+    if likely := [name for name in unused if name in USUAL_OUTPUTS] or unused:
+        advice = f"If the answers are in {likely[0]!r}, add --output-field {shlex.quote(likely[0])}"
+    raise MiniclError(f"{path}: {cause} {advice}")
 
 
 def read_records(
     path: Path,
     options: DataOptions,
-    is_header: Callable[[Collection[str]], bool],
-    lone_column: bool = False,
+    is_header: HeaderTest,
+    read_rows: Callable[[str, Path, HeaderTest | None], list[Record]] = read_table,
 ) -> tuple[list[Record], bool]:
-    """The records, and whether the file is a table."""
-    text = read_text(path, options.encoding)
-    if path.suffix.lower() in JSON_SUFFIXES or text.lstrip().startswith(('{"', "[{", "[\n", "{\n")):
-        return [
-            record
-            for line, value in parse_json(text, path)
-            for record in as_records(value, path, line)
-        ], False
-    return read_table(text, path, None if options.no_header else is_header, lone_column), True
+    """Return a file's records, and whether the file is a table."""
+    text = read_text(path, options.encoding, options.legacy_encoding)
+    if path.suffix.lower() not in JSON_SUFFIXES and not text.lstrip().startswith(JSON_STARTS):
+        return read_rows(text, path, None if options.no_header else is_header), True
+    records = []
+    for line, value in parse_json(text, path):
+        records += as_records(value, path, line)
+    return records, False
+
+
+def unwrap_unless_row(record: Record, path: Path, is_header: HeaderTest) -> list[Record]:
+    """Return the rows in a file's only object, which may itself be one."""
+    if is_header(list(record.names())) or located(messages_of, [record], path)[0]:
+        return [record]
+    return unwrap(record, path)
 
 
 def names_of(records: Sequence[Record]) -> dict[str, None]:
-    """In the file's order. A table's rows all share one header, which is read once."""
+    """Return all field names, in the file's order."""
+    # The rows of a table share one header, which is read once.
     headers = {id(record.spelled): record.spelled for record in records}.values()
     names = dict.fromkeys(field_name(name) for header in headers for name in header)
     return names | dict.fromkeys(name for record in records for name in record.names())
 
 
-def has_answer(
-    train: Recipe, names: Collection[str], options: DataOptions
-) -> Callable[[Record], bool]:
-    targets = [train.target, *(target for _, target in candidate_pairs(names, options))]
-    return lambda record: any(record.find(target) not in (None, "", []) for target in targets)
-
-
 def holds_chats(records: list[Record], options: DataOptions, path: Path) -> bool:
     first = records[0]
-    pairs = candidate_pairs(first, options)
-    is_plain = any(
-        not is_messages(first[source]) and not is_messages(first[target])
-        for source, target in pairs
-    )
-    return not is_plain and located(messages_of, [first], path)[0] is not None
+    for source, target in candidate_pairs(first, options):
+        if not is_messages(first[source]) and not is_messages(first[target]):
+            return False
+    return located(messages_of, [first], path)[0] is not None
 
 
 def split_chat(record: Record, keep_last_prompt: bool = False) -> list[Record]:
-    """A record for each answer that is learned, with the turns before it. Templates see the last as `input`."""
+    """Return a record for each answer to learn. Templates see the turn before it as `input`.
+
+    With `keep_last_prompt`, there is one record, for the conversation's last question.
+    """
     messages, context = messages_of(record) or ([], 0)
     turns = read_turns(messages)
-    places = [
-        place
-        for place, (role, _) in enumerate(turns)
-        if role == "assistant" and place >= max(context, 1) and turns[place - 1][0] != "system"
-        if str(messages[place].get("weight", 1)).lower() not in ("0", "0.0", "false")
-    ]
+    roles = [role for role, _ in turns]
     if keep_last_prompt:
-        places = [len(turns) - (turns[-1][0] == "assistant" and len(turns) > 1)]
-    elif not any(role == "assistant" for role, _ in turns[1:]):
-        places = [len(turns)]  # an incomplete row, which is counted like any other
-    own = (*WHOLE_CHATS, "prompt", "completion", "chosen", "input", "output", "instruction")
-    others = [pair for pair in record.items() if pair[0] not in own]
-    system = [("instruction", turns[0][1])] if turns[0][0] == "system" else []
+        is_answered = roles[-1] == "assistant" and len(turns) > 1
+        places = [len(turns) - is_answered]
+    elif "assistant" not in roles[1:]:
+        places = [len(turns)]  # an incomplete row, which is reported like any other
+    else:
+        places = [
+            place
+            for place in range(max(context, 1), len(turns))
+            if roles[place] == "assistant" and roles[place - 1] != "system"
+            if str(messages[place].get("weight", 1)).lower() not in ("0", "0.0", "false")
+        ]
+
+    replaced = (*WHOLE_CHATS, "prompt", "completion", "chosen", "input", "output", "instruction")
+    shared = [pair for pair in record.items() if pair[0] not in replaced]
+    if roles[0] == "system":
+        shared.append(("instruction", turns[0][1]))
     records = []
     for place in places:
-        texts = [
-            ("input", turns[place - 1][1]),
-            ("output", turns[place][1] if place < len(turns) else None),
-        ]
-        records.append(Record.of([*others, *system, *texts, (TURNS, turns[:place])], record.line))
+        answer = turns[place][1] if place < len(turns) else None
+        own = [("input", turns[place - 1][1]), ("output", answer), (TURNS, turns[:place])]
+        records.append(Record.of([*shared, *own], record.line))
     return records
 
 
@@ -211,24 +249,20 @@ def make_examples(
         except MiniclError as error:
             raise fault(path, record.line, str(error)) from None
     if incomplete:
+        line, cause = incomplete[0]
         count = f"{len(incomplete):,} of {len(records):,} rows lack an input or an answer"
         if not options.skip_incomplete:
-            line, cause = incomplete[0]
-            raise fault(
-                path,
-                line,
-                f"{cause} {count}. Fill them in, or leave them out with --skip-incomplete.",
-            )
-        warn(f"{path}: {count}, and are left out. The first is on line {incomplete[0][0]}.")
+            advice = "Fill them in, or leave them out with --skip-incomplete."
+            raise fault(path, line, f"{cause} {count}. {advice}")
+        warn(f"{path}: {count}, and are left out. The first is on line {line}.")
     if blank:
-        warn(
-            f"{path}, line {blank[0]}: the answer is blank, in {len(blank)} of {len(examples)} examples."
-        )
+        count = f"{len(blank)} of {len(examples)} examples"
+        warn(f"{path}, line {blank[0]}: the answer is blank, in {count}.")
     return examples
 
 
 def located(convert: Callable[[Record], T], records: list[Record], path: Path) -> list[T]:
-    """Converts each record, and adds the file and line to any complaint."""
+    """Convert each record, and add the file and line to any error."""
     results = []
     for record in records:
         try:
@@ -240,9 +274,9 @@ def located(convert: Callable[[Record], T], records: list[Record], path: Path) -
 
 def first_definition(record: Record) -> str:
     definition = record["definition"] or ""
-    return as_text(
-        definition[0] if isinstance(definition, list) else definition, "Definition"
-    ).strip()
+    if isinstance(definition, list):
+        definition = definition[0]
+    return as_text(definition, "Definition").strip()
 
 
 def read_choices(path: Path) -> str:
@@ -252,18 +286,31 @@ def read_choices(path: Path) -> str:
     raise fault(path, 1, 'expected one list of labels, such as ["yes", "no"].')
 
 
-def benchmark_recipe(layout: str, definition: str, options: DataOptions) -> Recipe:
-    """Empty texts pass, as published files have a few. Field names are fixed: the flags are for one's other tasks."""
+def benchmark_recipe(
+    layout: str, definition: str, task: Path, names: Collection[str], options: DataOptions
+) -> Recipe:
+    """Return a benchmark's published prompt. Its field names do not depend on the flags."""
+    if layout == "trace":
+        return replace(choose_recipe(names, options), benchmark=True, cut_left=True)
     source, target = ("sentence", "label") if layout == "olora" else ("input", "output")
     if options.template:
-        recipe = choose_recipe(
-            (source, target), replace(options, input_field=source, output_field=target)
-        )
-        return replace(recipe, benchmark=True)
-    if options.instruction:
-        definition = (
-            f"{options.instruction}\n{definition}" if layout == "olora" else options.instruction
-        )
+        fixed_fields = replace(options, input_field=source, output_field=target)
+        return replace(choose_recipe((source, target), fixed_fields), benchmark=True)
+
+    if layout == options.benchmark == "olora" and not options.instruction:
+        labels = definition.removeprefix("Options: ")
+        heading = olora_heading(task_name(task), labels, not options.no_instruction)
+        if heading is None:
+            raise MiniclError(
+                f"{task} is not one of O-LoRA's tasks, so it has no published prompt. "
+                "Give --template."
+            )
+        return Recipe(source, target, (heading, source, "\nAnswer:"), benchmark=True)
+
+    if options.instruction and layout == "olora":
+        definition = f"{options.instruction}\n{definition}"
+    elif options.instruction:
+        definition = options.instruction
     heading, body = PROMPTS[layout]
     before, after = body.split("{input}")
     if definition and not options.no_instruction:

@@ -1,54 +1,42 @@
 """A task: named splits of prompts with their answers."""
 
 import copy
-import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from statistics import fmean, median
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from statistics import median
 from typing import Any
 
 from ..messages import MiniclError, warn
-from ..metrics.scores import METRICS, MOST_LABELS, NUMBER, plain, score, warn_about_labels
-from .conversations import Turns, as_plain_text, is_messages, read_turns
+from ..metrics.scores import METRICS, MOST_LABELS, NUMBER, plain, warn_about_labels
+from ..settings import Settings, Tokenization
+from ..utils.options import as_list
+from ..utils.serialization import from_json, to_json
+from .definition import TaskDefinition, final_answer
+from .example import Example, as_examples, count_shared
 from .options import DataOptions
+from .prompts import Recipe
+from .updating import reconcile
 
 MOST_CHOICES = 1000
 LONGEST_LABEL = 8  # words
-CUT_LEFT = (0, 0)  # as an input span: a long prompt loses its start
 RESULT_MARKERS = ("####", "Answer:", "The answer is")
-
-
-@dataclass(frozen=True, slots=True)
-class Example:
-    prompt: str
-    answers: tuple[str, ...]
-    # Where the input lies in the prompt, in characters. Only that part is cut from a long prompt.
-    input_span: tuple[int, int] | None = None
-    # A conversation's (role, content) turns before the answer. `prompt` is then the same as plain text.
-    messages: Turns | None = None
-
-    @property
-    def group(self) -> str:
-        """Equal for all turns of one conversation."""
-        if not self.messages:
-            return self.prompt
-        first_question = next(
-            (place for place, (role, _) in enumerate(self.messages) if role == "user"), 0
-        )
-        return as_plain_text(self.messages[: first_question + 1])
-
-
-Prompt = str | Sequence[Mapping[str, Any]] | Example  # a text, or a list of messages
+DEFAULT_TOKENIZATION = Settings().tokenization
 
 
 class Task:
-    """Each split holds `(prompt, answer)` pairs. A prompt may be a list of messages, and an answer a list of texts.
+    """A named set of examples, in train, test and dev splits.
 
-    `metric` is "exact_match", "number" or "rouge_l". By default it is exact match when the answers are repeated labels.
-    `layout` names the benchmark that the task was read from, if any. `held_out` says that the test split was cut
-    from the training file.
+        Task("moods", train=[("a good day", "up"), ("a bad day", "down")])
+
+    A prompt is a text or a list of messages. An answer is a text or a list of alternatives.
+
+    Args:
+        metric: "exact_match", "number" or "rouge_l". The default depends on the answers.
+        labels: All possible answers. By default they are found in the data, if they repeat.
+        layout: The benchmark that the task was read from, if any.
+        held_out: Whether the test split was cut from the training file.
     """
 
     def __init__(
@@ -62,6 +50,7 @@ class Task:
         layout: str | None = None,
         held_out: bool = False,
         options: DataOptions | None = None,
+        labels: Sequence[str] | None = None,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise MiniclError(f"A task's name must be a non-empty string, not {name!r}.")
@@ -72,11 +61,16 @@ class Task:
         self.train = as_examples(train, f"Task {name!r}, train")
         self.test = as_examples(test, f"Task {name!r}, test")
         self.dev = as_examples(dev, f"Task {name!r}, dev")
-        self.metric = metric or suitable_metric(self.train + self.test, self.options)
-        self.labels = self.labels_in(self.train)  # None unless the answers are a closed set
-        self.recipe: dict[str, Any] | None = None  # how a file's fields became the prompts
+        self.recipe: Recipe | None = None  # how a file's rows became these examples
         self.unused: list[str] = []  # the file's other fields
         self.data_seed: int | None = None  # if it differs from the seed of training
+        self.labels = self.labels_in(self.train)  # None unless the answers are a closed set
+        # A privately trained task is defined by these, which do not depend on the train split.
+        self.public_labels = self.labels_in(self.test)
+        self.public_recipe: Recipe | None = None
+        if labels := labels or as_list(self.options.labels):
+            self.set_labels(labels)
+        self.metric = metric or suitable_metric(self.train + self.test, self.options)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.train)} train, {len(self.dev)} dev, {len(self.test)} test"
@@ -90,60 +84,111 @@ class Task:
             )
         return examples
 
-    def with_more(self, more: "Task") -> "Task":
-        """This task, to be trained on the other's examples. Its test split stays, so its scores stay comparable."""
-        tested = {example.prompt for example in self.test}
-        examples = more.require("train") + (more.test if more.held_out else [])
-        task = copy.copy(self)
-        task.train, task.dev = (
-            [example for example in examples if example.prompt not in tested],
-            more.dev,
+    @property
+    def dev_copies_test(self) -> bool:
+        """Whether dev is mostly a copy of test, as it is in all published benchmark tasks."""
+        return 2 * count_shared(self.dev, self.test) > min(len(self.dev), len(self.test))
+
+    # The definition
+
+    def define(
+        self, tokenization: Tokenization = DEFAULT_TOKENIZATION, is_private: bool = False
+    ) -> TaskDefinition:
+        """Freeze how this task is read and scored."""
+        if is_private:
+            recipe = self.public_recipe or Recipe.for_examples(self.test)
+            labels = self.public_labels
+        else:
+            recipe = self.recipe or Recipe.for_examples(self.train or self.test)
+            labels = self.labels
+        return replace(
+            self._scorer(),
+            recipe=recipe,
+            tokenization=tokenization,
+            labels=tuple(labels) if labels else None,
         )
-        task.data_seed = more.data_seed
-        if self.labels:
-            task.labels = sorted(
-                {*self.labels, *(answer for each in task.train for answer in each.answers)}
-            )
-        if len(task.train) < len(examples):
-            warn(f"Task {self.name!r}: new examples that are in its test split are left out.")
-        if more.test and not more.held_out:
-            warn(f"Task {self.name!r} keeps its test split. The new test examples are not used.")
+
+    @classmethod
+    def from_definition(
+        cls, name: str, definition: TaskDefinition, options: DataOptions, test: Iterable[Example]
+    ) -> "Task":
+        """Rebuild a stored task, without its train and dev splits."""
+        task = cls(name, metric=definition.metric, layout=definition.layout, options=options)
+        task.test = list(test)
+        task.recipe = task.public_recipe = definition.recipe
+        task.labels = task.public_labels = list(definition.labels or ()) or None
         return task
 
+    def describe(self, is_private: bool = False) -> dict[str, Any]:
+        """Return the definition, the reading options and the baseline as JSON."""
+        description = to_json(self.define(is_private=is_private))
+        description["options"] = self.options.saved()
+        description["baseline"] = None if is_private else self.baseline()
+        return json.loads(json.dumps(description))
+
+    def test_rows(self) -> list[Any]:
+        """Return the test split as JSON."""
+        return [example.to_json() for example in self.test]
+
+    @classmethod
+    def restore(cls, name: str, description: dict[str, Any], test_rows: list[Any]) -> "Task":
+        """Rebuild a task from the results of `describe` and `test_rows`."""
+        test = [Example.from_json(row) for row in test_rows]
+        options = DataOptions.among(description["options"])
+        metric, layout = description["metric"], description["layout"]
+        task = cls(name, test=test, metric=metric, layout=layout, options=options)
+        task.recipe = task.public_recipe = from_json(Recipe, description.get("recipe"))
+        task.labels = description.get("labels", task.public_labels)
+        return task
+
+    # Labels and scores
+
     def labels_in(self, examples: Sequence[Example]) -> list[str] | None:
-        labels = sorted({answer for example in examples for answer in example.answers})
-        is_closed = are_labels(examples if examples is self.test else [*examples, *self.test])
-        return (
-            labels
-            if is_closed and not self.options.answer_after and 1 < len(labels) <= MOST_CHOICES
-            else None
-        )
+        """Return the distinct answers of these examples, if the task's answers are a closed set."""
+        labels = sorted(answers_of(examples))
+        if self.options.answer_after or not 1 < len(labels) <= MOST_CHOICES:
+            return None
+        evidence = examples if examples is self.test else [*examples, *self.test]
+        return labels if are_labels(evidence) else None
+
+    def set_labels(self, labels: Sequence[str]) -> None:
+        self.options = replace(self.options, labels=labels)  # type: ignore[arg-type]
+        self.labels = self.public_labels = sorted(set(as_list(self.options.labels)))
+        if unknown := sorted(answers_of(self.train + self.test) - set(self.labels)):
+            raise MiniclError(
+                f"Task {self.name!r} has the answer {unknown[0]!r:.60}, which is not among its "
+                "--labels. Add it there, or correct the row."
+            )
 
     @property
     def is_strict(self) -> bool:
-        """Benchmarks, and tasks that began under earlier rules, are scored as they always were."""
+        """Benchmarks, and tasks that began under the first rules, use lenient metrics."""
         return not self.layout and self.options.rules > 1
 
     def score(self, example: Example, prediction: str) -> float:
-        prediction, *references = (
-            after(text, self.options) for text in (prediction, *example.answers)
-        )
-        value = score(self.metric, prediction, references, self.is_strict, example.prompt)
-        if value == 100 and self.is_strict and self.metric != "number" and self.labels:
-            # Labels may differ in no more than their case or a full stop.
-            is_exact = prediction.strip() in [reference.strip() for reference in references]
-            if (
-                not is_exact
-                and sum(
-                    score(self.metric, prediction, [label], True) == 100 for label in self.labels
-                )
-                > 1
-            ):
-                return 0.0
-        return value
+        return self._scorer().score(example, prediction)
 
     def mean_score(self, examples: Sequence[Example], predictions: Sequence[str]) -> float:
-        return fmean(map(self.score, examples, predictions))
+        return self._scorer().mean_score(examples, predictions)
+
+    def _scorer(self) -> TaskDefinition:
+        """Return a definition for scoring alone, without a pass over the examples."""
+        return TaskDefinition(
+            Recipe.for_examples([]),
+            DEFAULT_TOKENIZATION,
+            self.metric,
+            tuple(self.labels or ()),
+            self.layout,
+            self.options.answer_after,
+            self.is_strict,
+        )
+
+    def baseline(self) -> dict[str, Any] | None:
+        """Return the commonest training label, and the score of always answering it."""
+        if not (self.labels and self.train and self.test):
+            return None
+        answer = Counter(example.answers[0] for example in self.train).most_common(1)[0][0]
+        return {"answer": answer, "score": self.mean_score(self.test, [answer] * len(self.test))}
 
     def warn_about_scores(self) -> None:
         answers = [answer for example in self.test for answer in example.answers]
@@ -152,167 +197,74 @@ class Task:
         if not self.is_strict:
             warn_about_labels(self.metric, answers, self.name)
             return
-        spellings = Counter(plain(label) for label in self.labels or [])
-        if twins := [label for label in self.labels or [] if spellings[plain(label)] > 1]:
-            warn(
-                f"Task {self.name!r}: {', '.join(map(repr, twins[:6])):.200} count as different labels."
-            )
+        labels = self.labels or []
+        spellings = Counter(plain(label) for label in labels)
+        if twins := [repr(label) for label in labels if spellings[plain(label)] > 1]:
+            warn(f"Task {self.name!r}: {', '.join(twins[:6]):.200} count as different labels.")
+        if self.options.answer_after:
+            return
         answers += [example.answers[0] for example in self.train]
-        for marker in () if self.options.answer_after else RESULT_MARKERS:
+        for marker in RESULT_MARKERS:
             if 2 * sum(answer.rfind(marker) > 0 for answer in answers) > len(answers):
                 warn(
-                    f"Task {self.name!r}: to score the result and not the reasoning, add --answer-after '{marker}'"
+                    f"Task {self.name!r}: to score the result and not the reasoning, "
+                    f"add --answer-after '{marker}'"
                 )
 
-    def baseline(self) -> dict[str, Any] | None:
-        """For a task with labels: the commonest training answer, and what always giving it would score."""
-        if not (self.labels and self.train and self.test):
-            return None
-        answer = Counter(example.answers[0] for example in self.train).most_common(1)[0][0]
-        return {"answer": answer, "score": self.mean_score(self.test, [answer] * len(self.test))}
+    # Changed copies
 
-    def describe(self, is_private: bool = False) -> dict[str, Any]:
-        """What a run remembers of the task, as JSON. If it is private, nothing here depends on its training data."""
-        found = {
-            "metric": self.metric,
-            "layout": self.layout,
-            "options": self.options.saved(),
-            "recipe": self.recipe,
-        }
-        if is_private:
-            return json.loads(
-                json.dumps(found | {"labels": self.labels_in(self.test), "baseline": None})
-            )
-        return json.loads(json.dumps(found | {"labels": self.labels, "baseline": self.baseline()}))
-
-    def test_rows(self) -> list[Any]:
-        """The test split, as JSON."""
-        return [
-            [
-                each.prompt,
-                each.answers,
-                each.input_span,
-                *([each.messages] if each.messages else []),
-            ]
-            for each in self.test
-        ]
-
-    @classmethod
-    def restore(cls, name: str, description: dict[str, Any], test_rows: list[Any]) -> "Task":
-        """The task without its train and dev splits. It scores as the original did."""
-        test = [
-            Example(
-                prompt,
-                tuple(answers),
-                span and tuple(span),
-                tuple(map(tuple, turns[0])) if turns else None,
-            )
-            for prompt, answers, span, *turns in test_rows
-        ]
-        options = DataOptions.among(description["options"])
-        task = cls(
-            name,
-            test=test,
-            metric=description["metric"],
-            layout=description["layout"],
-            options=options,
-        )
-        task.recipe = description.get("recipe")
-        task.labels = (
-            description["labels"] if "labels" in description else task.labels_in(task.test)
-        )  # format 1
+    def with_answers(self, change: Callable[[str], str]) -> "Task":
+        """Return a copy in which `change` is applied to every answer and label."""
+        task = copy.copy(self)
+        for split in ("train", "dev", "test"):
+            examples = getattr(self, split)
+            changed = [replace(x, answers=tuple(map(change, x.answers))) for x in examples]
+            setattr(task, split, changed)
+        task.labels = self.labels and sorted(set(map(change, self.labels)))
+        task.public_labels = self.public_labels and sorted(set(map(change, self.public_labels)))
         return task
 
-    @property
-    def dev_copies_test(self) -> bool:
-        """True of all published benchmark tasks. Choosing weights on such a dev split would be choosing on test."""
-        return 2 * count_shared(self.dev, self.test) > min(len(self.dev), len(self.test))
+    def with_more(self, more: "Task") -> "Task":
+        """Return this task with the other's training examples. It keeps its test split."""
+        examples = more.require("train") + (more.test if more.held_out else [])
+        task = copy.copy(self)
+        task.train, task.dev, task.data_seed = examples, more.dev, more.data_seed
+        reconcile(task, more)
+
+        tested = {example.prompt for example in task.test}
+        task.train = [example for example in task.train if example.prompt not in tested]
+        if len(task.train) < len(examples):
+            warn(f"Task {self.name!r}: new examples that are in its test split are left out.")
+        if more.test and not more.held_out:
+            warn(f"Task {self.name!r} keeps its test split. The new test examples are not used.")
+        given = as_list(more.options.labels)
+        if self.labels or given:
+            task.public_labels = sorted({*(self.labels or ()), *given})
+            task.labels = sorted({*task.public_labels, *answers_of(task.train)})
+        return task
 
 
-def as_examples(items: Iterable[Any], where: str) -> list[Example]:
-    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-        raise MiniclError(
-            f"{where}: expected a list of (prompt, answer) pairs, not {type(items).__name__}."
-        )
-    examples = []
-    for number, item in enumerate(items, 1):
-        if not isinstance(item, Example):
-            prompt, answer = (
-                item if isinstance(item, tuple | list) and len(item) == 2 else (None, None)
-            )
-            answers = tuple(answer) if isinstance(answer, tuple | list) else (answer,)
-            try:
-                turns = read_turns(prompt) if is_messages(prompt) else None
-            except MiniclError as error:
-                raise MiniclError(f"{where}, example {number}: {error}") from None
-            prompt = as_plain_text(turns) if turns else prompt
-            if (
-                not isinstance(prompt, str)
-                or not answers
-                or not all(isinstance(text, str) for text in answers)
-            ):
-                raise MiniclError(
-                    f"{where}, example {number}: expected (prompt, answer) as text, not {item!r:.80}."
-                )
-            item = Example(prompt, answers, None, turns)
-        examples.append(item)
-    return examples
-
-
-def as_prompts(prompts: Iterable[Prompt], answers: Iterable[str] | None = None) -> list[Example]:
-    for texts in (prompts, [] if answers is None else answers):
-        if isinstance(texts, str) or not isinstance(texts, Iterable) or is_messages(texts):
-            raise MiniclError("Give a list of strings or of conversations, even for one: [text].")
-    items = list(prompts)
-    targets = [""] * len(items) if answers is None else list(answers)
-    if len(items) != len(targets):
-        raise MiniclError(
-            f"There are {len(items)} prompts but {len(targets)} answers. Give one for each."
-        )
-    return as_examples(
-        [item if isinstance(item, Example) else (item, x) for item, x in zip(items, targets)],
-        "Input",
-    )
-
-
-def after(text: str, options: DataOptions) -> str:
-    return text.rpartition(options.answer_after)[2].strip() if options.answer_after else text
+def answers_of(examples: Iterable[Example]) -> set[str]:
+    return {answer for example in examples for answer in example.answers}
 
 
 def are_labels(examples: Sequence[Example], any_number: bool = True) -> bool:
-    """Whether the answers are a closed set: a few, or any number of short ones that mostly repeat."""
+    """Return whether the answers are a closed set: a few, or many short ones that repeat."""
     counts = Counter(answer for example in examples for answer in example.answers)
     if len(counts) > max(2, len(examples) // 2):
         return False
     if len(counts) <= MOST_LABELS or not any_number:
         return len(counts) <= MOST_LABELS
-    single = sum(count == 1 for count in counts.values())
-    return (
-        5 * single <= counts.total()
-        and median(len(answer.split()) for answer in counts) <= LONGEST_LABEL
-    )
+    seen_once = sum(count == 1 for count in counts.values())
+    are_short = median(len(answer.split()) for answer in counts) <= LONGEST_LABEL
+    return 5 * seen_once <= counts.total() and are_short
 
 
 def suitable_metric(examples: Sequence[Example], options: DataOptions) -> str:
-    if options.answer_after:
-        examples = [
-            Example("", tuple(after(text, options) for text in each.answers)) for each in examples
-        ]
-    if are_labels(examples, any_number=options.rules > 1):
+    if marker := options.answer_after:
+        answers = [tuple(final_answer(text, marker) for text in x.answers) for x in examples]
+        examples = [Example("", each) for each in answers]
+    if options.labels or are_labels(examples, any_number=options.rules > 1):
         return "exact_match"
-    are_numbers = all(
-        NUMBER.fullmatch(answer.strip()) for example in examples for answer in example.answers
-    )
+    are_numbers = all(NUMBER.fullmatch(answer.strip()) for answer in answers_of(examples))
     return "number" if are_numbers and options.rules > 1 else "rouge_l"
-
-
-def count_shared(examples: Sequence[Example], others: Sequence[Example]) -> int:
-    prompts = {example.prompt for example in others}
-    return sum(example.prompt in prompts for example in examples)
-
-
-def fingerprint(examples: Sequence[Example]) -> str:
-    digest = hashlib.sha256()
-    for example in examples:
-        digest.update(json.dumps([example.prompt, example.answers]).encode())
-    return digest.hexdigest()

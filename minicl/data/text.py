@@ -1,4 +1,4 @@
-"""From a file, in whatever encoding an editor or a spreadsheet chose, to text."""
+"""Read a file as text, in whatever encoding an editor or a spreadsheet chose."""
 
 import codecs
 import re
@@ -16,14 +16,22 @@ BYTE_ORDER_MARKS = {  # UTF-32 comes first, because its mark begins with UTF-16'
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+NOT_WESTERN = re.compile(
+    rb"[\x81\x8d\x8f\x90\x9d]"  # unassigned in Windows-1252
+    rb"|[\xc0-\xff]{5}|[\x80-\xff]{8}"  # words of another script
+    rb"|\xc3[\x80-\xbf]|[\xe2-\xf0][\x80-\xbf]{3}|\xe2\x80"  # partly UTF-8
+)
 
 
 def fault(path: Path, line: int, cause: str) -> MiniclError:
     return MiniclError(f"{path}, line {line}: {cause}")
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """The file's text, with `\\n` for every kind of line end."""
+def read_text(path: Path, encoding: str | None = None, legacy: str | None = None) -> str:
+    """Return a file's text, with `\\n` for every kind of line end.
+
+    A file that is not Unicode is read as `legacy`, or else as Windows-1252, with a warning.
+    """
     try:
         if path.stat().st_size > MOST_BYTES:
             raise MiniclError(
@@ -38,62 +46,53 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise MiniclError(
             f"{path} is a workbook, an archive or a database. Save its table as CSV UTF-8."
         )
-    text = (
-        decode(content, path, encoding)
-        .replace("\r\r\n", "\n")
-        .replace("\r\n", "\n")
-        .replace("\r", "\n")
-    )
-    # Files that were joined keep their byte order marks, and some Windows tools end a file with Ctrl-Z.
+
+    text = decode_as(content, path, encoding) if encoding else decode(content, path, legacy)
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    # Joined files keep their byte order marks, and some Windows tools end a file with Ctrl-Z.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
     if "\0" in text:
-        raise fault(
-            path,
-            text.count("\n", 0, text.index("\0")) + 1,
-            "a zero byte. Save the file as UTF-8 text.",
-        )
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise fault(path, line, "a zero byte. Save the file as UTF-8 text.")
     if text.startswith("version https://git-lfs"):
         raise MiniclError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if text.startswith("```") and text.rstrip().endswith(
-        "\n```"
-    ):  # pasted from a chat; line numbers stay
+    if text.startswith("```") and text.rstrip().endswith("\n```"):
+        # It was pasted from a chat. The first line stays, empty, so that line numbers hold.
         return text[text.index("\n") :].rstrip().removesuffix("```")
     return text
 
 
-def decode(content: bytes, path: Path, given: str | None) -> str:
-    if given:
-        try:
-            return content.decode(given)
-        except LookupError:
-            raise MiniclError(
-                f"--encoding {given} is not known. Try cp1252, cp1251, gbk or shift_jis."
-            ) from None
-        except UnicodeError as error:
-            raise MiniclError(
-                f"{path} is not in {given}: {error}. Give another --encoding."
-            ) from error
-    encoding = next(
-        (name for mark, name in BYTE_ORDER_MARKS.items() if content.startswith(mark)), None
-    )
+def decode_as(content: bytes, path: Path, encoding: str) -> str:
+    try:
+        return content.decode(encoding)
+    except LookupError:
+        raise MiniclError(
+            f"--encoding {encoding} is not known. Try cp1252, cp1251, gbk or shift_jis."
+        ) from None
+    except UnicodeError as error:
+        raise MiniclError(
+            f"{path} is not in {encoding}: {error}. Give another --encoding."
+        ) from error
+
+
+def decode(content: bytes, path: Path, legacy: str | None) -> str:
+    marked = [name for mark, name in BYTE_ORDER_MARKS.items() if content.startswith(mark)]
+    encoding = marked[0] if marked else None
     if not encoding and content[:4].count(0) == 2:
         encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
     try:
         return content.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding or "utf-8", "replace").count("\n") + 1
-        if encoding or not looks_western(content):
-            cause = "the encoding is unknown, mixed or damaged. Save the file as UTF-8, or name it with --encoding."
-            raise fault(path, line, cause) from error
-        # Other one-byte encodings cannot be told from this one, so show the guess.
-        excerpt = content[max(0, error.start - 15) : error.start + 15].decode("cp1252")
-        warn(
-            f"{path} was read as Windows-1252: line {line} has {excerpt!r}. If that is wrong, give --encoding."
-        )
-        return content.decode("cp1252")
-
-
-def looks_western(content: bytes) -> bool:
-    """Not so if bytes are unassigned in Windows-1252, spell whole words of another script, or are partly UTF-8."""
-    signs = rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{5}|[\x80-\xff]{8}|\xc3[\x80-\xbf]|[\xe2-\xf0][\x80-\xbf]{3}|\xe2\x80"
-    return not re.search(signs, content)
+        start = error.start
+    line = content[:start].decode(encoding or "utf-8", "replace").count("\n") + 1
+    if encoding or (not legacy and NOT_WESTERN.search(content)):
+        advice = "Save the file as UTF-8, or name it with --encoding."
+        raise fault(path, line, f"the encoding is unknown, mixed or damaged. {advice}")
+    # One-byte encodings cannot be told apart, so show the result.
+    text = decode_as(content, path, legacy or "cp1252")
+    excerpt = content[max(0, start - 15) : start + 15].decode(legacy or "cp1252", "replace")
+    warn(
+        f"{path} was read as {legacy or 'Windows-1252'}: line {line} has {excerpt!r}. "
+        "If that is wrong, give --encoding."
+    )
+    return text

@@ -1,12 +1,11 @@
-"""A backbone with its adapters and its tokenizer, on the processes of a run. It works on token ids."""
+"""A backbone with its adapters, on all processes of a run. It works on token ids."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,13 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..attach import Adapters
-from ..data.tokenizing import ExampleTokenizer, make_example_tokenizer
+from ..data.tokenizing import ExampleTokenizer, Vocabulary
 from ..hub import resolve_model
 from ..messages import MiniclError, warn
 from ..methods import Method, make_method
 from ..methods.base import hook_of
+from ..methods.registry import KEYWORDS
+from ..methods.settings import AdapterSettings
 from ..models.compiling import has_compiler
 from ..models.kernels import token_losses
+from ..models.layers import Backbone
 from ..models.loading import (
     ModelFiles,
     check_architecture,
@@ -30,19 +32,21 @@ from ..models.loading import (
 )
 from ..models.packing import Pair, Sequences, group_by_length, upload
 from ..models.placement import DTYPES, choose_precision, default_token_budget, shard
-from ..settings import PER_TASK, AdapterSettings, Settings
+from ..settings import Settings
 from ..tokenizers import load_tokenizer
+from .base_weights import BaseWeights
 from .distributed import Distributed
 
 T = TypeVar("T")
-STAND_IN = Pair([0], [0])
+CPU = torch.device("cpu")
+STAND_IN = Pair([0], [0])  # what a process computes when it has no example of its own
 
 
 def open_model(
     model: str | os.PathLike, dist: Distributed, revision: str | None = None
 ) -> ModelFiles:
     def fetch() -> Path:
-        # A model that will be refused is refused before its weights download.
+        # An unsupported model is refused before its weights are downloaded.
         folder = resolve_model(model, weights=False, revision=revision, check=check_architecture)
         if not os.path.isdir(os.path.expanduser(model)) and not any(folder.glob("*.safetensors")):
             check_config(folder)
@@ -50,53 +54,71 @@ def open_model(
         return resolve_model(model, revision=revision).absolute()
 
     folder = dist.on_main(fetch)
-    return ModelFiles(
-        folder if Path(folder, "config.json").exists() else fetch()
-    )  # on another node
+    if not Path(folder, "config.json").exists():  # this process is on another node
+        folder = fetch()
+    return ModelFiles(folder)
+
+
+def check_placement(settings: Settings, method: Method, dist: Distributed) -> None:
+    if settings.shard and method.trains_backbone:
+        raise MiniclError(
+            "--shard spreads frozen weights only, and this method trains them. Drop --shard."
+        )
+    if settings.quantize and (settings.shard or method.trains_backbone):
+        cause = "--shard" if settings.shard else "a method that trains the backbone"
+        raise MiniclError(
+            f"--quantize {settings.quantize} cannot be used with {cause}. Drop one of them."
+        )
+    if settings.shard and dist.size == 1:
+        warn("--shard does nothing with one process. Start several with torchrun --nproc-per-node.")
 
 
 class Network:
     def __init__(
         self, files: ModelFiles, method: str | Method, settings: Settings, dist: Distributed
     ) -> None:
-        self.files, self.dist = files, dist
+        self.files, self.settings, self.dist = files, settings, dist
         self.device = dist.device(settings.device)
         self.precision = choose_precision(settings.precision, self.device, files)
         method = make_method(method, settings)
-        if settings.shard and method.trains_backbone:
-            raise MiniclError(
-                "--shard spreads frozen weights only, and this method trains them. Drop --shard."
-            )
-        if settings.quantize and (settings.shard or method.trains_backbone):
-            cause = "--shard" if settings.shard else "a method that trains the backbone"
-            raise MiniclError(
-                f"--quantize {settings.quantize} cannot be used with {cause}. Drop one of them."
-            )
+        check_placement(settings, method, dist)
         self.is_sharded = settings.shard and dist.size > 1
-        if settings.shard and not self.is_sharded:
-            warn(
-                "--shard does nothing with one process. Start several with torchrun --nproc-per-node."
-            )
-        home = torch.device("cpu") if self.is_sharded else self.device
+
+        home = CPU if self.is_sharded else self.device
         self.backbone = backbone = load_backbone(
             files, DTYPES[self.precision], home, method.trains_backbone, settings.quantize
         )
-        backbone.checkpointing, backbone.flash_prefix = (
-            settings.grad_checkpointing,
-            settings.flash_prefix,
-        )
+        backbone.checkpointing = settings.grad_checkpointing
+        backbone.flash_prefix = settings.flash_prefix
         self.own_dropout = backbone.dropout
-        self.settings, self.tokenizer = settings, load_tokenizer(files.folder)
-        self.example_tokenizer = self.encoder_for({})
-        self.new_rows: dict[str, Tensor] = {}
+
+        self.tokenizer = load_tokenizer(files.folder)
+        self.new_rows: dict[str, Tensor] = {}  # of the vocabulary
+        self.vocabulary = Vocabulary(
+            self.tokenizer,
+            backbone.is_encoder_decoder,
+            backbone.stop_ids,
+            backbone.context_length,
+            settings.seed,
+            rows=len(backbone.embedding.weight),
+            on_new_token=self.grow_vocabulary,
+        )
+        # For examples that belong to no task.
+        self.example_tokenizer = ExampleTokenizer(self.vocabulary, settings.tokenization)
+
         if self.is_sharded:
             shard(backbone, self.device, dist.size)
         options = AdapterSettings.among(vars(settings)).saved()
         options["targets"] = settings.targets or backbone.query_and_value
+        # The built-in methods leave frozen weights alone, so only a user's needs watching.
+        parts = [type(part) for part in method.modules() if isinstance(part, Method)]
+        is_watched = not method.trains_backbone and any(cls not in KEYWORDS for cls in parts)
+        self.base_weights = BaseWeights(backbone, self._reload, is_watched, self.is_sharded)
         self.adapters = Adapters(backbone, method, feature_width=backbone.width, **options)
-        copies = (
-            4 if method.trains_backbone else 1 / dist.size if self.is_sharded else 1
-        )  # 4: with gradient and AdamW
+
+        copies = 1 / dist.size if self.is_sharded else 1
+        if method.trains_backbone:
+            copies = 4  # with the gradient and AdamW's two moments
         self.token_budget = settings.token_budget or default_token_budget(
             backbone, self.device, copies
         )
@@ -104,66 +126,78 @@ class Network:
         self.uses_graphs = settings.cuda_graphs and self._allows("--cuda-graphs")
 
     def _allows(self, flag: str) -> bool:
-        """Compiled code and graphs need weights that stay as they are, and layers that run no foreign code."""
-        has_hooks = any(
-            hook_of(self.adapters.method, name) for name in ("adapt_layer", "observe_layer")
-        )
-        causes = {
+        """Compiled code and graphs need weights that stay in place, and no hooks in the layers."""
+        method = self.adapters.method
+        conflicts = {
             "--shard": self.is_sharded,
             "--quantize": self.settings.quantize,
-            "this method": has_hooks,
+            "this method": hook_of(method, "adapt_layer") or hook_of(method, "observe_layer"),
         }
-        if cause := next((name for name, holds in causes.items() if holds), None):
-            warn(f"{flag} does not work with {cause}. Going on without {flag}.")
-        return cause is None
+        for cause, is_present in conflicts.items():
+            if is_present:
+                warn(f"{flag} does not work with {cause}. Going on without {flag}.")
+                return False
+        return True
 
-    def encoder_for(self, values: Mapping[str, Any]) -> ExampleTokenizer:
-        """With a task's own settings, where `values` has them."""
-        settings = replace(
-            self.settings, **{name: values[name] for name in PER_TASK if name in values}
-        )
-        backbone = self.backbone
-        encoder = make_example_tokenizer(
-            self.tokenizer,
-            settings,
-            backbone.is_encoder_decoder,
-            backbone.stop_ids,
-            backbone.context_length,
-        )
-        encoder.rows, encoder.on_new_token = len(backbone.embedding.weight), self.grow_vocabulary
-        return encoder
+    def _reload(self) -> Backbone:
+        # The files are opened again, since a change to a weight also shows in their memory map.
+        files = ModelFiles(self.files.folder)
+        return load_backbone(files, DTYPES[self.precision], CPU, False, self.settings.quantize)
+
+    # State
 
     def grow_vocabulary(self) -> None:
-        """Only once a token past the table is used, since new rows move every loss and rule out an adapter."""
+        """Add rows for tokens past the table. It moves all losses, so it waits for a first use."""
         self.new_rows |= grow_vocabulary(self.backbone, self.tokenizer.size, self.settings.seed)
 
     def restore_vocabulary(self, saved: Mapping[str, Tensor]) -> None:
         if saved:
             self.grow_vocabulary()
         for name, rows in self.new_rows.items():
-            rows.copy_(saved.get(f"vocabulary.{name}", rows))
+            rows.copy_(saved.get(name, rows))
+
+    @property
+    def changes_base(self) -> bool:
+        """Whether the base model's weights may differ from those in its files."""
+        return self.adapters.method.trains_backbone or bool(self.base_weights.changed())
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        before = self.base_weights.state_dict()
+        try:
+            with self.adapters.undone_on_error():
+                yield
+        except BaseException:
+            self.base_weights.load_state_dict(before)
+            raise
+
+    def broadcast_state(self) -> None:
+        """Copy the first process's state to all, since unlike hardware rounds differently."""
+        if self.dist.size > 1 and not self.adapters.method.trains_backbone:
+            self.adapters.load_state_dict(self.dist.on_main(self.adapters.state_dict))
+
+    # Forward passes. `task` is the index of a branch, or None to let the method choose.
 
     def features(self, prompts: Sequences) -> Tensor:
-        """What gates read, the mean frozen input embedding of each prompt: [prompts, width]."""
-        ids, places = np.unique(
-            np.fromiter(chain.from_iterable(prompts), np.int64), return_inverse=True
-        )
+        """Return what gates read, each prompt's mean input embedding: [prompts, width]."""
+        tokens = np.fromiter(chain.from_iterable(prompts), np.int64)
+        ids, places = np.unique(tokens, return_inverse=True)
         starts = upload([0, *accumulate(map(len, prompts))], self.device)[:-1]
         rows = self.backbone.embedding(upload(ids, self.device)).detach()  # fp32
         return F.embedding_bag(upload(places, self.device), rows, starts, mode="mean")
 
     def gates(self, prompts: Sequences, task: int | None) -> Tensor | None:
-        """[prompts, branches], or None for all ones."""
+        """Return [prompts, branches], or None for all ones."""
         if not self.adapters.method.has_gates:
             return None
         with nullcontext() if self.backbone.training else self.adapters.seeded("gates"):
             return self.adapters.gates(self.features(prompts), task, prompts)
 
     def states(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
+        """Return the states that predict the answers' tokens: [answer tokens, width]."""
         prompts, answers = zip(*pairs)
-        return self.backbone(
-            prompts, answers, self.adapters.per_rank(self.gates(prompts, task)), all_tokens
-        )
+        gates = self.adapters.per_rank(self.gates(prompts, task))
+        return self.backbone(prompts, answers, gates, all_tokens)
 
     def labels(self, pairs: Sequence[Pair]) -> Tensor:
         return upload([token for pair in pairs for token in pair.answer], self.device)
@@ -171,29 +205,39 @@ class Network:
     def token_losses(
         self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False
     ) -> Tensor:
-        return token_losses(
-            self.states(pairs, task, all_tokens), self.backbone.head, self.labels(pairs)
-        )
+        states = self.states(pairs, task, all_tokens)
+        return token_losses(states, self.backbone.head, self.labels(pairs))
 
     def example_losses(
         self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False
     ) -> Tensor:
-        """The mean over each answer's tokens."""
+        """Return the mean loss over each answer's tokens."""
         lengths = torch.tensor([len(pair.answer) for pair in pairs], device=self.device)
-        return torch.segment_reduce(
-            self.token_losses(pairs, task, all_tokens), "mean", lengths=lengths
-        )
+        losses = self.token_losses(pairs, task, all_tokens)
+        return torch.segment_reduce(losses, "mean", lengths=lengths)
+
+    @torch.no_grad()
+    def nll(self, pairs: Sequence[Pair], task: int | None) -> list[float]:
+        found: list[tuple[int, float]] = []
+        work = self.micro_batches(pairs, task)
+        for (indices, batch), _ in self.padded_for_sync(work, ([], [STAND_IN])):
+            found += zip(indices, self.example_losses(batch, task).tolist())
+        return self.in_order(found)
+
+    # Dividing work among the processes
 
     def padded_for_sync(self, work: Sequence[T], stand_in: T) -> Iterator[tuple[T, bool]]:
-        """Each item, and whether it is real. Sharded processes must all run the backbone equally often."""
+        """Yield each item and whether it is real. Sharded processes need equally many passes."""
         rounds = self.dist.all_max(len(work)) if self.is_sharded else len(work)
-        for index in range(max(rounds, 1)):
-            yield (work[index], True) if index < len(work) else (stand_in, False)
+        for item in work:
+            yield item, True
+        for _ in range(len(work), max(rounds, 1)):
+            yield stand_in, False
 
     def micro_batches(
         self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False
     ) -> list[tuple[list[int], list[Pair]]]:
-        """This process's part of the pairs, in groups that fit the token budget, each with its indices."""
+        """Split this process's share of the pairs into (indices, pairs) within the token budget."""
         lengths = [len(pair.prompt) + len(pair.answer) for pair in pairs]
         mine = self.dist.share(sorted(range(len(pairs)), key=lengths.__getitem__))
         shared = 0  # leading tokens that are computed once for all rows
@@ -210,20 +254,6 @@ class Network:
             batches.append((indices, [pairs[index] for index in indices]))
         return batches
 
-    @torch.no_grad()
-    def nll(self, pairs: Sequence[Pair], task: int | None) -> list[float]:
-        found: list[tuple[int, float]] = []
-        for (indices, batch), _ in self.padded_for_sync(
-            self.micro_batches(pairs, task), ([], [STAND_IN])
-        ):
-            found += zip(indices, self.example_losses(batch, task).tolist())
-        return self.in_order(found)
-
     def in_order(self, found: list[tuple[int, T]]) -> list[T]:
-        """All processes' results, by index."""
+        """Gather (index, result) pairs from all processes, and return the results by index."""
         return [value for _, value in sorted(chain.from_iterable(self.dist.all_gather(found)))]
-
-    def broadcast_state(self) -> None:
-        """Gives every process the first one's state: on unlike hardware, a decomposition rounds differently."""
-        if self.dist.size > 1 and not self.adapters.method.trains_backbone:
-            self.adapters.load_state_dict(self.dist.on_main(self.adapters.state_dict))

@@ -1,4 +1,4 @@
-"""A run as a TOML file: flags as keys, and a `[[task]]` table for each task."""
+"""Read a run from a TOML file, with flags as keys and `[[task]]` and `[[watch]]` tables."""
 
 import os
 import sys
@@ -13,53 +13,62 @@ WHICH_TASKS = {"tasks", "order", "add", "forget"}
 
 
 def read_config(path: str | os.PathLike, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The file's values beneath the flags', which win over a task's own too."""
+    """Merge a file's values with the flags. A flag also overrides a `[[task]]` table's value."""
+    path = Path(path).expanduser()
+    values = read_toml(path)
+    folder = None if "data" in values or "data" in flags else path.parent
+    tables = values.pop("task", None)
+    if tables is not None:
+        if conflicts := values.keys() & WHICH_TASKS:
+            raise MiniclError(f"{path} has [[task]] tables and `{min(conflicts)}`. Keep one.")
+        values["tasks"] = [
+            {key: value for key, value in table.items() if key not in flags}
+            for table in checked_tables(tables, "task", path, folder)
+        ]
+    watch = values.get("watch")
+    if isinstance(watch, dict) or (isinstance(watch, list) and dict in map(type, watch)):
+        values["watch"] = checked_tables(watch, "watch", path, folder)
+    for key in ("tasks", "add", "watch", "targets", "labels"):
+        if isinstance(values.get(key), str):
+            values[key] = [part.strip() for part in values[key].split(",")]
+    if flags.keys() & WHICH_TASKS:
+        values = {key: value for key, value in values.items() if key not in WHICH_TASKS}
+    return values | dict(flags)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     if sys.version_info < (3, 11):
         raise MiniclError(
             "--config needs Python 3.11 or later, which reads TOML. Give the settings as flags."
         )
     import tomllib
 
-    path = Path(path).expanduser()
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise MiniclError(
                 f"{path} is larger than {LARGEST_FILE:,} bytes, the limit for --config."
             )
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise MiniclError(f"Cannot read {path}: {error.strerror}.") from error
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise MiniclError(
             f"{path} is not TOML in UTF-8: {error}. Write text in 'single quotes'."
         ) from error
-    tables = values.pop("task", None)
-    if tables is not None:
-        if not isinstance(tables, list) or not all(
-            isinstance(table, dict) and "path" in table for table in tables
-        ):
-            raise MiniclError(
-                f"In {path}, each task is a [[task]] table, with two brackets, and has a `path`."
-            )
-        if values.keys() & WHICH_TASKS:
-            raise MiniclError(
-                f"{path} has [[task]] tables and `{min(values.keys() & WHICH_TASKS)}`. Keep one."
-            )
-        values["tasks"] = [
-            {key: value for key, value in table.items() if key not in flags} for table in tables
-        ]
-        for table in values["tasks"]:
-            # A path counts from here, as a flag's does, or else from the file's own folder.
-            beside = path.parent / str(table["path"])
-            if (
-                "data" not in values | dict(flags)
-                and not os.path.exists(str(table["path"]))
-                and beside.exists()
-            ):
-                table["path"] = str(beside)
-    for key in WHICH_TASKS | {"watch", "targets"}:
-        if isinstance(values.get(key), str) and key not in ("order", "forget"):
-            values[key] = [part.strip() for part in values[key].split(",")]
-    if flags.keys() & WHICH_TASKS:
-        values = {key: value for key, value in values.items() if key not in WHICH_TASKS}
-    return values | dict(flags)
+
+
+def checked_tables(tables: Any, key: str, path: Path, folder: Path | None) -> list[dict[str, Any]]:
+    """Check a list of task tables. A path that does not exist from here is tried from `folder`."""
+    if key == "watch":
+        items = tables if isinstance(tables, list) else [tables]
+        tables = [{"path": item} if isinstance(item, str) else item for item in items]
+    is_list = isinstance(tables, list)
+    if not is_list or not all(isinstance(table, dict) and "path" in table for table in tables):
+        raise MiniclError(
+            f"In {path}, each task is a [[{key}]] table, with two brackets, and has a `path`."
+        )
+    for table in tables:
+        own = str(table["path"])
+        if folder and not os.path.exists(own) and (folder / own).exists():
+            table["path"] = str(folder / own)
+    return tables

@@ -1,8 +1,8 @@
-"""What a training command asks for: the run's own flags, and the tasks with their settings."""
+"""What a training command asks for: the run's own flags, and its tasks."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,77 +15,86 @@ from ..learner import DEFAULT_MODEL
 from ..messages import MiniclError
 from ..methods import DEFAULT_METHOD, METHODS
 from ..settings import TASK_SETTINGS, Settings, Training
-from ..utils.options import NOT_BLANK, POSITIVE, Options, as_list, flag, option, refuse_unknown
+from ..utils.options import (
+    NOT_BLANK,
+    POSITIVE,
+    Options,
+    as_list,
+    flag,
+    names_of,
+    option,
+    refuse_unknown,
+)
 from .presets import PRESETS
 
 MOST_TASKS = 1000
-SCORING = ("all", "ends", "full")
-READING = [entry.name for entry in fields(DataOptions) if not entry.metadata.get("hidden")]
+READING = [name for name in names_of(DataOptions) if name not in names_of(DataOptions, "hidden")]
+
+
+def local(default: Any, kind: type, help: str, *limit: Any, **traits: Any) -> Any:
+    """Declare an option that holds for one command, and is not saved with the run."""
+    return option(default, kind, help, *limit, local=True, **traits)
 
 
 @dataclass(frozen=True)
 class Plan(Options):
-    """The run."""
+    """The flags of train.py that say what to do with a run."""
 
-    method: str = option(DEFAULT_METHOD, str, f"{', '.join(METHODS)}, or your own as FILE.py:CLASS")
-    model: str = option(DEFAULT_MODEL, str, "a Hugging Face id, or a folder", local=True)
-    data: str | None = option(None, str, "where tasks are found, at any depth", local=True)
-    tasks: str | list[str] | None = option(
-        None, str, "in order: names under --data, or paths", many=True, local=True
+    method: str = option(
+        DEFAULT_METHOD, str, f"One of {', '.join(METHODS)}, or your own as FILE.py:CLASS."
     )
-    order: str | None = option(
-        None, str, "a published order; fetched if no --data", choices=tuple(ORDERS), local=True
+    model: str = local(DEFAULT_MODEL, str, "The base model: a Hugging Face id, or a folder.")
+    data: str | None = local(None, str, "Folder in which tasks are looked up by name.")
+    tasks: str | list[str] | None = local(
+        None, str, "Tasks to learn, in order: files, folders, or names under --data.", many=True
     )
-    add: str | list[str] | None = option(
-        None, str, "more tasks for the run in --out", many=True, local=True
+    order: str | None = local(
+        None,
+        str,
+        "Learn a published sequence of tasks. Without --data, its files are downloaded.",
+        choices=tuple(ORDERS),
     )
-    into: str | None = option(None, str, "the old task that --add gives more data for", local=True)
-    name: str | None = option(
-        None, str, "of the task that --add gives (default: its file's)", NOT_BLANK, local=True
+    add: str | list[str] | None = local(None, str, "Add tasks to the run in --out.", many=True)
+    into: str | None = local(None, str, "Treat the file in --add as more data for this task.")
+    name: str | None = local(None, str, "Name of the added task, instead of its file's.", NOT_BLANK)
+    forget: str | None = local(None, str, "Remove this task from the run in --out.")
+    watch: str | list[str] | None = local(
+        None, str, "Tasks to score after each stage, without training on them.", many=True
     )
-    forget: str | None = option(None, str, "remove this task from the run in --out", local=True)
-    watch: str | list[str] | None = option(
-        None, str, "tasks to score, and never learn", many=True, local=True
-    )
-    keep_base: str | None = option(
-        None, str, "routed_lora: prompts like these get no branch", local=True
+    keep_base: str | None = local(
+        None, str, "File of prompts that routed_lora should leave to the base model."
     )
     preset: str | None = option(
-        None, str, "a set of settings; explicit flags win", choices=tuple(PRESETS)
+        None, str, "A named set of settings. Explicit flags override it.", choices=tuple(PRESETS)
     )
-    out: str = option("ckpt", str, "the run's folder", local=True)
+    out: str = local("ckpt", str, "Folder of the run.")
     score: str = option(
-        "all", str, "ends: the new task and the last row; full: unlearned ones too", choices=SCORING
+        "all",
+        str,
+        "What to score after each task: all learned tasks, only the new one until the last task "
+        "(ends), or also those still to come (full).",
+        choices=("all", "ends", "full"),
     )
     data_seed: int | None = option(
-        None, int, "fixes samples and held-out parts (default: the seed)"
+        None, int, "Seed for samples and held-out rows. The default is --seed."
     )
-    skip_untrained: bool = option(False, bool, "do not score the untrained model", local=True)
-    save_every: int | None = option(
-        None, int, "steps between checkpoints (default: by time)", POSITIVE, local=True
+    skip_untrained: bool = local(False, bool, "Do not score the untrained model.")
+    save_every: int | None = local(
+        None, int, "Steps between checkpoints. The default is every five minutes.", POSITIVE
     )
-    tensorboard: bool = option(
-        False, bool, "write live curves into the run's tensorboard/", local=True
+    tensorboard: bool = local(False, bool, "Write loss curves to the run's tensorboard/ folder.")
+    dry_run: bool = local(
+        False, bool, "Check everything and show what the model will see, but write nothing."
     )
-    dry_run: bool = option(
-        False, bool, "check everything, show what the model will see, write nothing", local=True
-    )
-    restart_task: bool = option(
-        False, bool, "drop the unfinished task's steps; keep finished tasks", local=True
-    )
-    overwrite: bool = option(False, bool, "start again in a used --out", local=True)
-    amends: bool = option(
-        False, bool, "the command names no task, and changes the run", local=True, hidden=True
-    )
+    restart_task: bool = local(False, bool, "Discard the unfinished task's steps.")
+    overwrite: bool = local(False, bool, "Replace the run that is in --out.")
+    amends: bool = local(False, bool, "The command changes a run and names no task.", hidden=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given = [
-            flag(name)
-            for name in ("tasks", "order", "add", "forget")
-            if getattr(self, name) is not None
-        ]
-        if given[1:]:
+        exclusive = ("tasks", "order", "add", "forget")
+        given = [flag(name) for name in exclusive if getattr(self, name) is not None]
+        if len(given) > 1:
             raise MiniclError(
                 f"{given[0]} and {given[1]} both say which tasks the run has. Give one of them."
             )
@@ -99,38 +108,38 @@ class Plan(Options):
 
     @property
     def changes_a_run(self) -> bool:
+        """Whether the command takes its settings from the run, instead of having to repeat them."""
         return self.add is not None or self.forget is not None or self.amends
 
 
-OPTION_NAMES = [
-    entry.name for cls in (Plan, Settings, Training, DataOptions) for entry in fields(cls)
-]
+OPTION_NAMES = [name for cls in (Plan, Settings, Training, DataOptions) for name in names_of(cls)]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Request:
-    """A task to learn, and the settings that hold for it alone."""
+    """A task that a command names, and the settings that hold for it alone."""
 
     source: str | Task
-    own: dict[str, Any] = field(default_factory=dict)
+    own: Mapping[str, Any] = field(default_factory=dict)
     name: str | None = None
 
     @classmethod
     def of(cls, item: Any) -> "Request":
-        """From a task, a path, or a mapping with a `path` or a `task`."""
+        """Convert a task, a path, or a mapping with a `path` or a `task`."""
         own = dict(item) if isinstance(item, Mapping) else {"path": item}
-        source, name = own.pop("path", own.pop("task", None)), own.pop("name", None)
+        source = own.pop("path", own.pop("task", None))
+        name = own.pop("name", None)
         if not isinstance(source, str | os.PathLike | Task):
             raise MiniclError(
                 f"A task is a Task, a path, or a table with a `path`, not {item!r:.80}."
             )
-        if whole_run := [
-            key for key in own if key in OPTION_NAMES and key not in (*READING, *TASK_SETTINGS)
-        ]:
-            raise MiniclError(
-                f"{whole_run[0]} holds for the whole run, so the task {source} cannot have its own."
-            )
-        refuse_unknown(own, [*READING, *TASK_SETTINGS])
+        allowed = [*READING, *TASK_SETTINGS]
+        for key in own:
+            if key in OPTION_NAMES and key not in allowed:
+                raise MiniclError(
+                    f"{key} holds for the whole run, so the task {source} cannot have its own."
+                )
+        refuse_unknown(own, allowed)
         return cls(source if isinstance(source, Task) else os.fspath(source), own, name)
 
     @property
@@ -138,32 +147,42 @@ class Request:
         return self.source.name if isinstance(self.source, Task) else self.source
 
 
-def data_options(values: Mapping[str, Any]) -> DataOptions:
-    given = {"one_reference": values.get("preset") == "paper"} | dict(values)
-    for name in (values.get("preset"), (values.get("order") or "").rstrip("123456")):
-        if name in ("olora", "trace"):
-            given["benchmark"] = name
-    if values.get("data_seed") is not None:
-        given["seed"] = values["data_seed"]
-    return DataOptions.among(given)
+def requests_of(key: str, value: Any) -> list[Request]:
+    """Convert the value of `tasks`, `add` or `watch`."""
+    is_one = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
+    requests = [Request.of(item) for item in ([value] if is_one else value)]
+    if not 0 < len(requests) <= MOST_TASKS:
+        raise MiniclError(f"{flag(key)} takes from 1 to {MOST_TASKS} tasks, not {len(requests)}.")
+    return requests
+
+
+def is_built_in(name: str, data: Path | None) -> bool:
+    return data is None and name in BUILTIN and not Path(name).exists()
 
 
 def open_task(name: str, data: Path | None, options: DataOptions, /, **keywords: Any) -> Task:
-    """`keywords` are those of `load_task`."""
-    if data is None and name in BUILTIN and not Path(name).exists():
-        task = BUILTIN[name]()
-        task.name, task.metric, task.options = (
-            keywords.get("name") or name,
-            options.metric or task.metric,
-            options,
-        )
-        cut_down(task, options)
-        return task
+    """Find and load a task. `keywords` are those of `load_task`."""
+    if is_built_in(name, data):
+        return resampled(BUILTIN[name](), keywords.get("name"), options)
     return load_task(find_task(name, data), options, **keywords)
 
 
+def resampled(task: Task, name: str | None, options: DataOptions) -> Task:
+    """Copy a task that is already read, and apply the options that need no file."""
+    task = task.with_answers(str)
+    task.name, task.metric = name or task.name, options.metric or task.metric
+    applied = {x: getattr(options, x) for x in ("max_train", "max_test", "metric", "answer_after")}
+    applied = {key: value for key, value in applied.items() if value is not None}
+    applied["one_reference"] = options.one_reference or task.options.one_reference
+    task.options = DataOptions.of(vars(task.options) | applied | {"seed": options.seed})
+    if options.labels:
+        task.set_labels(as_list(options.labels))
+    cut_down(task, options)
+    return task
+
+
 def task_names(plan: Plan) -> tuple[list[str], Path | None]:
-    """The names to look for, and where."""
+    """Return the names of the tasks to learn, and the folder in which to look for them."""
     data = Path(plan.data).expanduser() if plan.data else None
     if plan.order:
         return list(ORDERS[plan.order]), data or fetch_order(plan.order)
@@ -172,6 +191,7 @@ def task_names(plan: Plan) -> tuple[list[str], Path | None]:
     if data and not plan.tasks:
         known = ", ".join(map(task_name, list_tasks(data))) or "none"
         raise MiniclError(
-            f"Say which tasks to learn, in order, with --tasks A,B,C. Under {data} there are: {known}."
+            f"Say which tasks to learn, in order, with --tasks A,B,C. "
+            f"Under {data} there are: {known}."
         )
     return as_list(plan.tasks) or list(BUILTIN), data

@@ -1,33 +1,36 @@
-"""A run at work: answers for inputs that have none, each with its task and a confidence."""
+"""Predict on unlabelled inputs. Each prediction has an answer, a task and a confidence."""
 
 import os
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ..checkpoint.folder import MANIFEST, OUTPUTS
+from ..checkpoint.folder import LOCK, MANIFEST, OUTPUTS
+from ..data.example import Example
 from ..data.options import DataOptions
 from ..data.prompts import Recipe
-from ..data.task import Example, Task
-from ..data.unlabelled import OUTPUT_SUFFIXES, format_rows, read_unlabelled, recipe_of
+from ..data.records import Record
+from ..data.tokenizing import ExampleTokenizer
+from ..data.unlabelled import OUTPUT_SUFFIXES, format_rows, read_unlabelled
 from ..generation.choices import answer_probabilities
 from ..generation.generate import generate_ids
-from ..learner import Learner, find_name
+from ..learner import Learner
 from ..messages import MiniclError, progress, warn
 from ..models.packing import Pair
+from ..routing import find_name, group_places
 from ..settings import Decoding
 from ..utils.files import write_file
 
 ROWS_AT_A_TIME = 1024
-Choices = Sequence[str] | Literal["own"] | None  # "own": the task's labels, if it has a set
+FILE_OPTIONS = ("input_field", "no_header", "encoding", "skip_incomplete")
+Choices = Sequence[str] | Literal["own"] | None  # "own" means the task's labels, if it has any
 
 
-@dataclass
+@dataclass(frozen=True)
 class Prediction:
     text: str | None = None
-    task: str | None = None  # None: the base model, or a model that all tasks share
+    task: str | None = None  # None for the base model, or a model that several tasks share
     confidence: float | None = None
 
 
@@ -36,136 +39,145 @@ class Predictor:
         self, learner: Learner, task: str | None, choices: Choices, decoding: Decoding
     ) -> None:
         self.learner, self.choices, self.decoding = learner, choices, decoding
-        records = learner.history.manifest.tasks
+        self.is_routed = learner.adapters.method.uses_one_branch
+        self.definitions = learner.dispatcher.definitions()  # of the tasks that may answer
+        self.named = None
+        names = list(self.definitions)
         if task is not None:
-            records = [records[find_name(task, [record.name for record in records])]]
-        self.tasks = [learner.history.task(record) for record in records] or [Task("base")]
-        self.named = records[0].name if task is not None else None
-        if learner.adapters.method.needs_task_id and len(records) == 1:
-            self.named = records[0].name
+            self.named = names[find_name(task, names)]
+            self.definitions = {self.named: self.definitions[self.named]}
+        elif len(names) == 1 and (learner.adapters.method.needs_task_id or not self.is_routed):
+            self.named = names[0]
 
     def recipe(self) -> Recipe:
-        recipes = [replace(recipe_of(task), target="") for task in self.tasks]
-        if len(set(recipes)) > 1:
-            names = ", ".join(task.name for task in self.tasks)
+        """Return the recipe with which to read inputs, which all candidate tasks must share."""
+        definitions = list(self.definitions.values())
+        if not definitions:
+            return Recipe.for_examples([])
+        recipes = {replace(x.recipe, target="", optional=()) for x in definitions}
+        modes = {(x.tokenization.chat, x.tokenization.special_tokens) for x in definitions}
+        if len(recipes) > 1 or (len(modes) > 1 and not self.is_routed):
             raise MiniclError(
-                f"The tasks' fields or templates differ, so say which is meant with --task: {names}."
+                "The tasks' fields, templates or chat modes differ, so say which is meant with "
+                f"--task: {', '.join(self.definitions)}."
             )
-        return recipes[0]
-
-    def predict(self, examples: Sequence[Example]) -> list[Prediction]:
-        by_task = defaultdict(list)
-        for place, name in enumerate(self.route(examples)):
-            by_task[name].append(place)
-        found = [Prediction()] * len(examples)
-        for name, places in by_task.items():
-            for place, (text, confidence) in zip(
-                places, self.answer([examples[place] for place in places], name)
-            ):
-                found[place] = Prediction(text, name, confidence)
-        return found
-
-    def route(self, examples: Sequence[Example]) -> list[str | None]:
-        if self.named or not (self.learner.adapters.method.uses_one_branch and self.learner.tasks):
-            return [
-                self.named or (self.tasks[0].name if len(self.learner.tasks) == 1 else None)
-            ] * len(examples)
-        gates = self.learner.gates(examples)
-        return [self.learner.tasks[int(row.argmax())] if row.any() else None for row in gates]
+        optional = set.intersection(*(set(x.recipe.optional) for x in definitions))
+        return replace(definitions[0].recipe, optional=tuple(sorted(optional)))
 
     def labels(self, name: str | None) -> Sequence[str] | None:
         if self.choices != "own":
             return self.choices
-        if name is None and self.learner.adapters.method.uses_one_branch:
-            return None  # the base model answers for itself
-        sets = {tuple(task.labels or ()) for task in self.tasks if name in (None, task.name)}
-        return sets.pop() if len(sets) == 1 else None
+        if name is not None:
+            return self.definitions[name].labels
+        if self.is_routed:
+            return None  # the base model answers freely
+        label_sets = {definition.labels for definition in self.definitions.values()}
+        return label_sets.pop() if len(label_sets) == 1 else None
+
+    def predict(self, examples: list[Example]) -> list[Prediction]:
+        names: list[str | None] = [self.named] * len(examples)
+        if self.is_routed and not self.named:
+            names = self.learner.dispatcher.route(examples)
+        found = [Prediction()] * len(examples)
+        for name, places in group_places(names).items():
+            answers = self.answer([examples[place] for place in places], name)
+            for place, (text, confidence) in zip(places, answers):
+                found[place] = Prediction(text, name, confidence)
+        return found
 
     def answer(self, examples: list[Example], name: str | None) -> list[tuple[str, float]]:
-        learner, labels = self.learner, self.labels(name)
-        name = (
-            name if learner.adapters.method.uses_one_branch else self.named
-        )  # other methods are not told the task
-        if labels:
-            chances, best = learner.classify(examples, labels, name).max(1)
-            return [
-                (labels[index], chance) for index, chance in zip(best.tolist(), chances.tolist())
-            ]
-        encoder, index = learner.encoder(name), learner.branch_of(name)
-        pairs = encoder.encode(examples, "Input", answers=False)
-        answers = generate_ids(learner.network, pairs, index, self.decoding, encoder)
-        longest = self.decoding.max_new_tokens or encoder.settings.max_target_length
-        whole = [
-            Pair(
-                pair.prompt,
-                ids
-                if len(ids) >= longest
-                else [*ids, encoder.end_id(bool(encoder.turns_of(example)))],
-            )
-            for example, pair, ids in zip(examples, pairs, answers)
-        ]
-        return list(
-            zip(map(encoder.decode, answers), answer_probabilities(learner.network, whole, index))
-        )
+        """Return each example's answer and its probability."""
+        if labels := self.labels(name):
+            chances, best = self.learner.classify(examples, labels, name).max(1)
+            return [(labels[i], chance) for i, chance in zip(best.tolist(), chances.tolist())]
+        return self.learner.dispatcher.run(self.answer_freely, examples, name)
 
-    def label_file(self, source: Path, target: Path, given: dict[str, Any]) -> int:
-        """`given` are reading options that hold for this file. Returns its number of rows."""
+    def answer_freely(
+        self, examples: list[Example], tokenizer: ExampleTokenizer, branch: int | None
+    ) -> list[tuple[str, float]]:
+        network = self.learner.network
+        pairs = tokenizer.encode(examples, "Input", answers=False)
+        answers = generate_ids(network, pairs, branch, self.decoding, tokenizer)
+        longest = self.decoding.max_new_tokens or tokenizer.settings.max_target_length
+        answered = []
+        for example, pair, ids in zip(examples, pairs, answers):
+            if len(ids) < longest:  # the model chose to stop, which counts towards the probability
+                ids = [*ids, tokenizer.end_id(tokenizer.turns_of(example) is not None)]
+            answered.append(Pair(pair.prompt, ids))
+        chances = answer_probabilities(network, answered, branch)
+        return list(zip(map(tokenizer.decode, answers), chances))
+
+    # Files
+
+    def label_file(self, source: Path, target: Path, given: Mapping[str, Any]) -> int:
+        """Write `source`'s rows to `target` with predictions, and return their number.
+
+        `given` has the reading options of this file.
+        """
         dist, recipe = self.learner.network.dist, self.recipe()
-        reading = {name: getattr(self.tasks[0].options, name) for name in ("no_header", "encoding")}
-        options = DataOptions.among(reading | given)
-        records, prompts = dist.on_main(
-            lambda: read_unlabelled(source, recipe, options, options.input_field)
-        )
-        places = [place for place, prompt in enumerate(prompts) if prompt is not None]
-        found = [Prediction()] * len(records)
-        with progress(None, "predicting", total=len(places), unit="rows") as bar:
-            for start in range(0, len(places), ROWS_AT_A_TIME):
-                part = places[start : start + ROWS_AT_A_TIME]
-                examples = [prompt for place in part if (prompt := prompts[place])]
-                try:
-                    predictions = self.predict(examples)
-                except MiniclError as error:
-                    raise self.located(
-                        error, examples, [records[place].line for place in part], source
-                    ) from None
-                for place, prediction in zip(part, predictions):
-                    found[place] = prediction
-                bar.update(len(part))
-        if len(places) < len(records):
-            line = next(record.line for record, prompt in zip(records, prompts) if prompt is None)
+        options = self.reading_options(given)
+        records, prompts = dist.on_main(lambda: read_unlabelled(source, recipe, options))
+        found = self.predict_rows(records, prompts, source)
+
+        if skipped := [row.line for row, prompt in zip(records, prompts) if prompt is None]:
             warn(
-                f"{source}: {len(records) - len(places):,} rows have no input and no prediction, from line {line} on."
+                f"{source}: {len(skipped):,} rows have no input and no prediction, "
+                f"from line {skipped[0]} on."
             )
-        if self.learner.adapters.method.uses_one_branch and (
-            far := sum(found[place].task is None for place in places)
-        ):
+        foreign = sum(each.task is None for each in found) - len(skipped)
+        if self.is_routed and foreign:
             warn(
-                f"{far:,} rows are like no learned task, and the base model answered them. --task forces a branch."
+                f"{foreign:,} rows are like no learned task, and the base model answered them. "
+                "--task forces a branch."
             )
         added: dict[str, list[Any]] = {
             "prediction": [each.text for each in found],
             "task": [each.task for each in found],
-            "confidence": [
-                None if each.confidence is None else float(f"{each.confidence:.6g}")
-                for each in found
-            ],
+            "confidence": [each.confidence and float(f"{each.confidence:.6g}") for each in found],
         }
         text = format_rows(records, added, target.suffix.lower())
         dist.on_main(lambda: write_file(target, text.encode(errors="backslashreplace")))
         return len(records)
 
-    def located(
-        self, error: MiniclError, examples: list[Example], lines: list[int], source: Path
-    ) -> MiniclError:
-        """Halves the rows until one is left that fails alone."""
-        while len(examples) > 1:
-            half = len(examples) // 2
+    def reading_options(self, given: Mapping[str, Any]) -> DataOptions:
+        own = {name: given[name] for name in FILE_OPTIONS if name in given}
+        record = self.learner.history.manifest.task(next(iter(self.definitions), ""))
+        if record:
+            # Without a header, the task's fields are the numbers of columns.
+            is_numbered = record.reading.no_header and own.get("input_field", "1").isdigit()
+            own = {"no_header": is_numbered, "legacy_encoding": record.reading.encoding} | own
+        return DataOptions.of(own)
+
+    def predict_rows(
+        self, records: list[Record], prompts: list[Example | None], source: Path
+    ) -> list[Prediction]:
+        filled = [(place, prompt) for place, prompt in enumerate(prompts) if prompt is not None]
+        found = [Prediction()] * len(records)
+        with progress(None, "predicting", total=len(filled), unit="rows") as bar:
+            for start in range(0, len(filled), ROWS_AT_A_TIME):
+                places, examples = map(list, zip(*filled[start : start + ROWS_AT_A_TIME]))
+                try:
+                    predictions = self.predict(examples)
+                except MiniclError as error:
+                    line = records[places[self.first_failure(examples)]].line
+                    message = f"{source}, line {line}: {error} Nothing was written."
+                    raise MiniclError(message) from None
+                for place, prediction in zip(places, predictions):
+                    found[place] = prediction
+                bar.update(len(places))
+        return found
+
+    def first_failure(self, examples: list[Example]) -> int:
+        """Find, by bisection, the index of an example that fails alone."""
+        start, end = 0, len(examples)
+        while end - start > 1:
+            middle = (start + end) // 2
             try:
-                self.predict(examples[:half])
-                examples, lines = examples[half:], lines[half:]
+                self.predict(examples[start:middle])
+                start = middle
             except MiniclError:
-                examples, lines = examples[:half], lines[:half]
-        return MiniclError(f"{source}, line {lines[0]}: {error} Nothing was written.")
+                end = middle
+        return start
 
 
 def check_output(source: Path, target: Path, run: Path) -> None:
@@ -175,10 +187,19 @@ def check_output(source: Path, target: Path, run: Path) -> None:
         )
     if source.exists() and target.exists() and os.path.samefile(source, target):
         raise MiniclError(f"--output would replace {source}, the input. Give another name.")
-    if target.resolve().parent == run.resolve() and target.name in (MANIFEST, *OUTPUTS):
-        raise MiniclError(f"--output would replace the run's own {target.name}. Give another name.")
+    refuse_run_files("--output", target, run)
     nearest = next(folder for folder in target.absolute().parents if folder.exists())
     if target.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise MiniclError(
             f"Cannot write {target}. Give a file's name, in a folder that you may write in."
         )
+
+
+def refuse_run_files(flag: str, target: Path, run: Path) -> None:
+    """Refuse to write over a file of this run, or of any other."""
+    target = target.resolve()
+    for folder in target.parents:
+        if folder == run.resolve() or (folder / MANIFEST).exists():
+            name = target.relative_to(folder).parts[0]
+            if name in ("state", MANIFEST, LOCK, *OUTPUTS):
+                raise MiniclError(f"{flag} would replace the run's own {name}. Give another name.")

@@ -1,12 +1,63 @@
-"""What --dry-run shows of a task: what the model will really see."""
+"""Show a task as the model will see it, for --dry-run."""
 
 from collections import Counter
 
+from ..data.definition import TaskDefinition
+from ..data.example import Example
 from ..data.task import Task
-from ..data.tokenizing import ExampleTokenizer
-from ..data.unlabelled import recipe_of
+from ..data.tokenizing import ExampleTokenizer, Vocabulary
+from .setup import Setup
 
 LONGEST_SHOWN = 3000
+
+
+def preview_run(setup: Setup) -> list[str]:
+    """Describe each task that the command names, and each that it would watch."""
+    history, vocabulary = setup.learner.history, setup.learner.network.vocabulary
+    texts = []
+    for resolved in setup.tasks:
+        if resolved.is_learned and resolved.record:
+            record = resolved.record
+            is_private = record.training.is_private
+            texts.append(preview(resolved.task, record.definition, vocabulary, is_private))
+    for prepared in setup.work:
+        is_private = prepared.training.is_private
+        for task in prepared.tasks:
+            definition = task.define(prepared.settings.tokenization, is_private)
+            texts.append(preview(task, definition, vocabulary, is_private))
+    for record in setup.watched:
+        texts.append(preview(history.task(record), record.definition, vocabulary, False))
+    return texts
+
+
+def preview(
+    task: Task, definition: TaskDefinition, vocabulary: Vocabulary, is_private: bool
+) -> str:
+    """Describe a task. For a private one, show nothing that depends on its training examples."""
+    lines = [f"=== {task!r}"]
+    if task.held_out:
+        lines[0] += ", with test held out of train"
+    if not task.train:
+        lines[0] += ", not trained on"
+    recipe = definition.recipe
+    if recipe.from_file:
+        used = [*recipe.row_fields, *["earlier turns"] * recipe.is_chat]
+        unused = ", ".join(task.unused[:20]) or "none"
+        lines.append(
+            f"fields: prompt from {', '.join(used)}; answer from {recipe.target}; unused: {unused}"
+        )
+    for name, text in (("instruction", recipe.instruction), ("system turn", recipe.system)):
+        if text:
+            lines.append(f"fixed {name}, added to rows that have none: {text!r:.200}")
+    lines.append(f"metric: {definition.metric}")
+    if not is_private:
+        lines[-1] += f", since {why_metric(task)}"
+        if baseline := task.baseline():
+            answer, score = baseline["answer"], baseline["score"]
+            lines.append(f"always answering {answer!r} would score {score:.1f}")
+    if examples := task.test if is_private else task.train or task.test:
+        lines += describe_tokens(examples, definition.tokenizer(vocabulary))
+    return "\n".join(lines)
 
 
 def why_metric(task: Task) -> str:
@@ -14,44 +65,28 @@ def why_metric(task: Task) -> str:
         return "you asked for it"
     if task.layout:
         return "the benchmark's own"
-    if task.metric == "exact_match":
-        return (
-            f"the answers are {len(task.labels)} repeated labels"
-            if task.labels
-            else "the answers repeat"
-        )
-    return "the answers are numbers" if task.metric == "number" else "the answers are free text"
+    if task.metric == "exact_match" and task.labels:
+        return f"the answers are {len(task.labels)} repeated labels"
+    reasons = {"exact_match": "the answers repeat", "number": "the answers are numbers"}
+    return reasons.get(task.metric, "the answers are free text")
 
 
-def preview(task: Task, encoder: ExampleTokenizer, is_private: bool) -> str:
-    """Of a private task, nothing that depends on the training examples."""
-    examples = task.test if is_private else task.train or task.test
-    lines = [f"=== {task!r}" + (", with test held out of train" if task.held_out else "")]
-    if task.recipe:
-        recipe = recipe_of(task)
-        used = [name for name in recipe.fields if name not in ("system", "history")] + [
-            "earlier turns"
-        ] * recipe.is_chat
-        unused = ", ".join(task.unused[:20]) or "none"
-        lines.append(
-            f"fields: prompt from {', '.join(used)}; answer from {recipe.target}; unused: {unused}"
-        )
-    lines.append(f"metric: {task.metric}" + ("" if is_private else f", since {why_metric(task)}"))
-    if not is_private and (baseline := task.baseline()):
-        lines.append(f"always answering {baseline['answer']!r} would score {baseline['score']:.1f}")
-    if not examples:
-        return "\n".join(lines)
-    pairs, losses = encoder.measure(examples)
-    cut = [
-        f"{count} of {len(examples)} {what}" for what, count in losses.items() if " cut " in what
+def describe_tokens(examples: list[Example], tokenizer: ExampleTokenizer) -> list[str]:
+    pairs, losses = tokenizer.measure(examples)
+    cut = [f"{n} of {len(examples)} {what}" for what, n in losses.items() if " cut " in what]
+    longest_prompt = max(len(pair.prompt) for pair in pairs)
+    longest_answer = max(len(pair.answer) for pair in pairs)
+    lengths = f"at most {longest_prompt} in a prompt and {longest_answer} in an answer"
+
+    heading, prompt, first_losses = "--- prompt", tokenizer.show(examples[0]), Counter[str]()
+    ids = tokenizer.prompt_ids(examples[0], first_losses)
+    if +first_losses:
+        heading, prompt = "--- prompt, as it is cut", tokenizer.tokenizer.decode(ids)
+    return [
+        f"tokens: {lengths}; {'; '.join(cut) or 'none cut'}",
+        heading,
+        prompt[:LONGEST_SHOWN],
+        "--- answer",
+        examples[0].answers[0][:LONGEST_SHOWN],
+        "",
     ]
-    longest = [max(len(pair[side]) for pair in pairs) for side in (0, 1)]
-    lines.append(
-        f"tokens: at most {longest[0]} in a prompt and {longest[1]} in an answer; {'; '.join(cut) or 'none cut'}"
-    )
-    prompt, own_losses = encoder.show(examples[0]), Counter[str]()
-    ids = encoder.prompt_ids(examples[0], own_losses)
-    if +own_losses:
-        prompt = encoder.tokenizer.decode(ids)
-    lines += [f"--- prompt{', as it is cut' if +own_losses else ''}", prompt[:LONGEST_SHOWN]]
-    return "\n".join([*lines, "--- answer", examples[0].answers[0][:LONGEST_SHOWN], ""])

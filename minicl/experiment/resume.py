@@ -1,14 +1,17 @@
-"""A command beside the run that its folder already holds: what is learned, and what may not differ."""
+"""Check that a command matches the saved run."""
 
+import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..checkpoint.folder import LOG, RunFolder
 from ..checkpoint.history import History
-from ..checkpoint.manifest import Manifest, TaskRecord
+from ..checkpoint.manifest import TaskRecord
+from ..data.example import fingerprint
 from ..data.paths import SUFFIXES, TaskNotFound, match_name, match_whole_name, split_of, task_name
-from ..data.task import Task, fingerprint
+from ..data.task import Task
 from ..messages import MiniclError, warn
 from ..methods.registry import OPTIONS
 from ..utils.options import flag
@@ -20,8 +23,8 @@ RESTART = " To drop only the unfinished task, add --restart-task."
 
 def name_is_taken(folder: RunFolder, name: str) -> MiniclError:
     return MiniclError(
-        f"{folder.path} already has a task {name!r}, from other data. To train it further, add --into {name}. "
-        "For a new task, give another name with --name."
+        f"{folder.path} already has a task {name!r}, from other data. To train it further, "
+        f"add --into {name}. For a new task, give another name with --name."
     )
 
 
@@ -30,7 +33,7 @@ def refuse_differences(
     old: Mapping[str, Any],
     new: Mapping[str, Any],
     stages_begun: int = 0,
-    task: str = "",
+    task: str | None = None,
 ) -> None:
     def used(name: str, value: Any) -> Any:  # a list with a value per task may grow with the tasks
         if name in OPTIONS and OPTIONS[name].about["per_task"]:
@@ -43,18 +46,33 @@ def refuse_differences(
         if name in old and used(name, old[name]) != used(name, value)
     ]
     if changes:
+        scope = f" for task {task!r}" if task else ""
         raise MiniclError(
-            f"{folder.path} holds a run with other settings{task and f' for task {task!r}'}: {'; '.join(changes)}. "
-            "Repeat its settings to resume, or use another --out, or start again with --overwrite."
+            f"{folder.path} holds a run with other settings{scope}: {'; '.join(changes)}. Repeat "
+            "its settings to resume, or use another --out, or start again with --overwrite."
         )
 
 
 def changed_split(record: TaskRecord, task: Task) -> str | None:
-    prints = record.fingerprints or {}
-    splits = [split for split in ("train", "dev", "test") if split in prints]
-    return next(
-        (split for split in splits if prints[split] != fingerprint(getattr(task, split))), None
-    )
+    for split in ("train", "dev", "test"):
+        expected = (record.fingerprints or {}).get(split)
+        if expected and expected != fingerprint(getattr(task, split)):
+            return split
+    return None
+
+
+def is_same_path(request: Request, record: TaskRecord) -> bool:
+    return os.path.abspath(request.asked_as) == os.path.abspath(record.asked_as or "")
+
+
+def is_other_data(history: History, request: Request, record: TaskRecord, task: Task) -> bool:
+    """Return whether `--add` gives other data than the learned task of the same name had."""
+    if record.fingerprints:
+        return changed_split(record, task) is not None
+    # Of a private task, the run knows only the path and the test split.
+    prompts = [row[0] for row in history.store.get_json(record.test)]
+    is_same_test = json.dumps(prompts) == json.dumps([example.prompt for example in task.test])
+    return not (is_same_path(request, record) and is_same_test)
 
 
 def refuse_other_task(
@@ -62,69 +80,69 @@ def refuse_other_task(
 ) -> None:
     if task.name != record.name:
         raise MiniclError(
-            f"Task {number} of {folder.path} is {record.name!r}, not {task.name!r}. Add new tasks at the end, "
-            f"or use another --out, or start again with --overwrite.{'' if is_finished else RESTART}"
+            f"Task {number} of {folder.path} is {record.name!r}, not {task.name!r}. Add new tasks "
+            "at the end, or use another --out, or start again with --overwrite."
+            + ("" if is_finished else RESTART)
         )
     if split := changed_split(record, task):
         raise MiniclError(
-            f"The {split} data of task {record.name!r} has changed since {folder.path} used it. Restore it, "
-            f"or start again with --overwrite.{FINISHED if is_finished else RESTART}"
+            f"The {split} data of task {record.name!r} has changed since {folder.path} used it. "
+            f"Restore it, or start again with --overwrite.{FINISHED if is_finished else RESTART}"
         )
 
 
 def stem_of(asked_as: str) -> str:
     path = Path(asked_as)
-    if path.suffix.lower() in SUFFIXES and split_of(path):
-        return task_name(path)
-    return path.stem if path.suffix.lower() in SUFFIXES else path.name
+    if path.suffix.lower() not in SUFFIXES:
+        return path.name
+    return task_name(path) if split_of(path) else path.stem
 
 
 def is_named(request: Request, record: TaskRecord) -> bool:
+    """Return whether a request would give a task with this record's name."""
     if request.name:
         return request.name == record.name
-    return (
-        request.asked_as == record.asked_as
-        or match_whole_name(stem_of(request.asked_as), [record.name]) is not None
-    )
+    if request.asked_as == record.asked_as:
+        return True
+    return match_whole_name(stem_of(request.asked_as), [record.name]) is not None
 
 
-def excuse_unreadable(asked_as: str, record: TaskRecord, error: MiniclError) -> None:
-    if asked_as != record.asked_as and match_name(stem_of(asked_as), [record.name]) is None:
+def excuse_unreadable(request: Request, record: TaskRecord, error: MiniclError) -> None:
+    """Accept that a learned task's files are gone, unless the command means another task."""
+    is_same_name = match_name(stem_of(request.asked_as), [record.name]) is not None
+    if request.asked_as != record.asked_as and not is_same_name:
         raise MiniclError(f"{error} At this place, the run has learned {record.name!r}.") from error
     if not isinstance(error, TaskNotFound):
         warn(
-            f"Task {record.name!r} is learned. Its files are no longer a whole task, and are not looked at."
+            f"Task {record.name!r} is learned. Its files are no longer a complete task, "
+            "and are not looked at."
         )
 
 
-def restart_task(manifest: Manifest) -> None:
-    if manifest.progress and manifest.progress.stage.settings["dp_epsilon"] is not None:
+def restart_task(history: History) -> None:
+    progress = history.manifest.progress
+    if progress and progress.stage.training.is_private:
         raise MiniclError(
             "--restart-task would spend the task's privacy budget twice. Resume it instead."
         )
-    manifest.progress, manifest.planned = None, []
+    history.set_progress(None)
+    history.plan([])
 
 
 def count_lost_steps(folder: RunFolder, history: History) -> None:
-    """A private step is spent once it is in the log, which is written before anything else shows its result."""
-    progress = history.manifest.progress
-    if not progress or progress.stage.settings["dp_epsilon"] is None:
+    """Count private steps that were logged but not saved. The log is the first to show a step."""
+    manifest = history.manifest
+    if not manifest.progress or not manifest.progress.stage.training.is_private:
         return
-    lines, saved = (
-        folder.read_log(),
-        sum(stage.log_lines for stage in history.manifest.begun_stages),
-    )
+    lines = folder.read_log()
+    saved = sum(stage.log_lines for stage in manifest.begun_stages)
     if len(lines) < saved:
         raise MiniclError(
-            f"{folder.path / LOG} has lost {saved - len(lines)} lines, and it counts the private steps spent. "
-            "Restore it from a copy."
+            f"{folder.path / LOG} has lost {saved - len(lines)} lines, and it counts the private "
+            "steps spent. Restore it from a copy."
         )
     if lost := lines[saved:]:
         warn(
             f"{len(lost)} private steps were not saved. They count as spent, and are not repeated."
         )
-        progress.stage.log = history.put_json(
-            "log", history.get_json(progress.stage.log, []) + lost
-        )
-        progress.stage.log_lines += len(lost)
-        progress.position["step"] += len(lost)
+        history.count_as_spent(lost)

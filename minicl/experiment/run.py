@@ -1,22 +1,21 @@
-"""A whole run: a loop over a `Learner`'s `learn` and `save`, from wherever its folder says it stopped."""
+"""Execute a run: a loop over `Learner.learn` and `save`, from wherever its folder left off."""
 
 import os
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from ..checkpoint.folder import RESULTS
-from ..checkpoint.outputs import make_results
 from ..data.paths import match_whole_name
 from ..engine.distributed import Distributed
 from ..evaluation.matrix import format_results
-from ..messages import log
+from ..messages import MiniclError, log
 from ..methods import Method
 from ..training.prepare import PreparedTask
 from ..utils.files import read_json
 from . import tensorboard
-from .setup import Setup
+from .setup import Setup, set_up
 from .signals import Stopped, deferred_signals
 
 SECONDS_BETWEEN_SAVES = 300
@@ -28,110 +27,133 @@ FEW_STAGES = 10
 def run(
     tasks: Iterable[Any] | None = None, method: str | Method | None = None, **options: Any
 ) -> dict[str, Any]:
-    """What train.py does, with its flags as keywords. Returns the content of `results.json`. The same call resumes.
+    """Do what train.py does, with its flags as keywords, and return the content of `results.json`.
 
-    Each of `tasks`, or of `add`, is a `Task`, a path, or a dict with a `path` or a `task` and settings of its own.
+        run(["reviews.csv", "tickets.csv"], method="olora", out="run", epochs=3)
+
+    A task is a `Task`, a path, or a dict with a `path` or a `task` and settings of its own.
+    Repeating a call resumes it.
     """
     options |= {"tasks": tasks, "method": method}
     values = {name: value for name, value in options.items() if value is not None}
     dist = Distributed(values.pop("distributed", "WORLD_SIZE" in os.environ))
     with ExitStack() as stack:
-        setup = Setup(values, dist, stack)
         try:
-            return (
-                make_results(setup.learner.history) if setup.plan.dry_run else Run(setup).execute()
-            )
+            return Run(set_up(values, dist, stack), stack).execute()
         except Stopped as stop:
-            raise KeyboardInterrupt(
-                f"Stopped by signal {stop.number}. The same call resumes."
-            ) from None
+            message = f"Stopped by signal {stop.number}. The same call resumes."
+            raise KeyboardInterrupt(message) from None
 
 
 class Run:
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self.plan, self.folder, self.dist = setup, setup.plan, setup.folder, setup.dist
-        self.learner, self.history = setup.learner, setup.learner.history
+    def __init__(self, setup: Setup, stack: ExitStack) -> None:
+        self.plan, self.folder, self.learner = setup.plan, setup.folder, setup.learner
+        self.work, self.stack = setup.work, stack
+        self.history, self.dist = setup.learner.history, setup.learner.network.dist
         self.last_report = time.monotonic()
 
     def execute(self) -> dict[str, Any]:
-        self.dist.on_main(self.setup.lock)
-        if self.plan.overwrite:
-            self.dist.on_main(lambda: tensorboard.remove_curves(self.folder.path))
-        if self.plan.forget is not None:
-            self.forget(self.plan.forget)
-        elif not self.setup.work and not self.plan.amends:
+        forgotten = None if self.plan.forget is None else self.forget(self.plan.forget)
+        if self.plan.dry_run:
+            return self.learner.results()
+        self.dist.on_main(self.lock)
+        if self.plan.overwrite or forgotten:
+            self.dist.on_main(lambda: tensorboard.remove_curves(self.folder.path, forgotten))
+        if not self.work and self.plan.forget is None and not self.plan.amends:
             log.info(f"{self.folder.path} has already learned these tasks.")
-        while self.setup.work:
-            self.learn(self.setup.work.pop(0))
-            if self.setup.work:
+        while self.work:
+            self.learn(self.work.pop(0))
+            if self.work:
                 is_due = time.monotonic() - self.last_report > SECONDS_BETWEEN_REPORTS
                 self.save(outputs=is_due or len(self.history.manifest.stages) <= FEW_STAGES)
         return self.save(outputs=True)
 
-    def forget(self, name: str) -> None:
-        def is_in_outputs() -> bool:  # a kill may have come between the checkpoint and its outputs
-            path = self.folder.path / RESULTS
-            return (
-                path.exists()
-                and match_whole_name(name, read_json(path).get("tasks", [])) is not None
-            )
+    def lock(self) -> None:
+        """Lock a new folder. One that held a run was locked before it was read."""
+        if not self.folder.is_locked:
+            self.stack.enter_context(self.folder.locked())
+            if self.folder.has_run:
+                raise MiniclError(
+                    f"Another run has just started in {self.folder.path}. Use another --out."
+                )
 
-        if match_whole_name(name, self.learner.tasks) is not None or not self.dist.on_main(
-            is_in_outputs
-        ):
-            before = self.learner.tasks
-            self.learner.forget(name)
-            (forgotten,) = set(before) - set(self.learner.tasks)
-            self.dist.on_main(lambda: tensorboard.remove_curves(self.folder.path, forgotten))
+    def forget(self, name: str) -> str | None:
+        """Forget a task in memory, and return its full name."""
+
+        def is_in_outputs() -> bool:
+            path = self.folder.path / RESULTS
+            names = read_json(path).get("tasks", []) if path.exists() else []
+            return match_whole_name(name, names) is not None
+
+        before = self.learner.tasks
+        if match_whole_name(name, before) is None and self.dist.on_main(is_in_outputs):
+            return None  # the same command was killed between its checkpoint and its outputs
+        self.learner.forget(name)
+        (forgotten,) = set(before) - set(self.learner.tasks)
+        return forgotten
 
     def learn(self, prepared: PreparedTask) -> None:
-        manifest, every = self.history.manifest, self.plan.save_every
+        manifest = self.history.manifest
         if prepared.is_more:
             log.info(f"More data for {prepared.name}")
         else:
             done = len(manifest.tasks)
             log.info(f"Task {done + 1} of {done + len(manifest.planned)}: {prepared.name}")
-        is_private = prepared.training.dp_epsilon is not None
-        interval = SECONDS_BETWEEN_PRIVATE_SAVES if is_private else SECONDS_BETWEEN_SAVES
-        last_save, steps, signals = time.monotonic(), 0, list[int]()
-
-        def on_event(event: dict[str, Any]) -> None:
-            nonlocal last_save, steps, signals
-            kind, signal = event.pop("event"), 0
-            if kind == "task_begin":
-                signals, steps = stack.enter_context(deferred_signals()), event["steps"]
-                is_due = is_private or self.history.is_new_here(self.folder)
-            elif kind == "step":
-                self.dist.on_main(lambda: self.folder.append_log(event))
-                if add_to_curves:
-                    add_to_curves(event)
-                signal = self.dist.all_max(max(signals, default=0))
-                is_due = (
-                    event["step"] % every == 0 if every else time.monotonic() - last_save > interval
-                )
-                # What follows the last step may take long: the method's statistics, and scoring.
-                is_due = is_due or bool(signal) or event["step"] == steps
-            else:
-                return
-            if self.dist.on_main(lambda: is_due):
-                self.learner.checkpoint(self.folder, self.plan.overwrite)
-                last_save = time.monotonic()
-            if signal:
-                raise Stopped(signal)
-            if event.get("step") == steps:
-                stack.close()  # from here on, a signal stops the run at once
-
-        has_curves = self.plan.tensorboard and self.dist.is_main
-        curves = (
-            tensorboard.curves(self.folder.path, prepared.name) if has_curves else nullcontext()
-        )
-        with curves as add_to_curves, ExitStack() as stack:
-            self.learner.learn(prepared, on_event)
+        with ExitStack() as stack:
+            self.learner.learn(prepared, Checkpointer(self, prepared, stack))
 
     def save(self, outputs: bool) -> dict[str, Any]:
         self.learner.save(self.folder, self.plan.overwrite, outputs=outputs)
         if outputs:
             self.last_report = time.monotonic()
         results = self.learner.results()
-        log.info(format_results(results, final=not self.setup.work))
+        log.info(format_results(results, final=not self.work))
         return results
+
+
+class Checkpointer:
+    """The callback of one `learn`. It logs steps, saves checkpoints and stops at a signal."""
+
+    def __init__(self, run: Run, prepared: PreparedTask, stack: ExitStack) -> None:
+        self.run, self.is_private = run, prepared.training.is_private
+        self.last_save, self.total_steps = time.monotonic(), 0
+        self.signals: list[int] = []
+        self.add_to_curves = None
+        if run.plan.tensorboard and run.dist.is_main:
+            curves = tensorboard.curves(run.folder.path, prepared.name)
+            self.add_to_curves = stack.enter_context(curves)
+        self.deferring = stack.enter_context(ExitStack())
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        kind = event.pop("event")
+        if kind == "task_begin":
+            self.total_steps = event["steps"]
+            self.signals = self.deferring.enter_context(deferred_signals())
+            self.save_if(self.is_private or self.run.history.is_new_here(self.run.folder))
+        elif kind == "step":
+            self.after_step(event)
+
+    def after_step(self, line: dict[str, Any]) -> None:
+        run = self.run
+        run.dist.on_main(lambda: run.folder.append_log(line))
+        if self.add_to_curves:
+            self.add_to_curves(line)
+        signal = run.dist.all_max(max(self.signals, default=0))
+        # The last step is saved because statistics and scoring may take long.
+        is_last = line["step"] == self.total_steps
+        self.save_if(self.is_due(line["step"]) or is_last or bool(signal))
+        if signal:
+            raise Stopped(signal)
+        if is_last:
+            self.deferring.close()  # from here on, a signal stops the run at once
+
+    def is_due(self, step: int) -> bool:
+        if self.run.plan.save_every:
+            return step % self.run.plan.save_every == 0
+        interval = SECONDS_BETWEEN_PRIVATE_SAVES if self.is_private else SECONDS_BETWEEN_SAVES
+        return time.monotonic() - self.last_save > interval
+
+    def save_if(self, is_due: bool) -> None:
+        if self.run.dist.on_main(lambda: is_due):  # the processes' clocks may disagree
+            self.run.learner.checkpoint(self.run.folder, self.run.plan.overwrite)
+            self.last_save = time.monotonic()

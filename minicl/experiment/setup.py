@@ -1,10 +1,10 @@
-"""Everything that can be checked before a run writes anything: its folder, its settings, its tasks and its model."""
+"""Check a command before it writes anything: its folder, settings, tasks and model."""
 
 import os
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,363 +12,357 @@ from typing import Any
 import torch
 
 from ..checkpoint.folder import RunFolder
-from ..checkpoint.history import History
-from ..checkpoint.manifest import TaskRecord
+from ..checkpoint.history import History, check_same_model
+from ..checkpoint.manifest import Manifest, TaskRecord
 from ..data.loading import warn_about_overlap
 from ..data.options import DataOptions
-from ..data.prompts import Recipe
-from ..data.task import Example
-from ..data.unlabelled import read_unlabelled
+from ..data.unlabelled import read_prompts
 from ..engine.distributed import Distributed
 from ..engine.network import Network, open_model
 from ..learner import Learner
 from ..messages import MiniclError, warn
 from ..methods import METHODS, Method
-from ..methods.loading import build_method, import_method, is_own
-from ..methods.registry import OPTIONS, own_options, with_options_of
-from ..settings import PER_TASK, RULES, TASK_SETTINGS, Settings, Training, task_settings
+from ..methods.loading import import_method, is_import_path, new_keywords
+from ..methods.options import custom_options, merge_options, warn_about_other_methods
+from ..methods.registry import OPTIONS, MethodSpec, method_name
+from ..settings import PER_TASK, TASK_SETTINGS, TaskSettings
 from ..training.prepare import PreparedTask
 from ..training.privacy import refuse_idle_privacy
-from ..utils.keywords import keywords_of
-from ..utils.options import as_list, flag, refuse_unknown, value_for_task
+from ..utils.options import as_list, flag, refuse_unknown, value_for_task, warn_no_effect
 from ..version import __version__
-from . import resume
+from . import checks, resume
 from .config import read_config
-from .plan import MOST_TASKS, OPTION_NAMES, READING, Plan, Request, data_options
+from .plan import OPTION_NAMES, READING, Plan, Request, requests_of
 from .presets import PRESETS
-from .tasks import Found, Gatherer
+from .resolve import Resolver, inherited_from
+from .tasks import ResolvedTask, resolve_tasks
 from .tensorboard import require_tensorboard
 
 
+@dataclass(frozen=True)
 class Setup:
-    """`values` holds what was given, by the flags' names. `work` is what is left to learn."""
+    """A command that has passed every check."""
 
-    def __init__(self, values: Mapping[str, Any], dist: Distributed, stack: ExitStack) -> None:
-        self.dist, self.stack = dist, stack
-        self.replaces: str | None = (
-            None  # the checksum of a run in the folder that has learned nothing
+    plan: Plan
+    folder: RunFolder
+    learner: Learner
+    work: list[PreparedTask]  # what is left to learn
+    watched: list[TaskRecord]  # those that this command adds
+    tasks: list[ResolvedTask]  # all that the command names, learned or not
+
+
+def set_up(given: Mapping[str, Any], dist: Distributed, stack: ExitStack) -> Setup:
+    """Check a command, whose values are `given` by the flags' names. `stack` holds the lock."""
+    plan, method, requests, values = read_command(given)
+    folder = RunFolder(plan.out)
+    old, replaced = dist.on_main(lambda: open_folder(folder, plan, stack))
+    inherits = old.manifest if old and plan.changes_a_run else None
+    method, values = choose_method(method, plan, values, inherits)
+    refuse_unknown(values, OPTION_NAMES)
+
+    resolver = Resolver(inherited_from(inherits) if inherits else {}, merge_options(method, values))
+    refuse_idle_privacy({"dp_epsilon": resolver.values.get("dp_epsilon"), **values})
+    resolver.settings(), resolver.run()  # so that a mistake does not wait for a download
+    checks.warn_about_plan(plan, values)
+    if old:
+        check_model(old.manifest, resolver.values.get("model", plan.model), dist)
+        # A preset's values depend on the tasks, so its settings are compared after reading them.
+        check_run(folder, old.manifest, plan, method, resolver, is_final=not plan.preset)
+
+    tasks, to_watch = dist.on_main(lambda: resolve_tasks(plan, folder, old, resolver, requests))
+    checks.warn_about_tasks(plan, values, [*tasks, *to_watch])
+    resolver, own_presets = apply_preset(plan, method, resolver, tasks, dist)
+    if old:
+        check_run(folder, old.manifest, plan, method, resolver, is_final=True)
+    learner = open_learner(plan, method, resolver, old, dist)
+    if not old:
+        learner.history.origin = replaced
+    warn_about_other_methods(values, learner.adapters.method, learner.method)
+
+    settings = [
+        settings_of(each, own, plan, folder, resolver, learner.history.manifest)
+        for each, own in zip(tasks, own_presets)
+    ]
+    if settings and all(each.training.select != "best" for each in settings):
+        settings[0].training.warn_about_selection(values)
+    work = plan_work(learner, plan, tasks, settings)
+    watched = [watch(learner, each, resolver.task(each.request, None, {})) for each in to_watch]
+    record_run(learner, plan, resolver)
+    if plan.keep_base:
+        path = Path(plan.keep_base).expanduser()
+        reading = DataOptions.among(
+            {x: values[x] for x in ("input_field", "encoding") if x in values}
         )
-        values = dict(values)
-        if "config" in values:
-            values = read_config(values.pop("config"), values)
-        method = values.pop("method", None)
-        self.read_plan(values)
-        if self.plan.tensorboard:
-            require_tensorboard()
-        self.old = dist.on_main(self.open_folder)
-        self.method = self.choose_method(method, values)
-        refuse_unknown(values, OPTION_NAMES)
-        self.given = with_options_of(self.method, values)
-        self.values = self.inherited() | self.given
-        refuse_idle_privacy({"dp_epsilon": self.values.get("dp_epsilon")} | self.given)
-        for options in (Settings, Training):  # a mistake should not wait for a download
-            options.among(self.values)
-        self.compare_run(with_preset=False)
+        learner.keep_base(dist.on_main(lambda: read_prompts(path, reading)))
+    return Setup(plan, folder, learner, work, watched, tasks)
 
-        gatherer = self.gatherer()
-        self.found, self.found_watched = dist.on_main(
-            lambda: gatherer.gather(self.asked, self.watched)
+
+# The command
+
+
+def read_command(
+    given: Mapping[str, Any],
+) -> tuple[Plan, Any, dict[str, list[Request]], dict[str, Any]]:
+    """Return the plan, the method, the tasks by flag, and all values but the method."""
+    values = dict(given)
+    if "config" in values:
+        values = read_config(values.pop("config"), values)
+    method = values.pop("method", None)
+    # From Python and from a config file, a task may be more than a name.
+    requests: dict[str, list[Request]] = {
+        x: requests_of(x, values[x]) for x in ("tasks", "add", "watch") if x in values
+    }
+    for key, items in requests.items():
+        values[key] = [request.asked_as for request in items]
+    values |= {key: os.fspath(x) for key, x in values.items() if isinstance(x, os.PathLike)}
+    plan = Plan.among(values)
+    starts_a_run = values.keys() & {"tasks", "order", "overwrite"}
+    if (plan.watch or (plan.keep_base and not plan.data)) and not starts_a_run:
+        plan = replace(plan, amends=RunFolder(plan.out).has_run)
+    if plan.tensorboard:
+        require_tensorboard()
+    return plan, method, requests, values
+
+
+def choose_method(
+    method: Any, plan: Plan, values: dict[str, Any], inherits: Manifest | None
+) -> tuple[str | Method, dict[str, Any]]:
+    """Return the method, and the values without those that only a user's class takes."""
+    if method is None:
+        return inherits.method if inherits else plan.method, values
+    if is_import_path(method):
+        method = import_method(method)
+    if isinstance(method, type):
+        own = new_keywords(method, OPTION_NAMES)
+        others = {name: value for name, value in values.items() if name not in own}
+        return build_own_method(method, values, inherits), others
+    if not isinstance(method, Method) and method not in list(METHODS):
+        raise MiniclError(
+            f"--method must be one of {', '.join(METHODS)}, or FILE.py:CLASS, not {method!r}."
         )
-        self.apply_preset()
-        self.compare_run(with_preset=True)
-        self.learner = self.open_learner()
-        self.work = self.prepare_work()
-        self.record_run()
-        if self.plan.keep_base:
-            self.learner.keep_base(dist.on_main(self.read_kept))
+    return method, values
 
-    # The command
 
-    def read_plan(self, values: dict[str, Any]) -> None:
-        """Takes the tasks out of `values`, since from Python and TOML they may be more than names."""
-        lists = {}
-        for key in ("tasks", "add", "watch"):
-            if key in values:
-                is_one = isinstance(values[key], str | Mapping) or not isinstance(
-                    values[key], Iterable
-                )
-                lists[key] = [
-                    Request.of(item) for item in ([values[key]] if is_one else values[key])
-                ]
-                if not 0 < len(lists[key]) <= MOST_TASKS:
-                    raise MiniclError(
-                        f"{flag(key)} takes from 1 to {MOST_TASKS} tasks, not {len(lists[key])}."
-                    )
-                values[key] = [request.asked_as for request in lists[key]]
-        values |= {
-            key: os.fspath(value) for key, value in values.items() if isinstance(value, os.PathLike)
-        }
-        self.plan = Plan.among(values)
-        if self.plan.skip_untrained and (self.plan.score == "full" or self.plan.watch):
-            warn(
-                "With --skip-untrained there is no forward transfer, and no change on watched tasks, to report."
-            )
-        self.folder = RunFolder(self.plan.out)
-        if self.plan.keep_base and not values.keys() & {"tasks", "order", "data", "overwrite"}:
-            self.plan = replace(self.plan, amends=self.folder.has_run)
-        self.asked, self.watched = lists.get("tasks") or lists.get("add"), lists.get("watch", [])
+def build_own_method(cls: type[Method], given: Mapping[str, Any], run: Manifest | None) -> Method:
+    """Build a user's class as the run did, unless flags say otherwise."""
+    saved = run.settings.saved() | run.method_options if run else {}
+    saved = {name: value for name, value in saved.items() if value is not None}
+    return MethodSpec(cls).build({**saved, **given})
 
-    def choose_method(self, method: Any, values: dict[str, Any]) -> str | Method:
-        """Takes a user's class's keywords out of `values`."""
-        old = self.old.manifest if self.old and self.plan.changes_a_run else None
-        if method is None:
-            return old.method if old else self.plan.method
-        if is_own(method) or isinstance(method, type):
-            cls = method if isinstance(method, type) else import_method(method)
-            keywords = keywords_of(cls)
-            recorded = {**old.settings, **old.method_options} if old else {}
-            given = {
-                name: value
-                for name, value in recorded.items()
-                if name in keywords and value is not None
-            }
-            given |= {name: values.pop(name) for name in keywords if name in values}
-            return build_method(cls, given, OPTION_NAMES)
-        if not isinstance(method, Method) and method not in list(METHODS):
-            raise MiniclError(
-                f"--method must be one of {', '.join(METHODS)}, or FILE.py:CLASS, not {method!r}."
-            )
-        return method
 
-    def inherited(self) -> dict[str, Any]:
-        """What `--add` and `--forget` take from the run. How its first files were read says nothing of new ones."""
-        if not (self.old and self.plan.changes_a_run):
-            return {}
-        manifest = self.old.manifest
-        run = manifest.run or (manifest.stages[0].settings if manifest.stages else {})
-        values = manifest.settings | run | {"model": manifest.model, "rules": RULES}
-        return {name: value for name, value in values.items() if name not in READING}
+def apply_preset(
+    plan: Plan,
+    method: str | Method,
+    resolver: Resolver,
+    tasks: list[ResolvedTask],
+    dist: Distributed,
+) -> tuple[Resolver, list[dict[str, Any]]]:
+    """Return the resolver with the preset's values, and the preset's own values for each task."""
+    if not plan.preset or not tasks:
+        return resolver, [{} for _ in tasks]
+    is_t5 = open_model(resolver.values.get("model", plan.model), dist).is_encoder_decoder
+    read = [each.task for each in tasks]
+    values, own = PRESETS[plan.preset](is_t5, read, plan.order, plan.changes_a_run)
+    resolver = replace(resolver, preset=values)
+    for name in values.keys() & OPTIONS.keys() if isinstance(method, Method) else ():
+        if as_list(resolver.values[name]) != as_list(values[name]):
+            wanted = ",".join(map(str, as_list(values[name])))
+            warn(f"Your method keeps its own {name}. For the preset's, give {flag(name)} {wanted}")
+    return resolver, own + [{} for _ in tasks[len(own) :]]
 
-    def gatherer(self) -> Gatherer:
-        return Gatherer(self.plan, self.folder, self.old, self.values, self.given)
 
-    def apply_preset(self) -> None:
-        if self.plan.preset:
-            is_t5 = open_model(
-                self.values.get("model", self.plan.model), self.dist
-            ).is_encoder_decoder
-            tasks = [found.task for found in self.found]
-            run, own = PRESETS[self.plan.preset](
-                is_t5, tasks, self.plan.order, self.plan.changes_a_run
-            )
-            self.values = self.inherited() | run | self.given
-            for name in (
-                name for name in run if name in OPTIONS and isinstance(self.method, Method)
-            ):
-                if as_list(self.values[name]) != as_list(run[name]):
-                    wanted = ",".join(map(str, as_list(run[name])))
-                    warn(
-                        f"Your method keeps its own {name}. For the preset's, give {flag(name)} {wanted}"
-                    )
-            for found, values in zip(self.found, own):
-                found.request.own = {
-                    name: x for name, x in values.items() if name not in self.given
-                } | found.request.own
+# The saved run
 
-    def run_settings(self) -> dict[str, Any]:
-        parts = (Plan.among(self.values), data_options(self.values), Settings.among(self.values))
-        found = {
-            name: value
-            for part in (*parts, Training.among(self.values))
-            for name, value in part.saved().items()
-        }
-        return found | {
-            "method": self.method if isinstance(self.method, str) else type(self.method).__name__
-        }
 
-    # The folder
+def open_folder(
+    folder: RunFolder, plan: Plan, stack: ExitStack
+) -> tuple[History | None, str | None]:
+    """Lock and read the run in the folder.
 
-    def open_folder(self) -> History | None:
-        self.folder.check_usable()
-        if not self.folder.has_run and not self.plan.changes_a_run:
-            return None
-        if self.folder.has_run and not self.plan.dry_run:
-            self.stack.enter_context(self.folder.locked())
-        if self.plan.overwrite:
-            return None
-        history = History.read(self.folder)
-        history.verify(self.folder)
-        manifest = history.manifest
-        if not manifest.run and not self.plan.changes_a_run:
-            raise MiniclError(
-                f"{self.folder.path} was saved from Python. Teach it more with --add, or use another --out."
-            )
-        if self.plan.restart_task:
-            resume.restart_task(manifest)
-        resume.count_lost_steps(self.folder, history)
-        if manifest.progress and not manifest.progress.position["step"]:
-            manifest.progress = None  # nothing is lost or spent, so the command may differ
-        if not manifest.begun_stages and not self.plan.changes_a_run:
-            self.replaces = history.origin
-            return None
-        return history
-
-    def lock(self) -> None:
-        if not self.folder.is_locked:
-            self.stack.enter_context(self.folder.locked())
-            if self.folder.has_run:
-                raise MiniclError(
-                    f"Another run has just started in {self.folder.path}. Use another --out."
-                )
-
-    def compare_run(self, with_preset: bool) -> None:
-        """What must hold for a whole run. A task's own settings are compared with its record."""
-        if not self.old:
-            return
-        manifest, now = self.old.manifest, self.run_settings()
-        if self.plan.preset and not with_preset:
-            now = {name: now[name] for name in ("method", "preset")}
-        ignored = [
-            *READING,
-            *TASK_SETTINGS,
-            *(["preset", "score", "data_seed"] if self.plan.changes_a_run else []),
-        ]
-        then = (
-            Settings.among(manifest.settings).saved() | {"data_seed": None} | (manifest.run or {})
+    A run that has learned nothing is not continued. Its checksum is returned instead, which
+    allows replacing it.
+    """
+    folder.check_usable()
+    if folder.has_run and not plan.dry_run:
+        stack.enter_context(folder.locked())
+    history = None
+    if (folder.has_run or plan.changes_a_run) and not plan.overwrite:
+        history = History.read(folder)
+    if plan.restart_task and not (
+        history and (history.manifest.progress or history.manifest.planned)
+    ):
+        warn_no_effect(["restart_task"], ["restart_task"], "because no task is unfinished")
+    if history is None:
+        return None, None
+    history.verify(folder)
+    if not history.manifest.run and not plan.changes_a_run:
+        raise MiniclError(
+            f"{folder.path} was saved from Python. Teach it more with --add, or use another --out."
         )
-        then |= manifest.settings | {"method": manifest.method}
-        now = {name: value for name, value in now.items() if name not in ignored}
-        resume.refuse_differences(self.folder, then, now, len(manifest.begun_stages))
-        if isinstance(self.method, Method):
-            resume.refuse_differences(
-                self.folder, manifest.method_options, own_options(self.method)
-            )
+    if plan.restart_task:
+        resume.restart_task(history)
+    resume.count_lost_steps(folder, history)
+    progress = history.manifest.progress
+    if progress and not progress.position["step"]:
+        history.set_progress(None)  # nothing is lost or spent, so the command may differ
+    if not history.manifest.begun_stages and not plan.changes_a_run:
+        return None, history.origin
+    return history, None
 
-    # The learner
 
-    def open_learner(self) -> Learner:
-        settings = vars(Settings.among(self.values)) | {"distributed": self.dist.size > 1}
-        if not self.old:
-            learner = Learner(self.plan.model, self.method, **settings)
-            learner.history.origin = self.replaces
-            return learner
-        kept = {name: value for name, value in settings.items() if name not in PER_TASK}
-        model = self.given.get("model") if self.plan.changes_a_run else self.plan.model
-        return Learner.from_history(
-            self.old, model, self.method if isinstance(self.method, Method) else None, **kept
-        )
+def check_model(manifest: Manifest, model: str, dist: Distributed) -> None:
+    """Name a different model first, since it would explain any other difference."""
+    if manifest.model not in (model, os.path.abspath(os.path.expanduser(model))):
+        files = open_model(model, dist)
+        check_same_model(manifest, model, dist.on_main(files.take_fingerprints)[0])
 
-    def settings_of(self, found: Found) -> dict[str, Any]:
-        """The task's own settings, checked against those that it was begun with."""
-        values, record = self.gatherer().values_for(found.request, found.record), found.record
-        settings = task_settings(vars(Settings.among(values)) | vars(Training.among(values)))
-        progress = self.learner.history.manifest.progress
-        if record and not self.plan.into:
-            if not (self.plan.add and found.is_learned):
-                resume.refuse_differences(self.folder, record.settings, settings, task=record.name)
-        elif record and progress:
-            resume.refuse_differences(
-                self.folder, progress.stage.settings, settings, task=record.name
-            )
-        return settings
 
-    def prepare_work(self) -> list[PreparedTask]:
-        learner, is_joint = self.learner, self.learner.adapters.method.learns_jointly
-        work, planned = [], []
-        for found in self.found:
-            settings = self.settings_of(found)
-            if found.is_learned:
-                continue
-            is_private = settings["dp_epsilon"] is not None
-            options = {
-                name: x
-                for name, x in settings.items()
-                if is_private or name not in ("dp_delta", "dp_clip")
-            }
-            if found.record and self.plan.into:
-                work.append(learner.prepare(found.task, into=found.record.name, **options))
-                work[-1].data = self.gatherer().mark_of(found)
-                continue
-            planned.append(found.record or self.describe(found, settings))
-            if not is_private:
-                warn_about_overlap(found.task)
-            if not is_joint:
-                work.append(learner.prepare(found.task, **options))
-            elif own := sorted(found.request.own.keys() & TASK_SETTINGS):
-                raise MiniclError(
-                    "joint learns all tasks at once, so none can have training settings of its own."
-                    + (
-                        f" The preset gives them some: override that with {flag(own[0])}."
-                        if self.plan.preset
-                        else ""
-                    )
-                )
-            elif found is self.found[-1]:
-                work.append(learner.prepare([each.task for each in self.found], **options))
-        learner.history.manifest.planned = planned
-        for name, keyword in OPTIONS.items():
-            if keyword.about["per_task"] and work:
-                value_for_task(
-                    name, getattr(learner.settings, name), len(learner.tasks) + len(planned)
-                )
-        if planned:
-            undo = learner.adapters.snapshot(backbone=False)
-            learner.adapters.grow()  # so that --dry-run finds settings that do not fit the model
-            undo()
-        return work
+def check_run(
+    folder: RunFolder,
+    manifest: Manifest,
+    plan: Plan,
+    method: str | Method,
+    resolver: Resolver,
+    is_final: bool,
+) -> None:
+    """Compare what must hold for an entire run. `settings_of` compares a task's own settings."""
+    then = manifest.settings_by_name() | {"method": manifest.method}
+    now = resolver.run().by_name() | resolver.settings().saved() | {"method": method_name(method)}
+    compared = now.keys() - {*READING, *TASK_SETTINGS} if is_final else {"method", "preset"}
+    if plan.changes_a_run:
+        compared -= {"preset", "score", "data_seed", "benchmark"}
+    now = {name: value for name, value in now.items() if name in compared}
+    resume.refuse_differences(folder, then, now, len(manifest.begun_stages))
+    if isinstance(method, Method):
+        resume.refuse_differences(folder, manifest.method_options, custom_options(method))
 
-    def describe(self, found: Found, settings: dict[str, Any]) -> TaskRecord:
-        task, record = found.task, self.learner.describe(found.task, settings)
-        record.asked_as = found.request.asked_as
-        known = self.learner.history.manifest.task(task.name)
-        if known and replace(known, untrained=None) == record:
-            record = known
-        (
-            task if settings["dp_epsilon"] is None else self.learner.history.task(record)
-        ).warn_about_scores()
-        encoder = self.learner.network.encoder_for(settings)
-        pairs = encoder.encode(task.test, f"Task {task.name!r}, test", answers=False)
-        encoder.check_context(
-            max((len(pair.prompt) for pair in pairs), default=0) + settings["max_target_length"]
-        )
-        return record
 
-    def read_kept(self) -> list[Example]:
-        """Whole prompts, so no template is added."""
-        path, recipe = (
-            Path(self.plan.keep_base or "").expanduser(),
-            Recipe("input", "", ("", "input", ""), ("instruction", "input")),
-        )
-        options = DataOptions(skip_incomplete=True, encoding=self.given.get("encoding"))
-        try:
-            return list(filter(None, read_unlabelled(path, recipe, options)[1]))
-        except MiniclError:
-            if "input_field" not in self.given:
-                raise
-        return list(
-            filter(None, read_unlabelled(path, recipe, options, self.given["input_field"])[1])
+def settings_of(
+    resolved: ResolvedTask,
+    own_preset: Mapping[str, Any],
+    plan: Plan,
+    folder: RunFolder,
+    resolver: Resolver,
+    manifest: Manifest,
+) -> TaskSettings:
+    """Resolve a task's settings, and compare them with those that it was begun with."""
+    record, begun_with = resolved.record, None
+    if record and plan.into:
+        settings = resolver.task(resolved.request, record, record.settings.by_name())
+        begun_with = manifest.progress.settings if manifest.progress else None
+    else:
+        settings = resolver.task(resolved.request, record, own_preset)
+        if record and not (plan.add and resolved.is_learned):
+            begun_with = record.settings
+    if begun_with:
+        name = resolved.task.name if record is None else record.name
+        resume.refuse_differences(folder, begun_with.by_name(), settings.by_name(), task=name)
+    return settings
+
+
+# The learner
+
+
+def open_learner(
+    plan: Plan, method: str | Method, resolver: Resolver, old: History | None, dist: Distributed
+) -> Learner:
+    settings, distributed = resolver.settings(), dist.size > 1
+    if not old:
+        return Learner(plan.model, method, settings=settings, distributed=distributed)
+    # The defaults for later tasks stay those of the run.
+    settings = replace(settings, **{x: getattr(old.manifest.settings, x) for x in PER_TASK})
+    model = resolver.given.get("model") if plan.changes_a_run else plan.model
+    own_method = method if isinstance(method, Method) else None
+    return Learner.from_history(old, model, own_method, settings=settings, distributed=distributed)
+
+
+def plan_work(
+    learner: Learner, plan: Plan, tasks: list[ResolvedTask], settings: list[TaskSettings]
+) -> list[PreparedTask]:
+    """Prepare the tasks that are left to learn, and record them as planned."""
+    left = [(each, own) for each, own in zip(tasks, settings) if not each.is_learned]
+    work, planned = [], []
+    for resolved, own in left:
+        if resolved.record and plan.into:
+            prepared = learner.prepare(resolved.task, into=resolved.record.name, settings=own)
+            work.append(replace(prepared, data=resolved.data))
+            continue
+        planned.append(resolved.record or describe(learner, resolved, own))
+        if not own.training.is_private:
+            warn_about_overlap(resolved.task)
+        if not learner.adapters.method.learns_jointly:
+            work.append(learner.prepare(resolved.task, settings=own))
+    if planned and learner.adapters.method.learns_jointly:
+        require_same_settings(plan, settings)
+        work.append(learner.prepare([each.task for each in tasks], settings=settings[0]))
+    learner.history.plan(planned)
+
+    for name, keyword in OPTIONS.items():
+        if keyword.about["per_task"] and work:
+            value_for_task(name, getattr(learner.settings, name), len(learner.tasks) + len(planned))
+    if planned:  # a trial, so that --dry-run finds settings that do not fit the model
+        undo, base = learner.adapters.snapshot(backbone=False), learner.network.base_weights
+        before = base.state_dict()
+        learner.adapters.grow()
+        undo()
+        base.load_state_dict(before)
+    return work
+
+
+def require_same_settings(plan: Plan, settings: list[TaskSettings]) -> None:
+    first = settings[0].by_name()
+    for name in (
+        x for each in settings for x, value in each.by_name().items() if value != first[x]
+    ):
+        advice = f" The preset gives them some: override that with {flag(name)}."
+        raise MiniclError(
+            "joint learns all tasks at once, so none can have training settings of its own."
+            + (advice if plan.preset else "")
         )
 
-    def record_run(self) -> None:
-        history = self.learner.history
-        manifest, history.scores_untrained = history.manifest, not self.plan.skip_untrained
-        for found in self.found_watched:
-            if manifest.task(found.task.name):
-                raise MiniclError(
-                    f"The run already has a task {found.task.name!r}, so it cannot also watch it."
-                )
-            manifest.watched.append(self.describe(found, self.settings_of(found)))
-        if manifest.run is None and self.plan.changes_a_run:
-            self.values = self.inherited()
-        if manifest.run is None or not self.plan.changes_a_run:
-            manifest.run = self.run_settings()
-        manifest.run |= {
-            name: value for name, value in manifest.settings.items() if name not in PER_TASK
-        }
-        manifest.run |= {"score": self.given["score"]} if "score" in self.given else {}
-        manifest.versions = versions(self.learner.network)
+
+def describe(learner: Learner, resolved: ResolvedTask, settings: TaskSettings) -> TaskRecord:
+    """Return the record of a new task, after checking that its test split can be scored."""
+    task = resolved.task
+    record = replace(learner.describe(task, settings), asked_as=resolved.request.asked_as)
+    known = learner.history.manifest.task(task.name)
+    if known and replace(known, untrained=None) == record:
+        record = known
+    (learner.history.task(record) if settings.training.is_private else task).warn_about_scores()
+    tokenizer = record.definition.tokenizer(learner.network.vocabulary)
+    pairs = tokenizer.encode(task.test, f"Task {task.name!r}, test", answers=False)
+    longest = max((len(pair.prompt) for pair in pairs), default=0)
+    tokenizer.check_context(longest + settings.tokenization.max_target_length)
+    return record
+
+
+def watch(learner: Learner, resolved: ResolvedTask, settings: TaskSettings) -> TaskRecord:
+    record = describe(learner, resolved, settings)
+    # A model that never trained on a task may know the answer, but not the word for it.
+    definition = replace(record.definition, ranks_labels=bool(record.definition.labels))
+    record = replace(record, definition=definition)
+    learner.history.watch(record)
+    return record
+
+
+def record_run(learner: Learner, plan: Plan, resolver: Resolver) -> None:
+    history, manifest = learner.history, learner.history.manifest
+    run, defaults = resolver.run(), resolver.settings()
+    if plan.changes_a_run:  # its flags hold for its own tasks, and do not become the run's
+        inherited = Resolver(resolver.saved, {})
+        run = replace(manifest.run or inherited.run(), score=run.score)
+        defaults = inherited.settings()
+    history.set_run(run, defaults, versions(learner.network))
+    history.scores_untrained = not plan.skip_untrained
 
 
 def versions(network: Network) -> dict[str, str]:
     device = torch.cuda.get_device_name() if network.device.type == "cuda" else "cpu"
-    packages = {name: version(name) for name in ("sentencepiece", "safetensors", "numpy")}
-    ours = {
+    return {
         "minicl": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
+        **{name: version(name) for name in ("sentencepiece", "safetensors", "numpy")},
+        "device": f"{network.dist.size} x {device}",
+        "precision": network.precision,
     }
-    return (
-        ours
-        | packages
-        | {"device": f"{network.dist.size} x {device}", "precision": network.precision}
-    )

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..data.example import Example
+from ..data.tokenizing import ExampleTokenizer
 from ..engine.network import STAND_IN, Network
-from ..messages import MiniclError, progress
+from ..messages import MiniclError, progress, warn
 from ..models.kernels import token_losses
 from ..models.packing import Pair, Sequences, Tree, group_by_length
 
@@ -52,6 +54,34 @@ def choice_scores(
         raise MiniclError(
             "The model's output is not finite. Check its weights, or use a higher precision."
         )
+    return scores
+
+
+def label_scores(
+    network: Network,
+    tokenizer: ExampleTokenizer,
+    examples: Sequence[Example],
+    labels: Sequence[str],
+    task: int | None,
+) -> Tensor:
+    """Return `choice_scores` for texts: [examples, labels]."""
+    pairs = tokenizer.encode(examples, "Input", answers=False)
+    scores = torch.zeros(len(examples), len(labels))
+    for is_chat in (False, True):  # in a chat, an answer is spelled and ended differently
+        places = [i for i, x in enumerate(examples) if bool(tokenizer.turns_of(x)) == is_chat]
+        if not places:
+            continue
+        prompts = [pairs[place].prompt for place in places]
+        choices = [tokenizer.answer_ids(examples[places[0]], label) for label in labels]
+        tokenizer.check_ids(choices)
+        tokenizer.check_context(max(map(len, prompts)) + max(map(len, choices)))
+        if len(set(map(tuple, choices))) < len(choices):
+            twin = next(label for label, ids in zip(labels, choices) if choices.count(ids) > 1)
+            warn(
+                f"The model cannot tell the choice {twin!r} from another one: "
+                "their tokens are the same."
+            )
+        scores[places] = choice_scores(network, prompts, choices, task)
     return scores
 
 

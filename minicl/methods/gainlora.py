@@ -24,6 +24,7 @@ Hidden = Annotated[
         "Hidden width of a GainLoRA gate. The default is 50 on LLaMA and 100 on other models.",
         within(1, 65536),
         "gate_hidden",
+        fixed=True,
     ),
 ]
 

@@ -33,6 +33,7 @@ Chunks = Annotated[
         "Number of parts into which InfLoRA splits a layer's input. "
         "The default is 4 above a width of 2048, and otherwise 1.",
         POSITIVE,
+        fixed=True,
     ),
 ]
 RandomStart = Annotated[

@@ -1,28 +1,25 @@
-"""A user's own method, named as `file.py:Class` or `package.module:Class`."""
+"""Import a user's method, named as `file.py:Class` or `package.module:Class`."""
 
 import importlib
 import os
 import sys
 from collections.abc import Collection
-from dataclasses import MISSING
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
-from inspect import Parameter, signature
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ..messages import MiniclError
-from ..utils.keywords import Keyword, keywords_of, options_class
+from ..utils.keywords import Keyword, keywords_of
 from ..utils.options import flag
 from .base import Method
 from .registry import OPTIONS
 
-USERS_FILES: set[str | None] = (
-    set()
-)  # those imported here, so that an error in one can be told from ours
+# The files that were imported here, so that an error in one can be told from an error in minicl.
+USERS_FILES: set[str | None] = set()
 
 
-def is_own(method: Any) -> bool:
+def is_import_path(method: Any) -> bool:
     return isinstance(method, str) and (":" in method or method.endswith(".py"))
 
 
@@ -32,19 +29,15 @@ def import_method(place: str) -> type[Method]:
         raise MiniclError(
             f"--method {place} names no class. Write file.py:Class, or package.module:Class."
         )
-    module = (
-        import_file(Path(source).expanduser()) if source.endswith(".py") else import_by_name(source)
-    )
+    if source.endswith(".py"):
+        module = import_file(Path(source).expanduser())
+    else:
+        module = import_by_name(source)
     classes = {key: value for key, value in vars(module).items() if isinstance(value, type)}
     if name not in classes:
-        own = [
-            key
-            for key, cls in classes.items()
-            if issubclass(cls, Method) and cls.__module__ == module.__name__
-        ]
-        raise MiniclError(
-            f"{source} has no class {name}. Its methods are: {', '.join(own) or 'none'}."
-        )
+        own = [key for key, cls in classes.items() if cls.__module__ == module.__name__]
+        methods = ", ".join(key for key in own if issubclass(classes[key], Method))
+        raise MiniclError(f"{source} has no class {name}. Its methods are: {methods or 'none'}.")
     if not issubclass(classes[name], Method):
         raise MiniclError(
             f"{name} in {source} is not a method. Make it a subclass of minicl.Method."
@@ -75,7 +68,7 @@ def import_by_name(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
-            raise  # the module is there, and lacks something itself
+            raise  # the module exists, and one of its own imports failed
         raise MiniclError(
             f"There is no module {name} here or installed. For a file, write file.py:Class."
         ) from None
@@ -86,32 +79,16 @@ def add_to_path(folder: Path) -> None:
         sys.path.append(str(folder))
 
 
-def own_keywords(cls: type[Method], taken: Collection[str]) -> dict[str, Keyword]:
-    """The class's keywords that are not minicl's own options, inherited with a constructor."""
-    keywords = {
-        name: keyword for name, keyword in keywords_of(cls).items() if OPTIONS.get(name) != keyword
-    }
+def new_keywords(cls: type[Method], taken: Collection[str]) -> dict[str, Keyword]:
+    """Return the keywords that need new flags, and refuse any whose name is `taken`.
+
+    Those that come with the inherited constructor of a built-in method already have flags.
+    """
+    keywords = {name: x for name, x in keywords_of(cls).items() if OPTIONS.get(name) != x}
     for name in keywords:
         if name in taken:
             raise MiniclError(
-                f"The keyword {name} of {cls.__name__} clashes with minicl's {flag(name)}. Rename it."
+                f"The keyword {name} of {cls.__name__} clashes with minicl's {flag(name)}. "
+                "Rename it."
             )
     return keywords
-
-
-def build_method(cls: type[Method], values: dict[str, Any], taken: Collection[str] = ()) -> Method:
-    """Checks the values, which are named as options, and makes the method."""
-    own_keywords(cls, taken)
-    keywords = keywords_of(cls)
-    checked = vars(options_class(cls.__name__, {name: keywords[name] for name in values})(**values))
-    for name, keyword in keywords.items():
-        if keyword.default is MISSING and name not in values:
-            raise MiniclError(f"{cls.__name__} needs {flag(name)}.")
-    given = {keywords[name].name: value for name, value in checked.items()}
-    for name, parameter in list(signature(cls.__init__).parameters.items())[1:]:
-        is_named = parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-        if is_named and parameter.default is Parameter.empty and name not in given:
-            raise MiniclError(
-                f"{cls.__name__} needs {name}, which no flag can give. Give it a default, or a type."
-            )
-    return cls(**given)

@@ -11,9 +11,9 @@ class AdapterSettings(MethodOptions):
     """The settings of the LoRA branches. Each method declares its own options in its file."""
 
     seed: int = option(0, int, "Seed for initial weights, data samples, data order and dropout.")
-    lora_rank: int = option(4, int, "Rank of each LoRA branch.", within(1, 4096))
+    lora_rank: int = option(4, int, "Rank of each LoRA branch.", within(1, 4096), fixed=True)
     lora_alpha: float = option(
-        32.0, float, "The output of a LoRA branch is scaled by alpha / rank.", POSITIVE
+        32.0, float, "The output of a LoRA branch is scaled by alpha / rank.", POSITIVE, fixed=True
     )
     lora_dropout: float = option(
         0.0, float, "Dropout rate on the input of the LoRA branches.", BELOW_ONE, per_task=True
@@ -24,4 +24,5 @@ class AdapterSettings(MethodOptions):
         "Names of the linear layers to adapt, or all-linear. "
         "The default is the query and value projections.",
         many=True,
+        fixed=True,
     )

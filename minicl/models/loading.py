@@ -51,7 +51,7 @@ def is_valid_setting(key: str, value: Any) -> bool:
         return type(value) is int and value > 0
     if RATE_KEY.fullmatch(key):
         return type(value) in (int, float) and value >= 0
-    return True
+    return key != "tie_word_embeddings" or type(value) is bool
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     for key, value in config.items():
         if not is_valid_setting(key, value):
             raise MiniclError(
-                f"{path} gives {key} as {value!r}, which is not a valid number for it."
+                f"{path} gives {key} as {value!r}, which is not a valid value for it."
             )
     check_architecture(config, str(folder))
     tied_by_default = ARCHITECTURES[config["model_type"]].is_encoder_decoder

@@ -1,14 +1,16 @@
-"""A task made ready for training: checked, tokenised, and with a dev split that selection may use."""
+"""Get a task ready for training: check it, choose its dev split, and tokenize it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
-from ..data.task import Example, Task
-from ..data.tokenizing import ExampleTokenizer
+from ..data.definition import TaskDefinition
+from ..data.example import Example
+from ..data.task import Task
+from ..data.tokenizing import ExampleTokenizer, Vocabulary
 from ..messages import MiniclError, warn
 from ..models.packing import Pair
-from ..settings import Training
+from ..settings import StageTraining, TaskSettings, Training
 from ..utils.seeds import sample
 
 DEV_SHARE = 0.1
@@ -19,65 +21,94 @@ MOST_DEV = 200
 class PreparedTask:
     name: str
     tasks: list[Task]  # only `joint` has several
-    training: Training
-    tokenizer: ExampleTokenizer  # with the task's own settings
+    training: StageTraining
+    tokenizer: ExampleTokenizer
     train: list[Pair]
-    dev: list[Pair]  # empty unless the best weights are selected
-    dev_examples: list[tuple[Task, Example]]
-    is_more: bool = False  # more data for a task that was learned
-    data: str | None = None  # what tells that data from other data
+    dev: list[Pair] = field(default_factory=list)  # empty unless the best weights are selected
+    dev_examples: list[tuple[TaskDefinition, Example]] = field(default_factory=list)
+    is_more: bool = False  # whether this is more data for a learned task
+    data: str | None = None  # the fingerprint of that data
+
+    @property
+    def settings(self) -> TaskSettings:
+        return TaskSettings(self.tokenizer.settings, self.training)
 
     def dev_score(self, answers: Sequence[str]) -> float:
-        return fmean(
-            task.score(example, answer)
-            for (task, example), answer in zip(self.dev_examples, answers)
-        )
+        pairs = zip(self.dev_examples, answers)
+        return fmean(definition.score(example, answer) for (definition, example), answer in pairs)
 
 
-def prepare(task: Task, training: Training, tokenizer: ExampleTokenizer) -> PreparedTask:
-    task = tokenizer.scorable(task)
+def prepare(task: Task, settings: TaskSettings, vocabulary: Vocabulary) -> PreparedTask:
+    training = settings.training
+    task, definition = define(task, settings, vocabulary)
+    tokenizer = definition.tokenizer(vocabulary)
     train, dev = task.require("train"), list[Example]()
-    is_private = training.dp_epsilon is not None
-    if is_private and task.held_out:
-        raise MiniclError(
-            f"Task {task.name!r} has no test file, and a held-out part of private data would be scored and saved "
-            "outside the privacy budget. Give it a test file that is not private."
-        )
-    is_bare = tokenizer.context_length and not task.layout and not tokenizer.turns_of(train[0])
-    if is_bare and not is_private and all(example.prompt.endswith(" ") for example in train):
-        warn(
-            f"Task {task.name!r}: the prompts end in a space, which this model reads as a token of its own, where it "
-            "expects the space to begin the answer. End the template without it."
-        )
+    if training.is_private:
+        check_private(task, definition)
+    elif not (vocabulary.is_encoder_decoder or task.layout or tokenizer.turns_of(train[0])):
+        warn_about_final_space(task)
     if training.select == "best":
-        train, dev = choose_dev(
-            task, training, tokenizer.settings.seed if task.data_seed is None else task.data_seed
-        )
-    pairs = tokenizer.encode(train, None if is_private else f"Task {task.name!r}, train")
+        seed = vocabulary.seed if task.data_seed is None else task.data_seed
+        train, dev = choose_dev(task, training, seed)
+    pairs = tokenizer.encode(train, None if training.is_private else f"Task {task.name!r}, train")
     dev_pairs = tokenizer.encode(dev, f"Task {task.name!r}, dev", answers=False)
-    return PreparedTask(
-        task.name,
-        [task],
-        training,
-        tokenizer,
-        pairs,
-        dev_pairs,
-        [(task, example) for example in dev],
-    )
+    dev_examples = [(definition, example) for example in dev]
+    return PreparedTask(task.name, [task], training, tokenizer, pairs, dev_pairs, dev_examples)
+
+
+def define(
+    task: Task, settings: TaskSettings, vocabulary: Vocabulary
+) -> tuple[Task, TaskDefinition]:
+    """Return the task with answers as the model can give them, and its definition."""
+    if settings.tokenization.special_tokens:
+        task = task.with_answers(ExampleTokenizer(vocabulary, settings.tokenization).without_end)
+    return task, task.define(settings.tokenization, settings.training.is_private)
+
+
+def check_private(task: Task, definition: TaskDefinition) -> None:
+    if task.held_out:
+        raise MiniclError(
+            f"Task {task.name!r} has no test file, and a held-out part of private data would be "
+            "scored and saved outside the privacy budget. Give it a test file that is not private."
+        )
+    for name in ("instruction", "system"):
+        text = getattr(task.recipe, name, None) or ""
+        is_private = text and text != getattr(definition.recipe, name)
+        if is_private and all(text in example.prompt for example in task.test):
+            raise MiniclError(
+                f"Task {task.name!r}: its test prompts would take their {name} text from private "
+                "rows. Write that text in at least two rows of the test file, and in all of them."
+            )
+    if definition.labels and not task.options.labels:
+        warn(
+            f"Task {task.name!r} is private, so its labels are taken from the test split alone: "
+            f"{', '.join(definition.labels):.200}. --predict never gives another one. "
+            "List all of them with --labels."
+        )
+
+
+def warn_about_final_space(task: Task) -> None:
+    if all(example.prompt.endswith(" ") for example in task.train):
+        warn(
+            f"Task {task.name!r}: the prompts end in a space, which this model reads as a token of "
+            "its own, where it expects the space to begin the answer. End the template without it."
+        )
 
 
 def choose_dev(task: Task, training: Training, seed: int) -> tuple[list[Example], list[Example]]:
+    """Return the examples to train on, and those on which the best weights are selected."""
     if task.dev and not task.dev_copies_test:
         return task.train, task.dev
-    cause = f"Task {task.name!r}: " + (
-        "dev is a copy of test" if task.dev else "there is no dev split"
+    cause = (
+        f"Task {task.name!r}: {'dev is a copy of test' if task.dev else 'there is no dev split'}"
     )
     if task.dev and training.trust_dev:
         warn(
-            f"{cause}, and the best weights are chosen on it, as in the papers. That flatters the scores."
+            f"{cause}, and the best weights are chosen on it, as in the papers. "
+            "That flatters the scores."
         )
         return task.train, task.dev
-    if training.dp_epsilon is not None:
+    if training.is_private:
         raise MiniclError(
             f"{cause}, and selection on a part of train is not private. Use --select last."
         )
@@ -86,16 +117,15 @@ def choose_dev(task: Task, training: Training, seed: int) -> tuple[list[Example]
             f"{cause}, and train is too small to spare an example. Use --select last."
         )
     count = min(MOST_DEV, max(1, round(DEV_SHARE * len(task.train))))
-    held = sample(len(task.train), count, seed, "dev")
+    held = set(sample(len(task.train), count, seed, "dev"))
     warn(f"{cause}, so the best weights are chosen on {count} examples held out of train.")
-    return [task.train[i] for i in sorted(set(range(len(task.train))) - set(held))], [
-        task.train[i] for i in held
-    ]
+    train = [example for index, example in enumerate(task.train) if index not in held]
+    return train, [task.train[index] for index in sorted(held)]
 
 
 def join(parts: Sequence[PreparedTask]) -> PreparedTask:
-    """All tasks as one."""
-    joint = PreparedTask("joint", [], parts[0].training, parts[0].tokenizer, [], [], [])
+    """Combine all tasks into one, for joint training."""
+    joint = PreparedTask("joint", [], parts[0].training, parts[0].tokenizer, [])
     for part in parts:
         joint.tasks += part.tasks
         joint.train += part.train

@@ -329,7 +329,7 @@ class Trainer:
     def training_mode(self, step: int | str) -> Iterator[None]:
         """Enable gradients and dropout, seeded by `step`. The caller's random state is kept."""
         backbone = self.network.backbone
-        settings = self.prepared.tokenizer.settings
+        settings = self.training
         if settings.dropout is None:
             backbone.dropout = self.network.own_dropout
         else:
@@ -353,7 +353,7 @@ class Trainer:
         It must if the method observes every token, or if each needs its own LoRA dropout mask.
         """
         observes = hook_of(self.adapters.method, "observe_layer")
-        return bool(observes or self.prepared.tokenizer.settings.lora_dropout)
+        return bool(observes or self.training.lora_dropout)
 
     def task_data(self) -> TaskData:
         return task_data(self.network, self.prepared.train, self.task)

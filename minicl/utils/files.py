@@ -1,8 +1,9 @@
-"""Files that are whole or absent, and JSON whose faults are named."""
+"""Atomic writes, and JSON files with clear errors."""
 
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,11 +26,15 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a scratch path. What is written there replaces `path` in one step, once it is on the disk."""
+    """Yield a scratch path, whose content then replaces `path` in one step."""
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
+        if path.is_file():  # a private file stays private, also while it is being written
+            partial.touch(0o600)
         yield partial
         sync(partial)
+        if path.is_file():
+            shutil.copymode(path, partial)
         os.replace(partial, path)
         sync(path.parent)
     finally:
@@ -52,7 +57,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Reads a JSON object that a program wrote: a configuration or a manifest."""
+    """Read a JSON object that a program wrote, such as a configuration or a manifest."""
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A constructor's typed keywords as options, so that a method declares its flags where it uses them."""
+"""Turn a constructor's typed keywords into options, so that a method declares its own flags."""
 
 import inspect
 import sys
@@ -13,12 +13,13 @@ from .options import KINDS, Limit, Options, option
 
 @dataclass(frozen=True)
 class Flag:
-    """Says more of a keyword: `strength: Annotated[float, Flag("of the pull", POSITIVE)] = 0.1`."""
+    """Describes a keyword: `strength: Annotated[float, Flag("Weight of the penalty.")] = 0.1`."""
 
     help: str = ""
     limit: Limit | None = None
-    name: str | None = None  # if it is not the keyword's
+    name: str | None = None  # of the flag, if it differs from the keyword's
     per_task: bool = False  # a list has one value for each task
+    fixed: bool = False  # it shapes the trained weights, so a saved run cannot change it
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Keyword:
 
 
 def keywords_of(cls: type) -> dict[str, Keyword]:
-    """By the option's name. Keywords that text cannot give, such as tensors, are left out."""
+    """Return a class's keywords by option name, without those that a flag cannot give."""
     found = {}
     constructor = inspect.getattr_static(cls, "__init__")
     for name, parameter in list(inspect.signature(constructor).parameters.items())[1:]:
@@ -42,16 +43,19 @@ def keywords_of(cls: type) -> dict[str, Keyword]:
         if isinstance(hint, str):  # under `from __future__ import annotations`
             with suppress(NameError):
                 hint = eval(hint, vars(sys.modules[constructor.__module__]))
-        extras = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
-        flag = next((extra for extra in extras if isinstance(extra, Flag)), Flag())
-        traits = traits_of(get_args(hint)[0] if extras else hint)
+        flag = Flag()
+        if get_origin(hint) is Annotated:
+            hint, *extras = get_args(hint)
+            flag = next((extra for extra in extras if isinstance(extra, Flag)), flag)
+        traits = traits_of(hint)
         if traits and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            about = traits | {"help": flag.help, "limit": flag.limit, "per_task": flag.per_task}
-            found[flag.name or name] = Keyword(name, default, about)
+            about = {key: value for key, value in vars(flag).items() if key != "name"}
+            found[flag.name or name] = Keyword(name, default, traits | about)
     return found
 
 
 def traits_of(hint: Any) -> dict[str, Any]:
+    """Translate a type into the arguments of `option`. They are empty if that is impossible."""
     origin, parts = get_origin(hint), get_args(hint)
     if origin is Literal:
         return {"kind": type(parts[0]), "choices": parts}
@@ -63,9 +67,9 @@ def traits_of(hint: Any) -> dict[str, Any]:
         merged = {key: value for choice in choices for key, value in choice.items()}
         if any(choice.get("kind") is float for choice in choices):
             merged["kind"] = float  # which takes whole numbers too
-        return merged and merged | {
-            "always_list": all(choice.get("always_list") for choice in choices)
-        }
+        if merged:
+            merged["always_list"] = all(choice.get("always_list") for choice in choices)
+        return merged
     return {"kind": hint} if isinstance(hint, type) and hint in KINDS else {}
 
 

@@ -1,4 +1,4 @@
-"""The option system: a typed field with a default, a limit and its help is a keyword in Python and a flag."""
+"""Typed options. A field with a default, a limit and help is both a Python keyword and a flag."""
 
 import difflib
 import math
@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
-from ..messages import MiniclError
+from ..messages import MiniclError, warn
 
-Limit = tuple[str, Callable[[Any], bool]]
+Limit = tuple[str, Callable[[Any], bool]]  # its description, and its test
 POSITIVE: Limit = ("above 0", lambda value: value > 0)
 NOT_NEGATIVE: Limit = ("of 0 or more", lambda value: value >= 0)
 TWO_OR_MORE: Limit = ("of 2 or more", lambda value: value >= 2)
@@ -31,54 +31,16 @@ def within(lowest: float, highest: float) -> Limit:
 
 
 def option(default: Any, kind: type, help: str, limit: Limit | None = None, **traits: Any) -> Any:
-    """A field of `Options`, with these traits:
+    """Declare a field of `Options`. It may have these traits:
 
-    choices   the values that it may take
-    many      one value, or a list; with `always_list`, one value becomes a list
-    local     a run neither saves nor compares it
-    per_task  each task of a run may have its own value
-    hidden    it has no flag
+    choices   The values that it may take.
+    many      It takes one value or a list. With `always_list`, one value becomes a list.
+    local     A run neither saves nor compares it.
+    per_task  Each task of a run may have its own value.
+    fixed     It shapes the trained weights, so a saved run cannot be loaded with another value.
+    hidden    It has no flag.
     """
     return field(default=default, metadata={"kind": kind, "help": help, "limit": limit, **traits})
-
-
-def checked(name: str, value: Any, about: Mapping[str, Any]) -> Any:
-    kind, (family, expected) = about["kind"], KINDS[about["kind"]]
-    is_valid = isinstance(value, family) and isinstance(value, bool) == (kind is bool)
-    if is_valid and kind is float:
-        is_valid = math.isfinite(value)
-    if about["limit"]:
-        expected, is_valid = (
-            f"{expected} {about['limit'][0]}",
-            is_valid and about["limit"][1](value),
-        )
-    if "choices" in about:
-        expected, is_valid = (
-            f"one of {', '.join(map(str, about['choices']))}",
-            is_valid and value in about["choices"],
-        )
-    if is_valid and kind is str and not about.get("local") and re.search("[\ud800-\udfff]", value):
-        # Bytes that are not valid in the terminal's encoding reach Python as surrogates, which no tokenizer takes.
-        expected, is_valid = "valid Unicode", False
-    if not is_valid:
-        raise MiniclError(f"{name} ({flag(name)}) must be {expected}, not {value!r}.")
-    return kind(value)
-
-
-def refuse_unknown(given: Iterable[str], names: Sequence[str]) -> None:
-    for name in given:
-        if name not in names:
-            close = difflib.get_close_matches(name, names, 1)
-            hint = (
-                f"Did you mean {close[0]}?"
-                if close
-                else f"The options here are {', '.join(names)}."
-            )
-            raise MiniclError(f"Unknown option {name!r}. {hint}")
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -90,38 +52,86 @@ class Options:
                 value = [checked(entry.name, item, entry.metadata) for item in value]
             elif value is not None or entry.default is not None:
                 value = checked(entry.name, value, entry.metadata)
-                value = [value] if entry.metadata.get("always_list") else value
+                if entry.metadata.get("always_list"):
+                    value = [value]
             object.__setattr__(self, entry.name, value)
 
     @classmethod
     def of(cls: type[Self], values: Mapping[str, Any]) -> Self:
-        refuse_unknown(values, [entry.name for entry in fields(cls)])
+        """Build the options, and refuse unknown names."""
+        refuse_unknown(values, names_of(cls))
         return cls(**values)
 
     @classmethod
     def among(cls: type[Self], values: Mapping[str, Any]) -> Self:
-        return cls(
-            **{entry.name: values[entry.name] for entry in fields(cls) if entry.name in values}
-        )
+        """Build the options, and ignore unknown names."""
+        return cls(**{name: values[name] for name in names_of(cls) if name in values})
 
     def saved(self) -> dict[str, Any]:
-        return {
-            entry.name: getattr(self, entry.name)
-            for entry in fields(self)
-            if not entry.metadata.get("local")
-        }
+        local = names_of(type(self), "local")
+        return {name: getattr(self, name) for name in names_of(type(self)) if name not in local}
+
+
+def names_of(options: type[Options], trait: str | None = None) -> list[str]:
+    """Return the names of all fields, or of those with this trait."""
+    return [entry.name for entry in fields(options) if not trait or entry.metadata.get(trait)]
+
+
+def checked(name: str, value: Any, about: Mapping[str, Any]) -> Any:
+    kind = about["kind"]
+    family, expected = KINDS[kind]
+    is_valid = isinstance(value, family) and isinstance(value, bool) == (kind is bool)
+    if is_valid and kind is float:
+        is_valid = math.isfinite(value)
+    if about["limit"]:
+        description, is_within = about["limit"]
+        expected = f"{expected} {description}"
+        is_valid = is_valid and is_within(value)
+    if "choices" in about:
+        expected = f"one of {', '.join(map(str, about['choices']))}"
+        is_valid = is_valid and value in about["choices"]
+    # Bytes that the terminal's encoding lacks reach Python as surrogates, which no tokenizer takes.
+    is_text = is_valid and kind is str and not about.get("local")
+    if is_text and re.search("[\ud800-\udfff]", value):
+        expected, is_valid = "valid Unicode", False
+    if not is_valid:
+        raise MiniclError(f"{name} ({flag(name)}) must be {expected}, not {value!r}.")
+    return kind(value)
+
+
+def refuse_unknown(given: Iterable[str], names: Sequence[str]) -> None:
+    for name in given:
+        if name not in names:
+            hint = f"The options here are {', '.join(names)}."
+            if close := difflib.get_close_matches(name, names, 1):
+                hint = f"Did you mean {close[0]}?"
+            raise MiniclError(f"Unknown option {name!r}. {hint}")
+
+
+def warn_no_effect(given: Iterable[str], idle: Iterable[str], reason: str) -> None:
+    """Warn about the options in `given` that are `idle`. `reason` completes the sentence."""
+    if flags := [flag(name) for name in sorted(set(given) & set(idle))]:
+        verb = "have" if len(flags) > 1 else "has"
+        warn(f"{', '.join(flags)} {verb} no effect {reason}.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def value_for_task(name: str, values: Any, task_number: int) -> Any:
-    """`values` is one value for all tasks, or a list with one for each."""
+    """Pick a task's value. `values` is one value for all tasks, or a list with one for each."""
     if not isinstance(values, Sequence):
         return values
     if task_number > len(values):
         raise MiniclError(
-            f"{name} has {len(values)} values, but there are {task_number} tasks. Give one per task."
+            f"{name} has {len(values)} values, but there are {task_number} tasks. "
+            "Give one per task."
         )
     return values[task_number - 1]

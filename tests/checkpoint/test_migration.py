@@ -17,7 +17,7 @@ from minicl import Learner, MiniclError
 
 def test_a_newer_format_is_refused(t5, tmp_path):
     Learner(t5).save(tmp_path)
-    (tmp_path / "minicl.json").write_text(json.dumps({"format": 3}))
+    (tmp_path / "minicl.json").write_text(json.dumps({"format": 4}))
     with pytest.raises(MiniclError, match="Upgrade minicl"):
         Learner.load(tmp_path)
 

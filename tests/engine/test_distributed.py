@@ -22,8 +22,6 @@ from torch.testing import assert_close
 
 from minicl import Learner
 from minicl.cli import main
-from minicl.settings import Training
-from minicl.training.prepare import prepare
 from minicl.training.privacy import make_trainer
 
 GAINED = [f"{family}-{method}" for family, method in product(["t5", "llama"], PAPER_METHODS[-2:])]
@@ -141,11 +139,11 @@ def test_a_signal_to_one_stops_all_and_one_process_resumes(runs, two_processes, 
 def test_private_gradients_on_two_processes(runs, two_processes):
     first, second = (load_file(runs.folder / f"t5-olora-private.gradient{rank}") for rank in (0, 1))
     assert_same_state(first, second)
-    network = Learner(
+    learner = Learner(
         runs.models["t5"], "olora", dropout=0, lora_rank=16, max_target_length=8, device="cpu"
-    ).network
-    training = Training(epochs=2, batch_size=5, dp_epsilon=8, dp_clip=0.5)
-    trainer = make_trainer(network, prepare(make_task(), training, network.example_tokenizer))
+    )
+    prepared = learner.prepare(make_task(), epochs=2, batch_size=5, dp_epsilon=8, dp_clip=0.5)
+    trainer = make_trainer(learner.network, prepared)
     alone = sum(trainer.clipped_sum([pair]) for pair in trainer.pairs[:7]) / 5
     assert_close(first["clipped"], alone, atol=1e-5, rtol=0)
     # Noise from each process would be 41% more. The standard error is 0.7%.

@@ -116,7 +116,7 @@ def test_a_lost_log_is_written_again_and_a_changed_configuration_gives_a_warning
     make_model(model, "t5", layer_norm_epsilon=1e-3)
     _, err = run_cli(capsys, *flags)
     assert len(read_lines(tmp_path / "run/log.jsonl")) == 12
-    assert "config.json of" in err and "no longer a whole task" in err
+    assert "config.json of" in err and "no longer a complete task" in err
 
 
 def test_a_private_task_whose_steps_were_all_lost_goes_on(t5, tasks, tmp_path, capsys, monkeypatch):

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from minicl.engine.distributed import Distributed
-from minicl.experiment.setup import Setup
+from minicl.experiment.setup import set_up
 
 
 def test_the_data_seed_fixes_the_part_held_out_for_selection(t5, tasks):
@@ -19,7 +19,7 @@ def test_the_data_seed_fixes_the_part_held_out_for_selection(t5, tasks):
             }
             return [
                 example
-                for _, example in Setup(values, Distributed(False), stack).work[0].dev_examples
+                for _, example in set_up(values, Distributed(False), stack).work[0].dev_examples
             ]
 
     assert held_out(seed=0, data_seed=1) == held_out(seed=1) != held_out(seed=0)

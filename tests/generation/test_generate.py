@@ -6,7 +6,7 @@ from oracle import load_reference, reference_answers
 from tiny import make_pairs, trained
 
 from minicl import Learner, MiniclError, MiniclWarning, Task
-from minicl.data.task import Example
+from minicl.data.example import Example
 from minicl.generation.search import draw
 from minicl.settings import Decoding
 

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,18 +23,13 @@ from minicl import (
     OLoRA,
     Task,
 )
-from minicl.settings import Training
 from minicl.training.accountant import epsilon
-from minicl.training.prepare import prepare
 from minicl.training.privacy import make_trainer
 
 
 def private_trainer(learner, task=None, **options):
-    training = Training(**{"dp_epsilon": 8, "batch_size": 5} | options)
-    return make_trainer(
-        learner.network,
-        prepare(task or make_task("yard"), training, learner.network.example_tokenizer),
-    )
+    options = {"dp_epsilon": 8, "batch_size": 5} | options
+    return make_trainer(learner.network, learner.prepare(task or make_task("yard"), **options))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -64,7 +60,7 @@ def check_clipping(learner):
             )
         )
     clip = float(np.median([single.norm() for single in singles]))
-    trainer.training = Training(dp_epsilon=8, dp_clip=clip)
+    trainer.training = replace(trainer.training, dp_clip=clip)
     expected = sum(single * min(1, clip / single.norm()) for single in singles)
     assert (trainer.clipped_sum(trainer.pairs) - expected).norm() < 1e-5 * expected.norm()
     trainer.budget["noise_multiplier"] = 0

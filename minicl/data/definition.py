@@ -1,0 +1,83 @@
+"""The definition of a task: how a row becomes token ids, and how an answer is scored.
+
+Training, scoring, prediction, routing and export all use the definition that the run stores with
+the task. None of them builds a prompt or chooses a length in any other way.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from ..metrics.scores import score
+from ..settings import Tokenization
+from .example import Example
+from .prompts import Recipe
+from .records import Record
+from .tokenizing import ExampleTokenizer, Vocabulary
+
+
+@dataclass(frozen=True)
+class TaskDefinition:
+    recipe: Recipe  # fields, template, and any fixed instruction or system turn
+    tokenization: Tokenization  # chat mode, lengths and special tokens
+    metric: str
+    labels: tuple[str, ...] | None = None  # if the answers are a closed set
+    layout: str | None = None  # the benchmark that the task comes from
+    answer_after: str | None = None  # only the text after this marker is scored
+    is_strict: bool = True  # false for benchmarks, whose metrics ignore signs and punctuation
+    ranks_labels: bool = False  # scored on the likeliest label instead of a generated answer
+
+    def tokenizer(self, vocabulary: Vocabulary) -> ExampleTokenizer:
+        return ExampleTokenizer(vocabulary, self.tokenization)
+
+    def score(self, example: Example, prediction: str) -> float:
+        """Score one answer, from 0 to 100."""
+        prediction = final_answer(prediction, self.answer_after)
+        references = [final_answer(text, self.answer_after) for text in example.answers]
+        value = score(self.metric, prediction, references, self.is_strict, example.prompt)
+        is_exact = prediction.strip() in [reference.strip() for reference in references]
+        if value == 100 and not is_exact and self.is_ambiguous(prediction):
+            return 0.0
+        return value
+
+    def mean_score(self, examples: Sequence[Example], predictions: Sequence[str]) -> float:
+        return fmean(map(self.score, examples, predictions))
+
+    def is_ambiguous(self, prediction: str) -> bool:
+        """Return whether it matches several labels, which may differ in their case alone."""
+        if not self.is_strict or self.metric == "number":
+            return False
+        scores = [score(self.metric, prediction, [label], True) for label in self.labels or ()]
+        return scores.count(100) > 1
+
+    def exported(self, vocabulary: Vocabulary) -> dict[str, Any]:
+        """Describe, as JSON, how another program builds this task's prompts."""
+        recipe = self.recipe
+        fields = recipe.row_fields if recipe.from_file else (recipe.input_field,)
+        # The template is whatever the recipe makes of a row, so the two cannot disagree.
+        markers = [f"\0{index}\0" for index in range(len(fields))]
+        example = recipe.prompt(Record(fields, markers, 1))
+        turns = self.tokenizer(vocabulary).turns_of(example)
+        template = turns[-1][1] if turns else example.prompt
+        template = template.replace("{", "{{").replace("}", "}}")
+        for name, marker in zip(fields, markers):
+            template = template.replace(marker, f"{{{name}}}")
+        return {
+            "template": template,
+            "fields": list(fields),
+            "optional_fields": [name for name in fields if name in recipe.optional and fields[1:]],
+            "is_chat": turns is not None,
+            "system": turns[0][1] if turns and turns[0][0] == "system" else None,
+            "labels": self.labels,
+            "metric": self.metric,
+            "answer_after": self.answer_after,
+            "max_source_length": self.tokenization.max_source_length,
+            "max_target_length": self.tokenization.max_target_length,
+            "chat": self.tokenization.chat,
+            "special_tokens": self.tokenization.special_tokens,
+        }
+
+
+def final_answer(text: str, marker: str | None) -> str:
+    return text.rpartition(marker)[2].strip() if marker else text

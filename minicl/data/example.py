@@ -1,0 +1,104 @@
+"""One example as text, and conversion from what users pass in Python."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..messages import MiniclError
+from .conversations import Turns, as_plain_text, is_messages, read_turns
+
+CUT_LEFT = (0, 0)  # an input span that tells the tokenizer to cut a long prompt at its start
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    prompt: str
+    answers: tuple[str, ...]
+    # The characters of the prompt that hold the input. Only this part of a long prompt is cut.
+    input_span: tuple[int, int] | None = None
+    # A conversation's (role, content) turns before the answer. `prompt` is their plain text.
+    messages: Turns | None = None
+
+    @property
+    def group(self) -> str:
+        """A key that is equal for all turns of one conversation."""
+        if not self.messages:
+            return self.prompt
+        roles = [role for role, _ in self.messages]
+        first_question = roles.index("user") if "user" in roles else 0
+        return as_plain_text(self.messages[: first_question + 1])
+
+    def to_json(self) -> list[Any]:
+        row: list[Any] = [self.prompt, self.answers, self.input_span]
+        if self.messages:
+            row.append(self.messages)
+        return row
+
+    @classmethod
+    def from_json(cls, row: Sequence[Any]) -> "Example":
+        prompt, answers, span, *rest = row
+        messages = tuple(map(tuple, rest[0])) if rest else None
+        return cls(prompt, tuple(answers), span and tuple(span), messages)
+
+
+Prompt = str | Sequence[Mapping[str, Any]] | Example  # a text, or a list of messages
+
+
+def as_example(item: Any) -> Example:
+    if isinstance(item, Example):
+        return item
+    invalid = MiniclError(f"expected (prompt, answer) as text, not {item!r:.80}.")
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise invalid
+    prompt, answer = item
+    answers = tuple(answer) if isinstance(answer, tuple | list) else (answer,)
+    turns = None
+    if is_messages(prompt):
+        turns = read_turns(prompt)
+        prompt = as_plain_text(turns)
+    if not answers or not all(isinstance(text, str) for text in (prompt, *answers)):
+        raise invalid
+    return Example(prompt, answers, None, turns)
+
+
+def as_examples(items: Iterable[Any], where: str) -> list[Example]:
+    """Convert `(prompt, answer)` pairs. `where` names them in errors."""
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        kind = type(items).__name__
+        raise MiniclError(f"{where}: expected a list of (prompt, answer) pairs, not {kind}.")
+    examples = []
+    for number, item in enumerate(items, 1):
+        try:
+            examples.append(as_example(item))
+        except MiniclError as error:
+            raise MiniclError(f"{where}, example {number}: {error}") from None
+    return examples
+
+
+def as_prompts(prompts: Iterable[Prompt], answers: Iterable[str] | None = None) -> list[Example]:
+    for texts in (prompts, [] if answers is None else answers):
+        if isinstance(texts, str) or not isinstance(texts, Iterable) or is_messages(texts):
+            raise MiniclError("Give a list of strings or of conversations, even for one: [text].")
+    items = list(prompts)
+    targets = [""] * len(items) if answers is None else list(answers)
+    if len(items) != len(targets):
+        raise MiniclError(
+            f"There are {len(items)} prompts but {len(targets)} answers. Give one for each."
+        )
+    pairs = [item if isinstance(item, Example) else (item, x) for item, x in zip(items, targets)]
+    return as_examples(pairs, "Input")
+
+
+def count_shared(examples: Sequence[Example], others: Sequence[Example]) -> int:
+    """Count the examples whose prompt also occurs in `others`."""
+    prompts = {example.prompt for example in others}
+    return sum(example.prompt in prompts for example in examples)
+
+
+def fingerprint(examples: Sequence[Example]) -> str:
+    digest = hashlib.sha256()
+    for example in examples:
+        digest.update(json.dumps([example.prompt, example.answers]).encode())
+    return digest.hexdigest()

@@ -1,0 +1,66 @@
+"""Keep one wording for a task when it gets more data."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ..messages import MiniclError, warn
+from .example import Example
+from .prompts import Recipe
+
+if TYPE_CHECKING:
+    from .task import Task
+
+WORDING_OPTIONS = ("input_field", "output_field", "instruction", "template", "no_instruction")
+
+
+def reconcile(task: "Task", more: "Task") -> None:
+    """Give the task's test split and its new train and dev examples the same wording.
+
+    Data that was read without a template gets the task's. If it was read with another template or
+    instruction, that becomes the task's, and the test prompts are rewritten.
+    """
+    old, new = task.recipe or Recipe.for_examples(task.test), more.recipe
+    if new is None or not new.from_file or (new.wording, new.parts) == (old.wording, old.parts):
+        warn_about_wording(task.name, old, task.train)
+        return
+
+    has_own_wording = any(new.wording) or more.options.no_instruction
+    if not has_own_wording:
+        if not all(map(old.fits, task.train)):
+            require_one_slot(task.name, old, new)
+            task.train = [old.reworded(example, new) for example in task.train]
+            task.dev = [old.reworded(example, new) for example in task.dev]
+        return
+
+    if old.from_file or any(old.wording):
+        require_one_slot(task.name, old, new)
+        task.test = [new.reworded(example, old) for example in task.test]
+        warn(f"Task {task.name!r} has a new template from now on, also for its test split.")
+    elif not all(map(new.fits, task.test)):  # its prompts came from Python, already complete
+        warn(f"Task {task.name!r}: the new template is not that of its test prompts.")
+        return
+    # What only the first training rows could tell about the fields still holds.
+    if new.parts:
+        new = replace(new, instruction=old.instruction, optional=old.optional)
+    task.recipe = task.public_recipe = replace(new, system=old.system)
+    wording = {name: getattr(more.options, name) for name in WORDING_OPTIONS}
+    task.options = replace(task.options, **wording)
+
+
+def require_one_slot(name: str, old: Recipe, new: Recipe) -> None:
+    has_one_slot = len(old.wording) == len(new.wording) == 2 and not (old.is_chat or new.is_chat)
+    if not has_one_slot or (old.from_file and old.parts != new.parts):
+        raise MiniclError(
+            f"The new data of task {name!r} has other fields or another template than the task, "
+            "and its prompts cannot be rewritten to match. Leave out --template and "
+            "--instruction, so that the task's own are used, or add the data as a new task. "
+            "In Python, read the file with learner.load_task."
+        )
+
+
+def warn_about_wording(name: str, recipe: Recipe, examples: list[Example]) -> None:
+    if examples and not any(map(recipe.fits, examples)):
+        warn(
+            f"These prompts lack the template or the fixed instruction of task {name!r}. "
+            "To apply that to the rows of a file, read it with learner.load_task."
+        )

@@ -1,0 +1,361 @@
+"""Every command reads, tokenizes and scores a task by the definition that it was trained with."""
+
+import csv
+import json
+import stat
+
+import pytest
+from chats import chat_model, turns
+from routed_run import texts, write
+from tiny import read_lines, run_cli
+
+from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
+from minicl.data.tokenizing import ExampleTokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+QUICK = ["--epochs", 1, "--max-target-length", 6, "--skip-untrained", "--device", "cpu"]
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    return chat_model(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in the test's own folder, on the run in `run/`."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(command, *flags, status=0):
+        start = ["--out", "run", *QUICK] if command == "train" else ["run"]
+        return run_cli(capsys, command, *start, *flags, status=status)
+
+    return call
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The examples that were tokenized since the list was last cleared."""
+    seen, real = [], ExampleTokenizer.prompt_ids
+
+    def prompt_ids(self, example, losses):
+        seen.append(example)
+        return real(self, example, losses)
+
+    monkeypatch.setattr(ExampleTokenizer, "prompt_ids", prompt_ids)
+    return seen
+
+
+def sheet(path, name="pets", columns=("text", "label"), count=20, seed=0):
+    return write(path, [columns, *texts(name, count, seed)])
+
+
+def jsonl(path, rows):
+    with open(path, "w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def definition(task=0, **options):
+    return Learner.load("run", **options).history.manifest.tasks[task].definition
+
+
+def predictions(cli, source, *flags):
+    cli("eval", "--predict", source, "--output", "out.jsonl", *flags)
+    return read_lines("out.jsonl")
+
+
+def test_a_file_is_scored_as_the_task_that_it_names(t5, cli, prompts):
+    cli("train", "--model", t5, "--tasks", sheet("a.csv"), "--instruction", "the cat")
+    cli("train", "--add", sheet("b.csv", "farm"), "--instruction", "a fox")
+    sheet("fresh.csv", "farm", count=3, seed=7)
+    expected = {f"a fox\n\n{text}" for text, _ in texts("farm", 3, 7)}
+    prompts.clear()
+    out, _ = cli("eval", "--tasks", "fresh.csv", "--task", "b", "--json")
+    assert {x.prompt for x in prompts} == expected and list(json.loads(out)["scores"]) == ["b"]
+    prompts.clear()
+    cli("eval", "--tasks", "./b.csv")
+    assert len(prompts) == 20 and all(x.prompt.startswith("a fox\n\n") for x in prompts)
+    assert "no file" in cli("eval", "--tasks", "absent.csv", "--task", "b", status=1)[1]
+    assert "add --task NAME" in cli("eval", "--tasks", "fresh.csv")[1]
+
+
+def test_rows_reach_the_branch_of_a_task_with_another_chat_mode(chat, cli):
+    cli("train", "--model", chat, "--tasks", sheet("a.csv", count=80))
+    cli("train", "--add", sheet("b.csv", "farm", count=80), "--chat", "on")
+    scored = read_lines("run/predictions.jsonl")
+    write("new.csv", [("text",), *((line["prompt"],) for line in scored)])
+    found = predictions(cli, "new.csv", "--choices", "none")
+    assert [x["task"] for x in found] == [x["task"] for x in scored]
+    assert [x["prediction"] for x in found] == [x["prediction"] for x in scored]
+    answers = Learner.load("run").generate([line["prompt"] for line in scored])
+    assert answers == [x["prediction"] for x in scored]
+
+
+def test_a_shared_model_needs_the_task_if_chat_modes_differ(chat, cli):
+    cli("train", "--model", chat, "--method", "olora", "--tasks", sheet("a.csv"))
+    cli("train", "--add", sheet("b.csv", "farm"), "--chat", "on")
+    assert "--task" in cli("eval", "--input", "fox", status=1)[1]
+    with pytest.warns(MiniclWarning, match="'b' was trained with another chat mode"):
+        Learner.load("run").generate(["fox"])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("review_text", "source"), ("the cat", "web")],
+        [("id", "Comment", "kind"), (1, "a", "praise"), (2, "b", "question"), (3, "c", "praise")],
+        [("id", "Comment", "kind"), (1, "a", "praise"), (2, "b", "review"), (3, "c", "praise")],
+        [("text",), ("the cat",)],
+    ],
+)
+def test_no_other_column_is_guessed(t5, cli, rows):
+    source = sheet("a.csv", columns=("Review", "label"))
+    cli("train", "--model", t5, "--tasks", source, "--input-field", "Review")
+    flags = ["--predict", write("new.csv", rows), "--output", "out.csv"]
+    assert "no field 'review'" in cli("eval", *flags, status=1)[1]
+    assert len(predictions(cli, "new.csv", "--input-field", rows[0][-1])) == len(rows) - 1
+
+
+def test_a_file_that_lacks_one_of_several_fields_is_refused(t5, cli, tmp_path):
+    rows = [(f"on mat {n}", text, label) for n, (text, label) in enumerate(texts("pets", 20))]
+    (tmp_path / "a").mkdir()
+    write("a/train.csv", [("context", "question", "answer"), *rows])
+    write("a/test.csv", [("passage", "question", "answer"), *rows])
+    assert "no field 'context'" in cli("train", "--model", t5, "--tasks", "a", status=1)[1]
+    cli("train", "--model", t5, "--tasks", "a/train.csv")
+    for command in [
+        ["eval", "--predict", "a/test.csv", "--output", "out.csv"],
+        ["eval", "--tasks", "a/test.csv"],
+        ["train", "--add", "a/test.csv", "--into", "a"],
+    ]:
+        assert "no field 'context'" in cli(*command, status=1)[1]
+    assert "several fields" in cli("eval", "--input", "the cat", status=1)[1]
+
+
+def test_a_field_that_was_often_empty_may_be_absent(t5, cli):
+    rows = [{"instruction": text, "output": label} for text, label in texts("pets", 20)]
+    jsonl("a.jsonl", [row | {"input": "on mat" * (n % 2)} for n, row in enumerate(rows)])
+    cli("train", "--model", t5, "--tasks", "a.jsonl")
+    assert len(predictions(cli, write("new.csv", [("instruction",), ("the cat",)]))) == 1
+    write("new.csv", [("instruction", "text"), ("the cat", "on mat")])
+    assert (
+        "no field 'input'" in cli("eval", "--predict", "new.csv", "--output", "o.csv", status=1)[1]
+    )
+
+
+def test_an_instruction_that_all_rows_share_is_kept(t5, cli, prompts):
+    rows = [{"instruction": "a dog", "input": x, "output": y} for x, y in texts("pets", 20)]
+    jsonl("a.jsonl", rows)
+    cli("train", "--model", t5, "--tasks", "a.jsonl")
+    prompts.clear()
+    cli("eval", "--input", "the cat")
+    predictions(cli, write("new.csv", [("input",), ("the cat",)]))
+    assert {x.prompt for x in prompts} == {"a dog\n\nthe cat"}
+
+
+@pytest.mark.parametrize("own", [None, "lazy fox"])
+def test_conversations_keep_their_system_turn_everywhere(chat, cli, prompts, own):
+    jsonl("a.jsonl", [{"messages": turns(*pair, system=own)} for pair in texts("pets", 20)])
+    cli("train", "--model", chat, "--tasks", "a.jsonl", "--instruction", "a dog")
+    system = f"a dog\n\n{own}" if own else "a dog"
+    assert {x.messages[0] for x in prompts} == {("system", system)}
+    prompts.clear()
+    cli("eval", "--input", "the cat")
+    predictions(cli, write("new.csv", [("input",), ("the cat",)]))
+    jsonl("new.jsonl", [{"messages": turns("the cat")}])
+    predictions(cli, "new.jsonl")
+    assert {x.messages for x in prompts} == {(("system", system), ("user", "the cat"))}
+    cli("eval", "--export-peft", "peft", "--task", "a")
+    with open("peft/minicl_tasks.json") as file:
+        (usage,) = json.load(file)["tasks"]
+    assert (usage["is_chat"], usage["system"], usage["template"]) == (True, system, "{input}")
+
+
+def test_more_data_keeps_the_template(t5, cli, prompts):
+    cli("train", "--model", t5, "--tasks", sheet("a.csv"), "--template", "a dog : {text} .")
+    before, tested = Learner.load("run"), read_lines("run/predictions.jsonl")
+    prompts.clear()
+    more = sheet("more.csv", columns=("Comment", "label"))
+    _, err = cli("train", "--add", more, "--into", "a", "--input-field", "Comment")
+    assert all(x.prompt.startswith("a dog : ") for x in prompts) and "are left out" in err
+    after = Learner.load("run")
+    assert after.adapters.method.wordings == before.adapters.method.wordings != {}
+    assert after.adapters.method.counts == {0: 2 * (20 - len(tested))}
+    assert definition().recipe == before.history.manifest.tasks[0].definition.recipe
+
+
+def test_python_reads_more_data_with_the_template_too(t5, cli):
+    cli("train", "--model", t5, "--tasks", sheet("a.csv"), "--template", "a dog : {text} .")
+    learner, more = Learner.load("run"), sheet("more.csv", seed=4)
+    expected = learner.prepare(learner.load_task(more, "a"), into="a").tasks[0].train
+    assert all(x.prompt.startswith("a dog : ") for x in expected)
+    assert learner.prepare(load_task(more, need_test=False), into="a").tasks[0].train == expected
+    with pytest.warns(MiniclWarning, match="lack the template"):
+        learner.prepare(Task("more", texts("pets", 5)), into="a")
+    with pytest.warns(MiniclWarning, match="lack the template"):
+        learner.evaluate(load_task(more, need_train=False, name="a"))
+
+
+def test_new_settings_of_more_data_hold_from_then_on(chat, cli, prompts):
+    first = ["--model", chat, "--tasks", sheet("a.csv"), "--template", "dog : {text}"]
+    cli("train", *first)
+    cli("train", "--add", sheet("b.csv", "farm"))
+    new = ["--max-target-length", 9, "--chat", "on", "--template", "fox {text} ."]
+    cli("train", "--add", sheet("more.csv", seed=4), "--into", "a", *new)
+    now, then = definition(), definition(after="b")
+    assert (now.tokenization.max_target_length, now.tokenization.chat) == (9, "on")
+    assert (then.tokenization.max_target_length, then.tokenization.chat) == (6, "auto")
+    prompts.clear()
+    cli("eval", "--input", "cat", "--task", "a")
+    cli("eval", "--task", "a")
+    assert all(x.prompt.startswith("fox ") and "dog :" not in x.prompt for x in prompts)
+
+
+def test_more_data_adds_its_labels_to_the_old_ones(t5, cli):
+    cli("train", "--model", t5, "--tasks", sheet("a.csv"))
+    more = write("more.csv", [("text", "label"), *((f"fox {n}", "dog") for n in range(6))])
+    cli("train", "--add", more, "--into", "a")
+    assert definition().labels == ("cat sat", "dog", "the")
+
+
+def test_rows_for_the_base_model_get_a_free_answer(t5, cli):
+    cli("train", "--model", t5, "--tasks", sheet("a.csv", count=40), "--reject-margin", 1e-3)
+    (found,) = predictions(cli, write("new.csv", [("text",), ("quick brown fox",)]))
+    (expected,) = Learner(t5, max_target_length=6).generate(["quick brown fox"])
+    assert (found["task"], found["prediction"]) == (None, expected)
+    assert expected not in definition().labels
+
+
+def test_an_encoding_belongs_to_one_file(t5, cli, prompts, tmp_path):
+    text = "text,label\n" + "".join(f"погода {n},{n % 2}\n" for n in range(20))
+    (tmp_path / "a.csv").write_text(text, "cp1251")
+    cli("train", "--model", t5, "--tasks", "a.csv", "--encoding", "cp1251")
+    for encoding in ("utf-8", "cp1251"):
+        (tmp_path / "new.csv").write_text("text,label\nхорошая,1", encoding)
+        prompts.clear()
+        err = cli("eval", "--predict", "new.csv", "--output", "out.csv")[1]
+        cli("eval", "--tasks", "new.csv", "--task", "a")
+        assert {x.prompt for x in prompts} == {"хорошая"}
+        assert ("was read as cp1251" in err) == (encoding == "cp1251")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "expected"),
+    [
+        ("a.csv", "text\ncat\n\ntext\n\nmat\n\n", [], ["cat", None, "text", None, "mat"]),
+        ("a.csv", "id,text\n1,cat\n,\n3,mat", [], ["cat", None, "mat"]),
+        ("a.csv", "Export\n\ntext\ncat, dog", [], ["cat, dog"]),
+        ("a.txt", 'text\ncat, dog\n"on" mat', [], ["cat, dog", '"on" mat']),
+        (
+            "a.txt",
+            "cat, dog\n\nmat\na, b, c",
+            ["--no-header"],
+            ["cat, dog", None, "mat", "a, b, c"],
+        ),
+    ],
+)
+def test_each_row_in_gives_one_row_out(t5, cli, prompts, tmp_path, name, content, flags, expected):
+    cli("train", "--model", t5, "--tasks", sheet("train.csv"))
+    (tmp_path / name).write_text(content)
+    prompts.clear()
+    cli("eval", "--predict", name, "--output", "out.csv", *flags)
+    with open("out.csv", newline="") as file:
+        rows = list(csv.reader(file))[1:]
+    assert [row[-4] or None for row in rows] == expected
+    assert [bool(row[-1]) for row in rows] == [text is not None for text in expected]
+    assert {x.prompt for x in prompts} == set(filter(None, expected))
+
+
+def private_task(folder, seed=0, common="the"):
+    folder.mkdir(parents=True)
+    write(folder / "train.csv", [("text", "label"), *((f"cat {n}", common) for n in range(9))])
+    sheet(folder / "test.csv", "farm", count=8, seed=seed)
+    return folder
+
+
+def test_a_private_task_can_be_given_its_labels(t5, cli, tmp_path):
+    flags = ["--model", t5, "--method", "olora", "--dp-epsilon", 8]
+    flags += ["--tasks", private_task(tmp_path / "a")]
+    assert "--labels" in cli("train", *flags)[1] and "the" not in definition().labels
+    assert (
+        "not among its --labels"
+        in cli("train", *flags, "--overwrite", "--labels", "a,b", status=1)[1]
+    )
+    _, err = cli("train", *flags, "--overwrite", "--labels", "the,quick,brown fox")
+    assert "--labels" not in err and definition().labels == ("brown fox", "quick", "the")
+
+
+def test_a_private_task_stores_no_text_that_only_its_training_rows_have(t5, cli, tmp_path):
+    (tmp_path / "a").mkdir()
+    rows = [{"input": x, "output": y} for x, y in texts("pets", 9)]
+    jsonl("a/train.jsonl", [row | {"instruction": "secret"} for row in rows])
+    flags = ["--model", t5, "--method", "olora", "--dp-epsilon", 8, "--tasks", "a"]
+    jsonl("a/test.jsonl", rows)
+    assert "from private rows" in cli("train", *flags, status=1)[1]
+    jsonl("a/test.jsonl", [row | {"instruction": row["input"]} for row in rows])
+    cli("train", *flags)
+    assert not any(b"secret" in path.read_bytes() for path in tmp_path.glob("run/**/*.*"))
+
+
+def test_other_data_under_a_learned_name_is_not_taken_for_learned(t5, cli, tmp_path):
+    flags = ["--model", t5, "--method", "olora", "--dp-epsilon", 8]
+    cli("train", *flags, "--tasks", private_task(tmp_path / "2024/b"))
+    assert "already learned" in cli("train", "--add", "2024/b")[1]
+    other = private_task(tmp_path / "2025/b", common="a")
+    assert "from other data" in cli("train", "--add", other, status=1)[1]
+    assert "no file or folder" in cli("train", "--add", "typo/b.csv", status=1)[1]
+
+
+def test_a_watched_task_has_one_score_and_its_own_template(t5, cli, tmp_path):
+    sheet("a.csv"), sheet("w.csv", "farm", ("Text", "Kind"))
+    (tmp_path / "run.toml").write_text(
+        "[[task]]\npath = 'a.csv'\n"
+        "[[watch]]\npath = 'w.csv'\ntemplate = 'lazy {Text}'\noutput_field = 'Kind'"
+    )
+    flags = ["--model", t5, "--config", "run.toml"]
+    assert cli("train", *flags, "--dry-run")[0].count("--- prompt\nlazy ") == 1
+    cli("train", *flags)
+    cli("train", "--watch", sheet("v.csv", "yard"), "--template", "dog {text}")
+    with open("run/results.json") as file:
+        watched = json.load(file)["watched"]
+    scores = json.loads(cli("eval", "--tasks", "w,v", "--json")[0])["scores"]
+    assert scores == {name: values[-1] for name, values in watched.items()} and scores["w"] > 0
+    assert definition().recipe.wording == ("", "")
+
+
+def test_another_model_is_named_before_other_tasks(t5, llama, cli):
+    cli("train", "--model", t5, "--tasks", sheet("news.csv"))
+    assert f"The weights of {llama} are not" in cli("train", "--model", llama, status=1)[1]
+    assert "is a run of routed_lora on news" in cli("train", "--model", t5, status=1)[1]
+
+
+def test_a_dry_run_checks_the_task_to_forget(t5, cli):
+    cli("train", "--model", t5, "--tasks", sheet("a.csv"))
+    assert "does not name" in cli("train", "--forget", "nope", "--dry-run", status=1)[1]
+    cli("train", "--forget", "a", "--dry-run")
+    assert Learner.load("run").tasks == ["a"]
+
+
+def test_an_export_says_that_its_base_must_be_nf4(llama, cli):
+    cli("train", "--model", llama, "--tasks", sheet("a.csv"), "--quantize", "nf4")
+    assert "NF4" in cli("eval", "--export-peft", "peft")[1]
+    with open("peft/a/minicl_tasks.json") as file:
+        assert json.load(file)["base_quantization"] == "nf4"
+
+
+def test_the_output_spares_the_run_and_keeps_its_mode(t5, cli, tmp_path):
+    cli("train", "--model", t5, "--tasks", sheet("a.csv"))
+    stored = next(tmp_path.glob("run/state/test-*.json"))
+    assert "run's own state" in cli("eval", "--predict", "a.csv", "--output", stored, status=1)[1]
+    (tmp_path / "out.csv").touch(0o600)
+    cli("eval", "--predict", "a.csv", "--output", "out.csv")
+    assert stat.S_IMODE((tmp_path / "out.csv").stat().st_mode) == 0o600
+
+
+def test_a_template_that_cannot_replace_the_old_one_is_refused(t5, cli):
+    cli("train", "--model", t5, "--tasks", sheet("a.csv"), "--template", "dog {text}")
+    write("more.csv", [("text", "note", "label"), ("cat", "mat", "the")])
+    flags = ["--add", "more.csv", "--into", "a", "--template", "{note} {text}"]
+    assert "cannot be rewritten" in cli("train", *flags, status=1)[1]
+    with pytest.raises(MiniclError, match="does not name"):
+        Learner.load("run").load_task("more.csv", "b")
