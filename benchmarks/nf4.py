@@ -22,7 +22,6 @@ from safetensors.torch import save_file
 from minicl import Learner, load_task
 from minicl.models.llama import LLaMA
 from minicl.models.packing import Pair
-from minicl.settings import Training
 from minicl.training.prepare import PreparedTask
 from minicl.training.trainer import Trainer
 
@@ -73,7 +72,8 @@ def memory(tokenizer: str) -> None:
         network = learner.network
         # The check before training runs on a short example, and the timed step on 512 tokens.
         short = [Pair([5, 6], [7])]
-        prepared = PreparedTask("a", [], Training(), network.example_tokenizer, short, [], [])
+        training = learner.settings.for_task({}).training
+        prepared = PreparedTask("a", [], training, network.example_tokenizer, short, [], [])
         trainer = Trainer(network, prepared)
         trainer.pairs = [Pair(list(range(10, 490)), list(range(10, 42)))]
         started = time.perf_counter()

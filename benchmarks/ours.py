@@ -9,10 +9,9 @@ from unittest.mock import patch
 import torch
 
 from minicl import Learner, Task
-from minicl.data.tokenizing import Pair
 from minicl.generation.generate import generate
 from minicl.models.layers import Linear
-from minicl.settings import Training
+from minicl.models.packing import Pair
 from minicl.training.prepare import PreparedTask
 from minicl.training.privacy import make_trainer
 from minicl.training.trainer import Trainer
@@ -29,7 +28,8 @@ def timed(work: Callable[[], Any]) -> float:
 
 
 def start_training(learner: Learner, pairs: list[Pair], **options: Any) -> Trainer:
-    training = Training(**{"epochs": 100, "batch_size": 32, "lr": 3e-4} | options)
+    options = {"epochs": 100, "batch_size": 32, "lr": 3e-4} | options
+    training = learner.settings.for_task(options).training
     network = learner.network
     prepared = PreparedTask("speed", [], training, network.example_tokenizer, pairs, [], [])
     return make_trainer(network, prepared)
