@@ -34,6 +34,7 @@ from ..models.packing import Pair, Sequences, group_by_length, upload
 from ..models.placement import DTYPES, choose_precision, default_token_budget, shard
 from ..settings import Settings
 from ..tokenizers import load_tokenizer
+from ..utils.options import warn_no_effect
 from .base_weights import BaseWeights
 from .distributed import Distributed
 
@@ -124,6 +125,12 @@ class Network:
         )
         self.compiles = settings.compile and self._allows("--compile") and has_compiler(self.device)
         self.uses_graphs = settings.cuda_graphs and self._allows("--cuda-graphs")
+        if self.device.type != "cuda":
+            given = [name for name in ("cuda_graphs", "flash_prefix") if getattr(settings, name)]
+            warn_no_effect(given, given, "without a GPU")
+            self.uses_graphs = backbone.flash_prefix = False
+        elif settings.flash_prefix and backbone.is_encoder_decoder:
+            warn("--flash-prefix has no effect on T5, which shares no prefix.")
 
     def _allows(self, flag: str) -> bool:
         """Compiled code and graphs need weights that stay in place, and no hooks in the layers."""
