@@ -61,6 +61,10 @@ def warn_about_flags(action: str, values: Mapping[str, Any]) -> None:
     elif action in EXPORTING:
         idle |= {*DECODING, "json", "tasks", "token_budget", "reject_margin", "precision"}
     warn_no_effect(values, idle, "when scoring" if action == "score" else f"with {flag(action)}")
+    if action in ("prompt", "input"):
+        warn_no_effect(values, ("batch_size", "token_budget"), "on a single prompt")
+    if action in ANSWERING and values.keys() & {"task", "tasks"}:
+        warn_no_effect(values, ["reject_margin"], "when --task chooses the branch")
     if action not in EXPORTING and not Decoding.among(values).temperature:
         warn_no_effect(values, ("seed", "top_k", "top_p"), "without sampling (--temperature)")
 

@@ -30,6 +30,8 @@ def warn_about_plan(plan: Plan, given: Collection[str]) -> None:
         idle |= {"save_every", "tensorboard", "compile", "grad_checkpointing"}
         if plan.watch:
             idle -= {*TOKENIZATION, *READING, "data", "data_seed", "preset"} - {"max_train"}
+        if plan.preset == "strong":  # the others also say how a watched file is read
+            idle.add("preset")
         if plan.keep_base:
             idle -= {"input_field", "encoding"}
         warn_no_effect(given, idle, "in a command that trains no task")
@@ -44,6 +46,8 @@ def warn_about_tasks(plan: Plan, given: Collection[str], resolved: Sequence[Reso
         warn_no_effect(given, changed, "with --into, since the task is scored as before")
     if not new:
         return
+    if plan.changes_a_run and not plan.add and all(each.task.labels for each in new):
+        warn_no_effect(given, ["max_target_length"], "on watched tasks, whose labels are ranked")
     if plan.keep_base:
         given = set(given) - {"input_field", "encoding"}
     files = [each.task for each in new if is_read_now(each)]

@@ -13,6 +13,7 @@ from pkgutil import resolve_name
 from shlex import split
 
 import pytest
+import torch
 from chats import chat_model
 from routed_run import texts, write
 from tiny import make_model, read_lines
@@ -25,7 +26,6 @@ NEW = f"train --model ../model --tasks pets.csv,farm.csv {QUICK} --skip-untraine
 OLD = "train --out run --skip-untrained --device cpu"
 COMMANDS = {
     "train": f"{NEW} --out new",
-    "dry run": f"{NEW} --out new --dry-run",
     "add": f"{OLD} --add yard.csv",
     "into": f"{OLD} --add more.csv --into pets",
     "forget": f"{OLD} --forget farm",
@@ -49,29 +49,32 @@ class Try:
     needs: str = ""  # other flags, without which it has no effect on any command
     on: str = "train"  # the command that takes `needs`
     rows: str = "plain"  # the kind of data files on which it matters. See `write_data`.
-    calls: str = ""  # for speed and memory: a function whose number of calls it changes
+    given: str = ""  # flags for every command, without which these small files hide the effect
+    calls: str = ""  # a function whose calls it changes, if a tiny model's answers may not show it
+    named: str = ""  # the flag that a warning names, if it is another
     no_effect: str = ""  # why no command here can show an effect
     silent: dict = field(default_factory=dict)  # by command, why it rightly does nothing there
 
 
 PASSES = "minicl.models.llama:LLaMA.run_block"
+SCORES = "minicl.data.definition:score"
 BOTH = {
     "--input-field": Try("note"),
     "--output-field": Try("note"),
     "--instruction": Try("'lazy fox'"),
     "--template": Try("'fox {input} ?'"),
     "--no-instruction": Try(),
-    "--metric": Try("edit_similarity"),
-    "--max-test": Try("1"),
+    "--metric": Try("edit_similarity", calls=SCORES),
+    "--max-test": Try("1", rows="many"),
     "--one-reference": Try(rows="alternatives"),
-    "--answer-after": Try("t"),
+    "--answer-after": Try("t", calls=SCORES),
     "--no-header": Try(no_effect="These files have a header."),
     "--skip-incomplete": Try(rows="incomplete"),
     "--encoding": Try("cp1251", rows="cp1251"),
     "--max-source-length": Try("8"),
     "--max-target-length": Try("2"),
-    "--chat": Try("on"),
-    "--precision": Try("bf16"),
+    "--chat": Try("on", calls=PASSES),
+    "--precision": Try("bf16", calls=PASSES),
     "--device": Try("cuda:99", no_effect="It needs a GPU."),
     "--shard": Try(no_effect="It needs several processes."),
     "--token-budget": Try("8", calls=PASSES),
@@ -82,25 +85,27 @@ BOTH = {
 }
 TRAIN = BOTH | {
     "--tasks": Try("yard.csv"),
-    "--out": Try("another"),
+    "--out": Try("copy"),
     "--method": Try("olora"),
     "--add": Try("elsewhere/more.csv"),
     "--into": Try("farm"),
     "--dry-run": Try(),
-    "--config": Try("run.toml"),
+    "--config": Try("run.toml", named="--instruction"),
     "--order": Try("long3", no_effect="It replaces --tasks, and needs the benchmark's data."),
     "--name": Try("garden"),
     "--forget": Try("pets"),
     "--watch": Try("more.csv"),
     "--keep-base": Try("keep.csv"),
     "--preset": Try("strong"),
-    "--score": Try("full"),
-    "--data-seed": Try("1"),
+    "--score": Try(
+        "full", silent=dict.fromkeys(["into", "forget", "watch"], "It is saved for --add.")
+    ),
+    "--data-seed": Try("1", given="--max-train 3 --max-test 2"),
     "--skip-untrained": Try(),
     "--save-every": Try("1", calls="minicl.learner:Learner.checkpoint"),
     "--tensorboard": Try(no_effect="It needs an optional package."),
     "--restart-task": Try(no_effect="It needs an interrupted run."),
-    "--overwrite": Try(needs="--out run --lr 0.5"),
+    "--overwrite": Try(needs="--out run --lr 0.5", silent={"train": "It only permits replacing."}),
     "--max-train": Try("2"),
     "--labels": Try("'the,cat sat,quick,brown fox,over,lazy dog,mat'"),
     "--epochs": Try("2"),
@@ -120,7 +125,7 @@ TRAIN = BOTH | {
     "--lora-rank": Try("2"),
     "--lora-dropout": Try("0.5"),
     "--targets": Try("o_proj"),
-    "--special-tokens": Try(rows="special"),
+    "--special-tokens": Try(rows="special", calls=PASSES),
     "--quantize": Try("nf4"),
     "--dropout": Try("0.5"),
     "--grad-checkpointing": Try(calls="torch.utils.checkpoint:checkpoint"),
@@ -140,12 +145,12 @@ TRAIN = BOTH | {
     "--lwf-weight": Try("50", needs="--method lwf"),
     "--ella-lambda": Try("1", needs="--method ella"),
     "--migu-quantile": Try("0.1", needs="--method migu"),
-    "--nlora-lambda": Try("50", needs="--method nlora"),
+    "--nlora-lambda": Try("50", needs="--method nlora --targets q_proj"),
 }
 EVAL = BOTH | {
     "--predict": Try("farm.csv"),
     "--output": Try("other.csv"),
-    "--input": Try("'quick brown fox'"),
+    "--input": Try("'quick brown fox'", calls=PASSES),
     "--prompt": Try("'quick brown fox'"),
     "--task": Try("farm"),
     "--tasks": Try("farm"),
@@ -155,7 +160,9 @@ EVAL = BOTH | {
     "--format": Try("latex"),
     "--by-order": Try(),
     "--plot": Try("plot.svg"),
-    "--after": Try("pets"),
+    "--after": Try("pets", silent={"merge": "The branch of pets has not changed since then."}),
+    "--model": Try("../other", no_effect="It only says where the run's own model is now."),
+    "--lora-alpha": Try("64", no_effect="It is for official checkpoints."),
     "--method": Try("olora", no_effect="It only names the class that the run was trained with."),
     "--max-train": Try("2", no_effect="eval.py does not train."),
     "--labels": Try("the,mat", no_effect="A task's labels are fixed in training."),
@@ -182,7 +189,8 @@ def flags_of(program):
 
 
 def write_data(folder, kind):
-    def sheet(path, name, seed=0, count=6):
+    def sheet(path, name, seed=0):
+        count = 24 if kind == "many" else 6  # so that more than one row is held out
         rows = [["a dog :", x, y, x.split()[0]] for x, y in texts(name, count, seed)]
         for number, row in enumerate(rows):
             row[1] += {"special": " </s> a", "cp1251": " кот"}.get(kind, "")
@@ -201,8 +209,8 @@ def write_data(folder, kind):
             sheet(place / f"{name}.csv", name, seed)
         sheet(place / "more.csv", "pets", seed + 2)
     for name, dev_seed in (("pets", 2), ("farm", 1)):  # the dev split of farm copies its test
-        for split, seed in (("train", 0), ("test", 1), ("dev", dev_seed)):
-            sheet(folder / "splits" / name / f"{split}.csv", name, seed)
+        for part, seed in (("train", 0), ("test", 1), ("dev", dev_seed)):
+            sheet(folder / "splits" / name / f"{part}.csv", name, seed)
     write(folder / "keep.csv", [("input",), *((x,) for x, _ in texts("yard", 20))])
     (folder / "run.toml").write_text("instruction = 'lazy fox'")
 
@@ -229,6 +237,12 @@ def content(path):
     return path.read_bytes()
 
 
+def summary(arguments):
+    """Return the texts among a call's arguments, and the sum of each tensor."""
+    plain = [x for x in arguments if isinstance(x, str | torch.Tensor)]
+    return [x if isinstance(x, str) else x.detach().sum().item() for x in plain]
+
+
 class Bench:
     """Runs commands, each on a new copy of a run of two tasks."""
 
@@ -240,8 +254,9 @@ class Bench:
             make_model(folder / name, "llama", vocab_size=340, **sizes)
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(self.place("plain"))
-            assert main(split(f"{NEW} --out ../run")) == 0
-            assert main(split(f"{NEW} --out ../olora --method olora")) == 0
+            splits = "--data splits --tasks pets,farm"
+            assert main(split(f"{NEW} {splits} --out ../run")) == 0
+            assert main(split(f"{NEW} {splits} --out ../olora --method olora")) == 0
 
     def place(self, rows):
         if not (self.folder / rows).exists():
@@ -260,7 +275,8 @@ class Bench:
             words = [x if x.startswith("out.") else x.replace(".csv", ".jsonl") for x in words]
         before = set(place.iterdir())
         if words[0] == "train":
-            shutil.copytree(self.folder / "run", place / "run")
+            # In a folder without a run, --watch would start the demo.
+            shutil.copytree(self.folder / "run", place / ("copy" if "copy" in words else "run"))
         else:
             words = ["eval", "../run", *words[2:]]
         real_score = TaskDefinition.score
@@ -275,7 +291,7 @@ class Bench:
             patch.setattr(TaskDefinition, "score", score)
             if entry.calls:
                 real, target = resolve_name(entry.calls), entry.calls.replace(":", ".")
-                patch.setattr(target, lambda *x, **y: calls.append(1) or real(*x, **y))
+                patch.setattr(target, lambda *x, **y: calls.append(summary(x)) or real(*x, **y))
             capsys.readouterr()
             try:
                 status = main(words)
@@ -284,19 +300,18 @@ class Bench:
         out, err = capsys.readouterr()
         assert not status or "error: " in err
         lines = err.splitlines()
-        results = {"out": out, "scored": scored, "calls": len(calls)}
+        results = {"out": out, "scored": scored, "calls": calls}
         results["confidence"] = [x for x in lines if x.startswith(("gates:", "confidence:"))]
         for made in set(place.iterdir()) - before:
             for path in filter(Path.is_file, [made, *made.rglob("*")]):
                 if (found := content(path)) is not None:
                     results[str(path)] = found
             shutil.rmtree(made) if made.is_dir() else made.unlink()
-        self.err = err
         return Outcome(status, frozenset(x for x in lines if x.startswith("warning:")), results)
 
     def reaction(self, command, flag, entry, capsys):
         """Return "effect", "warning", "error" or "nothing"."""
-        words = split(command)
+        words, named = split(f"{command} {entry.given}"), entry.named or flag
         if entry.value is not None:
             changed = [*words, flag, *split(entry.value)]  # the last value counts
         else:
@@ -305,7 +320,7 @@ class Bench:
         assert not before.status or entry.rows != "plain" or entry.needs, command
         if after.status:
             return "error"
-        if any(flag in line and " no effect" in line for line in after.warnings - before.warnings):
+        if any(named in line and " no effect" in line for line in after.warnings - before.warnings):
             return "warning"
         if before.status or after.results != before.results:
             return "effect"
@@ -315,6 +330,9 @@ class Bench:
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:  # all for speed
+        # --overwrite with --watch starts the demo, which then stops for lack of its model.
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setattr("os.fsync", lambda descriptor: None)
         patch.setattr(flags, "make_parser", cache(flags.make_parser))
         patch.setattr("minicl.engine.network.has_compiler", lambda device: True)
@@ -334,6 +352,14 @@ def test_a_flag_is_never_ignored(program, flag, bench, capsys):
     commands = {name: text for name, text in COMMANDS.items() if text.startswith(program)}
     reactions = {name: bench.reaction(text, flag, entry, capsys) for name, text in commands.items()}
     if entry.needs:
-        reactions["needs"] = bench.reaction(f"{commands[entry.on]} {entry.needs}", flag, entry, capsys)
-    with open("/tmp/scratch/prop/table", "a") as f:
-        print(f"{program:5} {flag:22}", *(f"{k[:7]}={v[:4] if v!='nothing' else 'NONE'}" for k, v in reactions.items()), file=f)
+        command = f"{commands[entry.on]} {entry.needs}"
+        reactions["needs"] = bench.reaction(command, flag, entry, capsys)
+    ignored = {name for name, reaction in reactions.items() if reaction == "nothing"}
+    assert ignored == entry.silent.keys(), reactions
+    assert entry.no_effect or "effect" in reactions.values(), reactions
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_same_command_shows_no_effect(name, bench, capsys):
+    words, entry = split(COMMANDS[name]), Try(calls=PASSES)
+    assert bench.run(words, entry, capsys) == bench.outcome(words, entry, capsys)
