@@ -8,7 +8,7 @@ import torch
 from run_folders import results
 from tiny import ROOT, assert_same_state, make_task, run_cli, train_flags, trained
 
-from minicl import Learner, MiniclError, MiniclWarning, SeqLoRA
+from minicl import Learner, MiniclError, MiniclWarning, SeqLoRA, Task
 
 pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
 
@@ -133,3 +133,23 @@ def test_changes_to_the_base_weights_are_undone_on_an_error(t5, earlier, monkeyp
 def test_an_option_of_another_method_gets_a_warning(t5):
     with pytest.warns(MiniclWarning, match="--ewc-lambda has no effect under the method olora"):
         Learner(t5, "olora", ewc_lambda=5)
+
+
+def test_a_task_that_is_learned_again_keeps_its_old_labels(t5):
+    learner = Learner(t5, "olora", device="cpu")
+    for labels in (["cat", "dog"], ["dog", "fox"]):
+        rows = [(f"the mat {number}", labels[number % 2]) for number in range(8)]
+        learner.learn(Task("a", rows, labels=labels), epochs=1)
+    (record,) = learner.history.manifest.tasks
+    assert record.definition.labels == ("cat", "dog", "fox")
+
+
+def test_a_stage_keeps_its_own_setting_through_two_changes(t5, tasks, tmp_path, capsys):
+    run = tmp_path / "run"
+    run_cli(capsys, *train_flags(t5, tasks, run, "olora", "pets"))
+    for name, value in (("farm", 2), ("yard", 3)):
+        learner = Learner.load(run, lambda1=value)
+        learner.learn(make_task(name), epochs=1)
+        learner.save(run)
+    own = results(run)["task_settings"]
+    assert (own["pets"]["lambda1"], own["farm"]["lambda1"]) == (0.5, 2)

@@ -149,3 +149,9 @@ def test_ordinary_answers_cause_no_warning():
             "rouge_l", ["Hi.", "hi", "猫", *(f"text {n}" for n in range(30))], "free text"
         )
     assert caught == []
+
+
+@pytest.mark.parametrize("minus", ["-", "\u2212"])
+def test_a_number_may_have_either_minus_sign(minus):
+    scores = [score("number", f"It is {minus}5.0", [reference]) for reference in ("-5", "5")]
+    assert scores == [100, 0]

@@ -204,3 +204,9 @@ def test_every_projection_of_every_family_trains(tmp_path, variant, method):
     if method == "olora":
         learner.merge(tmp_path / "merged")
         assert_agrees(learner, load_reference(tmp_path / "merged"), EXAMPLES, new_tokens=2)
+
+
+def test_linear_rope_scaling_extends_the_context(tmp_path):
+    scaling = {"type": "linear", "factor": 4.0}
+    folder = make_model(tmp_path, "llama", max_position_embeddings=40, rope_scaling=scaling)
+    assert Learner(folder).network.backbone.context_length == 160

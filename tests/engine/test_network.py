@@ -1,0 +1,20 @@
+"""Rows that were added to the vocabulary belong to the run."""
+
+import json
+
+import pytest
+from tiny import make_model
+
+from minicl import Learner, Task
+
+
+@pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+def test_added_rows_are_loaded_and_not_drawn_again(llama, tmp_path):
+    size = Learner(llama).network.tokenizer.size
+    folder = make_model(tmp_path / "model", "llama", vocab_size=size)
+    (folder / "added_tokens.json").write_text(json.dumps({"<pad>": size}))
+    learner = Learner(folder, "olora", device="cpu")
+    learner.learn(Task("a", [("a <pad>", "cat")]), epochs=1)
+    learner.save(tmp_path / "run")
+    loaded = Learner.load(tmp_path / "run", seed=1)  # which would draw other rows
+    assert loaded.nll(["a <pad>"], ["cat"]) == learner.nll(["a <pad>"], ["cat"])
