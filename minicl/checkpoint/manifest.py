@@ -125,6 +125,15 @@ class Manifest:
         learned = {name for stage in self.stages[:stage_count] for name in stage.tasks}
         return tuple(record for record in records.values() if record.name in learned)
 
+    def stage_records(self) -> list[tuple[int, Stage, TaskRecord]]:
+        """Return each stage's number, the stage, and each of its tasks as that stage left it."""
+        records, found = {record.name: record for record in self.tasks}, []
+        for number, stage in reversed(list(enumerate(self.stages, 1))):
+            found += [(number, stage, records[name]) for name in reversed(stage.tasks)]
+            if stage.replaced:
+                records[stage.replaced.name] = stage.replaced
+        return found[::-1]
+
     def as_first_learned(self, record: TaskRecord) -> TaskRecord:
         earlier = (stage.replaced for stage in self.stages if stage.name == record.name)
         return next(filter(None, earlier), record)

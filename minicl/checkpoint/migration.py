@@ -161,12 +161,12 @@ def record_of(old: Json, settings: Settings, store: Store, is_watched: bool) -> 
 def recipe_of(stored: Json | None, task: Task) -> Recipe:
     """Complete a stored recipe with what its test prompts show."""
     if stored is None:
-        return guess_recipe(task)
+        return with_instruction(guess_recipe(task), task.test)
     recipe: Recipe = from_json(Recipe, stored)
     if "instruction" in recipe.parts:
         recipe = replace(recipe, optional=tuple(x for x in recipe.parts if x != "instruction"))
     if not recipe.is_chat or not task.test:
-        return recipe
+        return with_instruction(recipe, task.test)
     # In a file of conversations, --instruction went before each row's own system turn.
     instruction = recipe.template[0].removesuffix("\n\n")
     systems = [system_of(example) for example in task.test]
@@ -175,6 +175,15 @@ def recipe_of(stored: Json | None, task: Task) -> Recipe:
     if conversations and instruction:
         systems = [text.removeprefix(instruction).removeprefix("\n\n") for text in systems]
     return replace(recipe, conversations=conversations, system=shared_text(systems))
+
+
+def with_instruction(recipe: Recipe, test: list[Example]) -> Recipe:
+    """Recover an `instruction` field that all rows shared, from the text before their inputs."""
+    if recipe.parts != ("instruction", "input") or recipe.no_instruction:
+        return recipe
+    starts = [x.prompt[len(recipe.template[0]) : (x.input_span or (0,))[0]] for x in test]
+    text = shared_text(starts) or ""
+    return replace(recipe, instruction=text[:-2] if text.endswith("\n\n") else None)
 
 
 def system_of(example: Example) -> str:
@@ -195,6 +204,6 @@ def guess_recipe(task: Task) -> Recipe:
     )
     recipe = replace(plain, template=template, no_instruction=options.no_instruction)
     if options.template or options.input_field:
-        recipe = Recipe(template[1], field_name(options.output_field or "output"), template)
+        recipe = Recipe(template[1], field_name(options.output_field or ""), template)
     # The built-in tasks ignored these flags.
     return recipe if all(map(recipe.fits, task.test)) else plain

@@ -88,15 +88,12 @@ def make_results(history: History) -> Results:
 def own_settings(manifest: Manifest, settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Return the settings in which each task, or each later stage of one, differs from the run."""
     found = {}
-    for number, stage in enumerate(manifest.stages, 1):
-        for record in manifest.tasks_after(number):
-            if record.name not in stage.tasks:
-                continue
-            values = record.settings.by_name() | vars(stage.training) | stage.other_settings
-            if stage.replaced:
-                found[f"{stage.name} (stage {number})"] = values
-            else:
-                found[record.name] = record.reading.saved() | values
+    for number, stage, record in manifest.stage_records():
+        values = record.settings.by_name() | vars(stage.training) | stage.other_settings
+        if stage.replaced:
+            found[f"{stage.name} (stage {number})"] = values
+        else:
+            found[record.name] = record.reading.saved() | values
     usual = default_settings() | settings
     differences = {}
     for name, values in found.items():

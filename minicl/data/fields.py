@@ -236,6 +236,9 @@ def for_file(recipe: Recipe, names: Collection[str], options: DataOptions) -> Re
     recipe = replace(recipe, input_column=input_column(recipe, names, options))
     if options.output_field:
         recipe = replace(recipe, target=field_name(options.output_field))
+    if not recipe.target:  # a run of format 1 did not store it
+        usual = [name for name in USUAL_OUTPUTS if name in names and name not in recipe.fields]
+        recipe = replace(recipe, target=usual[0] if len(usual) == 1 else "output")
     if TURNS in names:
         # A task without a template can also answer conversations that have earlier turns.
         is_bare = not any(recipe.wording) and not (recipe.parts and recipe.from_file)
@@ -252,6 +255,11 @@ def has_fields(recipe: Recipe, names: Collection[str], options: DataOptions) -> 
 def require_fields(recipe: Recipe, names: Collection[str], options: DataOptions) -> Recipe:
     """Return the recipe for this file, or refuse the file if it lacks one of the task's fields."""
     recipe = for_file(recipe, names, options)
+    if recipe.input_column in set(recipe.row_fields) - {recipe.input_field}:
+        raise MiniclError(
+            f"--input-field names the column that holds the task's {recipe.input_field!r}, and "
+            f"{recipe.input_column!r} is another field of its prompt. Leave the flag out."
+        )
     if missing := missing_fields(recipe, names):
         advice = "Add it, or rename the column that holds it."
         if missing[0] in (recipe.input_field, recipe.input_column):

@@ -11,6 +11,7 @@ from ..utils.seeds import derive_seed, sample
 from .benchmarks import METRIC_OF_LAYOUT, TRACE
 from .definition import TaskDefinition
 from .example import Example, count_shared
+from .fields import parse_template
 from .options import DataOptions
 from .paths import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, split_of, task_name
 from .prompts import Recipe
@@ -119,13 +120,24 @@ def reading_as(
     if given.keys() & {"instruction", "no_instruction"}:
         values |= {"instruction": None, "no_instruction": False}
     if "template" in given:
-        values["input_field"] = None
+        has_slot = "input" in parse_template(given["template"])[1::2]
+        if not has_slot or definition.recipe.from_file:
+            values["input_field"] = definition.recipe.input_field if has_slot else None
     if given.get("input_field") and not given["input_field"].isdigit():
         values["no_header"] = False
     options = DataOptions.of(values | dict(given))
+    warn_about_header(options, given)
     wording = ("template", "instruction", "no_instruction")
     is_same = all(getattr(options, name) == getattr(saved, name) for name in wording)
     return options, definition.recipe if is_same and definition.recipe.from_file else None
+
+
+def warn_about_header(options: DataOptions, given: Mapping[str, Any]) -> None:
+    if options.no_header and "no_header" not in given:
+        warn(
+            "The task's first file had no header, so this file's first row is read as data too. "
+            "Confirm that with --no-header, or name its columns with --input-field."
+        )
 
 
 def check_split(found: Split, split: str, name: str, file: Path, first: Split, other: Path) -> None:

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 from ..messages import MiniclError, warn
 from .example import Example
+from .fields import parse_template
 from .prompts import Recipe
 
 if TYPE_CHECKING:
     from .task import Task
 
-WORDING_OPTIONS = ("input_field", "output_field", "instruction", "template", "no_instruction")
+WORDING_OPTIONS = ("instruction", "template", "no_instruction")
 
 
 def reconcile(task: "Task", more: "Task") -> None:
@@ -20,7 +21,9 @@ def reconcile(task: "Task", more: "Task") -> None:
     instruction, that becomes the task's, and the test prompts are rewritten.
     """
     old, new = task.recipe or Recipe.for_examples(task.test), more.recipe
-    if new is None or not new.from_file or (new.wording, new.parts) == (old.wording, old.parts):
+    if old.from_file and more.options.template != task.options.template:
+        require_own_fields(task.name, old, more.options.template)
+    if new is None or not new.from_file or is_worded_alike(old, new):
         warn_about_wording(task.name, old, task.train)
         return
 
@@ -37,14 +40,40 @@ def reconcile(task: "Task", more: "Task") -> None:
         task.test = [new.reworded(example, old) for example in task.test]
         warn(f"Task {task.name!r} has a new template from now on, also for its test split.")
     elif not all(map(new.fits, task.test)):  # its prompts came from Python, already complete
-        warn(f"Task {task.name!r}: the new template is not that of its test prompts.")
-        return
+        raise MiniclError(
+            f"Task {task.name!r} was given as complete prompts, which lack this template or "
+            "instruction. Leave it out, or add the data as a new task."
+        )
     # What only the first training rows could tell about the fields still holds.
     if new.parts:
         new = replace(new, instruction=old.instruction, optional=old.optional)
+    kept = [*WORDING_OPTIONS]
+    if old.from_file:  # the columns of this file may have other names than the task's fields
+        template = (new.template[0], old.template[1], new.template[2])
+        new = replace(new, source=old.source, target=old.target, template=template)
+    else:
+        kept += ["input_field", "output_field", "no_header"]
     task.recipe = task.public_recipe = replace(new, system=old.system)
-    wording = {name: getattr(more.options, name) for name in WORDING_OPTIONS}
-    task.options = replace(task.options, **wording)
+    task.options = replace(task.options, **{name: getattr(more.options, name) for name in kept})
+
+
+def is_worded_alike(old: Recipe, new: Recipe) -> bool:
+    if len(old.wording) > 2:  # with several slots, it also matters which field fills which
+        return old.template == new.template
+    if not old.from_file and any(old.wording):  # a run of format 1, which stored no fields
+        return old.wording == new.wording
+    return (old.wording, old.parts) == (new.wording, new.parts)
+
+
+def require_own_fields(name: str, recipe: Recipe, template: str | None) -> None:
+    for field in parse_template(template or "")[1::2]:
+        if field not in ("input", *recipe.fields):
+            raise MiniclError(
+                f"The template has the field {field!r}, which the test prompts of task {name!r} "
+                f"lack. If that column holds the task's {recipe.input_field!r}, write {{input}} "
+                "in the template, and name the column with --input-field. Otherwise, add the "
+                "data as a new task."
+            )
 
 
 def require_one_slot(name: str, old: Recipe, new: Recipe) -> None:
@@ -62,5 +91,6 @@ def warn_about_wording(name: str, recipe: Recipe, examples: list[Example]) -> No
     if examples and not any(map(recipe.fits, examples)):
         warn(
             f"These prompts lack the template or the fixed instruction of task {name!r}. "
-            "To apply that to the rows of a file, read it with learner.load_task."
+            "To apply that to the rows of a file, leave out --instruction and --no-instruction, "
+            "or in Python read the file with learner.load_task."
         )

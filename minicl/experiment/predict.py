@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from ..checkpoint.folder import LOCK, MANIFEST, OUTPUTS
 from ..data.example import Example
+from ..data.loading import warn_about_header
 from ..data.options import DataOptions
 from ..data.prompts import Recipe
 from ..data.records import Record
@@ -146,7 +147,9 @@ class Predictor:
             # Without a header, the task's fields are the numbers of columns.
             is_numbered = record.reading.no_header and own.get("input_field", "1").isdigit()
             own = {"no_header": is_numbered, "legacy_encoding": record.reading.encoding} | own
-        return DataOptions.of(own)
+        options = DataOptions.of(own)
+        warn_about_header(options, given)
+        return options
 
     def predict_rows(
         self, records: list[Record], prompts: list[Example | None], source: Path

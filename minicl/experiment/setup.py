@@ -21,11 +21,16 @@ from ..engine.distributed import Distributed
 from ..engine.network import Network, open_model
 from ..learner import Learner
 from ..messages import MiniclError, warn
-from ..methods import METHODS, Method
+from ..methods import METHODS, Method, make_method
 from ..methods.loading import import_method, is_import_path, new_keywords
-from ..methods.options import custom_options, merge_options, warn_about_other_methods
+from ..methods.options import (
+    custom_options,
+    merge_options,
+    unused_options,
+    warn_about_other_methods,
+)
 from ..methods.registry import OPTIONS, MethodSpec, method_name
-from ..settings import PER_TASK, TASK_SETTINGS, TaskSettings
+from ..settings import PER_TASK, TASK_SETTINGS, Settings, TaskSettings
 from ..training.prepare import PreparedTask
 from ..training.privacy import refuse_idle_privacy
 from ..utils.options import as_list, flag, refuse_unknown, value_for_task, warn_no_effect
@@ -60,7 +65,11 @@ def set_up(given: Mapping[str, Any], dist: Distributed, stack: ExitStack) -> Set
     method, values = choose_method(method, plan, values, inherits)
     refuse_unknown(values, OPTION_NAMES)
 
-    resolver = Resolver(inherited_from(inherits) if inherits else {}, merge_options(method, values))
+    merged = merge_options(method, values)
+    if inherits:  # another method's option gets a warning below, and is no change of the run
+        unused = unused_options(make_method(method, Settings()))
+        merged = {name: value for name, value in merged.items() if name not in unused}
+    resolver = Resolver(inherited_from(inherits) if inherits else {}, merged)
     refuse_idle_privacy({"dp_epsilon": resolver.values.get("dp_epsilon"), **values})
     resolver.settings(), resolver.run()  # so that a mistake does not wait for a download
     checks.warn_about_plan(plan, values)

@@ -14,7 +14,7 @@ from ..data.task import Task, suitable_metric
 from ..messages import MiniclError, warn
 from ..routing import find_name
 from . import resume
-from .plan import Plan, Request, open_task, resampled, task_names
+from .plan import READING, Plan, Request, open_task, resampled, task_names
 from .resolve import Resolver
 
 
@@ -186,9 +186,16 @@ def resolve_tasks(
         tasks = [reader.more_data(old.manifest, asked[0])]
     else:
         tasks = reader.to_learn(asked)
-    known = [record.asked_as for record in old.manifest.watched] if old else []
-    new = [request for request in requests.get("watch", []) if request.asked_as not in known]
-    return tasks, [reader.to_watch(request) for request in new]
+    known = {record.asked_as: record for record in old.manifest.watched} if old else {}
+    new = []
+    for request in requests.get("watch", []):
+        if record := known.get(request.asked_as):
+            given = {x: y for x, y in {**resolver.given, **request.own}.items() if x in READING}
+            if not plan.add:  # otherwise the flags are for the added task
+                resume.refuse_differences(folder, record.reading.saved(), given, task=record.name)
+        else:
+            new.append(reader.to_watch(request))
+    return tasks, new
 
 
 def data_fingerprint(task: Task, request: Request, is_private: bool) -> str:

@@ -43,9 +43,13 @@ def merge_options(method: str | Method, options: Mapping[str, Any]) -> dict[str,
     return dict(options) | own
 
 
+def unused_options(method: Method) -> set[str]:
+    return OPTIONS.keys() - {option for option, _, _ in built_in_options(method)}
+
+
 def warn_about_other_methods(given: Collection[str], method: Method, name: str) -> None:
     """Warn about given options that this method does not use."""
-    unused = OPTIONS.keys() - {option for option, _, _ in built_in_options(method)}
+    unused = unused_options(method)
     if method.trains_backbone:
         unused.update(BRANCH_OPTIONS)
     warn_no_effect(given, unused, f"under the method {name}")

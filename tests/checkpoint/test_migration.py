@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
+from routed_run import texts, write
 from run_folders import SAVED_RUNS
 from tiny import (
     file_names,
@@ -12,7 +14,9 @@ from tiny import (
     train_flags,
 )
 
-from minicl import Learner, MiniclError
+from minicl import Learner, MiniclError, Task, load_task
+from minicl.checkpoint.migration import recipe_of
+from minicl.utils.serialization import to_json
 
 
 def test_a_newer_format_is_refused(t5, tmp_path):
@@ -44,3 +48,25 @@ def test_a_saved_run_of_each_format_opens_and_goes_on(tasks, tmp_path, capsys, m
     assert [line["loss"] for line in outcome(run)["log"]] == pytest.approx(
         expected["losses"], abs=1e-3
     )
+
+
+def stored_task(tmp_path, rows, **options):
+    """A task as an earlier release left it: with its test prompts, and no definition."""
+    path = write(tmp_path / "a.csv", rows)
+    task = load_task(path, need_train=False, rules=1, **options)
+    return Task("a", test=task.test, options=task.options), task.recipe, path
+
+
+@pytest.mark.parametrize("has_recipe", [False, True])
+def test_an_instruction_that_all_rows_shared_is_recovered(tmp_path, has_recipe):
+    rows = [("instruction", "input", "output"), *(("a fox", x, y) for x, y in texts("pets", 4))]
+    task, recipe, _ = stored_task(tmp_path, rows)
+    stored = to_json(replace(recipe, instruction=None)) if has_recipe else None
+    assert recipe_of(stored, task).prompt_from_text("cat").prompt == "a fox\n\ncat"
+
+
+def test_a_templated_task_of_format_1_reads_its_own_file(tmp_path):
+    rows = [("text", "label"), *texts("pets", 4)]
+    task, _, path = stored_task(tmp_path, rows, template="the dog {text} .")
+    again = load_task(path, task.options, need_train=False, recipe=recipe_of(None, task))
+    assert again.test == task.test

@@ -356,6 +356,91 @@ def test_a_template_that_cannot_replace_the_old_one_is_refused(t5, cli):
     cli("train", "--model", t5, "--tasks", sheet("a.csv"), "--template", "dog {text}")
     write("more.csv", [("text", "note", "label"), ("cat", "mat", "the")])
     flags = ["--add", "more.csv", "--into", "a", "--template", "{note} {text}"]
-    assert "cannot be rewritten" in cli("train", *flags, status=1)[1]
+    assert "which the test prompts of task" in cli("train", *flags, status=1)[1]
     with pytest.raises(MiniclError, match="does not name"):
         Learner.load("run").load_task("more.csv", "b")
+
+
+def test_a_new_template_keeps_the_tasks_input_field(t5, cli, prompts):
+    fields = ["--input-field", "Review", "--output-field", "Stars"]
+    sheet("a.csv", columns=("Review", "Stars"))
+    cli("train", "--model", t5, "--tasks", "a.csv", *fields, "--template", "dog {input}")
+    write("b.csv", [("Review", "Stars", "text"), *((*row, "web") for row in texts("pets", 5, 1))])
+    prompts.clear()
+    cli("train", "--add", "b.csv", "--into", "a", "--template", "fox {input}")
+    cli("eval", "--tasks", "b.csv", "--task", "a", "--template", "fox {input}")
+    assert not [x for x in prompts if "web" in x.prompt]
+    assert definition().recipe.template == ("fox ", "review", "")
+    error = cli("train", "--add", "b.csv", "--into", "a", "--template", "a {text}", status=1)[1]
+    assert "the field 'text'" in error
+
+
+def test_a_template_with_its_fields_swapped_is_refused(t5, cli):
+    write("a.csv", [("p", "q", "label"), *((x, "mat", y) for x, y in texts("pets", 20))])
+    write("b.csv", [("p", "q", "label"), *((x, "cat", y) for x, y in texts("pets", 5, 1))])
+    cli("train", "--model", t5, "--tasks", "a.csv", "--template", "a {p} the {q}")
+    flags = ["--add", "b.csv", "--into", "a", "--template", "a {q} the {p}"]
+    assert "cannot be rewritten" in cli("train", *flags, status=1)[1]
+
+
+def test_complete_prompts_cannot_get_an_instruction_later(t5, cli):
+    learner = Learner(t5, max_target_length=6)
+    learner.learn(Task("a", texts("pets", 8), texts("pets", 3, 1)), epochs=1)
+    learner.save("run")
+    flags = ["--add", sheet("b.csv", seed=2), "--into", "a", "--instruction", "fox"]
+    assert "complete prompts" in cli("train", *flags, status=1)[1]
+
+
+def test_column_names_given_beside_a_new_instruction_hold_for_that_file(t5, cli, prompts):
+    cli("train", "--model", t5, "--tasks", sheet("a.csv"))
+    write("b.csv", texts("pets", 5, 1))
+    numbered = ["--no-header", "--input-field", 1, "--output-field", 2]
+    cli("train", "--add", "b.csv", "--into", "a", *numbered, "--instruction", "fox")
+    prompts.clear()
+    assert len(predictions(cli, "a.csv")) == 20
+    cli("eval", "--tasks", "./a.csv")
+    assert {x.prompt for x in prompts} == {f"fox\n\n{text}" for text, _ in texts("pets", 20)}
+
+
+def test_a_task_without_test_rows_still_has_its_template(t5, cli, prompts):
+    learner = Learner(t5, max_target_length=6)
+    learner.learn(load_task(sheet("a.csv"), template="fox {text}", need_test=False), epochs=1)
+    learner.save("run")
+    prompts.clear()
+    cli("eval", "--tasks", sheet("b.csv", seed=1), "--task", "a")
+    assert prompts and all(x.prompt.startswith("fox ") for x in prompts)
+
+
+def test_watching_a_file_again_in_another_way_is_refused(t5, cli):
+    cli("train", "--model", t5, "--tasks", sheet("a.csv"))
+    watch = ["--watch", sheet("c.csv", "farm"), "--template"]
+    cli("train", *watch, "fox {text}")
+    cli("train", *watch, "fox {text}")
+    assert "--template was fox" in cli("train", *watch, "cat {text}", status=1)[1]
+
+
+def test_another_methods_option_only_warns_when_a_task_is_added(t5, cli):
+    cli("train", "--model", t5, "--tasks", sheet("a.csv"))
+    before = Learner.load("run").settings
+    error = cli("train", "--add", sheet("b.csv", "farm"), "--ewc-lambda", 5)[1]
+    assert "--ewc-lambda has no effect" in error and Learner.load("run").settings == before
+
+
+def test_one_field_of_a_template_cannot_stand_for_another(t5, cli):
+    write("a.csv", [("p", "q", "label"), *((x, "mat", y) for x, y in texts("pets", 20))])
+    cli("train", "--model", t5, "--tasks", "a.csv", "--template", "a {p} the {q}")
+    flags = ["--predict", "a.csv", "--output", "out.csv", "--input-field", "q"]
+    assert "another field of its prompt" in cli("eval", *flags, status=1)[1]
+
+
+def test_reading_a_later_file_without_a_header_is_announced(t5, cli):
+    numbered = ["--no-header", "--input-field", 1, "--output-field", 2]
+    cli("train", "--model", t5, "--tasks", write("a.csv", texts("pets", 20)), *numbered)
+    sheet("b.csv", seed=1)
+    for command in [
+        ["eval", "--predict", "b.csv", "--output", "out.csv"],
+        ["eval", "--tasks", "b.csv", "--task", "a", "--labels", "x,y"],
+        ["train", "--add", "b.csv", "--into", "a", "--dry-run"],
+    ]:
+        assert "first row is read as data" in cli(*command)[1]
+        assert "first row is read as data" not in cli(*command, "--no-header")[1]
