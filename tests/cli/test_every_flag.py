@@ -232,7 +232,7 @@ def content(path):
         return {name: results.get(name) for name in ("tasks", "matrix", "untrained", "watched")}
     if path.name == "log.jsonl":
         return [line | {"seconds": None} for line in read_lines(path)]
-    if path.name == "report.html" or path.name.startswith("log-"):
+    if path.name.startswith("log-"):
         return None
     return path.read_bytes()
 
@@ -335,6 +335,7 @@ def bench(tmp_path_factory):
         patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setattr("os.fsync", lambda descriptor: None)
         patch.setattr(flags, "make_parser", cache(flags.make_parser))
+        patch.setattr("minicl.checkpoint.outputs.write_report", lambda folder, results: None)
         patch.setattr("minicl.engine.network.has_compiler", lambda device: True)
         patch.setattr("minicl.models.compiling.compiled", lambda part: part)
         yield Bench(tmp_path_factory.mktemp("flags"))
