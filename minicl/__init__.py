@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .data.task import Task
     from .experiment.run import run
     from .learner import Learner
-    from .messages import MiniclError, MiniclWarning
+    from .messages import MiniclError, MiniclWarning, UpdateRejected
     from .methods import (
         EWC,
         GainLoRA,
@@ -51,6 +51,7 @@ __all__ = [
     "RoutedLoRA",
     "SeqLoRA",
     "Task",
+    "UpdateRejected",
     "__version__",
     "load_task",
     "load_tokenizer",
@@ -74,6 +75,7 @@ _MODULE_OF = {
     "RoutedLoRA": ".methods",
     "SeqLoRA": ".methods",
     "Task": ".data.task",
+    "UpdateRejected": ".messages",
     "load_task": ".data.loading",
     "load_tokenizer": ".tokenizers",
     "run": ".experiment.run",

@@ -10,13 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .answering import Answerer
 from .checkpoint import export
 from .checkpoint.folder import RunFolder
 from .checkpoint.history import History
-from .checkpoint.manifest import Manifest, Progress, Stage, TaskRecord
+from .checkpoint.manifest import Delivery, Manifest, Progress, Stage, TaskRecord
 from .checkpoint.official import official_tasks, read_official
 from .checkpoint.outputs import make_results, write_log, write_outputs
-from .checkpoint.weights import forget_task, has_weights, put_state, restore_weights, store_weights
+from .checkpoint.weights import (
+    forget_task,
+    has_weights,
+    put_state,
+    reload_weights,
+    restore_weights,
+    store_weights,
+)
+from .data.deliveries import with_current_names
 from .data.example import Example, Prompt, as_prompts, fingerprint
 from .data.loading import load_task, reading_as
 from .data.paths import match_whole_name
@@ -25,8 +34,6 @@ from .data.tokenizing import ExampleTokenizer
 from .data.updating import warn_about_wording
 from .engine.distributed import Distributed
 from .engine.network import Network, open_model
-from .generation.choices import label_scores
-from .generation.generate import generate
 from .hub import revision_of
 from .messages import MiniclError, log
 from .methods import DEFAULT_METHOD, Method
@@ -38,12 +45,18 @@ from .methods.options import (
 )
 from .methods.registry import method_name
 from .models.packing import Pair
-from .routing import Dispatcher, find_name
-from .scoring import branch_for_scoring, score_missing, score_task
+from .routing import Dispatcher, find_name, find_stage
+from .scoring import score_missing, score_task
 from .settings import TOKENIZATION, Decoding, Settings, TaskSettings
 from .training.prepare import PreparedTask, define, join, prepare
 from .training.privacy import make_trainer, plan_budget, refuse_idle_privacy, total_budget
 from .training.trainer import Trainer
+from .updates.forgetting import forget_rows
+from .updates.gate import gated
+from .updates.heads import check_head, learn_head
+from .updates.matching import Wanted
+from .updates.rehearsal import more_data, record_after
+from .updates.relabelling import relabel
 from .utils.options import names_of
 
 DEFAULT_MODEL = "google/flan-t5-small"
@@ -100,7 +113,7 @@ class Learner:
         )
         self.history = History(manifest)
         self._overrides: dict[str, Any] = {}  # given to `load`, so they replace the tasks' own
-        self._learning: tuple[Stage, Trainer, list[dict]] | None = None  # with its log so far
+        self._learning: tuple[Stage, Trainer | None, list[dict]] | None = None  # and its log
 
     @property
     def tasks(self) -> list[str]:
@@ -114,7 +127,7 @@ class Learner:
 
     @property
     def privacy_total(self) -> dict[str, float] | None:
-        return total_budget(self.privacy)
+        return total_budget(self.history.manifest.budgets)
 
     @property
     def dispatcher(self) -> Dispatcher:
@@ -144,20 +157,24 @@ class Learner:
         """Check and tokenize a task for `learn`, without changing anything."""
         tasks = task if isinstance(task, list) else [task]
         self._check_can_learn(tasks, into)
-        inherited: dict[str, Any] = {}
+        record, inherited = None, dict[str, Any]()
         if into is not None:
             record = self._record(into)
-            tasks = [self.history.task(record).with_more(tasks[0])]
-            inherited = record.settings.by_name() | self._overrides
+            inherited = self.history.manifest.settings_for_more(record) | self._overrides
         if settings is None:
             refuse_idle_privacy({"dp_epsilon": inherited.get("dp_epsilon")} | options)
             settings = self.settings.for_task(inherited | options)
             settings.training.warn_about_selection(options)
-        parts = [prepare(each, settings, self.network.vocabulary) for each in tasks]
+        rehearsed: list[Example] = []
+        if record:
+            more, rehearsed = more_data(self.history, record, tasks[0], settings.training)
+            tasks = [more]
+        parts = [prepare(each, settings, self.network.vocabulary, rehearsed) for each in tasks]
         if self.adapters.method.learns_jointly:
             prepared = join(parts)
         else:
             prepared = replace(parts[0], is_more=into is not None)
+        check_head(self.network, prepared, record)
         if settings.training.is_private:
             plan_budget(self.network, prepared)
         return prepared
@@ -168,6 +185,7 @@ class Learner:
         callback: Callable[[dict], Any] | None = None,
         *,
         into: str | None = None,
+        max_drop: float | None = None,
         **options: Any,
     ) -> None:
         """Train on a task. After an error, the learner is as it was before the call.
@@ -176,6 +194,7 @@ class Learner:
             task: The task, or a list of tasks for the method `joint`.
             callback: Gets a dict whose "event" is "task_begin", "step" or "task_end".
             into: The name of a learned task, for which this is more data.
+            max_drop: Raise `UpdateRejected` if an old or a watched task loses more points.
             options: Any fields of `Training`, and the task's own lengths, chat mode and dropout.
         """
         self._require_idle()
@@ -186,17 +205,27 @@ class Learner:
         score_missing(self.network, self.history, is_last=False)
         stage = self._new_stage(prepared)
         branch = None if stage.is_new else self.tasks.index(stage.name)
-        with self._training(may_checkpoint=callback is not None):
-            saved, lines = self._resume()
-            trainer = make_trainer(self.network, prepared, saved, branch)
-            self._learning = stage, trainer, lines
-            notify({"event": "task_begin", "task": stage.name, "steps": trainer.total_steps})
-            for line in trainer.steps():
-                lines.append(line)
-                notify({"event": "step", **line})
-            stage = replace(stage, privacy=trainer.finish())
-        records = [self.describe(each, prepared.settings) for each in prepared.tasks]
-        self.history.add_stage(stage, lines, records, prepared.is_more)
+        with gated(self.network, self.history, max_drop):
+            with self._training(may_checkpoint=callback is not None):
+                saved, lines = self._resume()
+                trainer, head = None, None
+                if not prepared.training.head:
+                    trainer = make_trainer(self.network, prepared, saved, branch)
+                self._learning = stage, trainer, lines
+                steps = trainer.total_steps if trainer else 0
+                notify({"event": "task_begin", "task": stage.name, "steps": steps})
+                if trainer:
+                    for line in trainer.steps():
+                        lines.append(line)
+                        notify({"event": "step", **line})
+                    stage = replace(stage, privacy=trainer.finish())
+                else:
+                    head = learn_head(self.network, self.history, prepared, branch)
+            records = []
+            for each in prepared.tasks:
+                record = self.describe(each, prepared.settings)
+                records.append(record_after(self.history, record, each, prepared, head))
+            self.history.add_stage(stage, lines, records)
         notify({"event": "task_end", "task": stage.name})
 
     def describe(self, task: Task, settings: TaskSettings | Mapping[str, Any]) -> TaskRecord:
@@ -207,10 +236,13 @@ class Learner:
         task, definition = define(task, settings, self.network.vocabulary)
         test = self.history.store.put_json("test", task.test_rows())
         record = TaskRecord(task.name, definition, task.options, settings.training, test)
+        record = replace(record, deliveries=(Delivery(len(task.test), task.held_out),))
         if settings.training.is_private:
             return record
         fingerprints = splits | {"held_out": task.held_out}
         return replace(record, baseline=task.baseline(), fingerprints=fingerprints)
+
+    # Changing what was learned
 
     def keep_base(self, prompts: Iterable[Prompt]) -> None:
         """Under `routed_lora`, leave prompts like these to the base model from now on."""
@@ -229,14 +261,37 @@ class Learner:
 
     def forget(self, task: str) -> None:
         """Remove a task's branch, its place in the router, and its test examples."""
-        self._require_idle()
-        if progress := self.history.manifest.progress:
-            raise MiniclError(
-                f"The run has not finished {progress.stage.name!r}. Finish it before forgetting "
-                "a task, or load the run without resume."
-            )
+        self._require_finished("forgetting a task")
         name = self.tasks[find_name(task, self.tasks, match_whole_name)]
         forget_task(self.network, self.history, name)
+
+    def forget_rows(self, inputs: Iterable[Prompt | Wanted]) -> dict[str, int]:
+        """Remove the stored rows with these inputs or prompts, and count them by their kind.
+
+        The weights that were trained on them do not change.
+        """
+        self._require_finished("removing rows")
+        store_weights(self.network, self.history)
+        items: Any = inputs if isinstance(inputs, str) else list(inputs)
+        if not all(isinstance(item, Wanted) for item in items):
+            items = list(map(Wanted.of, as_prompts(items)))
+        return forget_rows(self.network, self.history, items)
+
+    def relabel(self, task: str, changes: Mapping[str, str | None]) -> None:
+        """Rename a task's labels, as in `{"old": "new"}`. This adds a stage.
+
+        A label is merged into another by giving it that one's name, and retired by giving None.
+        """
+        self._require_finished("changing labels")
+        score_missing(self.network, self.history, is_last=False)
+        store_weights(self.network, self.history)
+        relabel(self.network, self.history, self._record(task), changes)
+
+    def undo(self) -> None:
+        """Remove the last stage. The model and the tasks are then exactly as they were before."""
+        self._require_finished("undoing a stage")
+        self.history.undo()
+        reload_weights(self.network, self.history)
 
     # Using the model
 
@@ -254,6 +309,8 @@ class Learner:
             self.dispatcher.definition(record) if record else self.dispatcher.shared_definition()
         )
         settings = replace(self.settings.for_task({}), tokenization=known.tokenization)
+        if known.renamed:
+            task = with_current_names(task, known.spellings, task.name)
         task, definition = define(task, settings, self.network.vocabulary)
         examples, where = task.require("test"), f"Task {task.name!r}, test"
         task.warn_about_scores()
@@ -262,8 +319,8 @@ class Learner:
         warn_about_wording(record.name, known.recipe, examples)
         if known.ranks_labels:
             definition = replace(definition, labels=known.labels, ranks_labels=True)
-        branch = branch_for_scoring(self.network, manifest, record.name)
-        return score_task(self.network, definition, examples, branch, decoding, where).score
+        arguments = record.name, definition, examples, decoding, where
+        return score_task(self.network, self.history, *arguments).score
 
     def generate(
         self, prompts: Iterable[Prompt], *, task: str | None = None, **options: Any
@@ -284,7 +341,8 @@ class Learner:
             raise MiniclError(f"The choices must be a list of 1 to {MOST_CHOICES:,} texts.")
 
         def work(examples: list[Example], tokenizer: ExampleTokenizer, branch: int | None) -> list:
-            return label_scores(self.network, tokenizer, examples, texts, branch).tolist()
+            answerer = Answerer(self.network, self.history, tokenizer, branch, task)
+            return answerer.label_scores(examples, texts, "Input").logits.tolist()
 
         scores = self.dispatcher.run(work, as_prompts(prompts), task)
         return torch.tensor(scores).view(len(scores), len(texts)).softmax(1)
@@ -295,6 +353,8 @@ class Learner:
         """Return each answer's mean loss per token, including its end token."""
 
         def work(examples: list[Example], tokenizer: ExampleTokenizer, branch: int | None) -> list:
+            answerer = Answerer(self.network, self.history, tokenizer, branch, task)
+            examples = answerer.as_the_model_writes(examples)
             return self.network.nll(tokenizer.encode(examples, "Input"), branch)
 
         return self.dispatcher.run(work, as_prompts(prompts, answers), task)
@@ -342,10 +402,10 @@ class Learner:
         history = self.history
         if history.has_stale_scores and history.manifest.run:
             history.clear_scores()
-        score_missing(self.network, history, is_last=not history.manifest.planned)
+        score_missing(self.network, history, is_last=not history.manifest.has_stages_left)
         if not history.manifest.progress:  # which is stored as a patch to the present weights
             store_weights(self.network, history)
-        self._write(folder, overwrite, write_outputs if outputs else None)
+        self.write(folder, overwrite, write_outputs if outputs else None)
 
     def checkpoint(self, folder: Folder, overwrite: bool = False) -> None:
         """Save from `learn`'s callback. `load(folder, resume=True)` and `learn` then continue."""
@@ -353,9 +413,11 @@ class Learner:
             raise MiniclError("checkpoint is for the callback of learn. Between tasks, call save.")
         history, store = self.history, self.history.store
         stage, trainer, lines = self._learning
+        if trainer is None:
+            return  # a head is learned in one go
         if not lines and not history.manifest.progress:
             # The log counts private steps, so an older run's must be gone before any is recorded.
-            self._write(folder, overwrite, write_outputs if history.is_new_here(folder) else None)
+            self.write(folder, overwrite, write_outputs if history.is_new_here(folder) else None)
         position, tensors = trainer.state()
         weights, memory = put_state(self.network, history, history.manifest.stages)
         log_file = store.put_json("log", lines)
@@ -363,14 +425,14 @@ class Learner:
         tokenization = trainer.prepared.tokenizer.settings
         trainer_file = store.put_tensors("trainer", tensors)
         history.set_progress(Progress(stage, tokenization, memory, trainer_file, position))
-        self._write(folder, overwrite, write_log if history.is_new_here(folder) else None)
+        self.write(folder, overwrite, write_log if history.is_new_here(folder) else None)
 
     @classmethod
     def load(
         cls,
         folder: Folder,
         *,
-        after: str | None = None,
+        after: str | int | None = None,
         model: Folder | None = None,
         method: Method | None = None,
         resume: bool = False,
@@ -379,7 +441,7 @@ class Learner:
         """Open a folder that `save` or train.py wrote.
 
         Args:
-            after: The name of a task, to get the model as it was after that task.
+            after: The name of a task or the number of a stage, to get the model as it was then.
             model: Where the base model is now, if it has moved.
             method: A new object like the one that the run was given, if it was given one.
             resume: Keep an unfinished task, so that `learn` can finish it.
@@ -388,7 +450,7 @@ class Learner:
 
         def stage_count(manifest: Manifest) -> int:
             names = [stage.name for stage in manifest.stages]
-            return len(names) if after is None else find_name(after, names) + 1
+            return len(names) if after is None else find_stage(after, names)
 
         dist = Distributed(options.get("distributed", False))
         dist.device(options.get("device"))
@@ -428,7 +490,7 @@ class Learner:
         model: Folder,
         lora_alpha: float = 32,
         *,
-        after: str | None = None,
+        after: str | int | None = None,
         **options: Any,
     ) -> "Learner":
         """Open an official GainLoRA checkpoint, which stores neither the model's name nor alpha."""
@@ -438,7 +500,7 @@ class Learner:
                 f"{folder} is no official checkpoint: it has no folder like 1-TASK/saved_weights."
             )
         if after is not None:
-            tasks = tasks[: find_name(after, [name for name, _ in tasks]) + 1]
+            tasks = tasks[: find_stage(after, [name for name, _ in tasks])]
         is_t5 = open_model(model, Distributed()).is_encoder_decoder
         method, found, state = read_official([path for _, path in tasks], is_t5)
         learner = cls(model, method, lora_alpha=lora_alpha, **found | options)
@@ -527,6 +589,14 @@ class Learner:
                 'A task is half learned. Wait for the event "task_end", or call checkpoint.'
             )
 
+    def _require_finished(self, action: str) -> None:
+        self._require_idle()
+        if progress := self.history.manifest.progress:
+            raise MiniclError(
+                f"The run has not finished {progress.stage.name!r}. Finish it before {action}, "
+                "or load the run without resume."
+            )
+
     def _record(self, name: str) -> TaskRecord:
         records = self.history.manifest.tasks
         return records[find_name(name, [record.name for record in records], match_whole_name)]
@@ -543,8 +613,8 @@ class Learner:
         self, examples: list[Example], task: str | None, decoding: Decoding, where: str
     ) -> list[str]:
         def work(examples: list[Example], tokenizer: ExampleTokenizer, branch: int | None) -> list:
-            pairs = tokenizer.encode(examples, where, answers=False)
-            return generate(self.network, pairs, branch, decoding, tokenizer)
+            answerer = Answerer(self.network, self.history, tokenizer, branch, task)
+            return answerer.answers(examples, decoding, where)
 
         return self.dispatcher.run(work, examples, task)
 
@@ -553,7 +623,7 @@ class Learner:
         path, branch = Path(folder).expanduser(), self.branch_of(task)
         self.network.dist.on_main(lambda: export.export(*arguments, path, branch))
 
-    def _write(
+    def write(
         self, folder: Folder, overwrite: bool, publish: Callable[[RunFolder, History], None] | None
     ) -> None:
         run = folder if isinstance(folder, RunFolder) else RunFolder(folder)

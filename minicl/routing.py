@@ -123,6 +123,16 @@ def group_places(names: Sequence[T]) -> dict[T, list[int]]:
     return groups
 
 
+def find_stage(after: str | int, names: list[str]) -> int:
+    """Return a stage's number, from 1. A name means its task's last stage, even if it is digits."""
+    is_digits = isinstance(after, str) and after.isdecimal() and match_name(after, names) is None
+    if type(after) is not int and not is_digits:
+        return find_name(str(after), names) + 1
+    if not 1 <= int(after) <= len(names):
+        raise MiniclError(f"There is no stage {after}. The run has {len(names)}, counted from 1.")
+    return int(after)
+
+
 def find_name(
     name: str, names: list[str], match: Callable[[str, list[str]], int | None] = match_name
 ) -> int:

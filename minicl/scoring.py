@@ -2,86 +2,107 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from dataclasses import replace
+from functools import reduce
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import torch
 
-from .checkpoint.history import History
+from .answering import Answerer, load_head
+from .checkpoint.history import BY_TASK, History, without
 from .checkpoint.manifest import Manifest, TaskRecord
+from .checkpoint.records import by_delivery, is_scored_alike
+from .checkpoint.standing import last_changes
+from .checkpoint.weights import reload_weights
 from .data.definition import TaskDefinition
 from .data.example import Example
 from .engine.network import Network
+from .evaluation.labels import count_confusions, recalls_of
 from .evaluation.matrix import is_no_better
-from .generation.choices import choice_scores
-from .generation.generate import GREEDY, generate
+from .evaluation.text import join_first
+from .generation.calibration import FEWEST_ROWS, fit_temperature
+from .generation.generate import GREEDY
 from .messages import warn
 from .methods import Method
 from .models.loading import ModelFiles
 from .settings import Decoding
+from .utils.seeds import sample
+
+MOST_CALIBRATION_ROWS = 200
+MOST_FALLS_NAMED = 20
 
 
 class Scored(NamedTuple):
-    score: float
+    scores: list[float]  # of each example
     answers: list[str]
     gates: list[float] | None  # the mean for each branch
+
+    @property
+    def score(self) -> float:
+        return fmean(self.scores)
 
 
 @torch.no_grad()
 def score_task(
     network: Network,
+    history: History,
+    name: str,
     definition: TaskDefinition,
     examples: Sequence[Example],
-    branch: int | None,
     decoding: Decoding = GREEDY,
     where: str | None = None,
 ) -> Scored:
     """Answer and score examples. `where` names them in warnings, and None suppresses those."""
-    tokenizer = definition.tokenizer(network.vocabulary)
-    pairs = tokenizer.encode(examples, where, answers=False)
-    prompts = [pair.prompt for pair in pairs]
-    # A method that must be told the task has no branch for one that it has not learned.
-    has_no_branch = network.adapters.method.needs_task_id and branch is None
-    with network.adapters.switched_off() if has_no_branch else nullcontext():
-        if definition.ranks_labels and definition.labels:
-            choices = [tokenizer.answer_ids(examples[0], label) for label in definition.labels]
-            best = choice_scores(network, prompts, choices, branch).argmax(1)
-            answers = [definition.labels[place] for place in best.tolist()]
-        else:
-            answers = generate(network, pairs, branch, decoding, tokenizer)
-        gates = network.gates(prompts, branch)
+    adapters, branches = network.adapters, history.manifest.branches
+    # Only a method that needs the task's id is told it. A router has to find the branch.
+    is_told = adapters.method.needs_task_id and adapters.lora.is_on
+    branch = branches.index(name) if is_told and name in branches else None
+    answerer = Answerer(network, history, definition.tokenizer(network.vocabulary), branch, name)
+    labels = definition.labels if definition.ranks_labels else None
+    # Such a method has no branch for a task that it has not learned.
+    with adapters.switched_off() if is_told and branch is None else nullcontext():
+        answers = answerer.answers(examples, decoding, where, labels)
+        gates = network.gates(answerer.prompts(examples), branch)
     mean_gates = None if gates is None else gates.mean(0).tolist()
-    return Scored(definition.mean_score(examples, answers), answers, mean_gates)
-
-
-def branch_for_scoring(network: Network, manifest: Manifest, name: str) -> int | None:
-    """Only a method that needs the task's id is told it. A router has to find the branch."""
-    if network.adapters.method.needs_task_id and name in manifest.branches:
-        return manifest.branches.index(name)
-    return None
+    return Scored(list(map(definition.score, examples, answers)), answers, mean_gates)
 
 
 def score_missing(network: Network, history: History, is_last: bool) -> None:
-    """Score the untrained model and the present one. `is_last` if no stage is about to follow."""
-    if not history.manifest.run:
+    """Score what a run of train.py asks for. `is_last` if no stage is about to follow."""
+    manifest = history.manifest
+    if not manifest.run:
         return
     if history.scores_untrained:
-        score_untrained(network, history)
+        score_untrained(network, history, manifest.records)
+    if manifest.stages:
+        score_stage(network, history, tasks_to_score(manifest, is_last))
+
+
+def score_all(network: Network, history: History) -> None:
+    """Score every learned and watched task, whatever `--score` says."""
     manifest = history.manifest
-    if not manifest.stages:
-        return
-    stage, learned = manifest.stages[-1], {record.name for record in manifest.tasks}
-    scores, answers = {}, {}
-    for record in tasks_to_score(manifest, is_last):
-        if record.name in stage.scores or not (test := history.task(record).test):
-            continue
-        branch = branch_for_scoring(network, manifest, record.name)
-        scored = score_task(network, record.definition, test, branch)
-        scores[record.name] = scored.score
-        if record.name in learned:
-            answers[record.name] = [scored.answers, scored.gates]
-        if record.name in stage.tasks:
-            warn_if_no_better(record, scored.score)
-    history.add_scores(scores, answers)
+    if manifest.stages:
+        score_stage(network, history, (*manifest.tasks, *manifest.watched))
+    else:
+        score_untrained(network, history, manifest.watched)
+
+
+def rescore_earlier(network: Network, history: History, names: set[str]) -> None:
+    """Score these tasks again with each earlier stage's model, after they have lost test rows."""
+    stages, has_reloaded = list(history.manifest.stages), False
+    for index, stage in enumerate(stages):
+        due = names & stage.scores.keys()
+        stages[index] = reduce(without, names, stage)
+        if due and stage.weights and index < len(stages) - 1:
+            past = History(replace(history.manifest, stages=tuple(stages)), history.store)
+            past.go_back_to(index + 1, keep_progress=False)
+            reload_weights(network, past)
+            add_scores(network, past, [x for x in past.manifest.records if x.name in due])
+            stages[index], has_reloaded = past.manifest.stages[-1], True
+    history.set_stages(stages)
+    if has_reloaded:
+        reload_weights(network, history)
 
 
 def tasks_to_score(manifest: Manifest, is_last: bool) -> list[TaskRecord]:
@@ -95,16 +116,94 @@ def tasks_to_score(manifest: Manifest, is_last: bool) -> list[TaskRecord]:
     return records
 
 
-def score_untrained(network: Network, history: History) -> None:
-    unscored = [record for record in history.manifest.records if record.untrained is None]
+def score_stage(network: Network, history: History, records: Sequence[TaskRecord]) -> None:
+    """Add these tasks' scores to the last stage, and warn about those that are bad."""
+    known = history.manifest.stages[-1].scores
+    add_scores(network, history, records)
+    stage = history.manifest.stages[-1]
+    new = stage.scores.keys() - known.keys()
+    for record in records:
+        if record.name in new and record.name in stage.tasks:
+            warn_if_no_better(record, stage.scores[record.name])
+    if new:
+        warn_about_falls(history.manifest, new)
+
+
+def add_scores(network: Network, history: History, records: Sequence[TaskRecord]) -> None:
+    manifest, store = history.manifest, history.store
+    stage, learned = manifest.stages[-1], {record.name for record in manifest.tasks}
+    answered, recalls = store.get_json(manifest.answers, {}), manifest.latest("recalls")
+    found: dict[str, dict[str, Any]] = {field: {} for field in BY_TASK}
+    answers = {}
+    for record in records:
+        name, definition = record.name, record.definition
+        is_done = name in stage.scores and (name in answered or name not in learned)
+        if is_done or not (test := store.get_examples(record.test)):
+            continue
+        scored = score_task(network, history, name, definition, test)
+        found["scores"][name] = scored.score
+        if name not in learned:
+            continue
+        answers[name] = [scored.answers, scored.gates]
+        if len(record.deliveries) > 1:
+            parts = by_delivery(record, scored.scores)
+            found["delivery_scores"][name] = [fmean(part) if part else None for _, part in parts]
+        if definition.labels:
+            own = recalls_of(count_confusions(definition, test, scored.answers))
+            found["recalls"] |= {name: own} if own != recalls.get(name) else {}
+            if name in stage.tasks or not network.adapters.method.uses_one_branch:
+                found["calibrations"][name] = calibration_of(network, history, record)
+    history.add_scores(found, answers)
+
+
+def calibration_of(
+    network: Network, history: History, record: TaskRecord
+) -> dict[str, float] | None:
+    """Fit a label task's temperature, if enough rows were held out of its training data."""
+    if record.head:  # which has calibrated itself
+        rows = load_head(history, record).calibration.rows
+        return {"temperature": 1.0, "rows": rows} if rows else None
+    store, labels, examples = history.store, record.definition.labels or (), []
+    for delivery, test in by_delivery(record, store.get_examples(record.test)):
+        examples += [*store.get_examples(delivery.dev), *(test if delivery.is_held_out else ())]
+    examples = [example for example in examples if example.answers[0] in labels]
+    if len(examples) < FEWEST_ROWS or len(labels) < 2:
+        return None
+    examples = [examples[i] for i in sample(len(examples), MOST_CALIBRATION_ROWS, "calibration")]
+    has_branch = network.adapters.method.uses_one_branch
+    branch = history.manifest.branches.index(record.name) if has_branch else None
+    tokenizer = record.definition.tokenizer(network.vocabulary)
+    scores = Answerer(network, history, tokenizer, branch, record.name).label_scores(
+        examples, labels
+    )
+    targets = torch.tensor([labels.index(example.answers[0]) for example in examples])
+    return {"temperature": fit_temperature(scores.logits, targets), "rows": len(examples)}
+
+
+def score_untrained(network: Network, history: History, records: Sequence[TaskRecord]) -> None:
+    store = history.store
+    unscored = [x for x in records if x.untrained is None and store.get_json(x.test)]
     if unscored and history.manifest.stages and network.changes_base:
         files = ModelFiles(network.files.folder)
         network = Network(files, Method(), network.settings, network.dist)
     for record in unscored:
-        if test := history.task(record).test:
-            with network.adapters.switched_off():
-                scored = score_task(network, record.definition, test, None)
-            history.set_untrained_score(record, scored.score)
+        test = store.get_examples(record.test)
+        known, known_score = already_scored(history, record, test)
+        with network.adapters.switched_off():
+            scored = score_task(network, history, record.name, record.definition, test[known:])
+        total = known * known_score + sum(scored.scores)
+        history.set_untrained_score(record, total / len(test) if known else scored.score)
+
+
+def already_scored(history: History, record: TaskRecord, test: list[Example]) -> tuple[int, float]:
+    """Return how many of the test rows the task had before its last stage, and their score."""
+    earlier = (x.replaced for x in reversed(history.manifest.stages) if x.name == record.name)
+    old = next(earlier, None)
+    if old and old.untrained is not None and is_scored_alike(old, replace(record, test=old.test)):
+        rows = history.store.get_examples(old.test)
+        if rows == test[: len(rows)] and len(rows) < len(test):
+            return len(rows), old.untrained
+    return 0, 0.0
 
 
 def warn_if_no_better(record: TaskRecord, score: float) -> None:
@@ -114,3 +213,13 @@ def warn_if_no_better(record: TaskRecord, score: float) -> None:
             f"{record.baseline['answer']!r:.60} ({record.baseline['score']:.1f}). "
             "Check it with --dry-run, or train longer."
         )
+
+
+def warn_about_falls(manifest: Manifest, names: set[str]) -> None:
+    falls = [
+        f"{name!r} fell {change}"
+        for name, change in last_changes(manifest).items()
+        if name in names and change.is_clear_fall
+    ]
+    if falls:
+        warn(f"In stage {len(manifest.stages)}, {join_first(falls, MOST_FALLS_NAMED)}.")

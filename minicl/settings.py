@@ -1,5 +1,7 @@
 """All settings, with their defaults, limits and help. Each is a Python keyword and a flag."""
 
+import re
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -23,6 +25,7 @@ from .utils.options import (
 RULES = 2  # the version of the rules of reading, tokenizing and scoring. A task keeps its own.
 LONGEST_ANSWER = 32_768
 LEARNING_RATE = ("above 0 and at most 1e30", lambda value: 0 < value <= 1e30)
+NUMBER_OR_ALL = ("that is a whole number or all", lambda x: bool(re.fullmatch("[0-9]{1,9}|all", x)))
 PROBABILITY = ("between 0 and 1", lambda value: 0 < value < 1)
 
 
@@ -133,6 +136,41 @@ class Training(Options):
     dp_clip: float = option(
         1.0, float, "In private training, each example's gradient norm.", within(1e-12, 1_000_000)
     )
+    head: bool = option(
+        False,
+        bool,
+        "Under routed_lora, answer a label task with a closed-form classifier, which learns new "
+        "labels without forgetting the old ones.",
+    )
+    rehearse: int | str = option(
+        "0",
+        str,
+        "Store up to this many of a task's training examples, or all, for --into to train on.",
+        NUMBER_OR_ALL,
+        metavar="N|all",
+    )
+    keep_test: bool = option(
+        False, bool, "With --into, train on all new rows, and add none to the test split."
+    )
+
+    def __post_init__(self) -> None:
+        if type(self.rehearse) is int:
+            object.__setattr__(self, "rehearse", str(self.rehearse))
+        super().__post_init__()
+        if self.is_private and self.head:
+            raise MiniclError(
+                "--head cannot be used in private training: it keeps exact sums of the examples."
+            )
+        if self.is_private and self.most_stored:
+            raise MiniclError(
+                "--rehearse cannot be used in private training, since it stores examples. "
+                "Give --rehearse 0."
+            )
+
+    @property
+    def most_stored(self) -> int:
+        """The number of training examples that the run may store for this task."""
+        return sys.maxsize if self.rehearse == "all" else int(self.rehearse)
 
     @property
     def is_private(self) -> bool:

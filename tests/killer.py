@@ -35,7 +35,8 @@ def attempt(flags, moment, file, notes):
             os.kill(os.getpid(), signal.SIGKILL)
         return trace
 
-    sys.settrace(trace)
+    sys.settrace(trace if file else None)
+    os.fsync = lambda descriptor: None  # a kill loses nothing that was written
     status = main(flags)
     Path(f"{notes}.{file}").write_text(str(lines))
     os._exit(status)
@@ -53,5 +54,5 @@ if __name__ == "__main__":
     for number in range(kills):
         file = WATCHED[number % len(WATCHED)]
         assert attempt(flags, rng.randint(1, lengths[file]), file, notes) == -signal.SIGKILL
-        assert attempt(flags, -1, "no file", notes) == 0
+        assert attempt(flags, -1, None, notes) == 0
         out.rename(f"{out}.{number}")

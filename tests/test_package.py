@@ -37,8 +37,8 @@ def run(*command, cwd, **variables):
 
 LAYERS = [
     "version", "messages", "utils", "metrics", "hub", "tokenizers", "models", "adapters", "methods",
-    "settings", "data", "attach", "engine", "generation", "training", "evaluation", "checkpoint",
-    "routing", "scoring", "learner", "experiment", "cli",
+    "settings", "data", "attach", "engine", "generation", "head", "training", "evaluation",
+    "checkpoint", "routing", "answering", "scoring", "updates", "learner", "experiment", "cli",
 ]  # fmt: skip
 
 

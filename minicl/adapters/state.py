@@ -7,7 +7,7 @@ were added outside `grow`.
 
 import json
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -57,6 +57,32 @@ def decode(value: Any, tensors: Mapping[str, Tensor], device: torch.device) -> A
         return Pair(*content)
     items = decode(content, tensors, device)
     return tuple(items) if kind == "tuple" else dict(items)
+
+
+def read_notes(state: Mapping[str, Tensor]) -> dict[str, Any]:
+    if NOTES not in state:
+        return {"attributes": {}, "late": {}}
+    return json.loads(state[NOTES].cpu().numpy().tobytes())
+
+
+def as_notes(notes: Mapping[str, Any]) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(notes).encode()), dtype=torch.uint8)
+
+
+def without_pairs(
+    state: dict[str, Tensor], is_removed: Callable[[Pair], bool]
+) -> dict[str, Tensor]:
+    """Remove examples from the lists in a saved method's attributes."""
+
+    def is_kept(item: Any) -> bool:
+        return not (isinstance(item, dict) and "pair" in item and is_removed(Pair(*item["pair"])))
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cleaned(item) for key, item in value.items()}
+        return list(map(cleaned, filter(is_kept, value))) if isinstance(value, list) else value
+
+    return state | {NOTES: as_notes(cleaned(read_notes(state)))} if NOTES in state else state
 
 
 def summary(value: Any) -> Any:
@@ -132,15 +158,14 @@ class MethodState:
             is_parameter = isinstance(tensor, nn.Parameter)
             notes["late"][name] = tensor.requires_grad if is_parameter else None
         if any(notes.values()):
-            text = json.dumps(notes).encode()
-            tensors[NOTES] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+            tensors[NOTES] = as_notes(notes)
         return tensors
 
     def load_notes(self, state: Mapping[str, Tensor], device: torch.device) -> None:
         """Set the saved attributes, and create the tensors that were added outside `grow`."""
         if NOTES not in state:
             return
-        notes = json.loads(state[NOTES].cpu().numpy().tobytes())
+        notes = read_notes(state)
         # An attribute without a note had the value that replaying gives.
         for name, value in self.attributes().items():
             replayed = self.replayed.get(name)

@@ -86,6 +86,19 @@ def check_exportable(network: Network, manifest: Manifest, task: int | None) -> 
         raise MiniclError(
             "To export, the model must have learned a task, and be loaded without sharding."
         )
+    for index, record in enumerate(manifest.tasks):
+        if task not in (None, index):
+            continue
+        if record.head:
+            raise MiniclError(
+                f"Task {record.name!r} is answered by its head (--head), which is no adapter and "
+                "cannot be exported or merged. Export the other tasks one at a time, with --task."
+            )
+        if record.definition.renamed:
+            warn(
+                f"The exported model still writes the earlier names of the labels of "
+                f'{record.name!r}. Translate its answers with "renamed" in {USAGE}.'
+            )
     if task is not None and not method.uses_one_branch:
         raise MiniclError(
             f"Under {manifest.method} all tasks share one model, "

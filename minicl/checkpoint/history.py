@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..data.example import Example
 from ..data.task import Task
 from ..messages import MiniclError, warn
 from ..settings import PER_TASK, Settings
@@ -15,9 +15,11 @@ from .folder import RunFolder
 from .manifest import File, Manifest, Progress, RunSettings, Stage, TaskRecord
 from .migration import migrate
 from .patches import State
+from .records import is_scored_alike, outdated
 from .store import Store, chain, is_complete
 
 MOST_READS = 20  # of a folder that changes while it is read
+BY_TASK = ("scores", "delivery_scores", "recalls", "calibrations")  # fields of a stage
 MODEL_FIELDS = ("model", "model_files", "revision", "method", "has_own_method", "method_options")
 
 
@@ -39,7 +41,7 @@ class History:
 
     def task(self, record: TaskRecord) -> Task:
         """Return a stored task with its test split."""
-        test = map(Example.from_json, self.store.get_json(record.test))
+        test = self.store.get_examples(record.test)
         return Task.from_definition(record.name, record.definition, record.reading, test)
 
     def weights(self) -> State:
@@ -47,6 +49,20 @@ class History:
         if self.manifest.stages:
             return self.store.weights_after(self.manifest.stages)
         return self.store.get_tensors(self.manifest.initial)
+
+    def snapshot(self) -> Callable[[], None]:
+        """Return a function that goes back to now. Privacy that was spent since stays spent."""
+        manifest, contents = self.manifest, dict(self.store.contents)
+        flags = self.has_complete_stages, self.has_stale_scores
+
+        def restore() -> None:
+            later = self.manifest.stages[len(manifest.stages) :]
+            spent = self.manifest.discarded_privacy + [x.privacy for x in later if x.privacy]
+            self._manifest = replace(manifest, discarded_privacy=spent)
+            self.store.contents |= contents
+            self.has_complete_stages, self.has_stale_scores = flags
+
+        return restore
 
     def _change(self, **changes: Any) -> None:
         self._manifest = replace(self._manifest, **changes)
@@ -104,10 +120,27 @@ class History:
 
     def remove_task(self, name: str, stages: tuple[Stage, ...]) -> None:
         """`stages` are the remaining ones, with the task taken out of their weights."""
-        stages = tuple(replace(stage, scores=without(stage.scores, name)) for stage in stages)
+        stages = tuple(without(stage, name) for stage in stages)
         tasks = tuple(record for record in self.manifest.tasks if record.name != name)
         self._change(stages=stages, tasks=tasks, answers=None)
         self.clear_scores()  # the present model is not quite the one that was scored
+
+    def change_rows(self, change: Callable[[TaskRecord], TaskRecord]) -> None:
+        """Apply `change` to every version of every task."""
+        self._change(answers=None)
+        self._change_versions(change)
+        for group in ("tasks", "watched"):
+            self._change(**{group: tuple(map(change, getattr(self.manifest, group)))})
+        self.clear_scores()
+
+    def _change_versions(self, change: Callable[[TaskRecord], TaskRecord]) -> None:
+        stages = []
+        for stage in self.manifest.stages:
+            replaced, unwatched = stage.replaced, tuple(map(change, stage.unwatched))
+            stages.append(
+                replace(stage, replaced=replaced and change(replaced), unwatched=unwatched)
+            )
+        self._change(stages=tuple(stages))
 
     def _replace_record(self, new: TaskRecord) -> None:
         for group in ("tasks", "planned", "watched"):
@@ -116,16 +149,17 @@ class History:
 
     # Stages
 
-    def add_stage(
-        self, stage: Stage, log: list[dict], records: Sequence[TaskRecord], is_more: bool = False
-    ) -> None:
-        """Append a finished stage, with the records of the tasks that it trained."""
+    def add_stage(self, stage: Stage, log: list[dict], records: Sequence[TaskRecord]) -> None:
+        """Append a finished stage, with the new records of its tasks."""
         stage = replace(stage, log=self.store.put_json("log", log), log_lines=len(log))
+        unwatched = tuple(x for x in self.manifest.watched if x.name in stage.tasks)
+        stage = replace(stage, unwatched=unwatched)
         for record in records:
             known = self.manifest.task(record.name)
             if known and any(known is learned for learned in self.manifest.tasks):
+                self._change_versions(partial(outdated, self.store, known))
                 stage = replace(stage, replaced=known)
-                self._replace_record((updated if is_more else with_labels)(known, record))
+                self._replace_record(record)
                 continue
             if known and known.fingerprints == record.fingerprints:  # it was planned
                 untrained = known.untrained if is_scored_alike(known, record) else None
@@ -138,8 +172,41 @@ class History:
             initial=None,
             answers=None,
             progress=None,
+            stages_to_rebuild=max(0, self.manifest.stages_to_rebuild - 1),
         )
+        if not stage.relabelled:
+            self._change(earlier_memory=self.manifest.memory)
         self.has_stale_scores = False
+
+    def set_stages(self, stages: Sequence[Stage]) -> None:
+        """Replace the stages by the same ones with other weights or scores."""
+        self._change(stages=tuple(stages))
+
+    def undo(self) -> Stage:
+        """Remove the last stage, and return it."""
+        manifest, origin = self.manifest, self.origin
+        stage = check_can_undo(manifest)
+        self.go_back_to(len(manifest.stages) - 1, keep_progress=False)
+        spent = [stage.privacy] if stage.privacy else []
+        self._change(discarded_privacy=manifest.discarded_privacy + spent)
+        if stage.relabelled:
+            self._change(memory=manifest.memory, earlier_memory=manifest.earlier_memory)
+        else:
+            self._change(memory=manifest.earlier_memory)
+        self.origin = origin
+        self.clear_scores()  # a task may have been forgotten since
+        return stage
+
+    def discard_unfinished(self) -> None:
+        if self.manifest.progress and self.manifest.progress.stage.training.is_private:
+            raise MiniclError(
+                "Starting the unfinished task again would spend its privacy budget twice. "
+                "Resume it instead."
+            )
+        self._change(progress=None, planned=())
+
+    def begin_rebuild(self, identity: str, stage_count: int) -> None:
+        self._change(rebuilt_from=identity, stages_to_rebuild=stage_count)
 
     def go_back_to(self, stage_count: int, keep_progress: bool) -> None:
         """Drop later stages. They are still in the folder, so saving there needs `overwrite`."""
@@ -147,6 +214,9 @@ class History:
         if stage_count < len(manifest.stages):
             self._change(stages=manifest.stages[:stage_count], memory=None, answers=None)
             self._change(tasks=manifest.tasks_after(stage_count), planned=(), progress=None)
+            unwatched = [x for stage in manifest.stages[stage_count:] for x in stage.unwatched]
+            self._change(watched=(*manifest.watched, *unwatched), earlier_memory=None)
+            self._change(rebuilt_from=None, stages_to_rebuild=0)
             self.origin = None
         elif manifest.progress and not keep_progress:
             self._change(progress=None)
@@ -178,16 +248,17 @@ class History:
     def set_untrained_score(self, record: TaskRecord, score: float | None) -> None:
         self._replace_record(replace(record, untrained=score))
 
-    def add_scores(self, scores: Mapping[str, float], answers: Mapping[str, Any]) -> None:
-        """Add scores to the last stage, with the answers and mean gates that they came from."""
-        self._change_last_stage(scores={**self.manifest.stages[-1].scores, **scores})
+    def add_scores(self, found: Mapping[str, dict], answers: Mapping[str, Any]) -> None:
+        """Add to the last stage's fields in `BY_TASK`, and record the answers and mean gates."""
+        stage = self.manifest.stages[-1]
+        self._change_last_stage(**{x: getattr(stage, x) | found[x] for x in found})
         answers = {**self.store.get_json(self.manifest.answers, {}), **answers}
         self._change(answers=self.store.put_json("answers", dict(sorted(answers.items()))))
 
     def clear_scores(self) -> None:
         """Have the last stage scored again."""
         if self.manifest.stages:
-            self._change_last_stage(scores={})
+            self._change_last_stage(scores={}, delivery_scores={})
         self.has_stale_scores = False
 
     # Reading and writing
@@ -222,7 +293,10 @@ class History:
 
     def _files_in_memory(self) -> set[File]:
         stages = self.manifest.stages
-        large = {stage.weights for stage in stages if stage.weights and is_complete(stage.weights)}
+        large: set[File | None] = {
+            x.weights for x in stages if x.weights and is_complete(x.weights)
+        }
+        large |= {record.head.sums for record in self.manifest.all_versions if record.head}
         return self.manifest.files() - large | set(chain(stages))
 
     def verify(self, folder: RunFolder) -> None:
@@ -275,26 +349,28 @@ class History:
         self._change(stages=tuple(stages))
 
 
-def updated(old: TaskRecord, new: TaskRecord) -> TaskRecord:
-    """Return a task's record after more data, which may bring labels, lengths or a template."""
-    untrained = old.untrained if is_scored_alike(old, new) else None
-    return replace(
-        old, definition=new.definition, reading=new.reading, test=new.test, untrained=untrained
-    )
-
-
-def with_labels(old: TaskRecord, new: TaskRecord) -> TaskRecord:
-    """Return the record of a task whose name was learned again. It only gains labels."""
-    if not old.definition.labels:
-        return old
-    labels = sorted({*old.definition.labels, *(new.definition.labels or ())})
-    return replace(old, definition=replace(old.definition, labels=tuple(labels)))
-
-
-def is_scored_alike(old: TaskRecord, new: TaskRecord) -> bool:
-    names = ("tokenization", "metric", "answer_after", "ranks_labels")
-    is_same = all(getattr(old.definition, x) == getattr(new.definition, x) for x in names)
-    return is_same and old.test == new.test
+def check_can_undo(manifest: Manifest) -> Stage:
+    """Return the last stage, if the run can go on from the one before it."""
+    if manifest.is_unfinished:
+        raise MiniclError("The run has an unfinished task. Finish or discard that first.")
+    if len(manifest.stages) < 2:
+        raise MiniclError(
+            "The run has no earlier stage to go back to. To start again, give --overwrite."
+        )
+    *earlier, stage = manifest.stages
+    chain(earlier)  # raises if those weights were not kept
+    lacking = None
+    if manifest.memory and not manifest.earlier_memory and not stage.relabelled:
+        lacking = f"the subspace memory of {manifest.method}"
+    elif stage.replaced and stage.replaced.head and not stage.replaced.head.sums:
+        lacking = f"the sums of the head of {stage.name!r}"
+    if lacking:
+        raise MiniclError(
+            f"Stage {len(manifest.stages)} cannot be undone: the run no longer has {lacking} from "
+            "before it, since it keeps only one earlier copy. That model can still answer, with "
+            f"eval.py --after {len(earlier)}."
+        )
+    return stage
 
 
 def continues(new: Any, old: Any, stage_count: int) -> bool:
@@ -315,5 +391,9 @@ def check_same_model(manifest: Manifest, model: str, fingerprint: str) -> None:
         )
 
 
-def without(scores: Mapping[str, float], name: str) -> dict[str, float]:
-    return {task: score for task, score in scores.items() if task != name}
+def without(stage: Stage, name: str) -> Stage:
+    """Remove a task's scores from a stage."""
+    kept: dict[str, Any] = {}
+    for field in BY_TASK:
+        kept[field] = {task: x for task, x in getattr(stage, field).items() if task != name}
+    return replace(stage, **kept)

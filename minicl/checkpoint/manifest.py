@@ -12,6 +12,25 @@ File = str  # the name of a file in the run's `state/`
 
 
 @dataclass(frozen=True)
+class Delivery:
+    """The data that one stage trained a task on: its first, or more that came with `--into`."""
+
+    test_rows: int  # in the task's test split, they follow those of the earlier deliveries
+    is_held_out: bool = False  # whether those rows were cut from the training file
+    dev: File | None = None  # rows for calibrating confidence, or for rebuilding
+    examples: File | None = None  # the training rows that `--rehearse` keeps
+    has_all: bool = False  # whether those are all of them
+    digests: File | None = None  # of all training prompts; None if they are private or unknown
+    removed: int = 0  # training rows that `--forget-rows` has since removed
+
+
+@dataclass(frozen=True)
+class HeadFiles:
+    classifier: File
+    sums: File | None  # only learning needs them, so an early stage's are dropped
+
+
+@dataclass(frozen=True)
 class TaskRecord:
     """What a run stores about a task, which is a column of the score matrix."""
 
@@ -24,15 +43,23 @@ class TaskRecord:
     fingerprints: dict[str, Any] | None = None  # of its splits; None if it is private
     asked_as: str | None = None  # the name or path that it was read from
     untrained: float | None = None  # the base model's score
+    deliveries: tuple[Delivery, ...] = ()
+    head: HeadFiles | None = None
 
     @property
     def settings(self) -> TaskSettings:
         return TaskSettings(self.definition.tokenization, self.training)
 
+    def files(self) -> list[File | None]:
+        names: list[File | None] = [self.test]
+        for delivery in self.deliveries:
+            names += [delivery.dev, delivery.examples, delivery.digests]
+        return names + ([self.head.classifier, self.head.sums] if self.head else [])
+
 
 @dataclass(frozen=True)
 class Stage:
-    """One call of `learn`, which is a row of the score matrix."""
+    """One call of `learn`, or one change of a task's labels. It is a row of the score matrix."""
 
     name: str
     tasks: tuple[str, ...]  # only `joint` has several
@@ -46,7 +73,14 @@ class Stage:
     weights: File | None = None  # complete, or a patch to those of the stage before
     log: File | None = None
     log_lines: int = 0
+    relabelled: dict[str, str | None] | None = None  # if it only renamed or retired labels
+    unwatched: tuple[TaskRecord, ...] = ()  # watched tasks that this stage learned
     scores: dict[str, float] = field(default_factory=dict)
+    # For a task with several deliveries, the score on each one's test rows, if it has any.
+    delivery_scores: dict[str, list[float | None]] = field(default_factory=dict)
+    # These two name only the tasks for which they changed. `Manifest.latest` gives all.
+    recalls: dict[str, dict[str, float]] = field(default_factory=dict)  # by label
+    calibrations: dict[str, dict[str, float] | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -97,12 +131,52 @@ class Manifest:
     stages: tuple[Stage, ...] = ()
     initial: File | None = None  # the weights, while there is no stage
     memory: File | None = None  # the newest subspace memories
+    earlier_memory: File | None = None  # those before the last stage that trained, for undo
     answers: File | None = None  # the newest answers and mean gates, by task
     progress: Progress | None = None
+    discarded_privacy: list[dict] = field(default_factory=list)  # of undone and rejected stages
+    rebuilt_from: str | None = None  # identifies the `--rebuild` command that made this run
+    stages_to_rebuild: int = 0  # those that it has yet to train
 
     @property
     def records(self) -> tuple[TaskRecord, ...]:
         return self.tasks + self.planned + self.watched
+
+    @property
+    def all_versions(self) -> tuple[TaskRecord, ...]:
+        """The records, followed by the earlier versions that undoing a stage would bring back."""
+        earlier = [x for stage in self.stages for x in (stage.replaced, *stage.unwatched) if x]
+        return (*self.records, *earlier)
+
+    @property
+    def has_stages_left(self) -> bool:
+        return bool(self.planned or self.stages_to_rebuild)
+
+    @property
+    def is_unfinished(self) -> bool:
+        return bool(self.progress) or self.has_stages_left
+
+    @property
+    def budgets(self) -> list[dict[str, Any] | None]:
+        """The privacy budgets of all training, including any that was taken back."""
+        return [x.privacy for x in self.stages if not x.relabelled] + [*self.discarded_privacy]
+
+    def latest(self, name: str) -> dict[str, Any]:
+        """Return each task's newest entry in the stages' `recalls` or `calibrations`."""
+        return {task: x for stage in self.stages for task, x in getattr(stage, name).items()}
+
+    def delivered_in(self) -> dict[str, list[int]]:
+        """Return, for each learned task, the index of the stage of each of its deliveries."""
+        indices: dict[str, list[int]] = {}
+        for index, stage in enumerate(self.stages):
+            for name in () if stage.relabelled else stage.tasks:
+                indices.setdefault(name, []).append(index)
+        return indices
+
+    def settings_for_more(self, record: TaskRecord) -> dict[str, Any]:
+        """Return the settings that more data for a task inherits."""
+        keep_test = bool(self.progress and self.progress.stage.training.keep_test)
+        return record.settings.by_name() | {"keep_test": keep_test}
 
     def task(self, name: str) -> TaskRecord | None:
         return next((record for record in self.records if record.name == name), None)
@@ -145,10 +219,10 @@ class Manifest:
         return {"method": self.method} | self.run.by_name() | self.settings.saved()
 
     def files(self) -> set[File]:
-        names = [self.initial, self.memory, self.answers]
-        names += [record.test for record in self.records]
+        names = [self.initial, self.memory, self.earlier_memory, self.answers]
+        names += [name for record in self.all_versions for name in record.files()]
         for stage in self.begun_stages:
-            names += [stage.weights, stage.log, stage.replaced.test if stage.replaced else None]
+            names += [stage.weights, stage.log]
         if self.progress:
             names += [self.progress.memory, self.progress.trainer]
         return {name for name in names if name}

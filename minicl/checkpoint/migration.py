@@ -120,18 +120,26 @@ def from_format_2(old: Json, store: Store) -> Json:
         new[group] = [record_of(x, settings, store, group == "watched") for x in old[group]]
 
     records = {record["name"]: record for record in new["tasks"]}
+    for record in records.values():
+        is_held_out = bool((record.get("fingerprints") or {}).get("held_out"))
+        rows = len(store.get_json(record["test"]))
+        record["deliveries"] = [{"test_rows": rows, "is_held_out": is_held_out}]
     new["stages"], seen = [], set()
     for stage in old["stages"]:
         converted, tokenization = stage_of(stage, settings)
         if stage["name"] in seen:
             # More data could be cut to other lengths, which then held for that stage alone.
-            converted["replaced"] = record = records[stage["name"]]
+            record = records[stage["name"]]
+            converted["replaced"] = dict(record)
+            record["deliveries"] = [*record["deliveries"], {"test_rows": 0}]
             usual = record["definition"]["tokenization"]
             converted["other_settings"] = {k: x for k, x in tokenization.items() if x != usual[k]}
         seen.update(stage["tasks"])
         new["stages"].append(converted)
     if progress := old.get("progress"):
         stage, tokenization = stage_of(progress["stage"], settings)
+        if stage["name"] in seen:  # it began with all of its new rows
+            stage["training"]["keep_test"] = True
         new["progress"] = progress | {"stage": stage, "tokenization": tokenization}
     return new
 

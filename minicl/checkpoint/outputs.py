@@ -8,6 +8,7 @@ from ..evaluation.matrix import Results, forward_transfer, summarize
 from ..evaluation.report import write_report
 from ..training.privacy import total_budget
 from ..utils.files import write_file, write_json
+from .details import describe_deliveries, describe_labels
 from .folder import LOG, PREDICTIONS, REPORT, RESULTS, RunFolder
 from .history import History
 from .manifest import Manifest
@@ -37,7 +38,11 @@ def make_results(history: History) -> Results:
     for task, row in zip(trained, rows):
         learned = max(learned, task + 1)
         matrix.append([row.get(name) for name in names[:learned]])
-    figures = summarize(matrix, trained) if matrix else dict.fromkeys(("ap", "ft", "bwt"))
+    deliveries = describe_deliveries(manifest)
+    offset = len(rows) - len(manifest.stages) + 1  # `joint` has several rows
+    relabelled = [i + offset for i, stage in enumerate(manifest.stages) if stage.relabelled]
+    by_index = {names.index(name): each for name, each in deliveries.items()}
+    figures = summarize(matrix, trained, by_index, relabelled)
 
     settings = manifest.settings_by_name()
     for name, value in manifest.method_options.items():
@@ -53,7 +58,7 @@ def make_results(history: History) -> Results:
         "method": manifest.method,
         "model": manifest.model,
         "tasks": names,
-        "complete": is_scored and not manifest.planned and not manifest.progress,
+        "complete": is_scored and not manifest.is_unfinished,
         "metrics": [task.definition.metric for task in tasks],
         "matrix": matrix,
         "stages": trained,
@@ -80,8 +85,14 @@ def make_results(history: History) -> Results:
             task.name: [task.untrained, *(row.get(task.name) for row in rows)]
             for task in manifest.watched
         }
+    if deliveries:
+        results["deliveries"] = deliveries
+    if labels := describe_labels(history):
+        results["labels"] = labels
+    if relabelled:
+        results["relabelled"] = relabelled
     if any(privacy):
-        results |= {"privacy": privacy, "privacy_total": total_budget(privacy)}
+        results |= {"privacy": privacy, "privacy_total": total_budget(manifest.budgets)}
     return results
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors.torch import load, save
 
+from ..data.example import Example
 from ..messages import MiniclError
 from .folder import RunFolder, digest
 from .manifest import File, Stage
@@ -38,7 +39,7 @@ def chain(stages: Sequence[Stage]) -> tuple[File, ...]:
 
 
 class Store:
-    """Files are named by the hash of their content. Only earlier stages' weights stay on disk."""
+    """Files are named by the hash of their content. Those that only training needs stay on disk."""
 
     def __init__(self, source: Path | None = None) -> None:
         self.contents: dict[File, bytes] = {}
@@ -50,6 +51,12 @@ class Store:
 
     def put_json(self, role: str, value: Any) -> File:
         return self._put(role, json.dumps(value).encode(), "json")
+
+    def put_examples(self, role: str, examples: Iterable[Example]) -> File:
+        return self.put_json(role, [example.to_json() for example in examples])
+
+    def get_examples(self, name: File | None) -> list[Example]:
+        return [Example.from_json(row) for row in self.get_json(name, [])]
 
     def get(self, name: File) -> bytes:
         if name in self.contents:

@@ -67,6 +67,14 @@ def restore_weights(
     history.lacks_memory = bool(network.adapters.memory_names()) and not memory
 
 
+def reload_weights(network: Network, history: History) -> None:
+    """Give the network the weights of the history's last stage, which may be an earlier one."""
+    network.adapters.reset()
+    network.base_weights.load_state_dict({})
+    weights = network.dist.on_main(history.weights)  # which may have to be read from the folder
+    restore_weights(network, history, weights, history.manifest.memory)
+
+
 def forget_task(network: Network, history: History, name: str) -> None:
     """Remove a task from the model, from each earlier stage's weights, and from the records."""
     adapters, store, branches = network.adapters, history.store, history.manifest.branches

@@ -15,10 +15,12 @@ from tqdm import tqdm
 from ..engine.distributed import Distributed
 from ..evaluation.text import as_text
 from ..experiment.signals import Stopped, handling, stop_now
-from ..messages import MiniclError, MiniclWarning, log
+from ..messages import MiniclError, MiniclWarning, UpdateRejected, log
 from ..methods.loading import USERS_FILES
 from .commands import evaluate, train
 from .flags import parse
+
+REJECTED = 3  # the exit status when --max-drop stops an update
 
 
 def say(message: str) -> None:
@@ -126,4 +128,4 @@ def report_error(error: Exception, is_main: bool, where: str = "") -> int:
         raise error
     elif is_main or where:
         say(f"error{where}: {error}")
-    return 1
+    return REJECTED if isinstance(error, UpdateRejected) else 1

@@ -45,6 +45,8 @@ def refuse_contradictions(action: str, values: Mapping[str, Any]) -> None:
             "--choices goes with --predict, --input or --prompt. "
             "Scores always come from free answers."
         )
+    if "min_confidence" in values and action not in ANSWERING:
+        raise MiniclError("--min-confidence goes with --predict, --input or --prompt.")
     named = {*as_list(values.get("task")), *as_list(values.get("tasks"))}
     if action in ANSWERING and len(named) > 1:
         raise MiniclError(f"{flag(action)} uses one task. Name it with --task, and drop --tasks.")

@@ -23,7 +23,7 @@ from ..experiment.rescore import tasks_to_score
 from ..experiment.run import Run
 from ..experiment.setup import build_own_method, set_up
 from ..learner import Learner
-from ..messages import MiniclError, log, warn
+from ..messages import MiniclError, UpdateRejected, log, warn
 from ..methods import Method
 from ..settings import Decoding
 from ..utils.options import as_list, flag
@@ -42,12 +42,20 @@ def show(text: str, dist: Distributed) -> None:
 def train(values: Values, dist: Distributed) -> None:
     with ExitStack() as stack:
         setup = set_up(values, dist, stack)
-        Run(setup, stack).execute()
+        command = Run(setup, stack)
+        try:
+            command.execute()
+        except UpdateRejected as error:
+            if setup.plan.json:
+                show(json.dumps(error.summary), dist)
+            raise
     if setup.plan.dry_run:
         for text in preview_run(setup):
             show(text, dist)
         log.info("All checks passed. Nothing was written.")
         return
+    if setup.plan.json:
+        show(json.dumps(command.summary()), dist)
     message, report = f"The run is in {setup.folder.path}.", setup.folder.path / REPORT
     if report.exists():
         message += f" Open {report} to look at it."
@@ -135,7 +143,9 @@ def answer_one(values: Values, dist: Distributed) -> None:
 def open_predictor(values: Values) -> Predictor:
     decoding, choices = Decoding.among(values), choices_of(values)
     task = values.get("task") or next(iter(as_list(values.get("tasks"))), None)
-    predictor = Predictor(open_learner(values), task, choices, decoding)
+    predictor = Predictor(
+        open_learner(values), task, choices, decoding, values.get("min_confidence")
+    )
     candidates = list(predictor.definitions) if predictor.is_routed else [predictor.named]
     if candidates and all(map(predictor.labels, candidates)):
         checks.warn_about_ranking(values)
@@ -170,6 +180,8 @@ def open_learner(values: Values) -> Learner:
         done = len(manifest.tasks)
         total = done + len(manifest.planned)
         warn(f"{folder.path} has finished {done} of {total} tasks. train.py resumes it.")
+    if manifest.stages_to_rebuild:
+        warn(f"{folder.path} is only partly rebuilt. Repeat that command to finish it.")
     return learner
 
 

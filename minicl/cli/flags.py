@@ -34,6 +34,10 @@ COMMON = (
     *("tasks", "out", "model", "method", "add", "into", "dry_run"),
     *("input_field", "output_field", "instruction", "template", "epochs", "lr", "batch_size"),
 )
+UPDATING = (
+    *("head", "rehearse", "keep_test", "max_drop", "undo", "rename_label", "drop_label"),
+    *("forget", "forget_rows", "rebuild", "json"),
+)
 EVAL_SETTINGS = (
     *("precision", "device", "shard", "token_budget", "lora_alpha", "reject_margin"),
     *("max_source_length", "max_target_length", "chat"),
@@ -84,7 +88,10 @@ def add_option(
         action = argparse.BooleanOptionalAction if negatable else "store_true"
         group.add_argument(flag(entry.name), action=action, help=text)
         return
-    metavar = METAVARS[kind]
+    metavar = about.get("metavar", METAVARS[kind])
+    if about.get("repeats"):
+        group.add_argument(flag(entry.name), action="append", metavar=metavar, help=text)
+        return
     if about.get("many"):
         kind, metavar = one_or_many(kind), f"{metavar}[,{metavar}]"
     if "choices" in about:
@@ -115,6 +122,7 @@ def add_train_flags(parser: Parser) -> None:
     common = add_group(parser, "common flags", take(COMMON))
     about = "Read flags from a file, which may have a [[task]] table for each task."
     common.add_argument("--config", metavar="FILE.toml", help=about)
+    add_group(parser, "updating a run", take(UPDATING))
     add_group(parser, "the run", take(visible(Plan)))
     add_group(parser, "reading data", take(visible(DataOptions)))
     add_group(parser, "training", take(visible(Training)))
@@ -148,7 +156,8 @@ def add_eval_flags(parser: Parser) -> None:
     settings = [visible(Settings)[name] for name in EVAL_SETTINGS]
     title = "the model (the defaults are those of the run)"
     add = add_group(parser, title, settings, shows_default=False).add_argument
-    add("--after", metavar="TASK", help="Use the model as it was after this task.")
+    about = "Use the model as it was after this task, or after this stage, counted from 1."
+    add("--after", metavar="TASK|N", help=about)
     add(
         "--model",
         metavar="ID_OR_FOLDER",
@@ -159,6 +168,8 @@ def add_eval_flags(parser: Parser) -> None:
     add = add_group(parser, "generation", visible(Decoding).values()).add_argument
     about = "Answer with the likeliest of these, or freely. The default is the task's labels."
     add("--choices", metavar="A,B|none", help=about)
+    about = "Give no prediction for an input whose confidence is below this probability."
+    add("--min-confidence", type=float, metavar="P", help=about)
 
 
 def make_parser(own_options: type[Options] | None = None) -> Parser:

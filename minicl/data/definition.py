@@ -5,13 +5,14 @@ the task. None of them builds a prompt or chooses a length in any other way.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 from ..metrics.scores import score
 from ..settings import Tokenization
 from .example import Example
+from .labels import Spellings
 from .prompts import Recipe
 from .records import Record
 from .tokenizing import ExampleTokenizer, Vocabulary
@@ -27,6 +28,11 @@ class TaskDefinition:
     answer_after: str | None = None  # only the text after this marker is scored
     is_strict: bool = True  # false for benchmarks, whose metrics ignore signs and punctuation
     ranks_labels: bool = False  # scored on the likeliest label instead of a generated answer
+    renamed: dict[str, str | None] = field(default_factory=dict)  # see `Spellings`
+
+    @property
+    def spellings(self) -> Spellings:
+        return Spellings(self.labels or (), self.renamed)
 
     def tokenizer(self, vocabulary: Vocabulary) -> ExampleTokenizer:
         return ExampleTokenizer(vocabulary, self.tokenization)
@@ -70,6 +76,7 @@ class TaskDefinition:
             "is_chat": turns is not None,
             "system": turns[0][1] if turns and turns[0][0] == "system" else None,
             "labels": self.labels,
+            **({"renamed": self.renamed} if self.renamed else {}),
             "metric": self.metric,
             "answer_after": self.answer_after,
             "max_source_length": self.tokenization.max_source_length,

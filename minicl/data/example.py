@@ -2,14 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..messages import MiniclError
 from .conversations import Turns, as_plain_text, is_messages, read_turns
 
 CUT_LEFT = (0, 0)  # an input span that tells the tokenizer to cut a long prompt at its start
+QUOTES = str.maketrans("‘’“”", "''\"\"")
+
+
+def normalized(text: str) -> str:
+    """Remove differences of letter case, spacing and the style of quotes."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().translate(QUOTES).split())
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +36,14 @@ class Example:
         roles = [role for role, _ in self.messages]
         first_question = roles.index("user") if "user" in roles else 0
         return as_plain_text(self.messages[: first_question + 1])
+
+    @property
+    def digest(self) -> str:
+        """A short hash that recognises the `normalized` prompt."""
+        return hashlib.sha256(normalized(self.prompt).encode(errors="replace")).hexdigest()[:12]
+
+    def with_answers(self, change: Callable[[str], str]) -> "Example":
+        return replace(self, answers=tuple(map(change, self.answers)))
 
     def to_json(self) -> list[Any]:
         row: list[Any] = [self.prompt, self.answers, self.input_span]

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -195,6 +195,12 @@ class Recipe:
         normal = unicodedata.normalize
         prompt = normal("NFC", example.prompt)
         return all(normal("NFC", text.strip()) in prompt for text in fixed)
+
+    def rewording(self, old: "Recipe") -> Callable[[Example], Example]:
+        """Return the function that gives an example of `old` this recipe's fixed text."""
+        if old.wording == self.wording or not (old.from_file or any(old.wording)):
+            return lambda example: example  # prompts from Python are already complete
+        return lambda example: self.reworded(example, old)
 
     def reworded(self, example: Example, old: "Recipe") -> Example:
         """Replace the fixed text of `old` by this recipe's. Both must have one slot."""

@@ -17,7 +17,7 @@ from .definition import TaskDefinition, final_answer
 from .example import Example, as_examples, count_shared
 from .options import DataOptions
 from .prompts import Recipe
-from .updating import reconcile
+from .updating import take_over
 
 MOST_CHOICES = 1000
 LONGEST_LABEL = 8  # words
@@ -64,6 +64,7 @@ class Task:
         self.recipe: Recipe | None = None  # how a file's rows became these examples
         self.unused: list[str] = []  # the file's other fields
         self.data_seed: int | None = None  # if it differs from the seed of training
+        self.renamed: dict[str, str | None] = {}  # as in a `TaskDefinition`
         self.labels = self.labels_in(self.train)  # None unless the answers are a closed set
         # A privately trained task is defined by these, which do not depend on the train split.
         self.public_labels = self.labels_in(self.test)
@@ -106,6 +107,7 @@ class Task:
             recipe=recipe,
             tokenization=tokenization,
             labels=tuple(labels) if labels else None,
+            renamed=self.renamed,
         )
 
     @classmethod
@@ -114,7 +116,7 @@ class Task:
     ) -> "Task":
         """Rebuild a stored task, without its train and dev splits."""
         task = cls(name, metric=definition.metric, layout=definition.layout, options=options)
-        task.test = list(test)
+        task.test, task.renamed = list(test), definition.renamed
         task.recipe = task.public_recipe = definition.recipe
         task.labels = task.public_labels = list(definition.labels or ()) or None
         return task
@@ -197,10 +199,7 @@ class Task:
         if not self.is_strict:
             warn_about_labels(self.metric, answers, self.name)
             return
-        labels = self.labels or []
-        spellings = Counter(plain(label) for label in labels)
-        if twins := [repr(label) for label in labels if spellings[plain(label)] > 1]:
-            warn(f"Task {self.name!r}: {', '.join(twins[:6]):.200} count as different labels.")
+        self.warn_about_twins()
         if self.options.answer_after:
             return
         answers += [example.answers[0] for example in self.train]
@@ -211,6 +210,12 @@ class Task:
                     f"add --answer-after '{marker}'"
                 )
 
+    def warn_about_twins(self) -> None:
+        labels = self.labels or []
+        spellings = Counter(plain(label) for label in labels)
+        if twins := [repr(label) for label in labels if spellings[plain(label)] > 1]:
+            warn(f"Task {self.name!r}: {', '.join(twins[:6]):.200} count as different labels.")
+
     # Changed copies
 
     def with_answers(self, change: Callable[[str], str]) -> "Task":
@@ -218,29 +223,15 @@ class Task:
         task = copy.copy(self)
         for split in ("train", "dev", "test"):
             examples = getattr(self, split)
-            changed = [replace(x, answers=tuple(map(change, x.answers))) for x in examples]
-            setattr(task, split, changed)
+            setattr(task, split, [example.with_answers(change) for example in examples])
         task.labels = self.labels and sorted(set(map(change, self.labels)))
         task.public_labels = self.public_labels and sorted(set(map(change, self.public_labels)))
         return task
 
     def with_more(self, more: "Task") -> "Task":
         """Return this task with the other's training examples. It keeps its test split."""
-        examples = more.require("train") + (more.test if more.held_out else [])
         task = copy.copy(self)
-        task.train, task.dev, task.data_seed = examples, more.dev, more.data_seed
-        reconcile(task, more)
-
-        tested = {example.prompt for example in task.test}
-        task.train = [example for example in task.train if example.prompt not in tested]
-        if len(task.train) < len(examples):
-            warn(f"Task {self.name!r}: new examples that are in its test split are left out.")
-        if more.test and not more.held_out:
-            warn(f"Task {self.name!r} keeps its test split. The new test examples are not used.")
-        given = as_list(more.options.labels)
-        if self.labels or given:
-            task.public_labels = sorted({*(self.labels or ()), *given})
-            task.labels = sorted({*task.public_labels, *answers_of(task.train)})
+        take_over(task, more.with_answers(str))
         return task
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..messages import MiniclError, warn
+from ..utils.options import as_list
 from .example import Example
 from .fields import parse_template
 from .prompts import Recipe
@@ -14,8 +15,26 @@ if TYPE_CHECKING:
 WORDING_OPTIONS = ("instruction", "template", "no_instruction")
 
 
+def take_over(task: "Task", more: "Task") -> None:
+    """Give a learned task the train and dev splits and the labels of `more`. Both are changed."""
+    more.train = more.require("train") + (more.test if more.held_out else [])
+    more.test = [] if more.held_out else more.test
+    reconcile(task, more)
+
+    tested = {example.prompt for example in task.test}
+    task.train = [example for example in more.train if example.prompt not in tested]
+    if left_out := len(more.train) - len(task.train):
+        warn(f"Task {task.name!r}: {left_out} new examples in its test split are left out.")
+    task.dev, task.data_seed = more.dev, more.data_seed
+    given = as_list(more.options.labels)
+    if task.labels or given:
+        task.public_labels = sorted({*(task.labels or ()), *given})
+        answers = {answer for example in task.train for answer in example.answers}
+        task.labels = sorted({*task.public_labels, *answers})
+
+
 def reconcile(task: "Task", more: "Task") -> None:
-    """Give the task's test split and its new train and dev examples the same wording.
+    """Give the task's test split and the new examples the same wording, in place.
 
     Data that was read without a template gets the task's. If it was read with another template or
     instruction, that becomes the task's, and the test prompts are rewritten.
@@ -24,15 +43,15 @@ def reconcile(task: "Task", more: "Task") -> None:
     if old.from_file and more.options.template != task.options.template:
         require_own_fields(task.name, old, more.options.template)
     if new is None or not new.from_file or is_worded_alike(old, new):
-        warn_about_wording(task.name, old, task.train)
+        warn_about_wording(task.name, old, more.train)
         return
 
     has_own_wording = any(new.wording) or more.options.no_instruction
     if not has_own_wording:
-        if not all(map(old.fits, task.train)):
+        if not all(map(old.fits, more.train)):
             require_one_slot(task.name, old, new)
-            task.train = [old.reworded(example, new) for example in task.train]
-            task.dev = [old.reworded(example, new) for example in task.dev]
+            for split in (more.train, more.dev, more.test):
+                split[:] = [old.reworded(example, new) for example in split]
         return
 
     if old.from_file or any(old.wording):

@@ -62,6 +62,8 @@ def validate_results(results: Results, path: Path) -> Results:
         "task_settings": {},
         "versions": {},
         "fingerprints": {},
+        "deliveries": {},
+        "labels": {},
     }
     for key, default in defaults.items():
         if run.get(key) is None:
@@ -102,6 +104,8 @@ def validate_results(results: Results, path: Path) -> Results:
         "gates": lambda rows: is_list_of(rows, lambda row: row is None or is_scores(row)),
         "matrix": is_matrix,
         "fingerprints": is_fingerprints,
+        "deliveries": lambda value: isinstance(value, dict),
+        "labels": is_dict_of_dicts,
     }
     for key, check in checks.items():
         if key not in run or not check(run[key]):

@@ -22,6 +22,9 @@ Stages = Sequence[int] | None  # the task that each stage trained; None means 0,
 Results = dict[str, Any]  # the content of results.json
 # For each task, its most common training `answer` and the `score` of always giving that answer.
 Baselines = Mapping[str, Mapping[str, Any]]
+# For each task that got more data: every delivery's `stage` (from 1), its `test_rows`, and the
+# `scores` on those rows after each stage. Tasks are keyed by their index.
+Deliveries = Mapping[int, Sequence[Mapping[str, Any]]] | None
 
 MAX_LINE_WIDTH = 120
 MAX_ROWS = 30
@@ -32,6 +35,17 @@ def mean_of_all(values: Scores) -> float | None:
     """Return the mean, or None if there are no values or any is missing."""
     present = [value for value in values if value is not None]
     return fmean(present) if present and len(present) == len(values) else None
+
+
+def weighted_mean(parts: Sequence[tuple[int, float | None]]) -> float | None:
+    """Return the mean of (rows, value) pairs, or None if a part with rows has no value."""
+    weights = [rows for rows, _ in parts if rows]
+    values = [value for rows, value in parts if rows and value is not None]
+    if not values or len(values) < len(weights):
+        return None
+    if len(values) == 1:
+        return values[0]
+    return sum(rows * value for rows, value in zip(weights, values)) / sum(weights)
 
 
 def difference(first: float | None, second: float | None) -> float | None:
@@ -52,28 +66,57 @@ def rows_by_task(matrix: Matrix, stages: Stages) -> dict[int, list[int]]:
 
 
 def changes_by_task(
-    matrix: Matrix, stages: Stages
+    matrix: Matrix, stages: Stages, deliveries: Deliveries = None, relabelled: Sequence[int] = ()
 ) -> tuple[dict[int, float | None], dict[int, float | None]]:
-    """Return the forgetting and the backward transfer of every task but the last one trained."""
+    """Return each task's forgetting and backward transfer, on its rows from before the last stage.
+
+    Each test row is followed from the stage that brought it. `relabelled` has the numbers of the
+    stages that changed labels.
+    """
     forgetting, transfer = {}, {}
     for task, rows in rows_by_task(matrix, stages).items():
-        if rows[-1] == len(matrix) - 1:
-            continue
-        final = score_at(matrix[-1], task)
-        earlier = [score_at(row, task) for row in matrix[rows[0] : -1]]
-        scored = [value for value in earlier if value is not None]
-        best = max(scored) if len(scored) == len(earlier) else None
-        forgetting[task] = difference(best, final)
-        transfer[task] = difference(final, score_at(matrix[rows[-1]], task))
+        column = [score_at(row, task) for row in matrix]
+        whole = {"stage": rows[0] + 1, "test_rows": 1, "scores": column}
+        drops, gains = [], []
+        for delivery in (deliveries or {}).get(task, [whole]):
+            scores = without_jumps(delivery["scores"], [x for x in rows if x + 1 in relabelled])
+            *earlier, final = scores[delivery["stage"] - 1 :]
+            if earlier and delivery["test_rows"]:
+                scored = [score for score in earlier if score is not None]
+                best = max(scored) if len(scored) == len(earlier) else None
+                drops.append((delivery["test_rows"], difference(best, final)))
+                gains.append((delivery["test_rows"], difference(final, earlier[0])))
+        if drops:
+            forgetting[task], transfer[task] = weighted_mean(drops), weighted_mean(gains)
     return forgetting, transfer
 
 
-def summarize(matrix: Matrix, stages: Stages = None) -> dict[str, float | None]:
+def without_jumps(scores: Scores, rows: Sequence[int]) -> Scores:
+    """Shift the scores before each of these rows, where the test changed and the model did not."""
+    for row in rows:
+        jump = difference(scores[row - 1], scores[row])
+        scores = [*(difference(score, jump) for score in scores[:row]), *scores[row:]]
+    return scores
+
+
+def updates_of(results: Results) -> tuple[Deliveries, Sequence[int]]:
+    """Return the last two arguments of `summarize`."""
+    known = results.get("deliveries") or {}
+    by_index = {index: known[name] for index, name in enumerate(results["tasks"]) if name in known}
+    return by_index, results.get("relabelled") or ()
+
+
+def summarize(
+    matrix: Matrix,
+    stages: Stages = None,
+    deliveries: Deliveries = None,
+    relabelled: Sequence[int] = (),
+) -> dict[str, float | None]:
     """Return average performance, forgetting and backward transfer.
 
     A metric is None if a score that it needs is missing.
     """
-    forgetting, transfer = changes_by_task(matrix, stages)
+    forgetting, transfer = changes_by_task(matrix, stages, deliveries, relabelled)
     return {
         "ap": mean_of_all([score_at(matrix[-1], task) for task in rows_by_task(matrix, stages)]),
         "ft": mean_of_all(list(forgetting.values())),
@@ -136,6 +179,11 @@ def task_columns(results: Results, stages: Stages) -> dict[str, Scores]:
     return columns
 
 
+def repeat_kind(results: Results, row: int) -> str:
+    """Return the word for a row whose task also had an earlier one."""
+    return "labels" if row + 1 in (results.get("relabelled") or ()) else "more"
+
+
 def matrix_table(results: Results, stages: Sequence[int]) -> str:
     """Format the matrix. Columns show task numbers without names, so that long sequences fit."""
     tasks = results["tasks"]
@@ -145,7 +193,8 @@ def matrix_table(results: Results, stages: Sequence[int]) -> str:
         rows.append([f"   {name}", *map(format_number, scores[:count])])
     for stage, (task, scores) in enumerate(zip(stages, results["matrix"])):
         if task in stages[:stage]:
-            name = f"{shorten(tasks[task], MAX_NAME_WIDTH - 7)} (more)"
+            kind = repeat_kind(results, stage)
+            name = f"{shorten(tasks[task], MAX_NAME_WIDTH - len(kind) - 3)} ({kind})"
         else:
             name = shorten(tasks[task])
         learned = max(stages[: stage + 1]) + 1
@@ -174,7 +223,7 @@ def newest_score(results: Results, task: int) -> str:
 
 def worst_forgetting(results: Results, stages: Sequence[int]) -> list[str]:
     """Return a line that names the most forgotten tasks, or no line if there are none."""
-    forgetting, transfer = changes_by_task(results["matrix"], stages)
+    forgetting, transfer = changes_by_task(results["matrix"], stages, *updates_of(results))
     drops = []
     for task, forgotten in forgetting.items():
         # Forgetting needs the scores of every stage. Without them, use backward transfer.
@@ -186,6 +235,20 @@ def worst_forgetting(results: Results, stages: Sequence[int]) -> list[str]:
     worst = sorted(drops)[:MAX_NAMED]
     named = [f"{shorten(results['tasks'][task])} {format_number(drop)}" for drop, task in worst]
     return [f"Most forgotten: {', '.join(named)}"]
+
+
+def old_and_new_rows(results: Results, task: int) -> list[str]:
+    """If the last stage brought more data for a task, return a line that scores the rows apart."""
+    name, count = results["tasks"][task], len(results["matrix"])
+    *old, new = (results.get("deliveries") or {}).get(name) or [{"stage": 0}]
+    if new["stage"] != count:
+        return []
+    before, now = (weighted_mean([(x["test_rows"], x["scores"][i]) for x in old]) for i in (-2, -1))
+    line = f"{shorten(name)}: {format_number(now)} on {sum(x['test_rows'] for x in old):,} old rows"
+    line += f" (was {format_number(before)}), "
+    if not new["test_rows"]:
+        return [f"{line}and no new row is tested"]
+    return [f"{line}{format_number(new['scores'][-1])} on {new['test_rows']:,} new rows"]
 
 
 def weak_tasks(results: Results) -> list[str]:
@@ -221,7 +284,7 @@ def format_results(results: Results, final: bool = False) -> str:
     if not matrix:
         return "The run has no tasks."
     stages = results.get("stages") or range(len(matrix))
-    figures = summarize(matrix, stages)
+    figures = summarize(matrix, stages, *updates_of(results))
     if results.get("fwt") is not None:
         figures["fwt"] = results["fwt"]
     summary = "   ".join(
@@ -235,6 +298,7 @@ def format_results(results: Results, final: bool = False) -> str:
         lines = [task_table(results, stages), summary, *worst_forgetting(results, stages)]
     else:
         lines = [newest_score(results, stages[-1]), summary, *worst_forgetting(results, stages)]
+    lines += old_and_new_rows(results, stages[-1])
     return "\n".join([*lines, *weak_tasks(results), *watched_tasks(results, final)])
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,7 +11,9 @@ from ..messages import MiniclError, warn
 from ..utils.files import write_file
 from .charts import BLUE, GREEN, Point, escape, heat_map, line_chart, round_up
 from .compare import FIGURES, Results, is_number, read_results, validate_results
-from .matrix import MAX_ROWS, reference_scores, score_at, task_columns
+from .label_report import deliveries, labels
+from .matrix import MAX_ROWS, reference_scores, repeat_kind, score_at, task_columns
+from .page import HEAD, collapsible, panels, section, table
 from .text import format_number, format_setting
 
 MAX_POINTS = 120  # in a loss curve
@@ -22,43 +24,6 @@ MEANINGS = {
     "ft": "forgetting: lower is better",
     "bwt": "change since each task was learned",
 }
-HEAD = """<!doctype html>
-<html lang="en"><head><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<style>
-body { font: 15px/1.5 system-ui, sans-serif; color: #1d2433; background: white; max-width: 1060px;
-  margin: 36px auto; padding: 0 20px; overflow-wrap: anywhere }
-h1 { margin: 0 }
-h2 { font-size: 19px; margin: 36px 0 0; padding-top: 18px; border-top: 1px solid #e3e6ec }
-p, small, th, dt { color: #667085 }
-p { margin: 2px 0 14px }
-small { display: block; font-weight: normal }
-svg { max-width: 100% }
-figure { margin: 0; min-width: 0; break-inside: avoid }
-figure svg { width: 100% }
-figcaption { font-size: 13px; font-weight: 600; white-space: nowrap; overflow: hidden;
-  text-overflow: ellipsis }
-.cards { display: flex; flex-wrap: wrap; gap: 12px }
-.cards b { font-size: 26px }
-.cards div { flex: 1 1 180px; background: #f4f6f9; border-radius: 8px; padding: 10px 16px }
-.panels { display: grid; grid-template-columns: repeat(auto-fill, minmax(230px, 1fr));
-  gap: 14px 22px }
-table { width: 100%; border-collapse: collapse; table-layout: fixed; font-size: 13px;
-  margin: 6px 0 14px }
-th, td { text-align: left; vertical-align: top; padding: 5px 10px 5px 0;
-  border-bottom: 1px solid #e3e6ec }
-td { white-space: pre-wrap; unicode-bidi: plaintext }
-details th:first-child { width: 48% }
-details th:last-child { width: 7% }
-summary { cursor: pointer; padding: 3px 0 }
-summary small { display: inline }
-dl { columns: 300px; column-gap: 40px; font-size: 13px }
-dd { margin: 0; text-align: right }
-dt { flex: none; max-width: 68% }
-dl div { display: flex; justify-content: space-between; gap: 16px; padding: 2px 0;
-  break-inside: avoid }
-</style>"""
 
 
 def read_records(path: Path, usable: Callable[[dict[str, Any]], bool]) -> Iterator[dict[str, Any]]:
@@ -82,25 +47,6 @@ def read_records(path: Path, usable: Callable[[dict[str, Any]], bool]) -> Iterat
         raise MiniclError(f"Cannot read {path}: {error.strerror}.") from error
     if damaged:
         warn(f"The report leaves out {damaged} damaged line(s) of {path}.")
-
-
-def section(title: str, explanation: str, body: str) -> str:
-    return f"<h2>{title}</h2><p>{explanation}</p>{body}\n" if body else ""
-
-
-def panels(charts: Iterable[tuple[str, str]]) -> str:
-    figures = ""
-    for name, chart in charts:
-        caption = f'<figcaption title="{escape(name)}">{escape(name)}</figcaption>'
-        figures += f"<figure>{caption}{chart}</figure>"
-    return f'<div class="panels">{figures}</div>' if figures else ""
-
-
-def table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    lines = ["".join(f"<th>{name}</th>" for name in head)]
-    for row in rows:
-        lines.append("".join(f"<td>{escape(cell)}</td>" for cell in row))
-    return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
 
 def numbered(tasks: list[str]) -> list[str]:
@@ -130,7 +76,7 @@ def stage_names(run: Results) -> list[str]:
     names = []
     for stage, task in enumerate(stages):
         is_repeat = task in stages[:stage]
-        names.append(f"{tasks[task]} (more)" if is_repeat else tasks[task])
+        names.append(f"{tasks[task]} ({repeat_kind(run, stage)})" if is_repeat else tasks[task])
     return names
 
 
@@ -149,7 +95,8 @@ def scores_by_task(run: Results) -> str:
     explanation = (
         "The full matrix is too large to show, and is in results.json. A dash was not scored."
     )
-    heat = heat_map("Scores", names, list(columns), values, 100, BLUE)
+    headings = [name.removesuffix(" answer") for name in columns]  # which would not fit
+    heat = heat_map("Scores", names, headings, values, 100, BLUE)
     return section("Scores", explanation, heat)
 
 
@@ -180,7 +127,7 @@ def scores_over_time(run: Results) -> str:
         points = [(stage, value) for stage, value in enumerate(later, 1) if value is not None]
         chart = line_chart(f"Score on {name}", points, span, 100, dots=True, level=untrained)
         charts.append((name, chart))
-    explanation = "Each task's score against the number of tasks learned."
+    explanation = "Each task's score after each stage."
     if run["untrained"]:
         explanation += " Dashed: the untrained model."
     return section("Scores over time", explanation, panels(charts))
@@ -270,7 +217,7 @@ def wrong_answers(folder: Path) -> str:
         by_task.setdefault(record["task"], []).append(record)
 
     parts = []
-    for index, (task, records) in enumerate(by_task.items()):
+    for task, records in by_task.items():
         wrong = [record for record in records if record["score"] < 100]
         wrong.sort(key=lambda record: record["score"])
         rows = []
@@ -280,11 +227,9 @@ def wrong_answers(folder: Path) -> str:
         body = "<p>All correct.</p>"
         if rows:
             body = table(("prompt", "expected", "answer", "score"), rows)
-        summary = f"{escape(task)} <small>{len(wrong)} of {len(records)} below 100</small>"
-        tag = "<details open>" if len(by_task) <= 4 or index == 0 else "<details>"
-        parts.append(f"{tag}<summary>{summary}</summary>{body}</details>")
+        parts.append((task, f"{len(wrong)} of {len(records)} below 100", body))
     explanation = "The final model's lowest-scoring test answers."
-    return section("Wrong answers", explanation, "".join(parts))
+    return section("Wrong answers", explanation, collapsible(parts))
 
 
 def privacy(run: Results) -> str:
@@ -335,9 +280,11 @@ def write_report(folder: Path, results: Results | None = None) -> Path:
     body = [
         header(run),
         scores(run),
+        deliveries(run),
         losses(folder, run),
         gates(run),
         privacy(run),
+        labels(run),
         wrong_answers(folder),
         settings(run),
     ]

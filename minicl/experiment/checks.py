@@ -1,11 +1,15 @@
 """Warn about flags of train.py that have no effect on the command at hand."""
 
 from collections.abc import Collection, Sequence
+from statistics import median
 
 from ..data.task import Task
-from ..messages import warn
-from ..settings import TASK_SETTINGS, TOKENIZATION
-from ..utils.options import warn_no_effect
+from ..learner import Learner
+from ..messages import log, warn
+from ..methods import RoutedLoRA
+from ..settings import TASK_SETTINGS, TOKENIZATION, StageTraining
+from ..training.prepare import PreparedTask
+from ..utils.options import names_of, warn_no_effect
 from .plan import READING, Plan
 from .tasks import ResolvedTask
 
@@ -14,7 +18,9 @@ FILE_FLAGS = (
     *FIELD_FLAGS,
     *("instruction", "template", "no_instruction", "skip_incomplete", "encoding"),
 )
-SCORING_FLAGS = ("metric", "answer_after", "max_test", "one_reference")
+SCORING_FLAGS = ("metric", "answer_after", "one_reference")
+STEP_FLAGS = {"save_every", "tensorboard", "compile", "grad_checkpointing"}
+MANY_LABELS, SHORT_PROMPT = 10, 100  # from and up to which, in tokens, a head is suggested
 
 
 def warn_about_plan(plan: Plan, given: Collection[str]) -> None:
@@ -25,15 +31,24 @@ def warn_about_plan(plan: Plan, given: Collection[str]) -> None:
         )
     if plan.into:
         warn_no_effect(given, ("name", "preset"), "with --into")
-    if plan.changes_a_run and not plan.add:
-        idle = {*TASK_SETTINGS, *READING, "data", "data_seed", "preset"}
-        idle |= {"save_every", "tensorboard", "compile", "grad_checkpointing"}
+    elif plan.trains:
+        warn_no_effect(given, ["keep_test"], "without --into")
+    if plan.dry_run:
+        warn_no_effect(given, ("json", "max_drop"), "with --dry-run")
+    if plan.rebuild and not plan.watch:
+        idle = {*READING, "data", "data_seed", "preset"}
+        idle -= {"input_field", "encoding"} if plan.keep_base else set()
+        warn_no_effect(given, idle, "with --rebuild, which reads no file")
+    if not plan.trains:
+        idle = {*TASK_SETTINGS, *READING, *STEP_FLAGS, "data", "data_seed", "preset", "max_drop"}
         if plan.watch:
             idle -= {*TOKENIZATION, *READING, "data", "data_seed", "preset"} - {"max_train"}
         if plan.preset == "strong":  # the others also say how a watched file is read
             idle.add("preset")
         if plan.keep_base:
             idle -= {"input_field", "encoding"}
+        if plan.forget_rows:
+            idle -= {"input_field", "encoding", "no_header"}
         warn_no_effect(given, idle, "in a command that trains no task")
 
 
@@ -57,6 +72,22 @@ def warn_about_tasks(plan: Plan, given: Collection[str], resolved: Sequence[Reso
         warn_no_effect(given, FIELD_FLAGS, "on tasks in a benchmark's layout")
     elif not any(map(has_instruction, files)) and not plan.into:
         warn_no_effect(given, ["no_instruction"], "on these tasks, which have no instruction")
+
+
+def advise_on_heads(learner: Learner, given: Collection[str], work: Sequence[PreparedTask]) -> None:
+    if work and all(prepared.training.head for prepared in work):
+        idle = {*names_of(StageTraining), *STEP_FLAGS} - {"head", "rehearse", "keep_test"}
+        warn_no_effect(given, idle, "on a task with --head, which takes no training steps")
+    for prepared in work if isinstance(learner.adapters.method, RoutedLoRA) else ():
+        task = prepared.tasks[0]
+        if prepared.training.head or prepared.is_more or task.layout:
+            continue
+        length = median(len(pair.prompt) for pair in prepared.train)
+        if len(task.labels or ()) >= MANY_LABELS and length <= SHORT_PROMPT:
+            log.info(
+                f"Task {task.name!r} has many labels and short inputs. With --head, it would "
+                "probably score higher, train faster, and learn new labels without forgetting."
+            )
 
 
 def is_read_now(resolved: ResolvedTask) -> bool:

@@ -17,6 +17,7 @@ from ..methods import DEFAULT_METHOD, METHODS
 from ..settings import TASK_SETTINGS, Settings, Training
 from ..utils.options import (
     NOT_BLANK,
+    NOT_NEGATIVE,
     POSITIVE,
     Options,
     as_list,
@@ -55,9 +56,45 @@ class Plan(Options):
         choices=tuple(ORDERS),
     )
     add: str | list[str] | None = local(None, str, "Add tasks to the run in --out.", many=True)
-    into: str | None = local(None, str, "Treat the file in --add as more data for this task.")
+    into: str | None = local(
+        None, str, "The task that gets the file in --add as more data, or whose labels change."
+    )
     name: str | None = local(None, str, "Name of the added task, instead of its file's.", NOT_BLANK)
     forget: str | None = local(None, str, "Remove this task from the run in --out.")
+    max_drop: float | None = local(
+        None,
+        float,
+        "Reject a stage, with exit status 3, if an old or a watched task loses more points.",
+        NOT_NEGATIVE,
+        metavar="POINTS",
+    )
+    undo: bool = local(False, bool, "Remove the run's last stage.")
+    rename_label: str | list[str] | None = local(
+        None,
+        str,
+        "With --into, rename a label, or merge it into another. This flag may be repeated.",
+        many=True,
+        repeats=True,
+        metavar="OLD=NEW",
+    )
+    drop_label: str | list[str] | None = local(
+        None,
+        str,
+        "With --into, retire a label. This flag may be repeated.",
+        many=True,
+        repeats=True,
+        metavar="NAME",
+    )
+    forget_rows: str | None = local(
+        None, str, "Remove this file's inputs from all data that the run stores.", metavar="FILE"
+    )
+    rebuild: str | None = local(
+        None,
+        str,
+        "Train this run's stages again into --out, from the rows that --rehearse all stored.",
+        metavar="OLD_RUN",
+    )
+    json: bool = local(False, bool, "Print the scores and each task's change as one JSON object.")
     watch: str | list[str] | None = local(
         None, str, "Tasks to score after each stage, without training on them.", many=True
     )
@@ -92,24 +129,41 @@ class Plan(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        exclusive = ("tasks", "order", "add", "forget")
-        given = [flag(name) for name in exclusive if getattr(self, name) is not None]
+        exclusive = ["tasks", "order", "add", "forget", "undo", "forget_rows", "rebuild"]
+        exclusive.append("rename_label" if self.rename_label else "drop_label")
+        given = [flag(name) for name in exclusive if getattr(self, name) not in (None, False)]
         if len(given) > 1:
             raise MiniclError(
-                f"{given[0]} and {given[1]} both say which tasks the run has. Give one of them."
+                f"{given[0]} and {given[1]} both say what to do with the run. Give one of them."
             )
         if self.overwrite and self.changes_a_run:
             raise MiniclError(
                 f"--overwrite starts again, and {given[0]} changes the run that is there. Give one."
             )
-        for name in ("into", "name"):
+        if self.relabels and self.into is None:
+            raise MiniclError(f"{given[0]} needs the name of a task. Give it with --into.")
+        if self.max_drop is not None and (self.overwrite or self.keep_base):
+            other = "--overwrite" if self.overwrite else "--keep-base"
+            raise MiniclError(
+                f"--max-drop cannot take back what {other} does. Give them in separate commands."
+            )
+        for name in ("name",) if self.relabels else ("into", "name"):
             if getattr(self, name) is not None and len(as_list(self.add)) != 1:
                 raise MiniclError(f"{flag(name)} goes with --add, and one file or folder.")
 
     @property
+    def relabels(self) -> bool:
+        return self.rename_label is not None or self.drop_label is not None
+
+    @property
+    def trains(self) -> bool:
+        return self.add is not None or not self.changes_a_run
+
+    @property
     def changes_a_run(self) -> bool:
         """Whether the command takes its settings from the run, instead of having to repeat them."""
-        return self.add is not None or self.forget is not None or self.amends
+        has_value = any(x is not None for x in (self.add, self.forget, self.forget_rows))
+        return has_value or self.undo or self.relabels or self.amends
 
 
 OPTION_NAMES = [name for cls in (Plan, Settings, Training, DataOptions) for name in names_of(cls)]
@@ -186,7 +240,7 @@ def task_names(plan: Plan) -> tuple[list[str], Path | None]:
     data = Path(plan.data).expanduser() if plan.data else None
     if plan.order:
         return list(ORDERS[plan.order]), data or fetch_order(plan.order)
-    if plan.changes_a_run:
+    if plan.changes_a_run or plan.rebuild:
         return as_list(plan.add), data
     if data and not plan.tasks:
         known = ", ".join(map(task_name, list_tasks(data))) or "none"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from ..answering import Answerer
 from ..checkpoint.folder import LOCK, MANIFEST, OUTPUTS
 from ..data.example import Example
 from ..data.loading import warn_about_header
@@ -14,10 +15,11 @@ from ..data.prompts import Recipe
 from ..data.records import Record
 from ..data.tokenizing import ExampleTokenizer
 from ..data.unlabelled import OUTPUT_SUFFIXES, format_rows, read_unlabelled
+from ..generation.calibration import FEWEST_ROWS
 from ..generation.choices import answer_probabilities
 from ..generation.generate import generate_ids
 from ..learner import Learner
-from ..messages import MiniclError, progress, warn
+from ..messages import MiniclError, log, progress, warn
 from ..models.packing import Pair
 from ..routing import find_name, group_places
 from ..settings import Decoding
@@ -37,8 +39,17 @@ class Prediction:
 
 class Predictor:
     def __init__(
-        self, learner: Learner, task: str | None, choices: Choices, decoding: Decoding
+        self,
+        learner: Learner,
+        task: str | None,
+        choices: Choices,
+        decoding: Decoding,
+        min_confidence: float | None = None,
     ) -> None:
+        if min_confidence is not None and not 0 <= min_confidence <= 1:
+            raise MiniclError(f"--min-confidence must be from 0 to 1, not {min_confidence}.")
+        self.min_confidence = min_confidence or 0
+        self.calibrations = learner.history.manifest.latest("calibrations")
         self.learner, self.choices, self.decoding = learner, choices, decoding
         self.is_routed = learner.adapters.method.uses_one_branch
         self.definitions = learner.dispatcher.definitions()  # of the tasks that may answer
@@ -66,7 +77,8 @@ class Predictor:
         return replace(definitions[0].recipe, optional=tuple(sorted(optional)))
 
     def labels(self, name: str | None) -> Sequence[str] | None:
-        if self.choices != "own":
+        record = self.learner.history.manifest.task(name or "")
+        if self.choices != "own" and (self.choices or not (record and record.head)):
             return self.choices
         if name is not None:
             return self.definitions[name].labels
@@ -83,20 +95,33 @@ class Predictor:
         for name, places in group_places(names).items():
             answers = self.answer([examples[place] for place in places], name)
             for place, (text, confidence) in zip(places, answers):
-                found[place] = Prediction(text, name, confidence)
+                is_sure = confidence >= self.min_confidence
+                found[place] = Prediction(text if is_sure else None, name, confidence)
         return found
 
     def answer(self, examples: list[Example], name: str | None) -> list[tuple[str, float]]:
         """Return each example's answer and its probability."""
-        if labels := self.labels(name):
-            chances, best = self.learner.classify(examples, labels, name).max(1)
-            return [(labels[i], chance) for i, chance in zip(best.tolist(), chances.tolist())]
-        return self.learner.dispatcher.run(self.answer_freely, examples, name)
+        labels = self.labels(name)
+        calibration = self.calibrations.get(name or "") if labels else None
+        if self.min_confidence and not calibration and (name or not self.is_routed):
+            warn(
+                "The confidence is not calibrated, so --min-confidence is a rough guide. That "
+                f"needs a known task with labels, and {FEWEST_ROWS} rows held out of training."
+            )
 
-    def answer_freely(
-        self, examples: list[Example], tokenizer: ExampleTokenizer, branch: int | None
-    ) -> list[tuple[str, float]]:
-        network = self.learner.network
+        def work(examples: list[Example], tokenizer: ExampleTokenizer, branch: int | None) -> list:
+            answerer = Answerer(self.learner.network, self.learner.history, tokenizer, branch, name)
+            if not labels:
+                return self.answer_freely(answerer, examples)
+            logits, in_scope = answerer.label_scores(examples, labels, "Input")
+            temperature = calibration["temperature"] if calibration else 1
+            chances, best = (logits / temperature).softmax(1).max(1)
+            return list(zip([labels[i] for i in best.tolist()], (chances * in_scope).tolist()))
+
+        return self.learner.dispatcher.run(work, examples, name)
+
+    def answer_freely(self, answerer: Answerer, examples: list[Example]) -> list[tuple[str, float]]:
+        network, tokenizer, branch = answerer.network, answerer.tokenizer, answerer.branch
         pairs = tokenizer.encode(examples, "Input", answers=False)
         answers = generate_ids(network, pairs, branch, self.decoding, tokenizer)
         longest = self.decoding.max_new_tokens or tokenizer.settings.max_target_length
@@ -106,7 +131,13 @@ class Predictor:
                 ids = [*ids, tokenizer.end_id(tokenizer.turns_of(example) is not None)]
             answered.append(Pair(pair.prompt, ids))
         chances = answer_probabilities(network, answered, branch)
-        return list(zip(map(tokenizer.decode, answers), chances))
+        found = list(zip(map(tokenizer.decode, answers), chances))
+        for owner, places in answerer.by_owner(examples):
+            group, texts = [examples[i] for i in places], [found[i][0] for i in places]
+            for place, text in zip(places, answerer.under_present_names(group, owner, texts)):
+                is_retired = owner and owner.definition.spellings.meaning(found[place][0]) is None
+                found[place] = text, 0.0 if is_retired else chances[place]
+        return found
 
     # Files
 
@@ -131,6 +162,8 @@ class Predictor:
                 f"{foreign:,} rows are like no learned task, and the base model answered them. "
                 "--task forces a branch."
             )
+        if unsure := sum(each.text is None for each in found) - len(skipped):
+            log.info(f"{unsure:,} rows are below --min-confidence, and have no prediction.")
         added: dict[str, list[Any]] = {
             "prediction": [each.text for each in found],
             "task": [each.task for each in found],

@@ -1,11 +1,13 @@
 """Show a task as the model will see it, for --dry-run."""
 
 from collections import Counter
+from dataclasses import replace
 
 from ..data.definition import TaskDefinition
 from ..data.example import Example
 from ..data.task import Task
 from ..data.tokenizing import ExampleTokenizer, Vocabulary
+from ..training.prepare import PreparedTask
 from .setup import Setup
 
 LONGEST_SHOWN = 3000
@@ -21,9 +23,15 @@ def preview_run(setup: Setup) -> list[str]:
             is_private = record.training.is_private
             texts.append(preview(resolved.task, record.definition, vocabulary, is_private))
     for prepared in setup.work:
+        if not isinstance(prepared, PreparedTask):
+            continue
         is_private = prepared.training.is_private
         for task in prepared.tasks:
             definition = task.define(prepared.settings.tokenization, is_private)
+            if prepared.is_more:  # its file may have other columns than the task's first
+                read = setup.tasks[0].task
+                task.unused = read.unused
+                definition = replace(definition, recipe=read.recipe or definition.recipe)
             texts.append(preview(task, definition, vocabulary, is_private))
     for record in setup.watched:
         texts.append(preview(history.task(record), record.definition, vocabulary, False))
@@ -41,7 +49,7 @@ def preview(
         lines[0] += ", not trained on"
     recipe = definition.recipe
     if recipe.from_file:
-        used = [*recipe.row_fields, *["earlier turns"] * recipe.is_chat]
+        used = [*map(recipe.column, recipe.row_fields), *["earlier turns"] * recipe.is_chat]
         unused = ", ".join(task.unused[:20]) or "none"
         lines.append(
             f"fields: prompt from {', '.join(used)}; answer from {recipe.target}; unused: {unused}"

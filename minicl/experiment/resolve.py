@@ -60,7 +60,7 @@ def inherited_from(manifest: Manifest) -> Values:
     values = manifest.settings_by_name()
     if manifest.run is None and manifest.tasks:  # it was saved from Python
         values |= manifest.as_first_learned(manifest.tasks[0]).settings.by_name()
-    values |= {"model": manifest.model, "rules": RULES}
+    values |= {"model": manifest.model, "rules": RULES, "head": False, "keep_test": False}
     return {name: value for name, value in values.items() if name not in READING}
 
 

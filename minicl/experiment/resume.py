@@ -119,16 +119,6 @@ def excuse_unreadable(request: Request, record: TaskRecord, error: MiniclError) 
         )
 
 
-def restart_task(history: History) -> None:
-    progress = history.manifest.progress
-    if progress and progress.stage.training.is_private:
-        raise MiniclError(
-            "--restart-task would spend the task's privacy budget twice. Resume it instead."
-        )
-    history.set_progress(None)
-    history.plan([])
-
-
 def count_lost_steps(folder: RunFolder, history: History) -> None:
     """Count private steps that were logged but not saved. The log is the first to show a step."""
     manifest = history.manifest

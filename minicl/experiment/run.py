@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from ..checkpoint.folder import RESULTS
-from ..data.paths import match_whole_name
+from ..checkpoint.outputs import write_outputs
+from ..checkpoint.standing import standing
 from ..engine.distributed import Distributed
 from ..evaluation.matrix import format_results
-from ..messages import MiniclError, log
+from ..messages import MiniclError, UpdateRejected, log
 from ..methods import Method
 from ..training.prepare import PreparedTask
-from ..utils.files import read_json
-from . import tensorboard
+from ..updates.gate import summary_of
+from . import amend, tensorboard
 from .setup import Setup, set_up
 from .signals import Stopped, deferred_signals
 
@@ -32,14 +32,16 @@ def run(
         run(["reviews.csv", "tickets.csv"], method="olora", out="run", epochs=3)
 
     A task is a `Task`, a path, or a dict with a `path` or a `task` and settings of its own.
-    Repeating a call resumes it.
+    Repeating a call resumes it. With `max_drop`, it may raise `UpdateRejected`.
     """
     options |= {"tasks": tasks, "method": method}
     values = {name: value for name, value in options.items() if value is not None}
     dist = Distributed(values.pop("distributed", "WORLD_SIZE" in os.environ))
     with ExitStack() as stack:
         try:
-            return Run(set_up(values, dist, stack), stack).execute()
+            command = Run(set_up(values, dist, stack), stack)
+            results = command.execute()
+            return command.summary() if command.plan.json else results
         except Stopped as stop:
             message = f"Stopped by signal {stop.number}. The same call resumes."
             raise KeyboardInterrupt(message) from None
@@ -48,25 +50,48 @@ def run(
 class Run:
     def __init__(self, setup: Setup, stack: ExitStack) -> None:
         self.plan, self.folder, self.learner = setup.plan, setup.folder, setup.learner
-        self.work, self.stack = setup.work, stack
+        self.setup, self.work, self.stack = setup, setup.work, stack
         self.history, self.dist = setup.learner.history, setup.learner.network.dist
         self.last_report = time.monotonic()
+        self.restore = setup.restore
+        self.removed: dict[str, int] = {}  # by --forget-rows
+        self.first_stage = len(self.history.manifest.stages)  # the index of this command's first
 
     def execute(self) -> dict[str, Any]:
-        forgotten = None if self.plan.forget is None else self.forget(self.plan.forget)
+        forgotten = None
+        if self.plan.forget is not None:
+            forgotten = amend.forget(self.folder, self.learner, self.plan.forget)
+        elif self.plan.relabels:
+            amend.relabel(self.plan, self.learner)
+        elif self.plan.forget_rows is not None:
+            self.removed = amend.forget_rows(self.plan, self.learner, self.setup.given)
         if self.plan.dry_run:
             return self.learner.results()
         self.dist.on_main(self.lock)
         if self.plan.overwrite or forgotten:
             self.dist.on_main(lambda: tensorboard.remove_curves(self.folder.path, forgotten))
-        if not self.work and self.plan.forget is None and not self.plan.amends:
+        if not self.work and self.plan.trains:
             log.info(f"{self.folder.path} has already learned these tasks.")
         while self.work:
-            self.learn(self.work.pop(0))
+            step = self.work.pop(0)
+            if prepared := step if isinstance(step, PreparedTask) else step():
+                self.learn(prepared)
             if self.work:
                 is_due = time.monotonic() - self.last_report > SECONDS_BETWEEN_REPORTS
                 self.save(outputs=is_due or len(self.history.manifest.stages) <= FEW_STAGES)
+                self.restore = self.history.snapshot()
         return self.save(outputs=True)
+
+    def summary(self) -> dict[str, Any]:
+        """Return the scores, and how this command changed them."""
+        manifest, before = self.history.manifest, self.setup.before
+        if self.plan.trains or self.plan.relabels:  # a repeated command reports its last stage
+            before = standing(manifest, min(self.first_stage, len(manifest.stages) - 1))
+        if self.plan.relabels:  # scores on other labels or rows cannot be compared
+            before.pop(manifest.stages[-1].name, None)
+        if self.plan.forget_rows is not None:
+            return summary_of(standing(manifest), standing(manifest)) | {"removed": self.removed}
+        return summary_of(before, standing(manifest))
 
     def lock(self) -> None:
         """Lock a new folder. One that held a run was locked before it was read."""
@@ -77,30 +102,26 @@ class Run:
                     f"Another run has just started in {self.folder.path}. Use another --out."
                 )
 
-    def forget(self, name: str) -> str | None:
-        """Forget a task in memory, and return its full name."""
-
-        def is_in_outputs() -> bool:
-            path = self.folder.path / RESULTS
-            names = read_json(path).get("tasks", []) if path.exists() else []
-            return match_whole_name(name, names) is not None
-
-        before = self.learner.tasks
-        if match_whole_name(name, before) is None and self.dist.on_main(is_in_outputs):
-            return None  # the same command was killed between its checkpoint and its outputs
-        self.learner.forget(name)
-        (forgotten,) = set(before) - set(self.learner.tasks)
-        return forgotten
-
     def learn(self, prepared: PreparedTask) -> None:
         manifest = self.history.manifest
         if prepared.is_more:
             log.info(f"More data for {prepared.name}")
-        else:
+        elif manifest.planned:
             done = len(manifest.tasks)
             log.info(f"Task {done + 1} of {done + len(manifest.planned)}: {prepared.name}")
-        with ExitStack() as stack:
-            self.learner.learn(prepared, Checkpointer(self, prepared, stack))
+        else:
+            log.info(f"Task {prepared.name}")
+        try:
+            with ExitStack() as stack:
+                callback = Checkpointer(self, prepared, stack)
+                self.learner.learn(prepared, callback, max_drop=self.plan.max_drop)
+        except UpdateRejected:
+            if self.restore:
+                self.restore()
+            self.history.set_progress(None)
+            self.history.plan([])
+            self.learner.write(self.folder, False, write_outputs)
+            raise
 
     def save(self, outputs: bool) -> dict[str, Any]:
         self.learner.save(self.folder, self.plan.overwrite, outputs=outputs)
@@ -126,7 +147,7 @@ class Checkpointer:
 
     def __call__(self, event: dict[str, Any]) -> None:
         kind = event.pop("event")
-        if kind == "task_begin":
+        if kind == "task_begin" and event["steps"]:
             self.total_steps = event["steps"]
             self.signals = self.deferring.enter_context(deferred_signals())
             self.save_if(self.is_private or self.run.history.is_new_here(self.run.folder))

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -14,6 +14,7 @@ import torch
 from ..checkpoint.folder import RunFolder
 from ..checkpoint.history import History, check_same_model
 from ..checkpoint.manifest import Manifest, TaskRecord
+from ..checkpoint.standing import Standing, standing
 from ..data.loading import warn_about_overlap
 from ..data.options import DataOptions
 from ..data.unlabelled import read_prompts
@@ -35,10 +36,11 @@ from ..training.prepare import PreparedTask
 from ..training.privacy import refuse_idle_privacy
 from ..utils.options import as_list, flag, refuse_unknown, value_for_task, warn_no_effect
 from ..version import __version__
-from . import checks, resume
+from . import amend, checks, resume
 from .config import read_config
 from .plan import OPTION_NAMES, READING, Plan, Request, requests_of
 from .presets import PRESETS
+from .rebuild import Step, plan_rebuild, read_source
 from .resolve import Resolver, inherited_from
 from .tasks import ResolvedTask, resolve_tasks
 from .tensorboard import require_tensorboard
@@ -51,9 +53,12 @@ class Setup:
     plan: Plan
     folder: RunFolder
     learner: Learner
-    work: list[PreparedTask]  # what is left to learn
+    work: list[PreparedTask | Step]  # what is left to learn
     watched: list[TaskRecord]  # those that this command adds
     tasks: list[ResolvedTask]  # all that the command names, learned or not
+    given: Mapping[str, Any]  # the flags
+    before: Standing  # the scores with which the command found the run
+    restore: Callable[[], None] | None  # goes back to the run as the command found it
 
 
 def set_up(given: Mapping[str, Any], dist: Distributed, stack: ExitStack) -> Setup:
@@ -61,7 +66,15 @@ def set_up(given: Mapping[str, Any], dist: Distributed, stack: ExitStack) -> Set
     plan, method, requests, values = read_command(given)
     folder = RunFolder(plan.out)
     old, replaced = dist.on_main(lambda: open_folder(folder, plan, stack))
+    before = standing(old.manifest) if old else {}
+    restore = old.snapshot() if old and plan.max_drop is not None else None
+    if old and plan.undo:
+        amend.undo(folder, old)
     inherits = old.manifest if old and plan.changes_a_run else None
+    source = dist.on_main(lambda: read_source(plan, folder)) if plan.rebuild else None
+    if source:
+        inherits = source.manifest
+        plan = replace(plan, model=values.get("model", inherits.model))
     method, values = choose_method(method, plan, values, inherits)
     refuse_unknown(values, OPTION_NAMES)
 
@@ -94,7 +107,9 @@ def set_up(given: Mapping[str, Any], dist: Distributed, stack: ExitStack) -> Set
     ]
     if settings and all(each.training.select != "best" for each in settings):
         settings[0].training.warn_about_selection(values)
-    work = plan_work(learner, plan, tasks, settings)
+    prepared = plan_work(learner, plan, tasks, settings)
+    checks.advise_on_heads(learner, values, prepared)
+    work = [*prepared, *(plan_rebuild(learner, source, folder, values) if source else ())]
     watched = [watch(learner, each, resolver.task(each.request, None, {})) for each in to_watch]
     record_run(learner, plan, resolver)
     if plan.keep_base:
@@ -103,7 +118,7 @@ def set_up(given: Mapping[str, Any], dist: Distributed, stack: ExitStack) -> Set
             {x: values[x] for x in ("input_field", "encoding") if x in values}
         )
         learner.keep_base(dist.on_main(lambda: read_prompts(path, reading)))
-    return Setup(plan, folder, learner, work, watched, tasks)
+    return Setup(plan, folder, learner, work, watched, tasks, values, before, restore)
 
 
 # The command
@@ -125,7 +140,7 @@ def read_command(
         values[key] = [request.asked_as for request in items]
     values |= {key: os.fspath(x) for key, x in values.items() if isinstance(x, os.PathLike)}
     plan = Plan.among(values)
-    starts_a_run = values.keys() & {"tasks", "order", "overwrite"}
+    starts_a_run = values.keys() & {"tasks", "order", "overwrite", "rebuild"}
     if (plan.watch or (plan.keep_base and not plan.data)) and not starts_a_run:
         plan = replace(plan, amends=RunFolder(plan.out).has_run)
     if plan.tensorboard:
@@ -137,6 +152,8 @@ def choose_method(
     method: Any, plan: Plan, values: dict[str, Any], inherits: Manifest | None
 ) -> tuple[str | Method, dict[str, Any]]:
     """Return the method, and the values without those that only a user's class takes."""
+    if method is None and inherits and inherits.has_own_method and plan.rebuild:
+        raise MiniclError(f"Name the run's own method, with --method FILE.py:{inherits.method}.")
     if method is None:
         return inherits.method if inherits else plan.method, values
     if is_import_path(method):
@@ -209,10 +226,10 @@ def open_folder(
             f"{folder.path} was saved from Python. Teach it more with --add, or use another --out."
         )
     if plan.restart_task:
-        resume.restart_task(history)
+        history.discard_unfinished()
     resume.count_lost_steps(folder, history)
     progress = history.manifest.progress
-    if progress and not progress.position["step"]:
+    if progress and not progress.position["step"] and not plan.undo:
         history.set_progress(None)  # nothing is lost or spent, so the command may differ
     if not history.manifest.begun_stages and not plan.changes_a_run:
         return None, history.origin
@@ -257,7 +274,7 @@ def settings_of(
     """Resolve a task's settings, and compare them with those that it was begun with."""
     record, begun_with = resolved.record, None
     if record and plan.into:
-        settings = resolver.task(resolved.request, record, record.settings.by_name())
+        settings = resolver.task(resolved.request, record, manifest.settings_for_more(record))
         begun_with = manifest.progress.settings if manifest.progress else None
     else:
         settings = resolver.task(resolved.request, record, own_preset)

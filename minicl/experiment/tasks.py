@@ -139,7 +139,7 @@ class Reader:
         record = manifest.tasks[find_name(self.plan.into or "", names, match_whole_name)]
         options, recipe = self.resolver.reading_more(request, record)
         task = self.open(request, options, need_test=False, recipe=recipe)
-        training = self.resolver.task(request, record, record.settings.by_name()).training
+        training = self.resolver.task(request, record, manifest.settings_for_more(record)).training
         data = data_fingerprint(task, request, training.is_private)
         last = manifest.begun_stages[-1]
         is_repeated = (last.name, last.data) == (record.name, data)
@@ -182,7 +182,11 @@ def resolve_tasks(
     asked = requests.get("tasks") or requests.get("add") or [Request(name) for name in names]
     if plan.name:
         asked = [replace(asked[0], name=plan.name)]
-    if old and plan.into:
+    if old and old.manifest.stages_to_rebuild and not plan.rebuild:
+        raise MiniclError(f"{folder.path} is being rebuilt. Repeat that command to finish it.")
+    if plan.rebuild:
+        tasks = []
+    elif old and plan.into and plan.add:
         tasks = [reader.more_data(old.manifest, asked[0])]
     else:
         tasks = reader.to_learn(asked)

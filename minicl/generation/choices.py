@@ -63,9 +63,10 @@ def label_scores(
     examples: Sequence[Example],
     labels: Sequence[str],
     task: int | None,
+    where: str | None = "Input",
 ) -> Tensor:
     """Return `choice_scores` for texts: [examples, labels]."""
-    pairs = tokenizer.encode(examples, "Input", answers=False)
+    pairs = tokenizer.encode(examples, where, answers=False)
     scores = torch.zeros(len(examples), len(labels))
     for is_chat in (False, True):  # in a chat, an answer is spelled and ended differently
         places = [i for i, x in enumerate(examples) if bool(tokenizer.turns_of(x)) == is_chat]

@@ -159,6 +159,10 @@ class RoutedLoRA(Separate):
             else:
                 del self.wordings[task]
 
+    def drop_radius(self, task: int) -> None:
+        """Accept the task's prompts at any distance, since a radius depends on the data's order."""
+        self.radii[task] = torch.inf
+
     def keep_base(self, lora: LoRA, features: Tensor) -> bool:
         """Leave prompts like these to the base model. Return False if they were given before."""
         if len(features) < 2 * PER_CENTRE:

@@ -133,6 +133,10 @@ class Backbone(nn.Module):
         """
         raise NotImplementedError
 
+    def prompt_states(self, prompts: Sequences) -> Tensor:
+        """Returns the last hidden state of every token, without gates: [tokens, width]."""
+        raise NotImplementedError
+
     def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
         """Returns the hidden state at each node of a tree of answers: [prompts, nodes, width].
 

@@ -265,6 +265,9 @@ class LLaMA(Backbone):
         prefix_length = 0 if all_tokens else self.shareable(prompts, gates)
         return self._run_sequences(sequences, first_wanted, prefix_length, gates, all_tokens)
 
+    def prompt_states(self, prompts: Sequences) -> Tensor:
+        return self._run_sequences(prompts, [0] * len(prompts), 0, None)
+
     def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
         contexts = [list(prompt[:-1]) for prompt in prompts]
         cache = Cache(list(map(len, contexts)), 0, self.device)

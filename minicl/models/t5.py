@@ -320,6 +320,10 @@ class T5(Backbone):
         states = self._run(self.decoder, tokens.ids, batch, encoded, source, None)
         return states[: tokens.count] * self.output_scale
 
+    def prompt_states(self, prompts: Sequences) -> Tensor:
+        encoded, _ = self._encode(prompts, None)
+        return encoded[: sum(map(len, prompts))]
+
     def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
         encoded, source = self._encode(prompts, gates)
         tokens = Packed([[self.start_id, *tree.tokens]] * len(prompts), self.device)

@@ -26,6 +26,7 @@ class PreparedTask:
     train: list[Pair]
     dev: list[Pair] = field(default_factory=list)  # empty unless the best weights are selected
     dev_examples: list[tuple[TaskDefinition, Example]] = field(default_factory=list)
+    rehearsed: list[Pair] = field(default_factory=list)  # stored examples, to train on again
     is_more: bool = False  # whether this is more data for a learned task
     data: str | None = None  # the fingerprint of that data
 
@@ -34,11 +35,15 @@ class PreparedTask:
         return TaskSettings(self.tokenizer.settings, self.training)
 
     def dev_score(self, answers: Sequence[str]) -> float:
-        pairs = zip(self.dev_examples, answers)
-        return fmean(definition.score(example, answer) for (definition, example), answer in pairs)
+        scores = []
+        for (definition, example), answer in zip(self.dev_examples, answers):
+            scores.append(definition.score(example, definition.spellings.meaning(answer) or ""))
+        return fmean(scores)
 
 
-def prepare(task: Task, settings: TaskSettings, vocabulary: Vocabulary) -> PreparedTask:
+def prepare(
+    task: Task, settings: TaskSettings, vocabulary: Vocabulary, rehearsed: Sequence[Example] = ()
+) -> PreparedTask:
     training = settings.training
     task, definition = define(task, settings, vocabulary)
     tokenizer = definition.tokenizer(vocabulary)
@@ -47,13 +52,25 @@ def prepare(task: Task, settings: TaskSettings, vocabulary: Vocabulary) -> Prepa
         check_private(task, definition)
     elif not (vocabulary.is_encoder_decoder or task.layout or tokenizer.turns_of(train[0])):
         warn_about_final_space(task)
-    if training.select == "best":
+    if training.select == "best" and not training.head:
         seed = vocabulary.seed if task.data_seed is None else task.data_seed
         train, dev = choose_dev(task, training, seed)
-    pairs = tokenizer.encode(train, None if training.is_private else f"Task {task.name!r}, train")
+    where = None if training.is_private else f"Task {task.name!r}, train"
+    pairs = tokenizer.encode(as_spelled(definition, train), where, answers=not training.head)
+    old_pairs = tokenizer.encode(as_spelled(definition, rehearsed), None)
     dev_pairs = tokenizer.encode(dev, f"Task {task.name!r}, dev", answers=False)
     dev_examples = [(definition, example) for example in dev]
-    return PreparedTask(task.name, [task], training, tokenizer, pairs, dev_pairs, dev_examples)
+    return PreparedTask(
+        task.name, [task], training, tokenizer, pairs, dev_pairs, dev_examples, old_pairs
+    )
+
+
+def as_spelled(definition: TaskDefinition, examples: Sequence[Example]) -> Sequence[Example]:
+    """Give renamed labels the spelling that the model already knows."""
+    if not definition.renamed:
+        return examples
+    first = {label: definition.spellings.of(label)[0] for label in definition.labels or ()}
+    return [example.with_answers(lambda text: first.get(text, text)) for example in examples]
 
 
 def define(

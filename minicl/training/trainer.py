@@ -80,7 +80,7 @@ class Trainer:
             network.broadcast_state()
         self.adapters.lora.reopened = into
 
-        self.pairs = list(prepared.train)
+        self.pairs = prepared.train + prepared.rehearsed
         if extra_examples := hook_of(self.adapters.method, "extra_examples"):
             with self.adapters.seeded("extra_examples"):
                 for prompt, answer in extra_examples():

@@ -39,6 +39,8 @@ def option(default: Any, kind: type, help: str, limit: Limit | None = None, **tr
     per_task  Each task of a run may have its own value.
     fixed     It shapes the trained weights, so a saved run cannot be loaded with another value.
     hidden    It has no flag.
+    repeats   With `many`: its flag is repeated, because a value may contain a comma.
+    metavar   What stands for its value in --help.
     """
     return field(default=default, metadata={"kind": kind, "help": help, "limit": limit, **traits})
 

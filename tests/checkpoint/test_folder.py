@@ -124,7 +124,8 @@ def test_a_save_names_the_weights_that_were_trained_on(tmp_path, monkeypatch):
 def test_a_reader_sees_a_whole_checkpoint(t5, tmp_path, monkeypatch):
     writer = trained(t5, "inflora", ["pets"])
     writer.save(tmp_path / "run")
-    writer.learn(make_task("farm"), epochs=1)
+    for name in ("farm", "yard"):  # after one more, the first memory is still kept for undo
+        writer.learn(make_task(name), epochs=1)
     real = Path.read_bytes
 
     def read_bytes(path):
@@ -134,4 +135,4 @@ def test_a_reader_sees_a_whole_checkpoint(t5, tmp_path, monkeypatch):
         return real(path)
 
     monkeypatch.setattr(Path, "read_bytes", read_bytes)
-    assert Learner.load(tmp_path / "run").tasks == ["pets", "farm"]
+    assert Learner.load(tmp_path / "run").tasks == ["pets", "farm", "yard"]

@@ -27,7 +27,7 @@ def test_a_newer_format_is_refused(t5, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["gainlora_inflora", "routed_lora"])
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("version", ["1", "2", "3"])
 def test_a_saved_run_of_each_format_opens_and_goes_on(tasks, tmp_path, capsys, method, version):
     """The runs were stopped in their third task. Never make them again: see docs/runs.md."""
     run, model = (

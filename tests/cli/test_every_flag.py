@@ -95,6 +95,20 @@ TRAIN = BOTH | {
     "--name": Try("garden"),
     "--forget": Try("pets"),
     "--watch": Try("more.csv"),
+    "--head": Try(),
+    "--rehearse": Try("3"),
+    "--keep-test": Try(rows="many"),
+    "--max-drop": Try(
+        "0",
+        no_effect="No score of this random model falls.",
+        silent=dict.fromkeys(["train", "add", "into"], "The stage passes."),
+    ),
+    "--undo": Try(needs="--out run", on="watch"),
+    "--rename-label": Try("the=a", needs="--into pets", on="watch"),
+    "--drop-label": Try("the", needs="--into pets", on="watch"),
+    "--forget-rows": Try("pets.csv"),
+    "--rebuild": Try("run", no_effect="This run stores no rows."),
+    "--json": Try(),
     "--keep-base": Try("keep.csv"),
     "--preset": Try("strong"),
     "--score": Try(
@@ -175,6 +189,7 @@ EVAL = BOTH | {
     "--stop-ids": Try(",".join(map(str, range(340)))),
     "--seed": Try("1", needs="--temperature 5", on="score"),
     "--batch-size": Try("1", calls=PASSES),
+    "--min-confidence": Try("1"),
     "--choices": Try("fox,dog"),
 }
 TABLES = {"train": TRAIN, "eval": EVAL}

@@ -29,12 +29,12 @@ def baselines(**scores):
 @pytest.mark.parametrize(
     ("stages", "matrix", "expected"),
     [
-        # a's best is its first score, and it was last trained in row 2.
-        ("abac", [[90], [50, 60], [70, 64], [40, 58, 22]], (40, (50 + 6) / 2, (-30 - 2) / 2)),
-        ("aba", [[90], [50, 60], [70, 40]], (55, 20, -20)),
+        # Both figures follow a's test rows from its first stage, which was also its best.
+        ("abac", [[90], [50, 60], [70, 64], [40, 58, 22]], (40, (50 + 6) / 2, (-50 - 2) / 2)),
+        ("aba", [[90], [50, 60], [60, 40]], (50, 25, -25)),
         ("aba", [[90, None], [50, 60], [70, 40]], (55, 20, -20)),
-        ("aa", [[10], [30]], (30, None, None)),
-        ("abac", [[None], [None, 60], [70, None], [40, 58, 22]], (40, None, -16)),
+        ("aa", [[10], [30]], (30, -20, 20)),
+        ("abac", [[90], [None, 60], [70, None], [40, 58, 22]], (40, None, -26)),
         ("ab", [[None], [None, None]], (None, None, None)),
         ("", [], (None, None, None)),
     ],

@@ -74,7 +74,7 @@ def test_a_file_is_scored_as_the_task_that_it_names(t5, cli, prompts):
     assert {x.prompt for x in prompts} == expected and list(json.loads(out)["scores"]) == ["b"]
     prompts.clear()
     cli("eval", "--tasks", "./b.csv")
-    assert len(prompts) == 20 and all(x.prompt.startswith("a fox\n\n") for x in prompts)
+    assert {x.prompt for x in prompts} == {f"a fox\n\n{text}" for text, _ in texts("farm", 20)}
     assert "no file" in cli("eval", "--tasks", "absent.csv", "--task", "b", status=1)[1]
     assert "add --task NAME" in cli("eval", "--tasks", "fresh.csv")[1]
 

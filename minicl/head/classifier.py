@@ -1,0 +1,99 @@
+"""The head of a label task: a closed-form classifier with a calibrated confidence."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+from torch import Tensor
+
+from ..engine.network import Network
+from ..generation.calibration import FEWEST_ROWS, fit_temperature
+from ..models.packing import Sequences
+from ..utils.seeds import sample
+from .features import Features
+from .lda import Solution, Sums, indices_of
+
+MOST_CALIBRATION_ROWS = 2000
+UNTYPICAL_SHARE = 0.01  # of a task's own prompts, which count as more likely to have no label
+State = dict[str, Tensor]
+
+
+def lead_of(scores: Tensor) -> Tensor:
+    """Return the best score less the mean. It is small for a prompt that is like no label."""
+    return scores.amax(1) - scores.mean(1)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Scores are in units of the labels' separation, in which these values hold across stages."""
+
+    temperature: float = 0.05
+    least_lead: float | None = None
+    rows: int = 0
+
+    def with_rows(self, scores: Tensor, targets: Tensor) -> "Calibration":
+        """Average in the estimate from more held-out rows."""
+        temperature = fit_temperature(scores, targets)
+        lead = float(lead_of(scores).quantile(UNTYPICAL_SHARE))
+        rows = self.rows + len(targets)
+        share = len(targets) / rows
+        temperature = share * temperature + (1 - share) * self.temperature
+        return Calibration(temperature, share * lead + (1 - share) * (self.least_lead or 0), rows)
+
+
+@dataclass(frozen=True)
+class Head:
+    features: Features
+    labels: list[str]
+    weight: Tensor  # [features, labels]
+    bias: Tensor
+    calibration: Calibration
+
+    @classmethod
+    def solve(
+        cls,
+        features: Features,
+        sums: Sums,
+        calibration: Calibration,
+        states: Tensor | None = None,
+        answers: Sequence[str] = (),
+    ) -> "Head":
+        """`states` and `answers` are those of the newest rows in `sums`, for calibrating."""
+        solution, device = Solution(sums), sums.means.device
+        unit = (solution.separations().mean() / 2).clamp(min=1e-6)
+        targets = indices_of(answers, sums.labels)
+        usable = (sums.counts.cpu()[targets] > 1).nonzero()[:, 0]
+        if states is not None and len(usable) >= FEWEST_ROWS and len(sums.labels) > 1:
+            chosen = usable[sample(len(usable), MOST_CALIBRATION_ROWS, "calibration")]
+            expanded = features.expand(states[chosen], device)
+            scores = solution.held_out_scores(expanded, targets[chosen].to(device)) / unit
+            calibration = calibration.with_rows(scores.cpu(), targets[chosen])
+        weight, bias = (solution.weight / unit).cpu(), (solution.bias / unit).cpu()
+        return cls(features, sums.labels, weight, bias, calibration)
+
+    def scores(self, network: Network, prompts: Sequences) -> tuple[Tensor, Tensor]:
+        """Return the labels' logits, [prompts, labels], and the chance that any label applies."""
+        states = self.features.mean_states(network, prompts)
+        scores, weight = torch.zeros(len(prompts), len(self.labels)), self.weight.to(network.device)
+        for rows, expanded in self.features.in_parts(states, network.device):
+            scores[rows] = (expanded @ weight).cpu() + self.bias
+        temperature, least_lead = self.calibration.temperature, self.calibration.least_lead
+        in_scope = torch.ones(len(prompts))
+        if least_lead is not None and len(self.labels) > 1:
+            in_scope = ((lead_of(scores) - least_lead) / temperature).sigmoid()
+        # Processes must agree on every answer, and unlike hardware rounds differently.
+        return network.dist.on_main(lambda: (scores / temperature, in_scope))
+
+    def state_dict(self) -> State:
+        notes = json.dumps({"labels": self.labels, "calibration": asdict(self.calibration)})
+        text = torch.frombuffer(bytearray(notes.encode()), dtype=torch.uint8)
+        tensors = vars(self.features) | {"weight": self.weight, "bias": self.bias, "notes": text}
+        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Tensor]) -> "Head":
+        notes = json.loads(state["notes"].numpy().tobytes())
+        features = Features(state["prefix"], state["suffix"], state["centre"])
+        calibration = Calibration(**notes["calibration"])
+        return cls(features, notes["labels"], state["weight"], state["bias"], calibration)

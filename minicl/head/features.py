@@ -1,0 +1,96 @@
+"""Turn prompts into random features of the frozen model, as in RanPAC (McDonnell et al., 2023)."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, takewhile
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..engine.network import STAND_IN, Network
+from ..messages import MiniclError, progress
+from ..models.packing import Sequences, group_by_length, upload
+
+MOST_FEATURES = 4096
+FEATURES_PER_WIDTH = 8
+ROWS_AT_A_TIME = 4096
+
+
+def common_start(prompts: Sequences) -> list[int]:
+    shared = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts))
+    return [tokens[0] for tokens in shared]
+
+
+@lru_cache(maxsize=1)
+def projection(width: int, device: torch.device) -> Tensor:
+    """Return random signs, [2 * width, features]. A hash gives the same ones in every version."""
+    count = min(MOST_FEATURES, FEATURES_PER_WIDTH * width)
+    data = hashlib.shake_256(b"minicl head").digest(2 * width * count // 8)
+    bits = torch.from_numpy(np.unpackbits(np.frombuffer(data, np.uint8)))
+    return bits.view(2 * width, count).to(device, torch.float32) * 2 - 1
+
+
+@dataclass(frozen=True)
+class Features:
+    """A task's feature map. Its first stage fixes it, so that the sums of all stages add up."""
+
+    prefix: Tensor  # the tokens with which all prompts begin, such as an instruction
+    suffix: Tensor  # and those with which they end, last first
+    centre: Tensor  # [2, width]
+
+    @classmethod
+    def fit(cls, network: Network, prompts: Sequences) -> tuple["Features", Tensor]:
+        """Return the map, and the `mean_states` of these prompts."""
+        prefix = torch.tensor(common_start(prompts), dtype=torch.int64)
+        suffix = torch.tensor(common_start([x[::-1] for x in prompts]), dtype=torch.int64)
+        states = cls(prefix, suffix, torch.empty(0)).mean_states(network, prompts)
+        return cls(prefix, suffix, states.mean(0)), states
+
+    def own_part(self, prompt: Sequence[int]) -> range:
+        """Return the positions between the fixed tokens, or all of them if that leaves none."""
+        start = len(common_start([prompt, self.prefix.tolist()]))
+        end = len(prompt) - len(common_start([prompt[::-1], self.suffix.tolist()]))
+        return range(start, end) or range(len(prompt))
+
+    @torch.no_grad()
+    def mean_states(self, network: Network, prompts: Sequences) -> Tensor:
+        """Return each prompt's mean embedding and last hidden state: [prompts, 2, width]."""
+        mine = network.dist.share(sorted(range(len(prompts)), key=lambda i: len(prompts[i])))
+        groups = group_by_length([len(prompts[index]) for index in mine], network.token_budget)
+        found = torch.zeros(len(prompts), 2, network.backbone.width)
+        work = progress(network.padded_for_sync(groups, []), "head", total=len(groups), delay=2)
+        with network.adapters.switched_off():
+            for group, is_real in work:
+                indices = [mine[place] for place in group]
+                batch = [prompts[index] for index in indices] if is_real else [STAND_IN.prompt]
+                means = self.batch_means(network, batch)
+                if is_real:
+                    found[indices] = means.cpu()
+        network.dist.all_reduce(found)
+        if not found.isfinite().all():
+            raise MiniclError("The model's states are not finite. Use a higher --precision.")
+        return found
+
+    def batch_means(self, network: Network, prompts: Sequences) -> Tensor:
+        parts, device = list(map(self.own_part, prompts)), network.device
+        starts = np.cumsum([0, *map(len, prompts)]).tolist()
+        places = [start + place for start, part in zip(starts, parts) for place in part]
+        embedded = network.backbone.embedding(upload(list(chain.from_iterable(prompts)), device))
+        states = torch.stack([embedded.float(), network.backbone.prompt_states(prompts).float()], 1)
+        lengths = upload(list(map(len, parts)), device)
+        means = torch.segment_reduce(states[upload(places, device)], "mean", lengths=lengths)
+        return F.normalize(means, dim=2)
+
+    def expand(self, states: Tensor, device: torch.device) -> Tensor:
+        """Map `mean_states` to the features: [prompts, features]."""
+        centred = F.normalize(states - self.centre, dim=2).flatten(1).to(device)
+        return (centred @ projection(states.shape[2], device)).relu()
+
+    def in_parts(self, states: Tensor, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
+        for start in range(0, len(states), ROWS_AT_A_TIME):
+            rows = slice(start, start + ROWS_AT_A_TIME)
+            yield rows, self.expand(states[rows], device)

@@ -1,0 +1,115 @@
+"""Remove given inputs from everything that a run stores as data. The weights stay as they are."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..adapters.state import without_pairs
+from ..checkpoint.history import History
+from ..checkpoint.manifest import Manifest, TaskRecord
+from ..checkpoint.records import with_changed_rows
+from ..checkpoint.weights import reload_weights
+from ..data.example import Example
+from ..engine.network import Network
+from ..evaluation.text import join_first
+from ..messages import warn
+from ..models.packing import Pair
+from ..scoring import rescore_earlier
+from .matching import Matcher, Wanted
+
+
+def forget_rows(network: Network, history: History, wanted: Sequence[Wanted]) -> dict[str, int]:
+    """Remove the rows with these inputs. Return how many of each kind there were."""
+    store, manifest = history.store, history.manifest
+    matcher = Matcher(wanted, {record.definition.recipe for record in manifest.all_versions})
+
+    def without_rows(record: TaskRecord) -> TaskRecord:
+        return with_changed_rows(store, record, lambda x: None if matcher.matches(x) else x)
+
+    def without_digests(record: TaskRecord) -> TaskRecord:
+        deliveries = []
+        for delivery in record.deliveries:
+            trained = store.get_json(delivery.digests, [])
+            kept = [digest for digest in trained if not matcher.has_digest(digest)]
+            if len(kept) < len(trained):
+                removed = delivery.removed + len(trained) - len(kept)
+                delivery = replace(
+                    delivery, digests=store.put_json("digests", kept), removed=removed
+                )
+            deliveries.append(delivery)
+        return replace(record, deliveries=tuple(deliveries))
+
+    counts = stored_counts(history)
+    history.change_rows(without_rows)
+    counts.subtract(stored_counts(history))
+    counts["stored examples"] += forget_replayed(network, history, matcher)
+    history.change_rows(without_digests)
+    versions = zip(manifest.all_versions, history.manifest.all_versions)
+    rescore_earlier(network, history, {old.name for old, new in versions if old.test != new.test})
+
+    missing = [f"{x.text!r:.60}" for index, x in enumerate(wanted) if index not in matcher.found]
+    if missing:
+        warn(
+            f"{len(missing):,} of {len(wanted):,} inputs were not found in the run: "
+            f"{join_first(missing)}. Check their spelling, unless they were removed before."
+        )
+    return {**counts, "inputs not found": len(missing)}
+
+
+def stored_counts(history: History) -> Counter[str]:
+    counts = Counter[str]()
+    for record in history.manifest.records:
+        counts["test rows"] += len(history.store.get_json(record.test))
+        for delivery in record.deliveries:
+            counts["dev rows"] += len(history.store.get_json(delivery.dev, []))
+            counts["stored examples"] += len(history.store.get_json(delivery.examples, []))
+    return counts
+
+
+def forget_replayed(network: Network, history: History, matcher: Matcher) -> int:
+    """Remove rows from the token ids that a method such as `replay` keeps, and count them."""
+    store, manifest = history.store, history.manifest
+    wanted: dict[tuple[int, ...], Example] = {}  # a prompt that was cut lacks some of its text
+    for record in {x.definition.tokenization: x for x in manifest.all_versions}.values():
+        tokenizer = record.definition.tokenizer(network.vocabulary)
+        wanted |= {tuple(tokenizer.prompt_ids(x, Counter())): x for x in matcher.prompts}
+    removed = set()
+
+    def is_removed(pair: Pair) -> bool:
+        ids = tuple(pair.prompt)
+        if matcher.matches(wanted.get(ids) or Example(network.tokenizer.decode(ids), ())):
+            removed.add(ids)
+        return ids in removed
+
+    without_pairs(history.weights(), is_removed)
+    if removed:
+        states = store.all_weights(manifest.stages)
+        cleaned = ((stage, x and without_pairs(x, is_removed)) for stage, x in states)
+        history.set_stages(store.put_stages(cleaned))
+        reload_weights(network, history)
+    return len(removed)
+
+
+def what_they_trained(manifest: Manifest) -> str:
+    """Say which stages have learned from rows that were removed, now or earlier."""
+    trained, unknown, stages = [], [], manifest.delivered_in()
+    for record in manifest.tasks:
+        recipe = record.definition.recipe
+        is_simple = len(recipe.row_fields) == 1 and not recipe.is_chat
+        for delivery, index in zip(record.deliveries, stages[record.name]):
+            if delivery.removed:
+                trained.append(f"{delivery.removed:,} in stage {index + 1} ({record.name!r})")
+            elif not delivery.digests or not (is_simple or delivery.has_all):
+                unknown.append(str(index + 1))
+    text = "No stage is known to have trained on them."
+    if trained:
+        text = (
+            f"The model has trained on rows that are now removed: {', '.join(trained)}. Its "
+            "weights still reflect them. To get a model without them, use --rebuild."
+        )
+    if unknown:
+        text += (
+            f" For stage {', '.join(unknown)}, the run cannot be sure: it does not store those "
+            "rows, and recognises at most their complete prompts."
+        )
+    return text

@@ -1,0 +1,54 @@
+"""Rename, merge and retire a task's labels, as a stage that trains nothing."""
+
+from dataclasses import replace
+
+from ..checkpoint.history import History
+from ..checkpoint.manifest import Stage, TaskRecord
+from ..checkpoint.records import fresh_scores, with_changed_rows
+from ..data.deliveries import listed
+from ..data.example import Example
+from ..data.labels import Renames
+from ..engine.network import Network
+from ..messages import MiniclError
+from .heads import relabel_head
+
+
+def relabel(network: Network, history: History, old: TaskRecord, changes: Renames) -> None:
+    """Give these labels new names, all at once. A label that maps to None is retired."""
+    labels = labels_after(old, changes)
+    renamed = old.definition.spellings.after(changes)
+
+    def change(example: Example) -> Example | None:
+        answers = filter(None, (changes.get(answer, answer) for answer in example.answers))
+        new = replace(example, answers=tuple(dict.fromkeys(answers)))
+        return new if new.answers else None
+
+    record = replace(old, definition=replace(old.definition, labels=labels, renamed=renamed))
+    record = with_changed_rows(history.store, record, change)
+    if old.baseline:
+        answer = changes.get(old.baseline["answer"], old.baseline["answer"])
+        old = replace(old, baseline=old.baseline | {"answer": answer})
+    record = replace(record, **fresh_scores(history.store, old, record))
+    if old.head:
+        record = replace(record, head=relabel_head(network, history.store, old.head, changes))
+    stage = Stage(old.name, (old.name,), old.training, is_new=False, relabelled=dict(changes))
+    history.add_stage(stage, [], [record])
+
+
+def labels_after(record: TaskRecord, changes: Renames) -> tuple[str, ...]:
+    labels = record.definition.labels
+    if not labels:
+        raise MiniclError(f"Task {record.name!r} has no labels: its answers are free text.")
+    for old, new in changes.items():
+        if old not in labels:
+            raise MiniclError(
+                f"Task {record.name!r} has no label {old!r:.60}. It has the {listed(labels)}."
+            )
+        if new is not None and not (isinstance(new, str) and new.strip() and new != old):
+            raise MiniclError(f"The label {old!r:.60} needs a new name, not {new!r:.60}.")
+    left = {new for label in labels if (new := changes.get(label, label)) is not None}
+    if not left:
+        raise MiniclError(
+            f"Task {record.name!r} would have no label left. To remove the task, use --forget."
+        )
+    return tuple(sorted(left))

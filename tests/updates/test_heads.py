@@ -1,0 +1,111 @@
+"""`--head`, together with the other features."""
+
+import json
+from pathlib import Path
+
+import pytest
+from tickets import BRANCH, files, folder, results, rows, sheet
+from torch.testing import assert_close
+
+from minicl import Learner, MiniclError, Task
+
+pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+FRESH = rows("a the on over", 5, seed=9)
+TEXTS, LABELS = map(list, zip(*FRESH))
+
+
+def test_new_labels_are_learned_and_the_old_ones_stay(model, cli):
+    cli.start(model, "--head")
+    err = cli.into(rows("on", 30))[1]
+    assert "lacks the label" not in err and "100.0 on 3 new rows" in err
+    cli.into(rows("over", 30))
+    assert results()["matrix"] == [[100], [100], [100]] and results()["ft"] == 0
+    assert cli.labels(FRESH) == cli.labels(FRESH, "--choices", "none") == LABELS
+    assert set(cli.labels(FRESH, "--after", 2)) == {"a", "the", "on"}
+    learner = Learner.load("run")
+    assert learner.generate(TEXTS) == LABELS
+    assert learner.classify(TEXTS[:10], ["the", "a"]).argmax(1).tolist() == [1] * 5 + [0] * 5
+    assert json.loads(cli.eval("--json")[0])["scores"] == {"tickets": 100}
+
+
+def test_the_order_and_the_grouping_of_later_stages_do_not_matter(t5):
+    def log_odds(*stages):
+        learner = Learner(t5)
+        learner.learn(Task("t", rows("a the", 10)), head=True)
+        for labels in stages:
+            learner.learn(Task("t", rows(labels, 10)), into="t")
+        far = ["jumps jumps jumps", "cat fox", "dog mat", "a the on"]
+        return learner.classify(far, ["a", "the", "on", "over"])
+
+    assert_close(log_odds("on", "over"), log_odds("over", "on"), atol=1e-3, rtol=0)
+    assert_close(log_odds("on", "over"), log_odds("over on"), atol=1e-3, rtol=0)
+
+
+def test_a_head_lives_beside_branches_and_is_forgotten_with_its_task(llama, cli):
+    folder("other", "on over")
+    first = ["--model", llama, "--tasks", "other", "--max-target-length", 4, "--warm-start"]
+    cli.train(*first, *BRANCH, "--instruction", "jumps . over jumps . a")
+    before = cli.predict(rows("on over", 4, 9), "--task", "other")
+    cli.train("--add", folder("tickets", "a the"), "--head", "--instruction", "the : the ? on")
+    assert results()["matrix"][-1] == [100, 100] and results()["gates"] == [[1, 0], [0, 1]]
+    assert cli.predict(rows("on over", 4, 9), "--task", "other") == before
+    assert "its head" in cli.eval("--export-peft", "all", status=1)[1]
+    cli.eval("--export-peft", "one", "--task", "other")
+    cli.train("--forget", "other")
+    assert cli.labels(FRESH[:10]) == LABELS[:10]
+    cli.train("--add", "other", "--epochs", 1)  # --head is not inherited
+    cli.train("--forget", "tickets")
+    assert not [path for path in files() if path.name.startswith(("head-", "sums-"))]
+
+
+def test_the_run_keeps_two_copies_of_the_sums(t5, cli):
+    cli.start(t5, "--head")
+    for seed in range(1, 5):
+        cli.into(rows("on", 5, seed))
+    assert len(list(Path("run/state").glob("sums-*"))) == 2
+    cli.train("--undo")
+    assert "keeps only one earlier copy" in cli.train("--undo", status=1)[1]
+    cli.into(rows("over", 20))
+    assert cli.labels(FRESH) == LABELS
+
+
+def test_confidence_is_lower_for_a_prompt_like_no_label(t5, cli):
+    cli.start(t5, "--head", labels="a the on")
+    assert results()["labels"]["tickets"]["calibrated_on"] == 60
+    content = [*FRESH[:15], ("jumps sat quick brown lazy", "")]
+    found = cli.predict(content, "--min-confidence", 0.3)
+    assert found[-1]["prediction"] is None and found[-1]["confidence"] < 0.3
+    assert sum(x["prediction"] == x["label"] for x in found) >= 13
+    assert all((x["prediction"] is None) == (x["confidence"] < 0.3) for x in found)
+
+
+def test_too_few_rows_for_calibration_are_named(t5, cli):
+    cli.start(t5, "--head")
+    assert results()["labels"]["tickets"]["calibrated_on"] is None
+    assert "not calibrated" in cli.eval("--input", "cat", "--min-confidence", 0.5)[1]
+    assert "from 0 to 1" in cli.eval("--input", "cat", "--min-confidence", 90, status=1)[1]
+
+
+def test_what_a_head_cannot_do_is_refused(t5, cli):
+    start = ["--model", t5, "--tasks", folder("tickets", "a the"), "--head"]
+    assert "routed_lora" in cli.train(*start, "--method", "olora", status=1)[1]
+    assert "private" in cli.train(*start, "--dp-epsilon", 3, status=1)[1]
+    free = sheet("free.csv", [(text, text) for text, _ in rows("a the")])
+    assert "free text" in cli.train(*start, "--tasks", free, status=1)[1]
+    assert "--epochs has no effect" in cli.train(*start, "--epochs", 2)[1]
+    assert "cannot change" in cli.into(rows("on"), "--instruction", "fox", status=1)[1]
+    assert "its head" in cli.eval("--merge", "merged", status=1)[1]
+    learner = Learner.load("run")
+    with pytest.raises(MiniclError, match="has not learned the label 'on'"):
+        learner.classify(TEXTS, ["a", "on"])
+    with pytest.raises(MiniclError, match="Use classify"):
+        learner.nll(TEXTS, LABELS)
+    cli.start(t5, "--epochs", 1, out="branch")
+    assert "without --head" in cli.into(rows("on"), "--head", status=1, out="branch")[1]
+
+
+def test_a_head_is_suggested_for_many_labels(t5, cli):
+    many = sheet("many.csv", [(x, f"a {i % 10}") for i, (x, _) in enumerate(rows("a the"))])
+    flags = ["--model", t5, "--dry-run", "--tasks"]
+    assert "With --head" in cli.train(*flags, many)[1]
+    assert "With --head" not in cli.train(*flags, folder("few", "a the"))[1]
