@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         RoutedLoRA,
         SeqLoRA,
     )
+    from .models.packing import Pair
     from .tokenizers import load_tokenizer
     from .utils.keywords import Flag
 
@@ -47,6 +48,7 @@ __all__ = [
     "MiniclError",
     "MiniclWarning",
     "OLoRA",
+    "Pair",
     "Replay",
     "RoutedLoRA",
     "SeqLoRA",
@@ -71,6 +73,7 @@ _MODULE_OF = {
     "MiniclError": ".messages",
     "MiniclWarning": ".messages",
     "OLoRA": ".methods",
+    "Pair": ".models.packing",
     "Replay": ".methods",
     "RoutedLoRA": ".methods",
     "SeqLoRA": ".methods",

@@ -13,7 +13,7 @@ from .data.example import Example
 from .data.paths import match_name
 from .data.tokenizing import ExampleTokenizer
 from .engine.network import Network
-from .generation.choices import label_scores
+from .generation.choices import best_choices, label_scores
 from .generation.generate import GREEDY, generate
 from .head.classifier import Head
 from .messages import MiniclError, warn
@@ -76,6 +76,8 @@ class Answerer:
             group = [examples[place] for place in places]
             if owner and owner.head:
                 texts = self.likeliest(group, owner, owner.definition.labels or ())
+            elif any(example.choices for example in group):
+                texts = [text for text, _ in self.choose(group)]
             elif labels:
                 texts = self.likeliest(group, owner, labels)
             else:
@@ -85,6 +87,15 @@ class Answerer:
             for place, text in zip(places, texts):
                 found[place] = text
         return found
+
+    def choose(self, examples: Sequence[Example]) -> list[tuple[str, float]]:
+        for owner, _ in self.by_owner(examples):
+            if owner and owner.head:
+                raise MiniclError(
+                    f"Task {owner.name!r} is answered by its head (--head), which cannot rank a "
+                    "row's own choices. Leave out --choices-field."
+                )
+        return best_choices(self.network, self.tokenizer, examples, self.branch)
 
     def under_present_names(
         self, examples: Sequence[Example], owner: TaskRecord | None, texts: list[str]

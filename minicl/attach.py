@@ -95,6 +95,9 @@ class Adapters(TaskLifecycle):
             raise MiniclError("This method has gates: give begin_task the function `features`.")
         if hook_of(self.method, "extra_examples") or hook_of(self.method, "batch_loss"):
             needs_learner()
+        for name in ("replace_loss", "prompt_embeddings", "parameter_groups"):
+            if hook_of(self.method, name):
+                raise MiniclError(f"Adapters cannot apply {name} in your loop. Use a Learner.")
         arguments = (batches, forward or self.model, features, mask)
         with self.undone_on_error():
             self.open_task(self._task_data(*arguments))

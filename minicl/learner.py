@@ -32,11 +32,13 @@ from .data.paths import match_whole_name
 from .data.task import MOST_CHOICES, Task
 from .data.tokenizing import ExampleTokenizer
 from .data.updating import warn_about_wording
+from .drift import check_has_prompts, general_examples, measure_drift, with_prompts
 from .engine.distributed import Distributed
 from .engine.network import Network, open_model
 from .hub import revision_of
 from .messages import MiniclError, log
 from .methods import DEFAULT_METHOD, Method
+from .methods.base import hook_of
 from .methods.options import (
     built_in_options,
     custom_options,
@@ -175,6 +177,8 @@ class Learner:
         else:
             prepared = replace(parts[0], is_more=into is not None)
         check_head(self.network, prepared, record)
+        if settings.training.base_kl is not None and not settings.training.head:
+            check_has_prompts(self.network, self.history)
         if settings.training.is_private:
             plan_budget(self.network, prepared)
         return prepared
@@ -205,12 +209,15 @@ class Learner:
         score_missing(self.network, self.history, is_last=False)
         stage = self._new_stage(prepared)
         branch = None if stage.is_new else self.tasks.index(stage.name)
+        general = None
+        if prepared.training.base_kl is not None and not prepared.training.head:
+            general = general_examples(self.network, self.history, bool(prepared.training.base_kl))
         with gated(self.network, self.history, max_drop):
             with self._training(may_checkpoint=callback is not None):
                 saved, lines = self._resume()
                 trainer, head = None, None
                 if not prepared.training.head:
-                    trainer = make_trainer(self.network, prepared, saved, branch)
+                    trainer = make_trainer(self.network, prepared, saved, branch, general)
                 self._learning = stage, trainer, lines
                 steps = trainer.total_steps if trainer else 0
                 notify({"event": "task_begin", "task": stage.name, "steps": steps})
@@ -245,16 +252,25 @@ class Learner:
     # Changing what was learned
 
     def keep_base(self, prompts: Iterable[Prompt]) -> None:
-        """Under `routed_lora`, leave prompts like these to the base model from now on."""
+        """Give general prompts, for `base_kl` and `drift`.
+
+        `routed_lora` also leaves prompts like these to the base model from now on.
+        """
         self._require_idle()
-        features = self.network.features([pair.prompt for pair in self._encode(prompts)])
-        progress = self.history.manifest.progress
+        examples, progress = as_prompts(prompts), self.history.manifest.progress
         with self.adapters.undone_on_error():
-            is_new = self.adapters.method.keep_base(self.adapters.lora, features)
-            if is_new and progress:
+            is_rerouted = False
+            if to_router := hook_of(self.adapters.method, "keep_base"):
+                features = self.network.features([pair.prompt for pair in self._encode(examples)])
+                is_rerouted = to_router(self.adapters.lora, features)
+            general = with_prompts(self.network, self.history, examples)
+            # A run of an earlier release has given them only to its router.
+            if progress and (is_rerouted if to_router else general):
                 name = progress.stage.name
                 raise MiniclError(f"Finish {name!r} before giving other prompts to keep.")
-        if is_new:
+        if general:
+            self.history.set_general(general.state_dict())
+        if is_rerouted:
             self.network.broadcast_state()
             store_weights(self.network, self.history)
             self.history.clear_scores()
@@ -371,6 +387,10 @@ class Learner:
 
         rows = self.dispatcher.run(work, as_prompts(prompts), task)
         return torch.tensor(rows) if rows else torch.ones(0, count)
+
+    def drift(self) -> float | None:
+        """Return KL(base || model) per token on held-out general prompts, or None without any."""
+        return measure_drift(self.network, self.history)
 
     def results(self) -> dict[str, Any]:
         """Return the content of a run's `results.json`."""
@@ -567,7 +587,7 @@ class Learner:
             history.set_progress(progress)
             raise
         finally:
-            self._learning = None
+            self._learning = self.adapters.lora.lent_model = None
             if is_missing and is_too_large and history.origin == origin:
                 history.set_weights(None, history.manifest.memory)
 

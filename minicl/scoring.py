@@ -17,6 +17,7 @@ from .checkpoint.standing import last_changes
 from .checkpoint.weights import reload_weights
 from .data.definition import TaskDefinition
 from .data.example import Example
+from .drift import base_network, measure_drift
 from .engine.network import Network
 from .evaluation.labels import count_confusions, recalls_of
 from .evaluation.matrix import is_no_better
@@ -24,8 +25,6 @@ from .evaluation.text import join_first
 from .generation.calibration import FEWEST_ROWS, fit_temperature
 from .generation.generate import GREEDY
 from .messages import warn
-from .methods import Method
-from .models.loading import ModelFiles
 from .settings import Decoding
 from .utils.seeds import sample
 
@@ -77,6 +76,8 @@ def score_missing(network: Network, history: History, is_last: bool) -> None:
         score_untrained(network, history, manifest.records)
     if manifest.stages:
         score_stage(network, history, tasks_to_score(manifest, is_last))
+        if manifest.general and manifest.stages[-1].drift is None:
+            history.set_drift(measure_drift(network, history))
 
 
 def score_all(network: Network, history: History) -> None:
@@ -183,9 +184,8 @@ def calibration_of(
 def score_untrained(network: Network, history: History, records: Sequence[TaskRecord]) -> None:
     store = history.store
     unscored = [x for x in records if x.untrained is None and store.get_json(x.test)]
-    if unscored and history.manifest.stages and network.changes_base:
-        files = ModelFiles(network.files.folder)
-        network = Network(files, Method(), network.settings, network.dist)
+    if unscored:
+        network = base_network(network, history)
     for record in unscored:
         test = store.get_examples(record.test)
         known, known_score = already_scored(history, record, test)

@@ -136,6 +136,14 @@ class Training(Options):
     dp_clip: float = option(
         1.0, float, "In private training, each example's gradient norm.", within(1e-12, 1_000_000)
     )
+    base_kl: float | None = option(
+        None,
+        float,
+        "Keep general ability, by adding C times the KL divergence from the base model on general "
+        "prompts. With 0, the drift is only measured.",
+        NOT_NEGATIVE,
+        metavar="C",
+    )
     head: bool = option(
         False,
         bool,

@@ -1,5 +1,6 @@
 """The examples in the README and in docs/ run."""
 
+import inspect
 import json
 import re
 import shlex
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from handle_methods import AGEM
 from tiny import ROOT, make_model, python_blocks, run_cli
 
 
@@ -26,7 +28,8 @@ def test_the_manual_takes_a_researcher_from_an_empty_file_to_a_matrix(
     t5, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
-    method, comparison = python_blocks("docs/own-method.md")
+    method, comparison, a_gem = python_blocks("docs/own-method.md")
+    assert inspect.getsource(AGEM) in a_gem  # which tests/methods/test_handle.py runs
     (tmp_path / "mine.py").write_text(method)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "mine", raising=False)

@@ -38,7 +38,8 @@ def run(*command, cwd, **variables):
 LAYERS = [
     "version", "messages", "utils", "metrics", "hub", "tokenizers", "models", "adapters", "methods",
     "settings", "data", "attach", "engine", "generation", "head", "training", "evaluation",
-    "checkpoint", "routing", "answering", "scoring", "updates", "learner", "experiment", "cli",
+    "checkpoint", "routing", "answering", "drift", "scoring", "updates", "learner", "experiment",
+    "cli",
 ]  # fmt: skip
 
 

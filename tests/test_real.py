@@ -7,7 +7,8 @@ import torch
 from oracle import assert_agrees, load_reference
 from tiny import python_blocks, read_lines, run_cli
 
-from minicl import Learner, Task
+from minicl import Learner, Task, load_task
+from minicl.generation.choices import best_choices
 
 pytestmark = pytest.mark.download
 EXAMPLES = [
@@ -155,3 +156,48 @@ def test_an_instruction_model_chats_as_in_transformers_learns_and_exports(tmp_pa
         == answers(served, chats[:2])
         == ["Ask a map."] * 2
     )
+
+
+@pytest.mark.data
+@pytest.mark.slow
+def test_multiple_choice_agrees_with_the_evaluation_harness(test_data, tmp_path):
+    lm_eval = pytest.importorskip("lm_eval")
+    name, path = "HuggingFaceTB/SmolLM2-135M", test_data / "data/general/arc_easy.jsonl"
+    config = {
+        "task": "quiz",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(path)}, "cache_dir": str(tmp_path)},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "Question: {{question}}\nAnswer:",
+        "doc_to_choice": "choices",
+        "doc_to_target": lambda row: "ABCDE".index(row["answer"]),
+        "metric_list": [{"metric": "acc"}],
+    }
+    arguments = f"pretrained={name},dtype=float32"
+    found = lm_eval.simple_evaluate("hf", arguments, [config], batch_size=16, device="cpu")
+    samples = sorted(found["samples"]["quiz"], key=lambda sample: sample["doc_id"])
+    scores = [torch.tensor([float(x[0]) for x in sample["filtered_resps"]]) for sample in samples]
+    expected = [x["doc"]["choices"][each.argmax()] for x, each in zip(samples, scores)]
+
+    reading = {"template": "Question: {question}\\nAnswer:", "choices_field": "choices"}
+    task, learner = load_task(path, need_train=False, **reading), Learner(name, "seqlora")
+    ours = best_choices(learner.network, learner.encoder(), task.test, None)
+    assert [text for text, _ in ours] == expected
+    accuracy = 100 * found["results"]["quiz"]["acc,none"]
+    print(f"accuracy: {accuracy:.1f}")
+    assert task.mean_score(task.test, expected) == pytest.approx(accuracy)
+
+
+@pytest.mark.slow
+def test_the_merged_model_keeps_its_general_answers_in_transformers(tmp_path):
+    learner = Learner("HuggingFaceTB/SmolLM2-135M-Instruct", "seqlora", chat="on")
+    things = ["lamp", "desk", "sofa", "phone", "watch", "shirt", "chair", "table"]
+    rules = {"arrived late": "shipping", "cost too much": "billing"}
+    rows = [(f"The {thing} {words}.", label) for thing in things for words, label in rules.items()]
+    learner.learn(Task("tickets", rows), epochs=12, base_kl=1)
+    assert learner.generate(["The radio cost too much."]) == ["billing"]
+    questions = ["What is the capital of France?", "Which planet is the largest?"]
+    assert "Paris" in learner.generate(questions)[0]
+    learner.merge(tmp_path)
+    assert_agrees(learner, load_reference(tmp_path), [(x, "Paris") for x in questions], 16)

@@ -1,4 +1,4 @@
-"""What a method's `batch_loss` sees of a micro-batch."""
+"""What a method's loss hooks see of a micro-batch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
+from ..models.kernels import token_losses
 from ..models.matmul import linear
 from ..models.packing import Pair
 
@@ -22,6 +23,11 @@ class Batch:
     def logits(self) -> Tensor:
         """The model's logits: [answer tokens, vocabulary]."""
         return linear(self.states, self.head).float()
+
+    @cached_property
+    def token_losses(self) -> Tensor:
+        """The cross-entropy of each answer token."""
+        return token_losses(self.states, self.head, self.labels)
 
     def logits_with(self, weights: Mapping[Tensor, Tensor]) -> Tensor:
         """Return the logits with these parameter values, without dropout or gradients."""

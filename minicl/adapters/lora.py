@@ -132,6 +132,7 @@ class LoRA(nn.Module):
         self.is_decoder_only = is_backbone(model) and not model.is_encoder_decoder
         self.reopened: int | None = None  # an old branch that is swapped with the newest
         self.is_on = True
+        self.lent_model: Any = None  # see `model`
         self.dropout = 0.0
         self.needs_gates = False
         # Set by `Adapters.gated`, for models whose forward pass has no argument for gates.
@@ -148,6 +149,16 @@ class LoRA(nn.Module):
         return zip(self.projections, self)
 
     @property
+    def model(self) -> Any:
+        """A handle on the model, for hooks. It is a `training.handle.Model`."""
+        if self.lent_model is None:
+            raise MiniclError(
+                "lora.model exists only while a Learner trains a task. It is not available with "
+                "Adapters, or in grow, forget and keep_base, which also run without one."
+            )
+        return self.lent_model
+
+    @property
     def branch_count(self) -> int:
         return next((len(branches.old_A) + len(branches.A) for branches in self), 0) // self.rank
 
@@ -162,6 +173,7 @@ class LoRA(nn.Module):
 
         No weight may change inside the block, and at most one backward pass may run.
         """
+        outer = [branches.ready[0] for branches in self]
         all_stacks = self.stacks("old_A", "A", "old_B", "B")
         for ((_, _, dtype), group), stacks in zip(self.groups.items(), all_stacks):
             downs, ups = factors(stacks, self.alpha / self.rank, dtype)
@@ -170,8 +182,8 @@ class LoRA(nn.Module):
         try:
             yield
         finally:
-            for branches in self:
-                branches.ready[0] = None
+            for branches, ready in zip(self, outer):
+                branches.ready[0] = ready
 
     def generator(self, purpose: str) -> torch.Generator:
         """Return a generator that depends only on the seed, the task's number and the purpose."""

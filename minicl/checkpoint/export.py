@@ -77,7 +77,7 @@ def check_exportable(network: Network, manifest: Manifest, task: int | None) -> 
             "every prompt. Use Learner.load to run it, or train with routed_lora or an ungated "
             "method such as olora."
         )
-    if hook_of(method, "adapt_layer"):
+    if hook_of(method, "adapt_layer") or hook_of(method, "prompt_embeddings"):
         raise MiniclError(
             "This method has modules of its own, which no adapter holds. "
             "Use Learner.load to run it."

@@ -231,6 +231,9 @@ class History:
         self._change(memory=memory)
         self.store.keep_only(self.manifest.files())
 
+    def set_general(self, state: State) -> None:
+        self._change(general=self.store.put_tensors("general", state))
+
     def set_progress(self, progress: Progress | None) -> None:
         self._change(progress=progress)
 
@@ -255,10 +258,13 @@ class History:
         answers = {**self.store.get_json(self.manifest.answers, {}), **answers}
         self._change(answers=self.store.put_json("answers", dict(sorted(answers.items()))))
 
+    def set_drift(self, drift: float | None) -> None:
+        self._change_last_stage(drift=drift)
+
     def clear_scores(self) -> None:
         """Have the last stage scored again."""
         if self.manifest.stages:
-            self._change_last_stage(scores={}, delivery_scores={})
+            self._change_last_stage(scores={}, delivery_scores={}, drift=None)
         self.has_stale_scores = False
 
     # Reading and writing
@@ -297,6 +303,7 @@ class History:
             x.weights for x in stages if x.weights and is_complete(x.weights)
         }
         large |= {record.head.sums for record in self.manifest.all_versions if record.head}
+        large.add(self.manifest.general)
         return self.manifest.files() - large | set(chain(stages))
 
     def verify(self, folder: RunFolder) -> None:

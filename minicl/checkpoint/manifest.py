@@ -76,6 +76,7 @@ class Stage:
     relabelled: dict[str, str | None] | None = None  # if it only renamed or retired labels
     unwatched: tuple[TaskRecord, ...] = ()  # watched tasks that this stage learned
     scores: dict[str, float] = field(default_factory=dict)
+    drift: float | None = None  # from the base model, on the general examples
     # For a task with several deliveries, the score on each one's test rows, if it has any.
     delivery_scores: dict[str, list[float | None]] = field(default_factory=dict)
     # These two name only the tasks for which they changed. `Manifest.latest` gives all.
@@ -133,6 +134,7 @@ class Manifest:
     memory: File | None = None  # the newest subspace memories
     earlier_memory: File | None = None  # those before the last stage that trained, for undo
     answers: File | None = None  # the newest answers and mean gates, by task
+    general: File | None = None  # examples for `--base-kl`, and for measuring drift
     progress: Progress | None = None
     discarded_privacy: list[dict] = field(default_factory=list)  # of undone and rejected stages
     rebuilt_from: str | None = None  # identifies the `--rebuild` command that made this run
@@ -219,7 +221,7 @@ class Manifest:
         return {"method": self.method} | self.run.by_name() | self.settings.saved()
 
     def files(self) -> set[File]:
-        names = [self.initial, self.memory, self.earlier_memory, self.answers]
+        names = [self.initial, self.memory, self.earlier_memory, self.answers, self.general]
         names += [name for record in self.all_versions for name in record.files()]
         for stage in self.begun_stages:
             names += [stage.weights, stage.log]

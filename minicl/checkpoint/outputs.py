@@ -85,6 +85,10 @@ def make_results(history: History) -> Results:
             task.name: [task.untrained, *(row.get(task.name) for row in rows)]
             for task in manifest.watched
         }
+    if manifest.general:
+        results["drift"] = []
+        for stage in manifest.stages:  # `joint` has a row for each of its tasks
+            results["drift"] += [*[None] * (len(stage.tasks) - 1), stage.drift]
     if deliveries:
         results["deliveries"] = deliveries
     if labels := describe_labels(history):

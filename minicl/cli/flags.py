@@ -35,8 +35,8 @@ COMMON = (
     *("input_field", "output_field", "instruction", "template", "epochs", "lr", "batch_size"),
 )
 UPDATING = (
-    *("head", "rehearse", "keep_test", "max_drop", "undo", "rename_label", "drop_label"),
-    *("forget", "forget_rows", "rebuild", "json"),
+    *("base_kl", "keep_base", "head", "rehearse", "keep_test", "max_drop", "undo"),
+    *("rename_label", "drop_label", "forget", "forget_rows", "rebuild", "json"),
 )
 EVAL_SETTINGS = (
     *("precision", "device", "shard", "token_budget", "lora_alpha", "reject_margin"),

@@ -39,6 +39,8 @@ class TaskDefinition:
 
     def score(self, example: Example, prediction: str) -> float:
         """Score one answer, from 0 to 100."""
+        if example.choices:
+            return 100.0 * (prediction in example.answers)
         prediction = final_answer(prediction, self.answer_after)
         references = [final_answer(text, self.answer_after) for text in example.answers]
         value = score(self.metric, prediction, references, self.is_strict, example.prompt)
@@ -63,7 +65,7 @@ class TaskDefinition:
         fields = recipe.row_fields if recipe.from_file else (recipe.input_field,)
         # The template is whatever the recipe makes of a row, so the two cannot disagree.
         markers = [f"\0{index}\0" for index in range(len(fields))]
-        example = recipe.prompt(Record(fields, markers, 1))
+        example = recipe.bare_prompt(Record(fields, markers, 1))
         turns = self.tokenizer(vocabulary).turns_of(example)
         template = turns[-1][1] if turns else example.prompt
         template = template.replace("{", "{{").replace("}", "}}")

@@ -27,6 +27,7 @@ class Example:
     input_span: tuple[int, int] | None = None
     # A conversation's (role, content) turns before the answer. `prompt` is their plain text.
     messages: Turns | None = None
+    choices: tuple[str, ...] | None = None  # if the answer is found by ranking these
 
     @property
     def group(self) -> str:
@@ -47,15 +48,20 @@ class Example:
 
     def to_json(self) -> list[Any]:
         row: list[Any] = [self.prompt, self.answers, self.input_span]
-        if self.messages:
+        if self.messages or self.choices:
             row.append(self.messages)
+        if self.choices:
+            row.append(self.choices)
         return row
 
     @classmethod
     def from_json(cls, row: Sequence[Any]) -> "Example":
         prompt, answers, span, *rest = row
-        messages = tuple(map(tuple, rest[0])) if rest else None
-        return cls(prompt, tuple(answers), span and tuple(span), messages)
+        turns, choices = [*rest, None, None][:2]
+        messages = tuple(map(tuple, turns)) if turns else None
+        return cls(
+            prompt, tuple(answers), span and tuple(span), messages, choices and tuple(choices)
+        )
 
 
 Prompt = str | Sequence[Mapping[str, Any]] | Example  # a text, or a list of messages
@@ -115,5 +121,7 @@ def count_shared(examples: Sequence[Example], others: Sequence[Example]) -> int:
 def fingerprint(examples: Sequence[Example]) -> str:
     digest = hashlib.sha256()
     for example in examples:
-        digest.update(json.dumps([example.prompt, example.answers]).encode())
+        digest.update(
+            json.dumps([example.prompt, example.answers, *(example.choices or ())]).encode()
+        )
     return digest.hexdigest()

@@ -130,6 +130,9 @@ def choose_pair(names: Collection[str], options: DataOptions, is_table: bool) ->
 
 def choose_recipe(names: Collection[str], options: DataOptions, is_table: bool = False) -> Recipe:
     """Decide how a new task's rows become examples, from the names of their fields."""
+    if options.choices_field:
+        recipe = choose_recipe(names, replace(options, choices_field=None), is_table)
+        return with_choices(recipe, names, options)
     source, target = choose_pair(names, options, is_table)
     renamed = source if "input" not in names or options.input_field else None
     template = tuple(filled_template(template_of(options, names), renamed, options))
@@ -154,6 +157,15 @@ def choose_recipe(names: Collection[str], options: DataOptions, is_table: bool =
     )
 
 
+def with_choices(recipe: Recipe, names: Collection[str], options: DataOptions) -> Recipe:
+    field = field_name(options.choices_field) if options.choices_field else recipe.choices
+    if options.may_lack_choices and not recipe.choices and field not in names:
+        return recipe
+    if field and field not in names:
+        raise MiniclError(f"there is no field {field!r} with the choices. {list_fields(names)}")
+    return replace(recipe, choices=field)
+
+
 def meaningful(names: Collection[str]) -> list[str]:
     return [name for name in names if not IDENTIFIER.fullmatch(name)]
 
@@ -166,6 +178,8 @@ def only_pair(names: Collection[str]) -> tuple[str, str] | None:
 def unused_fields(names: Collection[str], recipe: Recipe) -> list[str]:
     """Return the unused fields that may bear on the answer, with those of partly used objects."""
     used = {*map(recipe.column, recipe.fields), recipe.target, TURNS}
+    if recipe.choices:
+        used.update(name for name in names if f"{name}.".startswith(f"{recipe.choices}."))
     if recipe.is_chat:
         used.update(CHAT_FIELDS)
     opened = {name.rpartition(".")[0] for name in used}
@@ -268,4 +282,4 @@ def require_fields(recipe: Recipe, names: Collection[str], options: DataOptions)
             f"there is no field {missing[0]!r}, which the task's prompt needs. "
             f"{list_fields(names)} {advice}"
         )
-    return recipe
+    return with_choices(recipe, names, options)

@@ -56,6 +56,16 @@ class DataOptions(Options):
     legacy_encoding: str | None = option(
         None, str, "Encoding to assume, with a warning, if not Unicode.", hidden=True, local=True
     )
+    choices_field: str | None = option(
+        None,
+        str,
+        "Field with each row's list of choices, which are ranked by their probability. The answer "
+        "is one of them, its letter, or its index from 0.",
+        NOT_BLANK,
+    )
+    may_lack_choices: bool = option(
+        False, bool, "Read a file without --choices-field as usual.", hidden=True, local=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

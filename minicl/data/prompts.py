@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..messages import MiniclError
+from .choices import choices_in
 from .conversations import Turns, as_plain_text, earlier_turns
 from .example import CUT_LEFT, Example
 from .records import REPEATED, Record, as_json
@@ -38,6 +39,7 @@ class Recipe:
     optional: tuple[str, ...] = ()  # parts that were empty in some training rows
     from_file: bool = True  # false if the task came from Python, so no file named its fields
     input_column: str | None = None  # the input field's name in the file that is being read
+    choices: str | None = None  # the field with each row's own choices
 
     @classmethod
     def for_examples(cls, examples: Sequence[Example]) -> "Recipe":
@@ -110,10 +112,25 @@ class Recipe:
         prompt = self.prompt(record)
         references = references_in(record.find(self.target))
         answers = tuple(self.text(each, self.target) for each in references or [None])
+        if self.choices and prompt.choices:  # the file may give its choices labels of their own
+            labelled = dict(
+                zip(choices_in(record.find(self.choices), self.choices)[1], prompt.choices)
+            )
+            answers = tuple(labelled.get(answer.strip(), answer) for answer in answers)
         return replace(prompt, answers=answers)
 
     def prompt(self, record: Record) -> Example:
-        """Build a row's prompt, with an empty answer."""
+        """Build a row's prompt with its choices, if it has any, and an empty answer."""
+        example = self.bare_prompt(record)
+        if not self.choices:
+            return example
+        cells, _ = choices_in(record.find(self.choices), self.choices)
+        choices = tuple(self.text(cell, self.choices) for cell in cells)
+        if not all(map(str.strip, choices)):
+            raise Incomplete(f"the field {self.choices!r} has an empty choice.")
+        return replace(example, choices=choices)
+
+    def bare_prompt(self, record: Record) -> Example:
         literals, fields = list(self.wording), list(self.template[1::2])
         if self.parts:
             fields = self.filled_parts(record)
@@ -150,7 +167,7 @@ class Recipe:
                 f"The task's template has several fields ({', '.join(needed)}). "
                 "Use --predict, or --prompt."
             )
-        return self.prompt(Record(needed or [self.input_field], [text], 1))
+        return self.bare_prompt(Record(needed or [self.input_field], [text], 1))
 
     def filled_parts(self, record: Record) -> list[str]:
         own = [name for name in self.parts if self.has(record, name)]
@@ -210,7 +227,8 @@ class Recipe:
         shift = len(before) - len(old_before)
         span = (start + shift, end + shift)
         prompt = before + text + after
-        return Example(prompt, example.answers, None if span == (0, len(prompt)) else span)
+        whole = None if span == (0, len(prompt)) else span
+        return Example(prompt, example.answers, whole, choices=example.choices)
 
 
 def shared_text(texts: Sequence[str]) -> str | None:

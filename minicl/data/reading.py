@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ..messages import MiniclError, warn
 from .benchmarks import LABELS_FILE, PROMPTS, TRACE, layout_of_instances, olora_heading
+from .choices import with_chosen_answers
 from .conversations import WHOLE_CHATS, is_messages, messages_of, read_turns
 from .example import Example
 from .fields import (
@@ -235,7 +236,7 @@ def split_chat(record: Record, keep_last_prompt: bool = False) -> list[Record]:
 def make_examples(
     recipe: Recipe, records: list[Record], path: Path, options: DataOptions
 ) -> list[Example]:
-    examples, incomplete, blank = [], [], []
+    examples, lines, incomplete, blank = [], [], [], []
     for record in records:
         try:
             example = recipe.example(record)
@@ -244,6 +245,7 @@ def make_examples(
                     raise Incomplete(f"the field {recipe.target!r} is empty.")
                 blank.append(record.line)
             examples.append(example)
+            lines.append(record.line)
         except Incomplete as error:
             incomplete.append((record.line, str(error)))
         except MiniclError as error:
@@ -258,7 +260,10 @@ def make_examples(
     if blank:
         count = f"{len(blank)} of {len(examples)} examples"
         warn(f"{path}, line {blank[0]}: the answer is blank, in {count}.")
-    return examples
+    try:
+        return with_chosen_answers(examples, lines) if recipe.choices else examples
+    except MiniclError as error:
+        raise MiniclError(f"{path}, {error}") from None
 
 
 def located(convert: Callable[[Record], T], records: list[Record], path: Path) -> list[T]:

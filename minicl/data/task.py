@@ -148,7 +148,7 @@ class Task:
     def labels_in(self, examples: Sequence[Example]) -> list[str] | None:
         """Return the distinct answers of these examples, if the task's answers are a closed set."""
         labels = sorted(answers_of(examples))
-        if self.options.answer_after or not 1 < len(labels) <= MOST_CHOICES:
+        if self.options.answer_after or not 1 < len(labels) <= MOST_CHOICES or examples[0].choices:
             return None
         evidence = examples if examples is self.test else [*examples, *self.test]
         return labels if are_labels(evidence) else None
@@ -252,6 +252,8 @@ def are_labels(examples: Sequence[Example], any_number: bool = True) -> bool:
 
 
 def suitable_metric(examples: Sequence[Example], options: DataOptions) -> str:
+    if examples and examples[0].choices:
+        return "exact_match"
     if marker := options.answer_after:
         answers = [tuple(final_answer(text, marker) for text in x.answers) for x in examples]
         examples = [Example("", each) for each in answers]

@@ -160,7 +160,17 @@ class ExampleTokenizer:
         is_chat = self.turns_of(example) is not None
         text = self.without_end(text)
         ids = self.chat.answer_ids(text) if is_chat else self._ids(text)
-        return [*ids, self.end_id(is_chat)]
+        return [*(self.choice_ids(example, text) if example.choices else ids), self.end_id(is_chat)]
+
+    def choice_ids(self, example: Example, text: str) -> list[int]:
+        """Tokenize one of a row's choices. For a decoder, it continues the prompt after a space."""
+        if self.turns_of(example):
+            return self.chat.answer_ids(text) or [self.end_id(is_chat=True)]
+        if self.vocabulary.is_encoder_decoder or example.prompt[-1:].isspace():
+            return self._ids(text) or [self.eos_id]
+        start = example.prompt[-LONGEST_CUE:]
+        before, ids = self._ids(start), self._ids(f"{start} {text}")
+        return ids[len(before) :] if ids[: len(before)] == before != ids else self._ids(f" {text}")
 
     def without_end(self, text: str) -> str:
         """Remove an end token that an answer spells. Training adds one, and generation omits it."""

@@ -82,10 +82,13 @@ def read_rows(path: Path, recipe: Recipe, options: DataOptions) -> list[Record]:
 def read_prompts(path: Path, options: DataOptions) -> list[Example]:
     """Read complete prompts that belong to no task, from a field with any of the usual names."""
     recipe, options = Recipe.for_examples([]), replace(options, skip_incomplete=True)
-    problem = None
-    for name in dict.fromkeys([None, options.input_field, *USUAL_INPUTS]):
+    names, problem = dict.fromkeys([None, options.input_field, *USUAL_INPUTS]), None
+    readings = [replace(options, input_field=name) for name in names]
+    if path.suffix.lower() == ".txt":  # one prompt on each line
+        readings.append(replace(options, input_field=None, no_header=True))
+    for reading in readings:
         try:
-            _, prompts = read_unlabelled(path, recipe, replace(options, input_field=name))
+            _, prompts = read_unlabelled(path, recipe, reading)
             return [prompt for prompt in prompts if prompt]
         except MiniclError as error:
             problem = problem or error

@@ -21,6 +21,7 @@ T = TypeVar("T")
 # This is long because all processes wait while one downloads. The heartbeat detects dead ones.
 COLLECTIVE_TIMEOUT = timedelta(days=1)
 HEARTBEAT_TIMEOUT = timedelta(minutes=5)
+SMALL = 1 << 19  # elements
 
 # A gloo thread that frees a message while Python shuts down aborts the process, and those threads
 # end only when nothing references their group. Parts of torch reference the default group forever,
@@ -108,6 +109,16 @@ class Distributed:
         if self.size > 1:
             for tensor in tensors:
                 c10d.all_reduce(tensor, group=_own_groups["cpu"] if tensor.is_cpu else None)
+
+    def all_reduce_many(self, tensors: Sequence[Tensor]) -> None:
+        """Like `all_reduce`, but small tensors travel together in one message."""
+        small = [tensor for tensor in tensors if tensor.numel() < SMALL]
+        self.all_reduce(*(tensor for tensor in tensors if tensor.numel() >= SMALL))
+        if small:
+            flat = torch.cat([tensor.flatten() for tensor in small])
+            self.all_reduce(flat)
+            for tensor, part in zip(small, flat.split([x.numel() for x in small])):
+                tensor.copy_(part.view_as(tensor))
 
     def all_gather(self, value: T) -> list[T]:
         if self.size == 1:

@@ -168,6 +168,14 @@ class Network:
         """Whether the base model's weights may differ from those in its files."""
         return self.adapters.method.trains_backbone or bool(self.base_weights.changed())
 
+    def base_head(self) -> Tensor:
+        """Return the output matrix as the model's files have it, with any rows added since."""
+        head = self.backbone.head.detach()
+        if not self.changes_base:
+            return head
+        original = self._reload().head.to(head)
+        return torch.cat([original, head[len(original) :]])
+
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
         before = self.base_weights.state_dict()
@@ -182,6 +190,8 @@ class Network:
         """Copy the first process's state to all, since unlike hardware rounds differently."""
         if self.dist.size > 1 and not self.adapters.method.trains_backbone:
             self.adapters.load_state_dict(self.dist.on_main(self.adapters.state_dict))
+            if self.base_weights.changed():
+                self.base_weights.load_state_dict(self.dist.on_main(self.base_weights.state_dict))
 
     # Forward passes. `task` is the index of a branch, or None to let the method choose.
 
@@ -204,7 +214,23 @@ class Network:
         """Return the states that predict the answers' tokens: [answer tokens, width]."""
         prompts, answers = zip(*pairs)
         gates = self.adapters.per_rank(self.gates(prompts, task))
-        return self.backbone(prompts, answers, gates, all_tokens)
+        return self.backbone(self.with_learned(prompts, task), answers, gates, all_tokens)
+
+    def with_learned(self, prompts: Sequences, task: int | None) -> Sequences:
+        """Put the method's learned positions, if it has any, before each prompt as negative ids."""
+        lora, hook = self.adapters.lora, hook_of(self.adapters.method, "prompt_embeddings")
+        if hook is None:
+            return prompts
+        rows = hook(task) if lora.is_on and lora.task_count else None
+        if rows is not None and (rows.dim() != 2 or rows.shape[1] != self.backbone.width):
+            raise MiniclError(
+                f"prompt_embeddings must return [positions, {self.backbone.width}], "
+                f"not {list(rows.shape)}."
+            )
+        count = 0 if rows is None else len(rows)
+        self.backbone.embedding.learned[0] = rows if count else None
+        self.example_tokenizer.check_context(count + max(map(len, prompts)))
+        return [[*range(-count, 0), *prompt] for prompt in prompts]
 
     def labels(self, pairs: Sequence[Pair]) -> Tensor:
         return upload([token for pair in pairs for token in pair.answer], self.device)

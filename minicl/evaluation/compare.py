@@ -64,6 +64,7 @@ def validate_results(results: Results, path: Path) -> Results:
         "fingerprints": {},
         "deliveries": {},
         "labels": {},
+        "drift": [],
     }
     for key, default in defaults.items():
         if run.get(key) is None:
@@ -101,6 +102,7 @@ def validate_results(results: Results, path: Path) -> Results:
         "task_settings": is_dict_of_dicts,
         "complete": lambda value: isinstance(value, bool),
         "untrained": is_scores,
+        "drift": is_scores,
         "gates": lambda rows: is_list_of(rows, lambda row: row is None or is_scores(row)),
         "matrix": is_matrix,
         "fingerprints": is_fingerprints,

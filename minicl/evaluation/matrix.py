@@ -251,6 +251,16 @@ def old_and_new_rows(results: Results, task: int) -> list[str]:
     return [f"{line}{format_number(new['scores'][-1])} on {new['test_rows']:,} new rows"]
 
 
+def drift_line(results: Results) -> list[str]:
+    *earlier, drift = results.get("drift") or [None]
+    if drift is None:
+        return []
+    before = (
+        f" (was {format_number(earlier[-1], 3)})" if earlier and earlier[-1] is not None else ""
+    )
+    return [f"Drift from the base model: {format_number(drift, 3)} nats per token{before}"]
+
+
 def weak_tasks(results: Results) -> list[str]:
     """Return a line that names the tasks at or below their baseline, or no line."""
     tasks = results["tasks"]
@@ -298,7 +308,7 @@ def format_results(results: Results, final: bool = False) -> str:
         lines = [task_table(results, stages), summary, *worst_forgetting(results, stages)]
     else:
         lines = [newest_score(results, stages[-1]), summary, *worst_forgetting(results, stages)]
-    lines += old_and_new_rows(results, stages[-1])
+    lines += old_and_new_rows(results, stages[-1]) + drift_line(results)
     return "\n".join([*lines, *weak_tasks(results), *watched_tasks(results, final)])
 
 

@@ -133,6 +133,16 @@ def scores_over_time(run: Results) -> str:
     return section("Scores over time", explanation, panels(charts))
 
 
+def drift(run: Results) -> str:
+    rows = [[name, format_number(x, 3)] for name, x in zip(stage_names(run), run["drift"])]
+    explanation = (
+        "The KL divergence from the base model per token, on general prompts that were not "
+        "trained on. At 0, the model answers them exactly as the base model does."
+    )
+    body = table(("after", "drift"), rows[-MAX_ROWS:]) if rows else ""
+    return section("Drift", explanation, body)
+
+
 def read_loss_curves(folder: Path) -> dict[str, list[Point]]:
     curves: dict[str, list[Point]] = {}
     offsets: dict[str, float] = {}
@@ -281,6 +291,7 @@ def write_report(folder: Path, results: Results | None = None) -> Path:
         header(run),
         scores(run),
         deliveries(run),
+        drift(run),
         losses(folder, run),
         gates(run),
         privacy(run),

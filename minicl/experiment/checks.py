@@ -1,12 +1,14 @@
 """Warn about flags of train.py that have no effect on the command at hand."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import median
+from typing import Any
 
 from ..data.task import Task
 from ..learner import Learner
-from ..messages import log, warn
+from ..messages import MiniclError, log, warn
 from ..methods import RoutedLoRA
+from ..methods.base import hook_of
 from ..settings import TASK_SETTINGS, TOKENIZATION, StageTraining
 from ..training.prepare import PreparedTask
 from ..utils.options import names_of, warn_no_effect
@@ -16,6 +18,7 @@ from .tasks import ResolvedTask
 FIELD_FLAGS = ("input_field", "output_field", "no_header")
 FILE_FLAGS = (
     *FIELD_FLAGS,
+    "choices_field",
     *("instruction", "template", "no_instruction", "skip_incomplete", "encoding"),
 )
 SCORING_FLAGS = ("metric", "answer_after", "one_reference")
@@ -88,6 +91,21 @@ def advise_on_heads(learner: Learner, given: Collection[str], work: Sequence[Pre
                 f"Task {task.name!r} has many labels and short inputs. With --head, it would "
                 "probably score higher, train faster, and learn new labels without forgetting."
             )
+
+
+def warn_about_general_prompts(learner: Learner, plan: Plan, work: Sequence[PreparedTask]) -> None:
+    has_router = hook_of(learner.adapters.method, "keep_base")
+    if plan.keep_base and work and not has_router and all(x.training.base_kl is None for x in work):
+        warn(
+            f"{learner.method} has no router, so --keep-base only measures the drift. "
+            "To limit it, add --base-kl 1."
+        )
+
+
+def require_choices(given: Mapping[str, Any], tasks: Sequence[ResolvedTask]) -> None:
+    field = given.get("choices_field")
+    if field and not any(each.task.recipe and each.task.recipe.choices for each in tasks):
+        raise MiniclError(f"--choices-field: no task or watched task has the field {field!r}.")
 
 
 def is_read_now(resolved: ResolvedTask) -> bool:

@@ -99,7 +99,11 @@ class Plan(Options):
         None, str, "Tasks to score after each stage, without training on them.", many=True
     )
     keep_base: str | None = local(
-        None, str, "File of prompts that routed_lora should leave to the base model."
+        None,
+        str,
+        "File of general prompts, for --base-kl and for measuring drift. routed_lora also leaves "
+        "prompts like these to the base model.",
+        metavar="FILE",
     )
     preset: str | None = option(
         None, str, "A named set of settings. Explicit flags override it.", choices=tuple(PRESETS)

@@ -26,7 +26,7 @@ from ..settings import Decoding
 from ..utils.files import write_file
 
 ROWS_AT_A_TIME = 1024
-FILE_OPTIONS = ("input_field", "no_header", "encoding", "skip_incomplete")
+FILE_OPTIONS = ("input_field", "no_header", "encoding", "skip_incomplete", "choices_field")
 Choices = Sequence[str] | Literal["own"] | None  # "own" means the task's labels, if it has any
 
 
@@ -111,6 +111,8 @@ class Predictor:
 
         def work(examples: list[Example], tokenizer: ExampleTokenizer, branch: int | None) -> list:
             answerer = Answerer(self.learner.network, self.learner.history, tokenizer, branch, name)
+            if self.choices == "own" and examples[0].choices:
+                return answerer.choose(examples)
             if not labels:
                 return self.answer_freely(answerer, examples)
             logits, in_scope = answerer.label_scores(examples, labels, "Input")

@@ -69,6 +69,8 @@ def preview(
 
 
 def why_metric(task: Task) -> str:
+    if task.recipe and task.recipe.choices:
+        return f"each row's {task.recipe.choices} are ranked"
     if task.options.metric:
         return "you asked for it"
     if task.layout:

@@ -38,13 +38,17 @@ class Resolver:
 
     def reading(self, request: Request, record: TaskRecord | None) -> DataOptions:
         """Return how to read a task. `record` is its record, if the run has begun it."""
-        return data_options({**self.values, **request.own, **rules_of(record)})
+        # One flag serves all tasks, and only some of them need be multiple choice.
+        values = {**self.values, "may_lack_choices": "choices_field" not in request.own}
+        return data_options({**values, **request.own, **rules_of(record)})
 
     def reading_more(
         self, request: Request, record: TaskRecord
     ) -> tuple[DataOptions, Recipe | None]:
         """Return how to read more data for a task: as the task was, unless flags say otherwise."""
         given = {name: x for name, x in {**self.given, **request.own}.items() if name in READING}
+        if not record.definition.recipe.choices:  # the flag is then for a watched task
+            given["choices_field"] = None
         if self.given.get("data_seed") is not None:
             given["seed"] = self.given["data_seed"]
         return reading_as(record.reading, record.definition, given)

@@ -107,17 +107,19 @@ def set_up(given: Mapping[str, Any], dist: Distributed, stack: ExitStack) -> Set
     ]
     if settings and all(each.training.select != "best" for each in settings):
         settings[0].training.warn_about_selection(values)
-    prepared = plan_work(learner, plan, tasks, settings)
-    checks.advise_on_heads(learner, values, prepared)
-    work = [*prepared, *(plan_rebuild(learner, source, folder, values) if source else ())]
-    watched = [watch(learner, each, resolver.task(each.request, None, {})) for each in to_watch]
-    record_run(learner, plan, resolver)
     if plan.keep_base:
         path = Path(plan.keep_base).expanduser()
         reading = DataOptions.among(
             {x: values[x] for x in ("input_field", "encoding") if x in values}
         )
         learner.keep_base(dist.on_main(lambda: read_prompts(path, reading)))
+    prepared = plan_work(learner, plan, tasks, settings)
+    checks.advise_on_heads(learner, values, prepared)
+    checks.warn_about_general_prompts(learner, plan, prepared)
+    work = [*prepared, *(plan_rebuild(learner, source, folder, values) if source else ())]
+    watched = [watch(learner, each, resolver.task(each.request, None, {})) for each in to_watch]
+    checks.require_choices(given, [*tasks, *to_watch])
+    record_run(learner, plan, resolver)
     return Setup(plan, folder, learner, work, watched, tasks, values, before, restore)
 
 

@@ -10,7 +10,8 @@ from ..data.tokenizing import ExampleTokenizer
 from ..engine.network import STAND_IN, Network
 from ..messages import MiniclError, progress, warn
 from ..models.kernels import token_losses
-from ..models.packing import Pair, Sequences, Tree, group_by_length
+from ..models.packing import Pair, Sequences, Tree, group_by_length, upload
+from .generate import DEFAULT_BATCH_SIZE, cache_budget, prefill
 
 MAX_NODES = 8192  # tokens of all choices together, counting shared prefixes once
 
@@ -43,18 +44,87 @@ def choice_scores(
         indices = [local[position] for position in group]
         batch = [prompts[index] for index in indices] if is_real else [STAND_IN.prompt]
         gates = network.adapters.per_rank(network.gates(batch, task))
-        states = backbone.tree_states(batch, tree, gates)  # [batch, nodes, width]
+        inputs = network.with_learned(batch, task)
+        states = backbone.tree_states(inputs, tree, gates)  # [batch, nodes, width]
         labels = tree.edge_tokens.repeat(len(batch))
         losses = token_losses(states[:, tree.edge_nodes].flatten(0, 1), backbone.head, labels)
         batch_scores = -losses.view(len(batch), -1) @ tree.paths  # sums each choice's edges
         results += zip(indices, batch_scores.tolist())
 
     scores = torch.tensor(network.in_order(results)).view(len(prompts), len(choices))
+    return require_finite(scores)
+
+
+def require_finite(scores: Tensor) -> Tensor:
     if not bool(scores.isfinite().all()):
         raise MiniclError(
             "The model's output is not finite. Check its weights, or use a higher precision."
         )
     return scores
+
+
+@torch.no_grad()
+def own_choice_scores(
+    network: Network, tokenizer: ExampleTokenizer, examples: Sequence[Example], task: int | None
+) -> list[Tensor]:
+    """Return the summed log-probability of each example's own choices, without an end token."""
+    prompts = [pair.prompt for pair in tokenizer.encode(examples, None, answers=False)]
+    choices = [[tokenizer.choice_ids(x, text) for text in x.choices or ()] for x in examples]
+    longest = [len(prompt) + max(map(len, each)) for prompt, each in zip(prompts, choices)]
+    tokenizer.check_ids([ids for each in choices for ids in each])
+    tokenizer.check_context(max(longest, default=0))
+
+    local = network.dist.share(sorted(range(len(prompts)), key=lambda index: len(prompts[index])))
+    sizes = [longest[index] * len(choices[index]) for index in local]
+    groups = group_by_length(sizes, cache_budget(network), DEFAULT_BATCH_SIZE)
+    results: list[tuple[int, list[float]]] = []
+    work = progress(network.padded_for_sync(groups, []), "ranking", total=len(groups), delay=2)
+    with network.adapters.lora.unchanging():
+        for group, is_real in work:
+            indices = sorted((local[place] for place in group), key=lambda i: -len(prompts[i]))
+            batch = [prompts[index] for index in indices] if is_real else [STAND_IN.prompt]
+            own = [choices[index] for index in indices] if is_real else [[STAND_IN.answer]]
+            totals = continuation_scores(network, batch, own, task).split(list(map(len, own)))
+            results += zip(indices, (each.tolist() for each in totals))
+    return [require_finite(torch.tensor(each)) for each in network.in_order(results)]
+
+
+def best_choices(
+    network: Network, tokenizer: ExampleTokenizer, examples: Sequence[Example], task: int | None
+) -> list[tuple[str, float]]:
+    """Return the likeliest of each example's own choices, and its probability among them."""
+    if not all(example.choices for example in examples):
+        raise MiniclError("Some of these examples have choices, so all of them need some.")
+    found = []
+    for example, scores in zip(examples, own_choice_scores(network, tokenizer, examples, task)):
+        chance, index = scores.softmax(0).max(0)
+        found.append(((example.choices or ())[int(index)], float(chance)))
+    return found
+
+
+def continuation_scores(
+    network: Network, prompts: Sequences, choices: Sequence[Sequences], task: int | None
+) -> Tensor:
+    """Compute each prompt once, and then decode all of its choices from copies of its cache."""
+    flat, device = [ids for each in choices for ids in each], network.device
+    steps = max(map(len, flat))
+    steps = network.dist.all_max(steps) if network.is_sharded else steps
+    stepper, tokens = prefill(network, prompts, task, steps)
+    owners = upload([row for row, each in enumerate(choices) for _ in each], device)
+    hidden = stepper.take(tokens)[owners]
+    stepper.select(owners)
+    totals, alive = torch.zeros(len(flat), device=device), list(range(len(flat)))
+    for step in range(steps):
+        if step:
+            # A sharded process keeps one row running until the others have finished too.
+            rows = [row for row, index in enumerate(alive) if len(flat[index]) > step]
+            kept = upload(rows or [0], device)
+            stepper.select(kept)
+            hidden, alive = stepper.take(tokens[kept]), [alive[row] for row in rows]
+        tokens = upload([flat[index][step] for index in alive] or [0], device)
+        if alive:
+            totals[upload(alive, device)] -= token_losses(hidden, network.backbone.head, tokens)
+    return totals
 
 
 def label_scores(

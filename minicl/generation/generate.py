@@ -105,6 +105,25 @@ def cache_budget(network: Network) -> int:
     return cache_bytes // bytes_per_token
 
 
+def prefill(
+    network: Network, prompts: Sequences, task: int | None, steps: int, is_graphed: bool = False
+) -> tuple[Steps, Tensor]:
+    """Cache prompts, sorted longest first. Return what decodes them, and its first input."""
+    backbone = network.backbone
+    gates = network.adapters.per_rank(network.gates(prompts, task))
+    prompts = network.with_learned(prompts, task)
+    contexts, histories = zip(*(backbone.split_prompt(list(prompt)) for prompt in prompts))
+    cache = Cache(list(map(len, contexts)), steps, network.device, is_fixed=is_graphed)
+    shared = backbone.shareable(prompts, gates)
+    groups = group_by_length([len(prompt) - shared for prompt in prompts], network.token_budget)
+    for group, _ in network.padded_for_sync(groups, groups[-1]):
+        part = slice(group[0], group[-1] + 1)
+        part_gates = None if gates is None else gates[part]
+        backbone.prefill(contexts[part], part_gates, cache, part)
+    tokens = torch.tensor([history[-1] for history in histories], device=network.device)
+    return (GraphedSteps if is_graphed else Steps)(backbone, gates, cache), tokens
+
+
 def generate_batch(
     network: Network,
     prompts: Sequences,
@@ -114,30 +133,16 @@ def generate_batch(
     steps: int,
 ) -> list[list[int]]:
     """Generate up to `steps` tokens for one batch of prompts, sorted longest first."""
-    backbone = network.backbone
-    device = network.device
-    head = backbone.head
-    gates = network.adapters.per_rank(network.gates(prompts, task))
-    contexts, histories = zip(*(backbone.split_prompt(list(prompt)) for prompt in prompts))
+    device, head = network.device, network.backbone.head
     is_graphed = network.uses_graphs and decoding.num_beams == 1
-
-    # Prefill the cache, in groups that fit the token budget.
-    cache = Cache(list(map(len, contexts)), steps, device, is_fixed=is_graphed)
-    shared = backbone.shareable(prompts, gates)
-    groups = group_by_length([len(prompt) - shared for prompt in prompts], network.token_budget)
-    for group, _ in network.padded_for_sync(groups, groups[-1]):
-        part = slice(group[0], group[-1] + 1)
-        part_gates = None if gates is None else gates[part]
-        backbone.prefill(contexts[part], part_gates, cache, part)
+    stepper, tokens = prefill(network, prompts, task, steps, is_graphed)
 
     seen = None
     if decoding.repetition_penalty != 1:
+        histories = [network.backbone.split_prompt(list(prompt))[1] for prompt in prompts]
         seen = token_mask(histories, len(head)).to(device)
     search_class = BeamSearch if decoding.num_beams > 1 else SinglePath
     search = search_class(seeds, decoding, set(as_list(decoding.stop_ids)))
-    tokens = torch.tensor([history[-1] for history in histories], device=device)
-    stepper_class = GraphedSteps if is_graphed else Steps
-    stepper = stepper_class(backbone, gates, cache)
 
     # Decode. `search.owners` lists the unfinished prompts. A sharded process that has none left
     # must keep running the model until all the others have finished too.

@@ -67,10 +67,11 @@ class Method(nn.Module):
 
     def keep_base(self, lora: LoRA, features: Tensor) -> bool:
         """Leave prompts like these to the base model. Return False if they were given before."""
-        raise MiniclError(
-            "This method has no router to send prompts to the base model (--keep-base). "
-            "Use routed_lora."
-        )
+        raise MiniclError("This method has no router to send prompts to the base model.")
+
+    def parameter_groups(self, lora: LoRA) -> Sequence[Mapping[str, Any]]:
+        """Return groups with `params`, and an `lr` or a `weight_decay`, as for `torch.optim`."""
+        return []
 
     # In a forward pass. Activation checkpointing runs these twice, so they must change nothing.
 
@@ -89,6 +90,10 @@ class Method(nn.Module):
         """Return a router's squared distance from each prompt to each task: [examples, tasks]."""
         return None
 
+    def prompt_embeddings(self, task: int | None) -> Tensor | None:
+        """Return learned positions to put before every prompt: [positions, width]."""
+        return None
+
     def adapt_layer(self, name: str, x: Tensor, y: Tensor) -> Tensor:
         """Return a projection's new output. x: [tokens, in]; y: [tokens, out], with branches."""
         return y
@@ -98,6 +103,10 @@ class Method(nn.Module):
         return y.new_zeros(())
 
     # In a step
+
+    def replace_loss(self, lora: LoRA, batch: Batch) -> Tensor | None:
+        """Return a loss to use instead of the cross-entropy, summed over answer tokens."""
+        return None
 
     def batch_loss(self, lora: LoRA, batch: Batch) -> Tensor | None:
         """Return an extra loss, summed over answer tokens. The trainer divides by their number."""

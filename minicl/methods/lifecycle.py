@@ -92,8 +92,11 @@ class TaskLifecycle:
         self.lora.task_count += 1
         self._move_to_model()
         seed = self.lora.generator("method").initial_seed()
+        # Loading repeats this without a handle on the model, so training must not offer one.
+        lent, self.lora.lent_model = self.lora.lent_model, None
         with seeded(seed, self.device), self._store.method_state.replayable():
             self.method.grow(self.lora, self.feature_width)
+        self.lora.lent_model = lent
         self._move_to_model()
         self.method.train(self.model.training)
 
@@ -133,11 +136,11 @@ class TaskLifecycle:
     @contextmanager
     def switched_off(self) -> Iterator[None]:
         """Run the model without its adapters in this block."""
-        self.lora.is_on = False
+        was_on, self.lora.is_on = self.lora.is_on, False
         try:
             yield
         finally:
-            self.lora.is_on = True
+            self.lora.is_on = was_on
 
     def before_step(self) -> None:
         """Let the method change the gradients, given what it observed since the last step."""

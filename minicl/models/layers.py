@@ -51,9 +51,15 @@ class Embedding(Layer):
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
         self.weight = placeholder(rows, width)
+        # The rows that negative ids stand for. In a list, they do not become a parameter here.
+        self.learned: list[Tensor | None] = [None]
 
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight).float()
+        (learned,) = self.learned
+        if learned is None:
+            return F.embedding(ids, self.weight).float()
+        tokens = F.embedding(ids.clamp(min=0), self.weight).float()
+        return torch.where(ids[..., None] < 0, learned[ids.clamp(max=-1)].float(), tokens)
 
 
 class RMSNorm(Layer):

@@ -6,11 +6,13 @@ moves.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..messages import MiniclError
 from ..settings import Training
 
 
@@ -28,6 +30,31 @@ class Optimizer:
         for weight, gradient in zip(weights, self.gradients):
             weight.grad = gradient
         self.state: dict[str, Tensor] = {}
+        self.rate_factors = [1.0] * len(weights)
+        self.decays = [0.0] * len(weights)
+
+    def set_groups(self, groups: Sequence[Mapping[str, Any]], usual_rate: float) -> None:
+        """Give some weights their own peak learning rate, or decoupled weight decay."""
+        places = {id(weight): place for place, weight in enumerate(self.parameters)}
+        seen = set()
+        for group in groups:
+            values = {name: group[name] for name in group.keys() - {"params"}}
+            are_valid = all(
+                isinstance(x, int | float) and 0 <= x < math.inf for x in values.values()
+            )
+            if "params" not in group or values.keys() - {"lr", "weight_decay"} or not are_valid:
+                raise MiniclError(
+                    "A parameter group has 'params', and may have an 'lr' and a 'weight_decay' "
+                    f"of 0 or more. This one has {', '.join(group)}: {values}."
+                )
+            weights = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+            for weight in weights:
+                if id(weight) in seen or not isinstance(weight, nn.Parameter):
+                    raise MiniclError("'params' takes parameters, and each may be in one group.")
+                seen.add(id(weight))
+                if (place := places.get(id(weight))) is not None:  # a frozen one is skipped
+                    self.rate_factors[place] = values.get("lr", usual_rate) / usual_rate
+                    self.decays[place] = values.get("weight_decay", 0.0)
 
     def adopt_gradients(self) -> None:
         """Copy into the flat tensor any `weight.grad` that a method has replaced."""
@@ -46,11 +73,17 @@ class Optimizer:
 
     def update(self, rate: float, count: int) -> None:
         """Take step number `count`, counted from 1. This overwrites the gradient."""
+        rates = [rate * factor for factor in self.rate_factors]
+        if any(self.decays):
+            torch._foreach_mul_(self.weights, [1 - x * y for x, y in zip(rates, self.decays)])
+        self.move(rates, count)
+
+    def move(self, rates: list[float], count: int) -> None:
         raise NotImplementedError
 
 
 class AdamW(Optimizer):
-    """AdamW with betas 0.9 and 0.999, eps 1e-8 and no weight decay."""
+    """AdamW with betas 0.9 and 0.999, and eps 1e-8."""
 
     def __init__(self, weights: Sequence[nn.Parameter]) -> None:
         super().__init__(weights)
@@ -60,14 +93,14 @@ class AdamW(Optimizer):
         }
         self.means = self.views(self.state["mean"])
 
-    def update(self, rate: float, count: int) -> None:
+    def move(self, rates: list[float], count: int) -> None:
         self.state["mean"].lerp_(self.gradient, 0.1)
         self.state["square"].mul_(0.999).addcmul_(self.gradient, self.gradient, value=0.001)
         # The gradient's memory is reused for the denominator.
         torch.sqrt(self.state["square"], out=self.gradient)
         self.gradient.div_(math.sqrt(1 - 0.999**count)).add_(1e-8)
-        step_size = rate / (1 - 0.9**count)
-        torch._foreach_addcdiv_(self.weights, self.means, self.gradients, value=-step_size)
+        step_sizes = [-rate / (1 - 0.9**count) for rate in rates]
+        torch._foreach_addcdiv_(self.weights, self.means, self.gradients, step_sizes)
 
 
 class Adafactor(Optimizer):
@@ -83,8 +116,8 @@ class Adafactor(Optimizer):
             self.state[f"{index}.rows"] = weight.new_zeros(rows, 1)
             self.state[f"{index}.columns"] = weight.new_zeros(columns)
 
-    def update(self, rate: float, count: int) -> None:
-        for index, (weight, gradient) in enumerate(zip(self.weights, self.gradients)):
+    def move(self, rates: list[float], count: int) -> None:
+        for index, (weight, gradient, rate) in enumerate(zip(self.weights, self.gradients, rates)):
             rows = self.state[f"{index}.rows"]
             columns = self.state[f"{index}.columns"]
             # A vector becomes a single row, for which the factored estimate is exact.
@@ -97,16 +130,16 @@ class Adafactor(Optimizer):
 
 
 class Muon(Optimizer):
-    """Muon (Jordan et al., 2024) with the defaults of `torch.optim.Muon` and no weight decay."""
+    """Muon (Jordan et al., 2024) with the defaults of `torch.optim.Muon`, but for weight decay."""
 
     def __init__(self, weights: Sequence[nn.Parameter]) -> None:
         super().__init__(weights)
         self.state = {"mean": torch.zeros_like(self.gradient)}
 
-    def update(self, rate: float, count: int) -> None:
+    def move(self, rates: list[float], count: int) -> None:
         self.state["mean"].lerp_(self.gradient, 0.05)
         self.gradient.lerp_(self.state["mean"], 0.95)  # Nesterov's momentum
-        for weight, gradient in zip(self.weights, self.gradients):
+        for weight, gradient, rate in zip(self.weights, self.gradients, rates):
             matrix = as_matrix(gradient)
             rows, columns = matrix.shape
             update = orthogonalized(matrix.T).T if rows > columns else orthogonalized(matrix)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..adapters.lora import Branches
 from ..adapters.statistics import MOST_EXAMPLES, Moment, Recorder, TaskData
-from ..attach import in_mode
 from ..engine.network import STAND_IN, Network
 from ..messages import progress
 from ..methods.base import hook_of
@@ -96,29 +95,6 @@ def mean_over_gradients(
         weight.grad = None
     network.dist.all_reduce(*totals.values())
     return totals
-
-
-@torch.no_grad()
-def states_with(
-    network: Network, pairs: Sequence[Pair], task: int, weights: Mapping[Tensor, Tensor]
-) -> Tensor:
-    """Return the hidden states that predict the answers, with some parameters replaced.
-
-    `weights` maps each of those parameters to its temporary value.
-    """
-    lora = network.adapters.lora
-    originals = {weight: weight.data for weight in weights}
-    ready = [branches.ready[0] for branches in lora]
-    try:
-        for weight, value in weights.items():
-            weight.data = value.to(weight)
-        with in_mode(False, network.backbone, network.adapters.method), lora.unchanging():
-            return network.states(pairs, task)
-    finally:
-        for weight, data in originals.items():
-            weight.data = data
-        for branches, factors in zip(lora, ready):
-            branches.ready[0] = factors
 
 
 class _Tap(torch.autograd.Function):

@@ -18,12 +18,13 @@ from ..messages import MiniclError, warn
 from ..methods.base import hook_of
 from ..models.packing import Pair
 from .accountant import epsilon, find_noise
+from .general import General
 from .passes import example_gradients
 from .prepare import PreparedTask
 from .trainer import Trainer, TrainerState
 
 # Through these hooks, a method sees examples or their activations.
-DATA_HOOKS = ("extra_examples", "batch_loss", "adapt_layer", "observe_layer")
+DATA_HOOKS = ("extra_examples", "replace_loss", "batch_loss", "adapt_layer", "observe_layer")
 
 
 def uniforms(count: int) -> np.ndarray:
@@ -105,9 +106,10 @@ class PrivateTrainer(Trainer):
         prepared: PreparedTask,
         saved: TrainerState | None = None,
         into: int | None = None,
+        general: General | None = None,
     ) -> None:
         self.budget = plan_budget(network, prepared)
-        super().__init__(network, prepared, saved, into)
+        super().__init__(network, prepared, saved, into, general)
         if self.compiles:
             warn("--compile does not work with private training. Going on without --compile.")
             self.compiles = False
@@ -178,7 +180,7 @@ def make_trainer(
     prepared: PreparedTask,
     saved: TrainerState | None = None,
     into: int | None = None,
+    general: General | None = None,
 ) -> Trainer:
-    if prepared.training.dp_epsilon is None:
-        return Trainer(network, prepared, saved, into)
-    return PrivateTrainer(network, prepared, saved, into)
+    cls = PrivateTrainer if prepared.training.is_private else Trainer
+    return cls(network, prepared, saved, into, general)

@@ -3,10 +3,9 @@
 import math
 import time
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,16 +15,18 @@ from ..adapters.batch import Batch
 from ..adapters.statistics import TaskData
 from ..attach import in_mode
 from ..engine.network import STAND_IN, Network
+from ..generation.choices import best_choices
 from ..generation.generate import generate
 from ..messages import MiniclError, log, progress, warn
 from ..methods.base import hook_of
 from ..models.compiling import compiled_passes
-from ..models.kernels import token_losses
 from ..models.packing import Pair
 from ..utils.seeds import derive_seed, seeded, shuffled
 from .diagnosis import check_before_task, checksum, first_bad_tensor, first_not_finite
+from .general import General
+from .handle import Model
 from .optimizers import OPTIMIZERS, rate_at
-from .passes import states_with, task_data
+from .passes import task_data
 from .prepare import PreparedTask
 
 FIRST_LOSS_SCALE = 1024.0
@@ -54,6 +55,7 @@ class Trainer:
 
     `into` is the index of an existing branch to train further, instead of a new one. `saved`
     resumes from an earlier `state()`; the adapters must already be restored to that step.
+    `general` has the examples for `--base-kl`.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Trainer:
         prepared: PreparedTask,
         saved: TrainerState | None = None,
         into: int | None = None,
+        general: General | None = None,
     ) -> None:
         self.network = network
         self.adapters = network.adapters
@@ -75,6 +78,10 @@ class Trainer:
             self.task = self.adapters.lora.task_count - 1  # its branch was added before saving
         else:
             self.task = self.adapters.lora.task_count
+        self.model = self.adapters.lora.lent_model = Model(network, prepared.tokenizer, self.task)
+        self.general = general if self.training.base_kl else None
+        if general and (weight := self.training.base_kl):
+            self.divergence = general.divergence(self.model, network.base_head(), weight)
         if saved is None:
             self.adapters.open_task(self.task_data(), into)
             network.broadcast_state()
@@ -93,6 +100,8 @@ class Trainer:
 
         self.weights = self.adapters.trainable()
         self.optimizer = OPTIMIZERS[self.training.optimizer](list(self.weights.values()))
+        if groups := hook_of(self.adapters.method, "parameter_groups"):
+            self.optimizer.set_groups(groups(self.adapters.lora), self.training.lr)
         loss_scale = FIRST_LOSS_SCALE if network.precision == "fp16" else 1.0
         self.at = Position(checksum(self.optimizer.weights), loss_scale)
         self.best: dict[str, Tensor] = {}  # the weights with the best dev score
@@ -184,6 +193,7 @@ class Trainer:
         The loss is None in private training, where it must not be revealed.
         """
         gradient = self.optimizer.gradient
+        self.model.loss_scale = self.at.loss_scale
         loss = self.data_gradient(batch)
         penalty = gradient.new_zeros(())
         if hook_of(self.adapters.method, "penalty"):
@@ -192,6 +202,10 @@ class Trainer:
                 penalty = self.adapters.penalty()
                 if penalty.requires_grad:
                     penalty.backward()
+        if self.general:
+            seed = self.network.settings.seed
+            examples = self.general.batch(self.at.step, self.training.batch_size, seed, self.task)
+            penalty = penalty.detach().to(gradient) + self.model.backward(examples, self.divergence)
         norm = gradient.norm(dtype=torch.float64)
 
         if loss is None:
@@ -224,18 +238,29 @@ class Trainer:
         return total
 
     def summed_loss(self, pairs: Sequence[Pair]) -> Tensor:
-        """Return the cross-entropy summed over answer tokens, plus the method's `batch_loss`."""
-        network = self.network
+        """Return the cross-entropy summed over answer tokens, as the method's hooks change it."""
+        network, lora, method = self.network, self.adapters.lora, self.adapters.method
         states = network.states(pairs, self.task, self.needs_all_tokens)  # [answer tokens, width]
-        head = network.backbone.head
-        labels = network.labels(pairs)
-        loss = token_losses(states, head, labels).sum()
-        if batch_loss := hook_of(self.adapters.method, "batch_loss"):
-            rerun = partial(states_with, network, pairs, self.task)
-            extra = batch_loss(self.adapters.lora, Batch(pairs, labels, states, head, rerun))
-            if extra is not None:
-                loss = loss + extra
-        return loss
+
+        def states_with(weights: Mapping[Tensor, Tensor]) -> Tensor:
+            with self.model.using(weights):
+                return self.model.states(pairs)
+
+        def from_hook(name: str) -> Tensor | None:
+            hook = hook_of(method, name)
+            loss = hook(lora, batch) if hook else None
+            if loss is not None and loss.numel() != 1:
+                raise MiniclError(f"{name} must return a sum, not the shape {list(loss.shape)}.")
+            return loss
+
+        batch = Batch(pairs, network.labels(pairs), states, network.backbone.head, states_with)
+        self.model.is_in_pass = True
+        try:
+            own, extra = from_hook("replace_loss"), from_hook("batch_loss")
+        finally:
+            self.model.is_in_pass = False
+        loss = batch.token_losses.sum() if own is None else own
+        return loss if extra is None else loss + extra
 
     def update(self, rate: float, norm: float) -> None:
         """Clip the gradient, whose norm is `norm`, and take an optimiser step."""
@@ -248,6 +273,8 @@ class Trainer:
                 self.adapters.before_step()
                 self.optimizer.adopt_gradients()
                 norm = float(gradient.norm(dtype=torch.float64))
+                if not math.isfinite(norm) and self.network.precision == "fp16":
+                    return self.skip_step()  # a gradient that the hook took has overflowed
             gradient.mul_(min(1.0, self.training.max_grad_norm / (norm + 1e-6)))
             with method.constrain():
                 self.optimizer.update(rate, updates)
@@ -268,8 +295,12 @@ class Trainer:
 
     def keep_if_best(self) -> float:
         """Return the dev score, and copy the weights if it is the best so far."""
-        prepared = self.prepared
-        answers = generate(self.network, prepared.dev, self.task, tokenizer=prepared.tokenizer)
+        network, prepared, tokenizer = self.network, self.prepared, self.prepared.tokenizer
+        examples = [example for _, example in prepared.dev_examples]
+        if all(example.choices for example in examples):
+            answers = [text for text, _ in best_choices(network, tokenizer, examples, self.task)]
+        else:
+            answers = generate(network, prepared.dev, self.task, tokenizer=tokenizer)
         score = prepared.dev_score(answers)
         if self.at.best_score is None or score >= self.at.best_score:
             self.at.best_score = score

@@ -46,6 +46,8 @@ def read_wanted(manifest: Manifest, path: Path, given: Mapping[str, Any]) -> lis
     names += [*(name for recipe in recipes for name in recipe.row_fields), *USUAL_INPUTS]
     plain = (Recipe(name, "output", ("", name, "")) for name in dict.fromkeys(names))
     texts = next(filter(any, map(read, plain)), None)
+    if texts is None and path.suffix.lower() == ".txt" and not options.no_header:
+        return read_wanted(manifest, path, {**given, "no_header": True})  # an input on each line
     if texts is None:
         raise problems[0] if problems else MiniclError(f"{path} has no inputs.")
     rows = [Wanted.of(example) if example else Wanted() for example in texts]

@@ -82,6 +82,7 @@ BOTH = {
     "--lora-alpha": Try("64"),
     "--model": Try("../other"),
     "--data": Try("elsewhere"),
+    "--choices-field": Try("note", rows="choices"),
 }
 TRAIN = BOTH | {
     "--tasks": Try("yard.csv"),
@@ -95,6 +96,7 @@ TRAIN = BOTH | {
     "--name": Try("garden"),
     "--forget": Try("pets"),
     "--watch": Try("more.csv"),
+    "--base-kl": Try("50"),
     "--head": Try(),
     "--rehearse": Try("3"),
     "--keep-test": Try(rows="many"),
@@ -211,6 +213,8 @@ def write_data(folder, kind):
             row[1] += {"special": " </s> a", "cp1251": " кот"}.get(kind, "")
             if kind == "incomplete" and number == 2:
                 row[1:3] = "", ""
+            if kind == "choices":
+                row[3] = f"\"['mat', '{row[2]}']\""
         path.parent.mkdir(parents=True, exist_ok=True)
         header = ["instruction", "input", "output", "note"]
         text = "\n".join(map(",".join, [header, *rows]))

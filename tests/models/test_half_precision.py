@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from tiny import ROOT
 
-from minicl.models import kernels, matmul, nf4
+from minicl.models import divergence, kernels, matmul, nf4
 from minicl.training import passes
 
 ALLOWED = 1.3
@@ -72,6 +72,20 @@ def test_a_logit_that_overflows_is_not_hidden(dtype):
 def test_linear(dtype, monkeypatch):
     monkeypatch.setattr(matmul, "LACKS_BF16", True)
     assert_as_accurate(matmul.linear, F.linear, [randn(40, 130), randn(150, 130, seed=1)], dtype)
+
+
+@pytest.mark.parametrize("distance", [1, 0.1, 0.01])
+def test_the_divergence_near_and_far_from_its_target(dtype, distance):
+    head, target = randn(2500, 64) / 4, randn(200, 64, seed=1).to(dtype)
+
+    def plain(x, own_head):
+        wide = torch.promote_types(x.dtype, torch.float32)
+        log_p = F.linear(target.to(x), own_head.detach()).to(wide).log_softmax(1)
+        log_q = F.linear(x, own_head).to(wide).log_softmax(1)
+        return F.kl_div(log_q, log_p, reduction="sum", log_target=True)
+
+    inputs = [target + distance * randn(200, 64, seed=3), head]
+    assert_as_accurate(lambda x, y: divergence.summed_kl(x, y, target, y), plain, inputs, dtype)
 
 
 def test_rms_norm(dtype):
@@ -137,4 +151,5 @@ def test_this_file_covers_every_custom_backward_pass(dtype):
         "_DroppedAttention",
         "NF4Product",
         "_Tap",
+        "_SummedKL",
     }

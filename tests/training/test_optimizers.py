@@ -30,6 +30,27 @@ def test_optimisers(name):
     assert_close(ours, theirs)
 
 
+def test_parameter_groups_follow_torchs():
+    torch.manual_seed(0)
+    theirs = [torch.nn.Parameter(torch.randn(3, 5)) for _ in range(3)]
+    ours = [torch.nn.Parameter(weight.detach().clone()) for weight in theirs]
+
+    def groups(weights):
+        own = [{"lr": 0.1, "weight_decay": 0.3}, {"weight_decay": 2}, {}]
+        return [{"params": [weight], **each} for weight, each in zip(weights, own)]
+
+    stock, optimizer = torch.optim.AdamW(groups(theirs), 0.01, weight_decay=0), AdamW(ours)
+    optimizer.set_groups(groups(ours)[:2], 0.01)
+    schedule = torch.optim.lr_scheduler.LambdaLR(stock, lambda step: 1 / (step + 1))
+    for count in range(1, 5):
+        for their, our in zip(theirs, ours):
+            their.grad = our.grad.copy_(torch.randn_like(their)).clone()
+        stock.step()
+        schedule.step()
+        optimizer.update(0.01 / count, count)
+    assert_close(ours, theirs)
+
+
 def test_muon_follows_torchs():
     generator = torch.Generator().manual_seed(0)
     ours, theirs = (
