@@ -1,20 +1,22 @@
 """Measure how much general ability is left after three narrow tasks, with and without --base-kl.
 
-python -m benchmarks.general DATA MODEL METHOD [--base-kl C] [--seed N] [--on-train]
-python -m benchmarks.general DATA MODEL base
+python -m benchmarks.general DATA MODEL [--methods A B] [--base-kl C D] [--seed N] [--on-train]
 
 DATA has CL_Benchmark/, intents/ and general/arc_easy.jsonl. Each run prints one line of JSON. With
 --on-train, the tasks are scored on held-out training rows, and no test file is read.
+With an empty --methods, the base model is scored.
 general_questions.csv is model-written. An answer is right if it contains the file's.
 """
 
 import argparse
 import json
 import warnings
+from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 
 from minicl import Learner, Task, load_task
+from minicl.training.general import General
 from minicl.utils.seeds import shuffled
 
 from .updates import Rows, read
@@ -57,35 +59,43 @@ def general_scores(learner: Learner, data: Path) -> dict[str, float]:
     return {"arc_easy": learner.evaluate(arc), "questions": 100 * fmean(are_right)}
 
 
+def learn(learner: Learner, data: Path, base_kl: float, on_train: bool) -> dict:
+    events, scores = list[dict](), []
+    for name in ("sst2", *INTENTS):
+        task = narrow_task(data, name, on_train)
+        learner.learn(task, events.append, base_kl=base_kl, **TRAINING)
+        scores.append(learner.evaluate(task))
+    seconds = median(event["seconds"] for event in events if "seconds" in event)
+    return {"learned": scores, "step": seconds, "drift": learner.drift()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("model")
-    parser.add_argument("method", choices=("base", "seqlora", "olora"))
-    parser.add_argument("--base-kl", type=float, default=0.0)
+    parser.add_argument("--methods", nargs="*", default=["seqlora", "olora"])
+    parser.add_argument("--base-kl", nargs="+", type=float, default=[1.0, 0.0])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--on-train", action="store_true")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
 
-    data, is_t5, is_base = arguments.data, "t5" in arguments.model, arguments.method == "base"
+    data, is_t5, general = arguments.data, "t5" in arguments.model, General()
     settings = {"seed": arguments.seed, "chat": "off" if is_t5 else "on", "max_target_length": 8}
-    learner = Learner(arguments.model, "seqlora" if is_base else arguments.method, **settings)
-    figures = {name: x for name, x in vars(arguments).items() if name != "data"}
-    if not is_base:
+    if not arguments.methods:
+        print(json.dumps(general_scores(Learner(arguments.model, "seqlora", **settings), data)))
+    for method, base_kl in product(arguments.methods, arguments.base_kl):
+        learner = Learner(arguments.model, method, **settings)
+        learner.history.set_general(general)  # each run of a seed would write the same ones
         if is_t5:
             others = read(data / "intents/clinc150_out_of_scope_test.csv")
             learner.keep_base([row[0] for row in others[::6]])
-        events, figures["learned"] = list[dict](), []
-        for name in ("sst2", *INTENTS):
-            task = narrow_task(data, name, arguments.on_train)
-            learner.learn(task, events.append, base_kl=arguments.base_kl, **TRAINING)
-            figures["learned"].append(learner.evaluate(task))
-        figures["step"] = median(event["seconds"] for event in events if "seconds" in event)
-        figures["drift"] = learner.drift()
-    if not arguments.on_train:
-        figures |= general_scores(learner, data)
-    print(json.dumps(figures))
+        figures = {"method": method, "base_kl": base_kl, "seed": arguments.seed}
+        figures |= learn(learner, data, base_kl, arguments.on_train)
+        if not arguments.on_train:
+            figures |= general_scores(learner, data)
+        print(json.dumps(figures), flush=True)
+        general = learner.history.general()
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ from .data.paths import match_whole_name
 from .data.task import MOST_CHOICES, Task
 from .data.tokenizing import ExampleTokenizer
 from .data.updating import warn_about_wording
-from .drift import check_has_prompts, general_examples, measure_drift, with_prompts
+from .drift import add_prompts, check_has_prompts, general_examples, measure_drift, sample_of
 from .engine.distributed import Distributed
 from .engine.network import Network, open_model
 from .hub import revision_of
@@ -49,7 +49,7 @@ from .methods.registry import method_name
 from .models.packing import Pair
 from .routing import Dispatcher, find_name, find_stage
 from .scoring import score_missing, score_task
-from .settings import TOKENIZATION, Decoding, Settings, TaskSettings
+from .settings import TOKENIZATION, Decoding, Settings, TaskSettings, Training
 from .training.prepare import PreparedTask, define, join, prepare
 from .training.privacy import make_trainer, plan_budget, refuse_idle_privacy, total_budget
 from .training.trainer import Trainer
@@ -115,6 +115,7 @@ class Learner:
         )
         self.history = History(manifest)
         self._overrides: dict[str, Any] = {}  # given to `load`, so they replace the tasks' own
+        self._kept_prompts: list[Example] = []  # given to a router, and not stored in the run
         self._learning: tuple[Stage, Trainer | None, list[dict]] | None = None  # and its log
 
     @property
@@ -177,8 +178,7 @@ class Learner:
         else:
             prepared = replace(parts[0], is_more=into is not None)
         check_head(self.network, prepared, record)
-        if settings.training.base_kl is not None and not settings.training.head:
-            check_has_prompts(self.network, self.history)
+        self.check_general_prompts(settings.training)
         if settings.training.is_private:
             plan_budget(self.network, prepared)
         return prepared
@@ -210,7 +210,9 @@ class Learner:
         stage = self._new_stage(prepared)
         branch = None if stage.is_new else self.tasks.index(stage.name)
         general = None
-        if prepared.training.base_kl is not None and not prepared.training.head:
+        if prepared.training.has_general:
+            if self._kept_prompts:
+                add_prompts(self.history, sample_of(self._kept_prompts))
             general = general_examples(self.network, self.history, bool(prepared.training.base_kl))
         with gated(self.network, self.history, max_drop):
             with self._training(may_checkpoint=callback is not None):
@@ -235,6 +237,10 @@ class Learner:
             self.history.add_stage(stage, lines, records)
         notify({"event": "task_end", "task": stage.name})
 
+    def check_general_prompts(self, training: Training) -> None:
+        if training.has_general and not self._kept_prompts:
+            check_has_prompts(self.network, self.history)
+
     def describe(self, task: Task, settings: TaskSettings | Mapping[str, Any]) -> TaskRecord:
         """Return what a run stores about a task. None of it depends on private training data."""
         if not isinstance(settings, TaskSettings):
@@ -254,23 +260,23 @@ class Learner:
     def keep_base(self, prompts: Iterable[Prompt]) -> None:
         """Give general prompts, for `base_kl` and `drift`.
 
-        `routed_lora` also leaves prompts like these to the base model from now on.
+        `routed_lora` also leaves prompts like these to the base model from now on. It stores them
+        only once a task is learned with `base_kl`.
         """
         self._require_idle()
         examples, progress = as_prompts(prompts), self.history.manifest.progress
+        to_router = hook_of(self.adapters.method, "keep_base")
+        if not to_router:
+            add_prompts(self.history, sample_of(examples))
+            return
+        features = self.network.features([pair.prompt for pair in self._encode(examples)])
         with self.adapters.undone_on_error():
-            is_rerouted = False
-            if to_router := hook_of(self.adapters.method, "keep_base"):
-                features = self.network.features([pair.prompt for pair in self._encode(examples)])
-                is_rerouted = to_router(self.adapters.lora, features)
-            general = with_prompts(self.network, self.history, examples)
-            # A run of an earlier release has given them only to its router.
-            if progress and (is_rerouted if to_router else general):
+            is_new = to_router(self.adapters.lora, features)
+            if is_new and progress:
                 name = progress.stage.name
                 raise MiniclError(f"Finish {name!r} before giving other prompts to keep.")
-        if general:
-            self.history.set_general(general.state_dict())
-        if is_rerouted:
+        self._kept_prompts += examples
+        if is_new:
             self.network.broadcast_state()
             store_weights(self.network, self.history)
             self.history.clear_scores()
@@ -291,6 +297,7 @@ class Learner:
         items: Any = inputs if isinstance(inputs, str) else list(inputs)
         if not all(isinstance(item, Wanted) for item in items):
             items = list(map(Wanted.of, as_prompts(items)))
+        self._kept_prompts = []  # they may be among the rows
         return forget_rows(self.network, self.history, items)
 
     def relabel(self, task: str, changes: Mapping[str, str | None]) -> None:
@@ -390,6 +397,7 @@ class Learner:
 
     def drift(self) -> float | None:
         """Return KL(base || model) per token on held-out general prompts, or None without any."""
+        self._require_idle()
         return measure_drift(self.network, self.history)
 
     def results(self) -> dict[str, Any]:

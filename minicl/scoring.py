@@ -53,10 +53,10 @@ def score_task(
     where: str | None = None,
 ) -> Scored:
     """Answer and score examples. `where` names them in warnings, and None suppresses those."""
-    adapters, branches = network.adapters, history.manifest.branches
+    adapters = network.adapters
     # Only a method that needs the task's id is told it. A router has to find the branch.
     is_told = adapters.method.needs_task_id and adapters.lora.is_on
-    branch = branches.index(name) if is_told and name in branches else None
+    branch = history.manifest.branch_of(name) if is_told else None
     answerer = Answerer(network, history, definition.tokenizer(network.vocabulary), branch, name)
     labels = definition.labels if definition.ranks_labels else None
     # Such a method has no branch for a task that it has not learned.
@@ -171,8 +171,9 @@ def calibration_of(
     if len(examples) < FEWEST_ROWS or len(labels) < 2:
         return None
     examples = [examples[i] for i in sample(len(examples), MOST_CALIBRATION_ROWS, "calibration")]
-    has_branch = network.adapters.method.uses_one_branch
-    branch = history.manifest.branches.index(record.name) if has_branch else None
+    method = network.adapters.method
+    has_branch = method.uses_one_branch or method.needs_task_id
+    branch = history.manifest.branch_of(record.name) if has_branch else None
     tokenizer = record.definition.tokenizer(network.vocabulary)
     scores = Answerer(network, history, tokenizer, branch, record.name).label_scores(
         examples, labels

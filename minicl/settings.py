@@ -181,6 +181,11 @@ class Training(Options):
         return sys.maxsize if self.rehearse == "all" else int(self.rehearse)
 
     @property
+    def has_general(self) -> bool:
+        """Whether the stage needs general examples."""
+        return self.base_kl is not None and not self.head
+
+    @property
     def is_private(self) -> bool:
         return self.dp_epsilon is not None
 

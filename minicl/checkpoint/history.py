@@ -10,6 +10,7 @@ from typing import Any
 from ..data.task import Task
 from ..messages import MiniclError, warn
 from ..settings import PER_TASK, Settings
+from ..training.general import General
 from ..utils.serialization import from_json, to_json
 from .folder import RunFolder
 from .manifest import File, Manifest, Progress, RunSettings, Stage, TaskRecord
@@ -193,6 +194,8 @@ class History:
             self._change(memory=manifest.memory, earlier_memory=manifest.earlier_memory)
         else:
             self._change(memory=manifest.earlier_memory)
+            left = len(self.manifest.stages)
+            self.set_general(General([x for x in self.general().examples if x.added_after < left]))
         self.origin = origin
         self.clear_scores()  # a task may have been forgotten since
         return stage
@@ -231,8 +234,13 @@ class History:
         self._change(memory=memory)
         self.store.keep_only(self.manifest.files())
 
-    def set_general(self, state: State) -> None:
-        self._change(general=self.store.put_tensors("general", state))
+    def general(self) -> General:
+        name = self.manifest.general
+        return General.from_state(self.store.get_tensors(name)) if name else General()
+
+    def set_general(self, general: General) -> None:
+        name = self.store.put_tensors("general", general.state_dict()) if general.examples else None
+        self._change(general=name, given_prompts=general.fingerprint())
 
     def set_progress(self, progress: Progress | None) -> None:
         self._change(progress=progress)
@@ -303,7 +311,6 @@ class History:
             x.weights for x in stages if x.weights and is_complete(x.weights)
         }
         large |= {record.head.sums for record in self.manifest.all_versions if record.head}
-        large.add(self.manifest.general)
         return self.manifest.files() - large | set(chain(stages))
 
     def verify(self, folder: RunFolder) -> None:

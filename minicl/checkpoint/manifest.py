@@ -135,6 +135,7 @@ class Manifest:
     earlier_memory: File | None = None  # those before the last stage that trained, for undo
     answers: File | None = None  # the newest answers and mean gates, by task
     general: File | None = None  # examples for `--base-kl`, and for measuring drift
+    given_prompts: str | None = None  # the fingerprint of those that `--keep-base` gave
     progress: Progress | None = None
     discarded_privacy: list[dict] = field(default_factory=list)  # of undone and rejected stages
     rebuilt_from: str | None = None  # identifies the `--rebuild` command that made this run
@@ -219,6 +220,10 @@ class Manifest:
         if self.run is None:
             return self.settings.saved()
         return {"method": self.method} | self.run.by_name() | self.settings.saved()
+
+    def branch_of(self, task: str) -> int | None:
+        """Return the index of a task's newest branch."""
+        return max((i for i, name in enumerate(self.branches) if name == task), default=None)
 
     def files(self) -> set[File]:
         names = [self.initial, self.memory, self.earlier_memory, self.answers, self.general]

@@ -85,6 +85,8 @@ def make_results(history: History) -> Results:
             task.name: [task.untrained, *(row.get(task.name) for row in rows)]
             for task in manifest.watched
         }
+    if manifest.given_prompts:  # so that runs with other prompts are not averaged
+        results["settings"] = settings | {"general_prompts": manifest.given_prompts}
     if manifest.general:
         results["drift"] = []
         for stage in manifest.stages:  # `joint` has a row for each of its tasks

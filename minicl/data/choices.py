@@ -1,27 +1,29 @@
 """Multiple choice: each row has its own list of choices, and its answer names one of them."""
 
-import ast
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
 
-from ..messages import MiniclError
+from ..messages import MiniclError, warn
 from .example import Example
-from .records import Record
+from .records import Number, Record, from_cell
 
 MOST_CHOICES_IN_A_ROW = 1000
 
 
 def choices_in(value: Any, field: str) -> tuple[list[Any], list[Any]]:
     """Return a cell's choices, and their own labels if it has any, as in the ARC data set."""
-    if isinstance(value, str):  # a table holds the list as text
-        with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
-            value = [str(item) for item in as_list_literal(value)]
+    value = from_cell(value)
     labels: Any = None
     if isinstance(value, Record) and isinstance(value.get("text"), list):
         value, labels = value["text"], value.get("label")
+    elif (
+        isinstance(value, Record)
+        and any(len(key) > 1 for key in value.spelled)
+        and all(isinstance(cell, Number) for cell in value.cells)
+    ):
+        value = list(value.spelled)  # each choice with its score, as in BIG-bench
     elif isinstance(value, Record):  # {"A": ..., "B": ...}
         value, labels = list(value.cells), list(value.spelled)
     elif isinstance(value, list) and all(isinstance(x, Record) and "text" in x for x in value):
@@ -31,14 +33,15 @@ def choices_in(value: Any, field: str) -> tuple[list[Any], list[Any]]:
             f"the field {field!r} must be a list of 2 to {MOST_CHOICES_IN_A_ROW:,} choices, "
             'such as ["yes", "no"].'
         )
-    return value, labels if isinstance(labels, list) and len(labels) == len(value) else []
+    return value, list(map(str, labels)) if isinstance(labels, list) else []
 
 
-def as_list_literal(text: str) -> list[Any]:
-    value = ast.literal_eval(text.strip())
-    if not isinstance(value, list):
-        raise ValueError
-    return value
+def as_letters(answers: Sequence[str], choices: list[Any], labels: list[Any]) -> tuple[str, ...]:
+    """Convert the labels that a file gives its choices, such as 1 to 4, or a mask, to letters."""
+    if len(answers) == len(choices) and {*answers} == {"0", "1"}:
+        return tuple(letter for letter, mark in zip(ascii_uppercase, answers) if mark == "1")
+    letters = dict(zip(labels, ascii_uppercase))
+    return tuple(letters.get(answer.strip(), answer) for answer in answers)
 
 
 def by_text(answer: str, choices: Sequence[str]) -> str | None:
@@ -70,6 +73,9 @@ def with_chosen_answers(examples: Sequence[Example], lines: Sequence[int]) -> li
         for name, read in READINGS.items()
     }
     fitting = {name: rows for name, rows in meanings.items() if all(map(all, rows))}
+    is_never_first = len(examples) >= 10 and all("0" not in x.answers for x in examples)
+    if is_never_first and list(fitting) == ["its index from 0"]:
+        warn("The answers are read as indices from 0, but none is 0. Do they count from 1?")
     found = []
     for index, (example, line) in enumerate(zip(examples, lines)):
         options = {rows[index] for rows in (fitting or meanings).values() if all(rows[index])}
@@ -78,8 +84,8 @@ def with_chosen_answers(examples: Sequence[Example], lines: Sequence[int]) -> li
             raise MiniclError(f"{answer} is not {', nor '.join(READINGS)}.")
         if len(options) > 1:
             raise MiniclError(
-                f"{answer} could be the text of one choice, or name another. Give all answers "
-                "as letters, or all as indices from 0."
+                f"{answer} could be the text of one choice, or name another. Give the "
+                "answers as letters."
             )
         found.append(replace(example, answers=options.pop()))  # type: ignore[arg-type]
     return found

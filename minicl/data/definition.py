@@ -79,6 +79,7 @@ class TaskDefinition:
             "system": turns[0][1] if turns and turns[0][0] == "system" else None,
             "labels": self.labels,
             **({"renamed": self.renamed} if self.renamed else {}),
+            **({"choices_field": recipe.choices} if recipe.choices else {}),
             "metric": self.metric,
             "answer_after": self.answer_after,
             "max_source_length": self.tokenization.max_source_length,

@@ -48,20 +48,17 @@ class Example:
 
     def to_json(self) -> list[Any]:
         row: list[Any] = [self.prompt, self.answers, self.input_span]
-        if self.messages or self.choices:
-            row.append(self.messages)
-        if self.choices:
-            row.append(self.choices)
-        return row
+        if others := {name: getattr(self, name) for name in ("choices",) if getattr(self, name)}:
+            return [*row, self.messages, others]
+        return [*row, self.messages] if self.messages else row
 
     @classmethod
     def from_json(cls, row: Sequence[Any]) -> "Example":
         prompt, answers, span, *rest = row
-        turns, choices = [*rest, None, None][:2]
-        messages = tuple(map(tuple, turns)) if turns else None
-        return cls(
-            prompt, tuple(answers), span and tuple(span), messages, choices and tuple(choices)
-        )
+        messages = tuple(map(tuple, rest[0])) if rest and rest[0] else None
+        others = rest[1] if rest[1:] else {}
+        choices = tuple(others.get("choices", ())) or None
+        return cls(prompt, tuple(answers), span and tuple(span), messages, choices)
 
 
 Prompt = str | Sequence[Mapping[str, Any]] | Example  # a text, or a list of messages

@@ -21,7 +21,12 @@ USUAL_PAIRS = (
     ("document", "summary"),
 )
 USUAL_INPUTS = tuple(dict.fromkeys(source for source, _ in USUAL_PAIRS))
-USUAL_OUTPUTS = (*dict.fromkeys(target for _, target in USUAL_PAIRS), "response", "answers")
+USUAL_OUTPUTS = (
+    *dict.fromkeys(target for _, target in USUAL_PAIRS),
+    "response",
+    "answers",
+    "answerkey",
+)
 CHAT_FIELDS = ("system", "history")
 BRACES = re.compile(r"(?<!\{)\{([^{}\n]+)\}")  # `{{name}}` is literal
 PLAIN_NAME = re.compile(r""" *\w[^"':,]*""")  # braces around anything else, like JSON, are literal
@@ -200,9 +205,13 @@ def advice_on_unused(unused: Sequence[str], recipe: Recipe, names: Collection[st
     used = [name for name in used if name in names]
     lines = [f"{name.capitalize()}: {{{name}}}" for name in dict.fromkeys([*named, *used])]
     template = "\\n".join([*lines, "Answer:"])
+    listed = [name for name in unused if name in ("choices", "options", "endings")]
+    ranking = (
+        f"To rank each row's own choices, give --choices-field {listed[0]}. " if listed else ""
+    )
     return (
         f"the prompt is made of {', '.join(map(repr, used))}, without {left_out}. "
-        "If one of those marks rows that should not be learned, remove the rows. "
+        f"If one of those marks rows that should not be learned, remove the rows. {ranking}"
         "To add them to the prompt, all but any that gives the answer away: "
         f"--template {shlex.quote(template)} --output-field {shlex.quote(recipe.target)}"
     )

@@ -116,7 +116,7 @@ def reading_as(
     instruction, or if the task came from Python and has no field names.
     """
     values = vars(saved) | {"encoding": None, "legacy_encoding": saved.encoding, "labels": None}
-    values |= {"metric": definition.metric}
+    values |= {"metric": definition.metric, "choices_field": definition.recipe.choices}
     if given.keys() & {"instruction", "no_instruction"}:
         values |= {"instruction": None, "no_instruction": False}
     if "template" in given:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..messages import MiniclError
-from .choices import choices_in
+from .choices import as_letters, choices_in
 from .conversations import Turns, as_plain_text, earlier_turns
 from .example import CUT_LEFT, Example
 from .records import REPEATED, Record, as_json
@@ -112,11 +112,8 @@ class Recipe:
         prompt = self.prompt(record)
         references = references_in(record.find(self.target))
         answers = tuple(self.text(each, self.target) for each in references or [None])
-        if self.choices and prompt.choices:  # the file may give its choices labels of their own
-            labelled = dict(
-                zip(choices_in(record.find(self.choices), self.choices)[1], prompt.choices)
-            )
-            answers = tuple(labelled.get(answer.strip(), answer) for answer in answers)
+        if self.choices:
+            answers = as_letters(answers, *choices_in(record.find(self.choices), self.choices))
         return replace(prompt, answers=answers)
 
     def prompt(self, record: Record) -> Example:
@@ -138,6 +135,8 @@ class Recipe:
         values = []
         for name in fields:
             value = self.value(record, name)
+            if name == self.choices and isinstance(value, Record | list):
+                value = choices_in(value, name)[0]
             may_be_blank = len(fields) > 1 and value is None
             values.append("" if may_be_blank else self.text(value, self.column(name)))
         if not self.benchmark and not any(value.strip() for value in values):
@@ -161,6 +160,8 @@ class Recipe:
 
     def prompt_from_text(self, text: str) -> Example:
         """Build the prompt of a row that has only this input."""
+        if self.choices:
+            raise MiniclError("This task ranks each row's own choices. Use --predict, or --prompt.")
         needed = [name for name in self.row_fields if name not in self.optional]
         if len(needed) > 1:
             raise MiniclError(

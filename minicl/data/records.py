@@ -1,14 +1,17 @@
 """Records that know their line number, and a parser for JSON and JSON Lines that yields them."""
 
+import ast
 import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from ..messages import MiniclError
 from .text import fault
 
 MOST_DEPTH = 100
@@ -101,6 +104,17 @@ def parse_json(text: str, path: Path) -> list[tuple[int, Any]]:
             raise fault(path, error.lineno, cause) from error
         values.append((line, value))
     return values
+
+
+def from_cell(value: Any) -> Any:
+    """Returns the list or object that a cell spells as JSON or Python, or else the cell itself."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    for as_json_text in (str, lambda text: json.dumps(ast.literal_eval(text.strip()))):
+        with suppress(MiniclError, ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            ((_, parsed),) = parse_json(as_json_text(value), Path())
+            return parsed
+    return value
 
 
 def json_cause(error: json.JSONDecodeError) -> str:

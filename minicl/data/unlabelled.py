@@ -84,7 +84,7 @@ def read_prompts(path: Path, options: DataOptions) -> list[Example]:
     recipe, options = Recipe.for_examples([]), replace(options, skip_incomplete=True)
     names, problem = dict.fromkeys([None, options.input_field, *USUAL_INPUTS]), None
     readings = [replace(options, input_field=name) for name in names]
-    if path.suffix.lower() == ".txt":  # one prompt on each line
+    if path.suffix.lower() == ".txt":  # without a header, it has one prompt on each line
         readings.append(replace(options, input_field=None, no_header=True))
     for reading in readings:
         try:

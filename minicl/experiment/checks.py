@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from statistics import median
 from typing import Any
 
+from ..checkpoint.manifest import TaskRecord
+from ..data.records import field_name
 from ..data.task import Task
 from ..learner import Learner
 from ..messages import MiniclError, log, warn
@@ -94,6 +96,12 @@ def advise_on_heads(learner: Learner, given: Collection[str], work: Sequence[Pre
 
 
 def warn_about_general_prompts(learner: Learner, plan: Plan, work: Sequence[PreparedTask]) -> None:
+    stages = learner.history.manifest.stages
+    if stages and stages[-1].training.base_kl and work and work[0].training.base_kl is None:
+        warn(
+            f"The last stage had --base-kl {stages[-1].training.base_kl:g}, which held for that "
+            "command only. Give it again to keep limiting the drift, or give --base-kl 0."
+        )
     has_router = hook_of(learner.adapters.method, "keep_base")
     if plan.keep_base and work and not has_router and all(x.training.base_kl is None for x in work):
         warn(
@@ -102,9 +110,9 @@ def warn_about_general_prompts(learner: Learner, plan: Plan, work: Sequence[Prep
         )
 
 
-def require_choices(given: Mapping[str, Any], tasks: Sequence[ResolvedTask]) -> None:
+def require_choices(given: Mapping[str, Any], records: Sequence[TaskRecord]) -> None:
     field = given.get("choices_field")
-    if field and not any(each.task.recipe and each.task.recipe.choices for each in tasks):
+    if field and not any(x.definition.recipe.choices == field_name(field) for x in records):
         raise MiniclError(f"--choices-field: no task or watched task has the field {field!r}.")
 
 

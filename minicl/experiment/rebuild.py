@@ -42,8 +42,9 @@ def read_source(plan: Plan, folder: RunFolder) -> History:
                 f"{source.path} cannot be rebuilt: all the first rows of {record.name!r} were "
                 "removed. Remove that task with --forget, or train a new run."
             )
-    if not plan.keep_base and "kept" in read_notes(history.weights())["attributes"]:
-        warn(f"{source.path} does not store its --keep-base prompts. Give them again.")
+    had_prompts = manifest.given_prompts or "kept" in read_notes(history.weights())["attributes"]
+    if had_prompts and not plan.keep_base:
+        warn(f"The --keep-base prompts of {source.path} are not carried over. Give them again.")
     return history
 
 
@@ -72,6 +73,7 @@ def plan_rebuild(
             continue
         values = vars(records[0].definition.tokenization) | vars(stage.training) | own
         settings = learner.settings.for_task(values)
+        learner.check_general_prompts(settings.training)
         steps.append(partial(repeat_stage, learner, source, stage, records, settings))
     steps = steps[len(history.manifest.stages) :]
     history.begin_rebuild(identity, len(steps))

@@ -118,7 +118,7 @@ def set_up(given: Mapping[str, Any], dist: Distributed, stack: ExitStack) -> Set
     checks.warn_about_general_prompts(learner, plan, prepared)
     work = [*prepared, *(plan_rebuild(learner, source, folder, values) if source else ())]
     watched = [watch(learner, each, resolver.task(each.request, None, {})) for each in to_watch]
-    checks.require_choices(given, [*tasks, *to_watch])
+    checks.require_choices(given, learner.history.manifest.records)
     record_run(learner, plan, resolver)
     return Setup(plan, folder, learner, work, watched, tasks, values, before, restore)
 

@@ -73,6 +73,9 @@ def own_choice_scores(
     longest = [len(prompt) + max(map(len, each)) for prompt, each in zip(prompts, choices)]
     tokenizer.check_ids([ids for each in choices for ids in each])
     tokenizer.check_context(max(longest, default=0))
+    for example, each in zip(examples, choices):
+        if len(set(map(tuple, each))) < len(set(example.choices or ())):
+            warn("In some rows, different choices have the same tokens, so the first one wins.")
 
     local = network.dist.share(sorted(range(len(prompts)), key=lambda index: len(prompts[index])))
     sizes = [longest[index] * len(choices[index]) for index in local]

@@ -128,8 +128,8 @@ class RoutedLoRA(Separate):
             elif self.reject_margin and not self.kept and len(features) >= FEWEST_PROMPTS:
                 warn(
                     "This task's prompts share no fixed wording, so its branch will catch foreign "
-                    "prompts too. Give it an --instruction or a --template, or give examples of "
-                    "other prompts with --keep-base."
+                    "prompts too. Give it an --instruction or a --template of five words or more, "
+                    "or give examples of other prompts with --keep-base."
                 )
         if self.warm_start and data.loss and self.branch_count > 1:
             # The new branch is still zero, so its loss is the base model's.

@@ -124,7 +124,7 @@ class Tree:
 
 def shared_prefix(sequences: Sequences) -> int:
     """Returns the length of the common prefix, leaving every sequence at least one more token."""
-    first, last = min(sequences), max(sequences)  # type: ignore[type-var]
+    first, last = min(sequences, key=list), max(sequences, key=list)  # they may be arrays too
     limit = min(map(len, sequences)) - 1
     for index in range(limit):
         if first[index] != last[index]:

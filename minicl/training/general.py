@@ -7,12 +7,14 @@ The base model's hidden states are computed once, so no step runs it, and no cop
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from ..adapters.state import as_notes
+from ..data.example import Example, fingerprint
 from ..data.tokenizing import ExampleTokenizer
 from ..messages import progress
 from ..models.packing import Pair
@@ -28,42 +30,42 @@ MARKER = "zqpromptqz"
 
 
 @dataclass
+class GeneralExample:
+    prompt: Example
+    is_given: bool  # by the user, rather than written by the model
+    is_held_out: bool  # from training, to measure the drift
+    added_after: int  # this many stages
+    pair: Pair | None = None  # with the base model's answer, once it has written one
+    states: Tensor = field(default_factory=lambda: torch.empty(0))  # its [answer tokens, width]
+
+
+@dataclass
 class General:
-    """General examples. The first `held_out` are never trained on, and measure the drift."""
+    examples: list[GeneralExample] = field(default_factory=list)
 
-    examples: list[Pair] = field(default_factory=list)  # the newest may still lack their answers
-    states: list[Tensor] = field(default_factory=list)  # the base model's: [answer tokens, width]
-    held_out: int = 0
-
-    def add(self, prompts: Sequence[Sequence[int]]) -> bool:
+    def add(self, prompts: Sequence[Example], is_given: bool, stages: int) -> bool:
         """Add the prompts that are new, and return whether there were any."""
-        known = {tuple(example.prompt) for example in self.examples}
-        new = [ids for ids in dict.fromkeys(map(tuple, prompts)) if ids not in known]
-        self.held_out = self.held_out or min(MOST_HELD_OUT, math.ceil(len(new) / 5))
-        self.examples += [Pair(list(ids), []) for ids in new]
+        known = {example.prompt.prompt for example in self.examples}
+        new = {x.prompt: x for x in prompts if x.prompt not in known}.values()
+        held_out = min(MOST_HELD_OUT, len(new) // 5)
+        for index, prompt in enumerate(new):
+            self.examples.append(GeneralExample(prompt, is_given, index < held_out, stages))
         return bool(new)
 
-    def remove(self, is_removed: Callable[[Pair], bool]) -> int:
-        kept = [index for index, example in enumerate(self.examples) if not is_removed(example)]
-        count = len(self.examples) - len(kept)
-        self.held_out = sum(index < self.held_out for index in kept)
-        self.states = [self.states[index] for index in kept if index < len(self.states)]
-        self.examples = [self.examples[index] for index in kept]
-        return count
+    def fingerprint(self) -> str | None:
+        """Identify the prompts that the user gave."""
+        given = [example.prompt for example in self.examples if example.is_given]
+        return fingerprint(given)[:8] if given else None
 
-    def complete(self, base: Model, seed: int, count: int) -> None:
-        """Have the base model answer the first `count` prompts, and record its states."""
-        done = len(self.states)
-        with base.branches_off():
-            sampling = {"temperature": 1.0, "max_new_tokens": ANSWER_TOKENS, "seed": seed}
-            self.examples[done:count] = base.generate(self.examples[done:count], **sampling)
-            for start in progress(range(done, count, STATES_AT_A_TIME), "general examples"):
-                part = self.examples[start : min(start + STATES_AT_A_TIME, count)]
-                self.states += base.states(part).cpu().split([len(x.answer) for x in part])
+    def pairs(self, is_held_out: bool) -> list[Pair]:
+        return [x.pair for x in self.examples if x.pair and x.is_held_out == is_held_out]
+
+    def unanswered(self, to_train: bool) -> list[GeneralExample]:
+        return [x for x in self.examples if not x.pair and (to_train or x.is_held_out)]
 
     def divergence(self, model: Model, base_head: Tensor, weight: float = 1.0) -> Loss:
-        """Return the loss `weight * KL(base || model)`, for any of these examples."""
-        targets = {id(example): states for example, states in zip(self.examples, self.states)}
+        """Return the loss `weight * KL(base || model)`, for any of these examples' pairs."""
+        targets = {id(example.pair): example.states for example in self.examples}
 
         def summed(pairs: Sequence[Pair]) -> Tensor:
             target = torch.cat([targets[id(pair)] for pair in pairs])
@@ -73,36 +75,54 @@ class General:
 
     def batch(self, step: int, batch_size: int, *seed: int) -> list[Pair]:
         """Return a step's examples. They are shuffled anew for each pass."""
-        count = len(self.examples) - self.held_out
-        size = min(count, math.ceil(batch_size / TASK_EXAMPLES_PER_GENERAL))
-        epoch, place = divmod(step, count // size)
-        chosen = shuffled(count, *seed, "general", epoch)[place * size : (place + 1) * size]
-        return [self.examples[self.held_out + index] for index in chosen]
+        pairs = self.pairs(is_held_out=False)
+        size = min(len(pairs), math.ceil(batch_size / TASK_EXAMPLES_PER_GENERAL))
+        epoch, place = divmod(step, len(pairs) // size)
+        order = shuffled(len(pairs), *seed, "general", epoch)
+        return [pairs[index] for index in order[place * size : (place + 1) * size]]
 
     def state_dict(self) -> dict[str, Tensor]:
-        notes = json.dumps({"examples": self.examples, "held_out": self.held_out})
-        state = {"notes": torch.frombuffer(bytearray(notes.encode()), dtype=torch.uint8)}
-        return state | {"states": torch.cat(self.states or [torch.empty(0)])}
+        rows = [
+            (x.prompt.to_json(), x.is_given, x.is_held_out, x.added_after, x.pair)
+            for x in self.examples
+        ]
+        states = [example.states for example in self.examples if example.pair]
+        return {"notes": as_notes({"rows": rows}), "states": torch.cat(states or [torch.empty(0)])}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Tensor]) -> "General":
-        notes = json.loads(state["notes"].numpy().tobytes())
-        examples = [Pair(*example) for example in notes["examples"]]
-        lengths = [len(example.answer) for example in examples if example.answer]
-        states = list(state["states"].split(lengths)) if lengths else []
-        return cls(examples, states, notes["held_out"])
+        examples, start = [], 0
+        for prompt, *flags, pair in json.loads(state["notes"].numpy().tobytes())["rows"]:
+            examples.append(GeneralExample(Example.from_json(prompt), *flags))
+            if pair:
+                end = start + len(pair[1])
+                examples[-1].pair, examples[-1].states = Pair(*pair), state["states"][start:end]
+                start = end
+        return cls(examples)
 
 
-def own_prompts(base: Model, tokenizer: ExampleTokenizer, seed: int) -> list[Sequence[int]]:
+def answer(examples: Sequence[GeneralExample], base: Model, seed: int) -> None:
+    """Have the base model answer these examples, and record its states."""
+    with base.branches_off():
+        prompts = base.encode([example.prompt for example in examples])
+        pairs = base.generate(prompts, temperature=1.0, max_new_tokens=ANSWER_TOKENS, seed=seed)
+        states: list[Tensor] = []
+        for start in progress(range(0, len(pairs), STATES_AT_A_TIME), "general examples"):
+            part = pairs[start : start + STATES_AT_A_TIME]
+            states += base.states(part).cpu().split([len(pair.answer) for pair in part])
+    for example, pair, own in zip(examples, pairs, states):
+        example.pair, example.states = pair, own
+
+
+def own_prompts(base: Model, tokenizer: ExampleTokenizer, seed: int) -> list[Example]:
     """Have a decoder write prompts: users' turns if it is a chat model, and otherwise any text."""
-    is_chat = tokenizer.settings.chat == "on"
     opening = tokenizer.before or [tokenizer.eos_id]
-    if is_chat:
+    if tokenizer.settings.chat == "on":
         before_turn = tokenizer.chat.render((("user", MARKER),)).partition(MARKER)[0]
         opening = tokenizer.tokenizer.encode_markup(before_turn)
         base.encode([MARKER])  # from now on, the end of a turn stops the generation
     with base.branches_off():
         sampling = {"temperature": 1.0, "max_new_tokens": PROMPT_TOKENS, "seed": seed}
         written = base.generate([Pair(opening, [])] * OWN_PROMPTS, **sampling)
-    texts = [text for example in written if (text := base.decode(example.answer).strip())]
-    return [example.prompt for example in base.encode(texts)]
+    texts = [tokenizer.tokenizer.decode(example.answer).strip() for example in written]
+    return [Example(text, ("",)) for text in texts if text]

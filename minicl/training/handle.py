@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..data.example import Prompt, as_prompts
 from ..data.tokenizing import ExampleTokenizer
@@ -147,21 +147,18 @@ class Model:
 
     @contextmanager
     def branches_off(self) -> Iterator[None]:
-        """Run the base model in this block, without dropout or gradients."""
+        """Run the model without its branches in this block, and without dropout or gradients."""
         with torch.no_grad(), self._without_dropout(), self._network.adapters.switched_off():
             yield
 
     @contextmanager
     def using(self, weights: Mapping[Tensor, Tensor]) -> Iterator[None]:
         """Give parameters other values in this block, which has no dropout or gradients."""
+        if not all(isinstance(weight, nn.Parameter) for weight in weights):
+            raise MiniclError("The keys must be the model's own parameters, and not copies.")
         originals = {weight: weight.data for weight in weights}
         try:
             for weight, value in weights.items():
-                if value.shape != weight.shape:
-                    raise MiniclError(
-                        f"A value of shape {list(value.shape)} cannot replace a parameter of "
-                        f"shape {list(weight.shape)}."
-                    )
                 weight.data = value.detach().to(weight)
             with torch.no_grad(), self._without_dropout(), self._network.adapters.lora.unchanging():
                 yield

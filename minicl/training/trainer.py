@@ -331,6 +331,7 @@ class Trainer:
         if self.at.skipped:
             warn(f"Task {self.name!r}: {skips}.")
 
+        self.model.loss_scale = 1.0  # as in a run that resumes after its last step
         self.adapters.close_task(self.task_data())
         self.network.broadcast_state()
         return None

@@ -10,7 +10,6 @@ from ..checkpoint.manifest import Manifest, TaskRecord
 from ..checkpoint.records import with_changed_rows
 from ..checkpoint.weights import reload_weights
 from ..data.example import Example
-from ..drift import general_tokenizer, load_general
 from ..engine.network import Network
 from ..evaluation.text import join_first
 from ..messages import warn
@@ -43,7 +42,8 @@ def forget_rows(network: Network, history: History, wanted: Sequence[Wanted]) ->
     counts = stored_counts(history)
     history.change_rows(without_rows)
     counts.subtract(stored_counts(history))
-    counts["stored examples"] += forget_token_ids(network, history, matcher)
+    counts["stored examples"] += forget_replayed(network, history, matcher)
+    counts["stored examples"] += forget_general(history, matcher)
     history.change_rows(without_digests)
     versions = zip(manifest.all_versions, history.manifest.all_versions)
     rescore_earlier(network, history, {old.name for old, new in versions if old.test != new.test})
@@ -67,13 +67,20 @@ def stored_counts(history: History) -> Counter[str]:
     return counts
 
 
-def forget_token_ids(network: Network, history: History, matcher: Matcher) -> int:
-    """Remove rows from the general examples and from what `replay` keeps, and count them."""
+def forget_general(history: History, matcher: Matcher) -> int:
+    general = history.general()
+    kept = [example for example in general.examples if not matcher.matches(example.prompt)]
+    if removed := len(general.examples) - len(kept):
+        history.set_general(replace(general, examples=kept))
+    return removed
+
+
+def forget_replayed(network: Network, history: History, matcher: Matcher) -> int:
+    """Remove rows from the token ids that a method such as `replay` keeps, and count them."""
     store, manifest = history.store, history.manifest
     wanted: dict[tuple[int, ...], Example] = {}  # a prompt that was cut lacks some of its text
-    definitions = {x.definition.tokenization: x.definition for x in manifest.all_versions}
-    tokenizers = [definition.tokenizer(network.vocabulary) for definition in definitions.values()]
-    for tokenizer in [*tokenizers, *([general_tokenizer(network)] if manifest.general else [])]:
+    for record in {x.definition.tokenization: x for x in manifest.all_versions}.values():
+        tokenizer = record.definition.tokenizer(network.vocabulary)
         wanted |= {tuple(tokenizer.prompt_ids(x, Counter())): x for x in matcher.prompts}
     removed = set()
 
@@ -89,9 +96,6 @@ def forget_token_ids(network: Network, history: History, matcher: Matcher) -> in
         cleaned = ((stage, x and without_pairs(x, is_removed)) for stage, x in states)
         history.set_stages(store.put_stages(cleaned))
         reload_weights(network, history)
-    general = load_general(network, history)
-    if general.remove(is_removed):
-        history.set_general(general.state_dict())
     return len(removed)
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,7 @@ class Matcher:
         self.texts: dict[str, set[int]] = defaultdict(set)
         self.parts: dict[str, set[str]] = defaultdict(set)  # by their first characters
         simple = [x for x in recipes if len(set(x.row_fields) - set(x.optional)) < 2]
+        simple = [replace(recipe, choices=None) for recipe in simple]
         fixed = [text for x in recipes for text in (*x.wording, x.instruction, x.system) if text]
         fixed_text = normalized("\0".join(fixed))  # which every row of a task has
         for index, each in enumerate(wanted):

@@ -48,6 +48,8 @@ def arc(row, labels):
         lambda row: {"answer": "AB".index(row["answer"])},
         lambda row: {"answer": row["choices"]["AB".index(row["answer"])]},
         lambda row: {"choices": dict(zip("ABCDE", row["choices"]))},
+        lambda row: {"choices": dict.fromkeys(row["choices"], 0)},
+        lambda row: {"answer": [int(x == row["answer"]) for x in "ABCDE"[: len(row["choices"])]]},
         lambda row: arc(row, "ABCDE"),
         lambda row: arc(row, "12345"),
     ],
@@ -58,7 +60,7 @@ def test_every_way_to_name_the_answer_gives_the_same_examples(tmp_path, change, 
     assert [list(x.choices) for x in examples] == [row["choices"] for row in ROWS]
 
 
-@pytest.mark.parametrize("spell", [json.dumps, repr])
+@pytest.mark.parametrize("spell", [json.dumps, repr, lambda x: repr([{"text": y} for y in x])])
 def test_a_sheet_holds_the_list_as_text(tmp_path, spell):
     with open(tmp_path / "quiz.csv", "w", newline="") as file:
         rows = [(row["question"], spell(row["choices"]), row["answer"]) for row in ROWS]
@@ -103,7 +105,9 @@ def test_the_scores_are_those_of_transformers(family, request, tmp_path):
 def test_watching_scoring_and_predicting_agree(model, tasks, tmp_path, capsys):
     quiz, run = write(tmp_path / "quiz.jsonl", ROWS), tmp_path / "run"
     flags = ["--choices-field", "choices"]
-    run_cli(capsys, *train_flags(model, tasks, run, "olora", "pets", "--watch", quiz, *flags))
+    for _ in range(2):  # the same command resumes
+        run_cli(capsys, *train_flags(model, tasks, run, "olora", "pets", "--watch", quiz, *flags))
+    run_cli(capsys, "eval", run, "--data", tasks, "--tasks", "pets")
     run_cli(capsys, "train", "--out", run, "--add", tasks / "farm")
     learner, examples = Learner.load(run), read(quiz)
     scores = own_choice_scores(learner.network, learner.encoder(), examples, None)

@@ -108,6 +108,7 @@ def test_the_handle_agrees_with_transformers_and_autograd(model):
             expected = torch.autograd.grad(loss, weights)
         assert not torch.allclose(logits, seen["base logits"], atol=1e-2)
         assert torch.allclose(handle.mean_loss(examples), loss)
+        assert handle.mean_loss(examples + handle.generate(examples)) > 0
         found = handle.gradients(examples)
         for weight, gradient in zip(weights, expected):
             assert torch.allclose(found[weight], gradient, atol=1e-5) and weight.grad is None
@@ -203,6 +204,11 @@ def test_a_model_with_changed_base_weights_is_merged_whole(model, tmp_path):
         ("begin_task", lambda lora, data: lora.model.logits([]), "at least one Pair"),
         ("begin_task", lambda lora, data: lora.model.losses(["a"]), "at least one Pair"),
         ("begin_task", lambda lora, data: lora.model.generate(["a"]), "Pair"),
+        (
+            "begin_task",
+            lambda lora, data: lora.model.using({torch.ones(1): 0}).__enter__(),
+            "copies",
+        ),
         ("prompt_embeddings", lambda task: torch.zeros(3, 5), r"\[positions, 32\]"),
         ("parameter_groups", lambda lora: [{"params": [], "momentum": 1}], "momentum"),
         ("parameter_groups", lambda lora: [{"params": [], "lr": -1}], "0 or more"),

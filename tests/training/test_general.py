@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from chats import chat_model
-from handle_methods import MagMax
+from handle_methods import MagMax, ProgressivePrompts
 from oracle import load_reference
 from tiny import (
     assert_same_state,
@@ -20,7 +20,7 @@ from tiny import (
 )
 
 from minicl import Learner, MiniclError
-from minicl.drift import load_general
+from minicl.evaluation.compare import summarize_runs
 from minicl.methods.registry import METHODS
 from minicl.models import divergence
 from minicl.training.handle import Model
@@ -37,7 +37,7 @@ def with_general(model, method, **options):
 
 
 def general_of(learner):
-    return load_general(learner.network, learner.history)
+    return learner.history.general()
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_drift_is_the_divergence_of_the_merged_model_in_transformers(model, meth
     learner.merge(tmp_path)
     general = general_of(learner)
     base, merged = (
-        torch.cat([logits_of(reference, x) for x in general.examples[: general.held_out]])
+        torch.cat([logits_of(reference, x) for x in general.pairs(is_held_out=True)])
         for reference in map(load_reference, (model, tmp_path))
     )
     expected = F.kl_div(merged.log_softmax(1), base.softmax(1), reduction="batchmean")
@@ -95,7 +95,7 @@ def test_the_step_has_the_gradient_of_the_stated_loss(llama):
         gradients.append(trainer.optimizer.gradient.clone())
         learner.adapters.lora.task_count -= 1
     examples = general.batch(0, 12, 0, 1)
-    assert len(examples) == 3 and all(x not in general.examples[:8] for x in examples)
+    assert len(examples) == 3 and all(x not in general.pairs(True) for x in examples)
     with trainer.model.branches_off():
         base = trainer.model.logits(examples).softmax(1)
     loss = 3 * F.kl_div(trainer.model.logits(examples).log_softmax(1), base, reduction="batchmean")
@@ -110,17 +110,17 @@ def test_a_weight_of_zero_changes_no_training(llama):
     plain = trained(llama, "olora")
     assert_same_state(measured.adapters.state_dict(), plain.adapters.state_dict())
     assert measured.drift() > 0 and plain.drift() is None
-    assert len(general_of(measured).states) == general_of(measured).held_out
+    assert general_of(measured).pairs(True) and not general_of(measured).pairs(False)
 
 
 def test_a_chat_model_writes_turns_of_the_user_once_and_from_the_seed(tmp_path, monkeypatch):
     model, calls, generate = chat_model(tmp_path), [], Model.generate
     monkeypatch.setattr(Model, "generate", lambda *x, **y: calls.append(1) or generate(*x, **y))
-    first = general_of(trained(model, "seqlora", learn={"base_kl": 1})).examples
+    first = general_of(trained(model, "seqlora", learn={"base_kl": 1})).pairs(False)
     assert len(calls) == 2  # the prompts, and their answers
     for seed, is_same in ((0, True), (1, False)):
         other = trained(model, "olora", ["pets"], {"base_kl": 1}, seed=seed)
-        assert (general_of(other).examples == first) == is_same
+        assert (general_of(other).pairs(False) == first) == is_same
     assert len(first) > 100 and all(x.prompt[1] == 330 and 331 in x.prompt for x in first)
 
 
@@ -197,8 +197,61 @@ def test_general_prompts_can_be_forgotten(llama, tasks, tmp_path, capsys, genera
         capsys, "train", "--out", run, "--forget-rows", tmp_path / "rows.txt", "--json"
     )
     learner = Learner.load(run)
-    left = {learner.network.tokenizer.decode(x.prompt) for x in general_of(learner).examples}
+    left = {example.prompt.prompt for example in general_of(learner).examples}
     assert left and left.isdisjoint(sorted(set(PROMPTS))[::2])
     assert json.loads(out)["removed"]["stored examples"] == len(before.examples) - len(left)
     assert len(list(run.glob("state/general-*"))) == 1
     learner.learn(make_task("farm"), base_kl=1, **TRAINING)
+
+
+def test_a_router_stores_its_prompts_only_for_the_term(t5, tmp_path):
+    learner = with_general(t5, "routed_lora")
+    learner.learn(make_task(), **TRAINING)
+    assert not general_of(learner).examples
+    learner.learn(make_task("farm"), base_kl=1, **TRAINING)
+    assert {example.prompt.prompt for example in general_of(learner).examples} == {*PROMPTS}
+
+
+def test_given_prompts_are_held_out_compared_and_missed(
+    llama, tasks, tmp_path, capsys, general_file
+):
+    own, given = tmp_path / "own", tmp_path / "given"
+    for run in (own, given):
+        more = ["--base-kl", 1, "--rehearse", "all", "--epochs", 1]
+        run_cli(capsys, *train_flags(llama, tasks, run, "olora", "pets", *more))
+    run_cli(capsys, "train", "--out", given, "--keep-base", general_file)
+    held_out = [x for x in general_of(Learner.load(given)).examples if x.is_held_out]
+    assert {example.is_given for example in held_out} == {False, True}
+    assert len(summarize_runs([own, given])) == 2
+    rebuild = ["train", "--out", tmp_path / "new", "--rebuild", given, "--dry-run"]
+    assert "not carried over" in run_cli(capsys, *rebuild)[1]
+
+
+def test_a_rejected_or_undone_stage_leaves_no_general_examples(
+    llama, tasks, tmp_path, capsys, general_file
+):
+    run, more = tmp_path / "run", ["--keep-base", general_file, "--epochs", 15, "--lr", 0.02]
+    run_cli(capsys, *train_flags(llama, tasks, run, "seqlora", "pets", *more))
+    before = outcome(run)
+    add = ["train", "--out", run, "--add", tasks / "farm"]
+    run_cli(capsys, *add, "--base-kl", 0.01, "--max-drop", 0, status=3)
+    assert outcome(run) == before
+    general_file.write_text("\n".join(f"{prompt} a dog" for prompt in PROMPTS))
+    run_cli(capsys, *add, "--epochs", 1, "--keep-base", general_file)
+    run_cli(capsys, "train", "--out", run, "--undo")
+    assert outcome(run) == before
+
+
+def test_a_term_that_an_added_task_had_is_not_dropped_in_silence(llama, tasks, tmp_path, capsys):
+    run_cli(capsys, *train_flags(llama, tasks, tmp_path / "run", "seqlora", "pets"))
+    add = ["train", "--out", tmp_path / "run", "--add"]
+    run_cli(capsys, *add, tasks / "farm", "--base-kl", 2)
+    assert "last stage had --base-kl 2" in run_cli(capsys, *add, tasks / "yard", "--dry-run")[1]
+
+
+def test_more_data_is_measured_with_the_tasks_newest_prompt(llama):
+    learner = with_general(llama, ProgressivePrompts())
+    learner.learn(make_task(), **TRAINING)
+    first = learner.drift()
+    learner.learn(make_task(train=20), into="pets", **TRAINING)
+    assert learner.drift() != pytest.approx(first)
