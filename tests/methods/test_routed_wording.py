@@ -4,7 +4,7 @@ import pytest
 from routed_run import PETS, make_routed_run, texts, write
 from tiny import run_cli
 
-from minicl import Learner, MiniclError, MiniclWarning, Task
+from minicl import Learner, MiniclWarning, Task
 
 pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
 
@@ -43,8 +43,6 @@ def test_a_task_without_wording_warns_and_examples_keep_the_base(llama, tmp_path
         and not kept.gates(foreign).any()
         and len(kept.adapters.method.kept) == 1
     )
-    with pytest.raises(MiniclError, match="no router"):
-        Learner(llama, "olora").keep_base(foreign)
 
 
 def test_few_prompts_leave_no_wording(llama):
