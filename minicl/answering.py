@@ -14,6 +14,7 @@ from .data.paths import match_name
 from .data.tokenizing import ExampleTokenizer
 from .engine.network import Network
 from .generation.choices import best_choices, label_scores
+from .generation.documents import document_answers
 from .generation.generate import GREEDY, generate
 from .head.classifier import Head
 from .messages import MiniclError, warn
@@ -70,6 +71,8 @@ class Answerer:
         labels: Sequence[str] | None = None,
     ) -> list[str]:
         """Generate answers, or choose among `labels`. `where` names the examples in warnings."""
+        if examples and examples[0].is_document:
+            return document_answers(self.network, self.tokenizer, examples, self.branch)
         pairs = self.tokenizer.encode(examples, where, answers=False)
         found = [""] * len(examples)
         for owner, places in self.by_owner(examples):

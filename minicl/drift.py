@@ -1,18 +1,16 @@
 """A run's general examples, and how far its model has drifted from the base model on them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
 from .checkpoint.history import History
 from .data.example import Example
-from .data.tokenizing import ExampleTokenizer
 from .engine.network import Network
 from .messages import MiniclError, log
 from .methods import Method
 from .models.loading import ModelFiles
-from .training.general import General, answer, own_prompts
+from .training.general import General, answer, general_tokenizer, own_prompts
 from .training.handle import Model
 from .utils.seeds import shuffled
 
@@ -24,15 +22,6 @@ def base_network(network: Network, history: History) -> Network:
     if not (history.manifest.stages and network.changes_base):
         return network
     return Network(ModelFiles(network.files.folder), Method(), network.settings, network.dist)
-
-
-def general_tokenizer(network: Network) -> ExampleTokenizer:
-    """General prompts go through the chat template if there is one, unless the run has it off."""
-    settings = network.settings.tokenization
-    has_template = network.tokenizer.chat_template()[0] and settings.chat != "off"
-    return ExampleTokenizer(
-        network.vocabulary, replace(settings, chat="on" if has_template else "off")
-    )
 
 
 def sample_of(prompts: Sequence[Example]) -> list[Example]:
@@ -90,6 +79,11 @@ def measure_drift(network: Network, history: History) -> float | None:
     general = general_examples(network, history, to_train=False)
     is_told = network.adapters.method.needs_task_id and manifest.stages
     branch = manifest.branch_of(manifest.stages[-1].name) if is_told else None
+    tokenizer = general_tokenizer(network)
+    for example in general.examples:
+        if example.pair:  # a router reads a conversation's turns, and not only its tokens
+            prompt = tokenizer.with_turns(list(example.pair.prompt), example.prompt)
+            example.pair = example.pair._replace(prompt=prompt)
     model = Model(network, network.example_tokenizer, branch)
     divergence = general.divergence(model, network.base_head())
     drift = float(model.mean_loss(general.pairs(is_held_out=True), divergence))

@@ -49,7 +49,7 @@ from .methods.registry import method_name
 from .models.packing import Pair
 from .routing import Dispatcher, find_name, find_stage
 from .scoring import score_missing, score_task
-from .settings import TOKENIZATION, Decoding, Settings, TaskSettings, Training
+from .settings import RULES, TOKENIZATION, Decoding, Settings, TaskSettings, Training
 from .training.prepare import PreparedTask, define, join, prepare
 from .training.privacy import make_trainer, plan_budget, refuse_idle_privacy, total_budget
 from .training.trainer import Trainer
@@ -161,6 +161,8 @@ class Learner:
         tasks = task if isinstance(task, list) else [task]
         self._check_can_learn(tasks, into)
         record, inherited = None, dict[str, Any]()
+        if self.history.store.source and not self.history.manifest.progress:
+            inherited = {"rules": RULES}  # for a new task in a run of an earlier release
         if into is not None:
             record = self._record(into)
             inherited = self.history.manifest.settings_for_more(record) | self._overrides
@@ -272,6 +274,8 @@ class Learner:
         features = self.network.features([pair.prompt for pair in self._encode(examples)])
         with self.adapters.undone_on_error():
             is_new = to_router(self.adapters.lora, features)
+            if is_new and (to_topics := hook_of(self.adapters.method, "keep_turns")):
+                to_topics([Wanted.of(example).text for example in examples], self.network.reader)
             if is_new and progress:
                 name = progress.stage.name
                 raise MiniclError(f"Finish {name!r} before giving other prompts to keep.")
@@ -337,6 +341,8 @@ class Learner:
         task, definition = define(task, settings, self.network.vocabulary)
         examples, where = task.require("test"), f"Task {task.name!r}, test"
         task.warn_about_scores()
+        if record is None and examples[0].is_document:
+            return score_task(self.network, self.history, task.name, definition, examples).score
         if record is None:
             return definition.mean_score(examples, self._generate(examples, None, decoding, where))
         warn_about_wording(record.name, known.recipe, examples)

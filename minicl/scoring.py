@@ -23,8 +23,9 @@ from .evaluation.labels import count_confusions, recalls_of
 from .evaluation.matrix import is_no_better
 from .evaluation.text import join_first
 from .generation.calibration import FEWEST_ROWS, fit_temperature
+from .generation.documents import loss_per_token
 from .generation.generate import GREEDY
-from .messages import warn
+from .messages import log, warn
 from .settings import Decoding
 from .utils.seeds import sample
 
@@ -63,6 +64,9 @@ def score_task(
     with adapters.switched_off() if is_told and branch is None else nullcontext():
         answers = answerer.answers(examples, decoding, where, labels)
         gates = network.gates(answerer.prompts(examples), branch)
+    if definition.recipe.documents and answers:
+        model = "" if adapters.lora.is_on else ", untrained"
+        log.info(f"Held-out loss of {name}{model}: {loss_per_token(answers):.3f} per token")
     mean_gates = None if gates is None else gates.mean(0).tolist()
     return Scored(list(map(definition.score, examples, answers)), answers, mean_gates)
 
@@ -143,6 +147,8 @@ def add_scores(network: Network, history: History, records: Sequence[TaskRecord]
             continue
         scored = score_task(network, history, name, definition, test)
         found["scores"][name] = scored.score
+        if definition.recipe.documents:
+            found["losses"][name] = loss_per_token(scored.answers)
         if name not in learned:
             continue
         answers[name] = [scored.answers, scored.gates]

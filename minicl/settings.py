@@ -22,7 +22,7 @@ from .utils.options import (
     within,
 )
 
-RULES = 2  # the version of the rules of reading, tokenizing and scoring. A task keeps its own.
+RULES = 3  # the version of the rules of reading, tokenizing and scoring. A task keeps its own.
 LONGEST_ANSWER = 32_768
 LEARNING_RATE = ("above 0 and at most 1e30", lambda value: 0 < value <= 1e30)
 NUMBER_OR_ALL = ("that is a whole number or all", lambda x: bool(re.fullmatch("[0-9]{1,9}|all", x)))
@@ -38,6 +38,7 @@ class Tokenization:
     special_tokens: bool
     chat: str
     rules: int
+    thinking: str = "auto"  # a learned task has "on" or "off", unless it is older than rules 3
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,14 @@ class Settings(AdapterSettings):
     )
     flash_prefix: bool = option(
         False, bool, "Use flash attention after a shared prefix. Untested on GPUs.", local=True
+    )
+    thinking: str = option(
+        "auto",
+        str,
+        "Whether answers have reasoning, which the chat template is told as enable_thinking. "
+        "With auto, it follows the data.",
+        choices=("auto", "on", "off"),
+        per_task=True,
     )
 
     @property

@@ -46,6 +46,8 @@ def test_released_names_take_their_released_arguments(release):
         assert list(now)[: len(positional)] == positional, name
         for parameter, kind, default in then:
             _, new_kind, new_default = now.pop(parameter)
+            if parameter == "rules":  # the default is the newest version
+                continue
             assert new_kind == kind and (
                 new_default in (default, "None") or "Options(" in default
             ), name

@@ -57,9 +57,8 @@ def add_tokenizer(folder, family):
 
 def make_model(folder, family, **changes):
     config = CONFIGS[family] | changes
-    backbone = ARCHITECTURES.get(config["model_type"], LLaMA)(
-        config, not config["tie_word_embeddings"]
-    )
+    architecture = ARCHITECTURES.get(config["model_type"], LLaMA)
+    backbone = architecture(architecture.defaults | config, not config["tie_word_embeddings"])
     generator, weights = torch.Generator().manual_seed(0), {}
     for name, blank in backbone.named_parameters():
         noise = torch.randn(blank.shape, generator=generator)

@@ -14,6 +14,11 @@ LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+NEMO_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 FRAGMENTS = [
     *[
         "the",
@@ -110,6 +115,13 @@ def sentencepiece_model(family):
         "remove_extra_whitespaces": False,
     }
     options = t5 if family == "t5" else {**llama, "normalization_rule_name": "identity"}
+    if family == "gemma":
+        options |= {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "add_dummy_prefix": False}
+        options |= {"eos_piece": "<eos>", "bos_piece": "<bos>"}
+        options["user_defined_symbols"] = ["<start_of_turn>", "<table>", "\n", "\n\n", "▁▁"]
+    if family == "mt5":
+        options = t5 | {"byte_fallback": True, "vocab_size": 320}
+        options["user_defined_symbols"] = ["▁<extra_id_1>", "▁<extra_id_0>"]
     lines = [
         "the cat sat on the mat .",
         "a quick brown fox jumps over the lazy dog",
@@ -165,6 +177,7 @@ def template(*names):
 PRE_TOKENIZERS = {
     "smollm2": sequence({"type": "Digits", "individual_digits": True}, byte_level_step()),
     "llama3": sequence(split_step(LLAMA3_PATTERN), byte_level_step(use_regex=False)),
+    "nemo": sequence(split_step(NEMO_PATTERN), byte_level_step(use_regex=False)),
     "prefix": byte_level_step(add_prefix_space=True),
     "mixed": sequence(
         split_step(".", "String"),

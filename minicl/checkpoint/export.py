@@ -17,10 +17,12 @@ from ..engine.network import Network
 from ..messages import MiniclError, warn
 from ..methods.base import hook_of
 from ..utils.files import PARTIAL_SUFFIX, read_json, write_json
+from ..utils.options import as_list
 from .manifest import Manifest
 
 Writer = Callable[[Network, Manifest, Path, slice], None]
 USAGE = "minicl_tasks.json"
+GENERATION = "generation_config.json"
 SHARD_BYTES = 2 << 30
 COMPANIONS = (
     "tokenizer*",
@@ -28,7 +30,7 @@ COMPANIONS = (
     "*tokens*.json",
     "vocab.json",
     "merges.txt",
-    "generation_config.json",
+    GENERATION,
     "*.jinja",
 )
 
@@ -49,7 +51,8 @@ def export(
     def write_tasks(place: Path, rows: slice, tasks: list[str]) -> None:
         place.mkdir(exist_ok=True)
         write(network, manifest, place, rows)
-        usage = [{"name": x} | definitions[x].exported(network.vocabulary) for x in tasks]
+        usage = [dict(name=x, **definitions[x].exported(network.vocabulary)) for x in tasks]
+        record_stops(network, place, [id for task in usage for id in task["stop_ids"]])
         write_json(place / USAGE, {"tasks": usage, "base_quantization": network.settings.quantize})
 
     with atomic_folder(folder) as scratch:
@@ -66,6 +69,26 @@ def export(
             "This adapter was trained on a base model in NF4, and gives other answers on full "
             "weights. Load the base with BitsAndBytesConfig(load_in_4bit=True, "
             'bnb_4bit_quant_type="nf4").'
+        )
+
+
+def record_stops(network: Network, folder: Path, stop_ids: list[int]) -> None:
+    """Have `transformers` stop where minicl does, such as at the end of a chat's turn."""
+    source = network.files.folder / GENERATION
+    config = read_json(source) if source.is_file() else {}
+    if not config:  # these would have come from config.json, had there been no such file
+        own = read_json(network.files.folder / "config.json")
+        config = {key: value for key, value in own.items() if key.endswith("_token_id")}
+    known = as_list(config.get("eos_token_id"))
+    if set(stop_ids) <= set(known):
+        return
+    write_json(
+        folder / GENERATION, config | {"eos_token_id": list(dict.fromkeys(known + stop_ids))}
+    )
+    if (folder / "adapter_config.json").exists():
+        warn(
+            "The base model does not know the token that ends this adapter's answers. After "
+            "loading, set model.generation_config to GenerationConfig.from_pretrained(ADAPTER)."
         )
 
 

@@ -20,7 +20,7 @@ from .records import is_scored_alike, outdated
 from .store import Store, chain, is_complete
 
 MOST_READS = 20  # of a folder that changes while it is read
-BY_TASK = ("scores", "delivery_scores", "recalls", "calibrations")  # fields of a stage
+BY_TASK = ("scores", "losses", "delivery_scores", "recalls", "calibrations")  # fields of a stage
 MODEL_FIELDS = ("model", "model_files", "revision", "method", "has_own_method", "method_options")
 
 

@@ -76,6 +76,7 @@ class Stage:
     relabelled: dict[str, str | None] | None = None  # if it only renamed or retired labels
     unwatched: tuple[TaskRecord, ...] = ()  # watched tasks that this stage learned
     scores: dict[str, float] = field(default_factory=dict)
+    losses: dict[str, float] = field(default_factory=dict)  # per token, of documents
     drift: float | None = None  # from the base model, on the general examples
     # For a task with several deliveries, the score on each one's test rows, if it has any.
     delivery_scores: dict[str, list[float | None]] = field(default_factory=dict)

@@ -85,6 +85,10 @@ def make_results(history: History) -> Results:
             task.name: [task.untrained, *(row.get(task.name) for row in rows)]
             for task in manifest.watched
         }
+    if documents := [x.name for x in manifest.records if x.definition.recipe.documents]:
+        results["losses"] = {
+            x: [stage.losses.get(x) for stage in manifest.stages] for x in documents
+        }
     if manifest.given_prompts:  # so that runs with other prompts are not averaged
         results["settings"] = settings | {"general_prompts": manifest.given_prompts}
     if manifest.general:
@@ -114,6 +118,8 @@ def own_settings(manifest: Manifest, settings: dict[str, Any]) -> dict[str, dict
     usual = default_settings() | settings
     differences = {}
     for name, values in found.items():
+        if usual["thinking"] == "auto" and values["thinking"] == "off":
+            values["thinking"] = "auto"  # as for any data without reasoning
         if own := {key: value for key, value in values.items() if value != usual.get(key)}:
             differences[name] = own
     return differences

@@ -4,13 +4,15 @@ Training, scoring, prediction, routing and export all use the definition that th
 the task. None of them builds a prompt or chooses a length in any other way.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from ..metrics.scores import score
+from ..metrics.scores import literal_rouge_l, score
 from ..settings import Tokenization
+from ..utils.replies import split_reasoning
 from .example import Example
 from .labels import Spellings
 from .prompts import Recipe
@@ -29,6 +31,9 @@ class TaskDefinition:
     is_strict: bool = True  # false for benchmarks, whose metrics ignore signs and punctuation
     ranks_labels: bool = False  # scored on the likeliest label instead of a generated answer
     renamed: dict[str, str | None] = field(default_factory=dict)  # see `Spellings`
+    rules: int = (
+        2  # of scoring. Runs from before this field had rules 1 or 2, which `is_strict` tells.
+    )
 
     @property
     def spellings(self) -> Spellings:
@@ -41,8 +46,13 @@ class TaskDefinition:
         """Score one answer, from 0 to 100."""
         if example.choices:
             return 100.0 * (prediction in example.answers)
-        prediction = final_answer(prediction, self.answer_after)
-        references = [final_answer(text, self.answer_after) for text in example.answers]
+        if example.is_document:
+            return json.loads(prediction)["accuracy"]
+        is_literal = self.is_strict and self.rules > 2
+        texts = [prediction, *example.answers]
+        prediction, *references = (final_answer(x, self.answer_after, is_literal) for x in texts)
+        if is_literal and self.metric == "rouge_l":
+            return max(literal_rouge_l(prediction, reference) for reference in references)
         value = score(self.metric, prediction, references, self.is_strict, example.prompt)
         is_exact = prediction.strip() in [reference.strip() for reference in references]
         if value == 100 and not is_exact and self.is_ambiguous(prediction):
@@ -54,7 +64,7 @@ class TaskDefinition:
 
     def is_ambiguous(self, prediction: str) -> bool:
         """Return whether it matches several labels, which may differ in their case alone."""
-        if not self.is_strict or self.metric == "number":
+        if not self.is_strict or self.metric in ("number", "json", "label_set"):
             return False
         scores = [score(self.metric, prediction, [label], True) for label in self.labels or ()]
         return scores.count(100) > 1
@@ -66,7 +76,8 @@ class TaskDefinition:
         # The template is whatever the recipe makes of a row, so the two cannot disagree.
         markers = [f"\0{index}\0" for index in range(len(fields))]
         example = recipe.bare_prompt(Record(fields, markers, 1))
-        turns = self.tokenizer(vocabulary).turns_of(example)
+        tokenizer = self.tokenizer(vocabulary)
+        turns = tokenizer.turns_of(example)
         template = turns[-1][1] if turns else example.prompt
         template = template.replace("{", "{{").replace("}", "}}")
         for name, marker in zip(fields, markers):
@@ -77,6 +88,9 @@ class TaskDefinition:
             "optional_fields": [name for name in fields if name in recipe.optional and fields[1:]],
             "is_chat": turns is not None,
             "system": turns[0][1] if turns and turns[0][0] == "system" else None,
+            "tools": json.loads(recipe.tools) if turns and recipe.tools else None,
+            "enable_thinking": {"on": True, "off": False}.get(self.tokenization.thinking),
+            "stop_ids": list(dict.fromkeys(tokenizer.stop_ids)),
             "labels": self.labels,
             **({"renamed": self.renamed} if self.renamed else {}),
             **({"choices_field": recipe.choices} if recipe.choices else {}),
@@ -89,5 +103,6 @@ class TaskDefinition:
         }
 
 
-def final_answer(text: str, marker: str | None) -> str:
+def final_answer(text: str, marker: str | None, skips_reasoning: bool = False) -> str:
+    text = split_reasoning(text)[1] if skips_reasoning else text
     return text.rpartition(marker)[2].strip() if marker else text

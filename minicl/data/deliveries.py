@@ -8,6 +8,7 @@ from ..messages import warn
 from ..settings import Training
 from ..utils.seeds import derive_seed
 from .example import Example
+from .holding_out import groups_of
 from .labels import Spellings
 from .loading import HELD_OUT_SHARE, MOST_HELD_OUT, warn_about_overlap
 from .task import Task, answers_of
@@ -72,12 +73,13 @@ def hold_out_more(
 
     A row's side depends only on the rows of its own label, and not on their order.
     """
-    familiar = {example.group for example in task.train if example.digest in trained}
-    groups_of = defaultdict(list)  # by label
-    for group, example in {example.group: example for example in task.train}.items():
-        if group not in familiar:
-            groups_of[example.answers[0] if task.labels else None].append(group)
-    total = sum(map(len, groups_of.values()))
+    grouped = list(zip(groups_of(task.train, task.options.rules), task.train))
+    familiar = {group for group, example in grouped if example.digest in trained}
+    by_label = defaultdict(list)
+    for group, example in dict(grouped).items():
+        if group is not None and group not in familiar:
+            by_label[example.answers[0] if task.labels else None].append(group)
+    total = sum(map(len, by_label.values()))
     share = min(HELD_OUT_SHARE, min(most or MOST_HELD_OUT, MOST_HELD_OUT) / max(total, 1))
     if total * HELD_OUT_SHARE < 1:
         share = 0  # a few rows are corrections, and all of them should be learned
@@ -86,16 +88,16 @@ def hold_out_more(
         return derive_seed(task.options.seed, "held out", group)
 
     held = set()
-    for label, groups in groups_of.items():
+    for label, groups in by_label.items():
         groups.sort(key=draw)
         count = int(share * len(groups) + draw(groups[0]) % 1000 / 1000)  # rounded at random
         if task.labels and label not in old_labels:
             count = min(max(count, 1), len(groups) - 1)
         held.update(groups[:count])
-    test = [example for example in task.train if example.group in held]
+    test = [example for group, example in grouped if group in held]
     if test:
         warn(
             f"Task {task.name!r}: {len(test)} of the new examples are held out for testing, "
             "since the new data has no test file."
         )
-    return [example for example in task.train if example.group not in held], test
+    return [example for group, example in grouped if group not in held], test

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..messages import MiniclError
-from .conversations import Turns, as_plain_text, is_messages, read_turns
+from ..settings import RULES
+from .conversations import Turns, as_plain_text, is_messages, read_conversation, read_tools
 
 CUT_LEFT = (0, 0)  # an input span that tells the tokenizer to cut a long prompt at its start
+RARE_FIELDS = ("choices", "tools", "is_document")
 QUOTES = str.maketrans("‘’“”", "''\"\"")
 
 
@@ -28,6 +30,8 @@ class Example:
     # A conversation's (role, content) turns before the answer. `prompt` is their plain text.
     messages: Turns | None = None
     choices: tuple[str, ...] | None = None  # if the answer is found by ranking these
+    tools: str | None = None  # their JSON list, in a conversation with tools or tool calls
+    is_document: bool = False  # `prompt` is then a text to learn, and there is no answer
 
     @property
     def group(self) -> str:
@@ -48,7 +52,7 @@ class Example:
 
     def to_json(self) -> list[Any]:
         row: list[Any] = [self.prompt, self.answers, self.input_span]
-        if others := {name: getattr(self, name) for name in ("choices",) if getattr(self, name)}:
+        if others := {name: getattr(self, name) for name in RARE_FIELDS if getattr(self, name)}:
             return [*row, self.messages, others]
         return [*row, self.messages] if self.messages else row
 
@@ -57,11 +61,12 @@ class Example:
         prompt, answers, span, *rest = row
         messages = tuple(map(tuple, rest[0])) if rest and rest[0] else None
         others = rest[1] if rest[1:] else {}
-        choices = tuple(others.get("choices", ())) or None
-        return cls(prompt, tuple(answers), span and tuple(span), messages, choices)
+        others = others | {"choices": tuple(others.get("choices", ())) or None}
+        return cls(prompt, tuple(answers), span and tuple(span), messages, **others)
 
 
-Prompt = str | Sequence[Mapping[str, Any]] | Example  # a text, or a list of messages
+# A text, a list of messages, or {"messages": [...], "tools": [...]}.
+Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Example
 
 
 def as_example(item: Any) -> Example:
@@ -71,14 +76,21 @@ def as_example(item: Any) -> Example:
     if not isinstance(item, tuple | list) or len(item) != 2:
         raise invalid
     prompt, answer = item
-    answers = tuple(answer) if isinstance(answer, tuple | list) else (answer,)
-    turns = None
+    turns, tools = None, None
+    if isinstance(prompt, Mapping) and "messages" in prompt:
+        prompt, tools = prompt["messages"], prompt.get("tools")
     if is_messages(prompt):
-        turns = read_turns(prompt)
-        prompt = as_plain_text(turns)
+        chat = read_conversation(prompt)
+        turns = tuple(chat.turns)
+        if isinstance(answer, Mapping):
+            chat.add({"role": "assistant", **answer}, RULES)
+            answer = chat.turns[-1][1]
+        tools = read_tools(tools, chat)
+        prompt = as_plain_text(turns, tools)
+    answers = tuple(answer) if isinstance(answer, tuple | list) else (answer,)
     if not answers or not all(isinstance(text, str) for text in (prompt, *answers)):
         raise invalid
-    return Example(prompt, answers, None, turns)
+    return Example(prompt, answers, None, turns, tools=tools)
 
 
 def as_examples(items: Iterable[Any], where: str) -> list[Example]:
@@ -97,7 +109,8 @@ def as_examples(items: Iterable[Any], where: str) -> list[Example]:
 
 def as_prompts(prompts: Iterable[Prompt], answers: Iterable[str] | None = None) -> list[Example]:
     for texts in (prompts, [] if answers is None else answers):
-        if isinstance(texts, str) or not isinstance(texts, Iterable) or is_messages(texts):
+        is_one = isinstance(texts, str) or (isinstance(texts, Mapping) and "messages" in texts)
+        if is_one or not isinstance(texts, Iterable) or is_messages(texts):
             raise MiniclError("Give a list of strings or of conversations, even for one: [text].")
     items = list(prompts)
     targets = [""] * len(items) if answers is None else list(answers)

@@ -33,6 +33,10 @@ PLAIN_NAME = re.compile(r""" *\w[^"':,]*""")  # braces around anything else, lik
 IDENTIFIER = re.compile(
     r"|#|(.*[ _.#-])?(id|idx|index|uid|uuid|guid)|q?id\d*|row|unnamed: \d+|is_impossible"
 )
+# Fields that never belong in a prompt: other answers, and settings of an API.
+NOT_FOR_PROMPTS = re.compile(
+    r"(rejected|non_preferred|reasoning|thinking).*|parallel_tool_calls|tool_choice|temperature"
+)
 MOST_NAMED = 12
 NO_HEADER = "--no-header --input-field 1 --output-field 2"
 
@@ -122,7 +126,8 @@ def choose_pair(names: Collection[str], options: DataOptions, is_table: bool) ->
     if len(meaningful(shown)) == 1 and not pairs:
         raise MiniclError(
             "one field is not enough: an example needs a prompt and an answer. The fields are "
-            f"{', '.join(shown):.300}. Split each text in two, where the answer begins."
+            f"{', '.join(shown):.300}. Split each text in two, where the answer begins. "
+            "To learn the texts as they are, give --documents."
         )
     cause = "are not known by their names"
     if pairs:
@@ -138,6 +143,8 @@ def choose_recipe(names: Collection[str], options: DataOptions, is_table: bool =
     if options.choices_field:
         recipe = choose_recipe(names, replace(options, choices_field=None), is_table)
         return with_choices(recipe, names, options)
+    if options.documents:
+        return document_recipe(names, options)
     source, target = choose_pair(names, options, is_table)
     renamed = source if "input" not in names or options.input_field else None
     template = tuple(filled_template(template_of(options, names), renamed, options))
@@ -148,7 +155,8 @@ def choose_recipe(names: Collection[str], options: DataOptions, is_table: bool =
     if source in ("input", "instruction"):
         parts = ["instruction", "context", "input"]
     parts = [name for name in parts if name in names and name != target]
-    if options.rules == 1 and "context" in parts:
+    is_unshown = options.rules == 1 or (options.rules > 2 and TURNS in names)
+    if is_unshown and "context" in parts:
         parts.remove("context")
     is_chat = options.rules > 1 and any(name in names for name in (TURNS, *CHAT_FIELDS))
     return Recipe(
@@ -160,6 +168,24 @@ def choose_recipe(names: Collection[str], options: DataOptions, is_table: bool =
         options.no_instruction,
         conversations=is_chat and TURNS in names,
     )
+
+
+def document_recipe(names: Collection[str], options: DataOptions) -> Recipe:
+    source = field_name(options.input_field or "text")
+    if source not in names:
+        raise MiniclError(
+            f"there is no field {source!r} with the documents. Name one with --input-field. "
+            + list_fields(names)
+        )
+    return Recipe(source, source, ("", source, ""), documents=True)
+
+
+def named_paths(options: DataOptions, known: Recipe | None) -> list[str]:
+    """Return the fields that are asked for by name. Only these may be items of lists."""
+    named = [options.input_field, options.output_field, options.choices_field]
+    named += parse_template(options.template or "")[1::2]
+    named += [*known.fields, known.target, known.choices] if known else []
+    return [field_name(name) for name in named if name and "." in name]
 
 
 def with_choices(recipe: Recipe, names: Collection[str], options: DataOptions) -> Recipe:
@@ -187,7 +213,9 @@ def unused_fields(names: Collection[str], recipe: Recipe) -> list[str]:
         used.update(name for name in names if f"{name}.".startswith(f"{recipe.choices}."))
     if recipe.is_chat:
         used.update(CHAT_FIELDS)
-    opened = {name.rpartition(".")[0] for name in used}
+    if recipe.conversations or recipe.wraps_question:
+        used.update(["tools", "instruction"])
+    opened = {"", *(name[: dot.start()] for name in used for dot in re.finditer(r"\.", name))}
     visible = [
         name
         for name in names
@@ -202,7 +230,14 @@ def advice_on_unused(unused: Sequence[str], recipe: Recipe, names: Collection[st
     if len(named) < len(unused):
         left_out += f" and {len(unused) - len(named):,} more"
     used = [*recipe.fields, *CHAT_FIELDS] if recipe.is_chat else recipe.fields
+    if recipe.conversations:  # the template rewrites the last question, and all other turns stay
+        used = ["input"]
     used = [name for name in used if name in names]
+    cause = f"the prompt is made of {', '.join(map(repr, used))}, without {left_out}."
+    if any(name.startswith(("reasoning", "thinking")) for name in named):
+        cause += " To learn reasoning, begin each answer with it, between <think> and </think>."
+    if not (named := [name for name in named if not NOT_FOR_PROMPTS.fullmatch(name)]):
+        return cause
     lines = [f"{name.capitalize()}: {{{name}}}" for name in dict.fromkeys([*named, *used])]
     template = "\\n".join([*lines, "Answer:"])
     listed = [name for name in unused if name in ("choices", "options", "endings")]
@@ -210,9 +245,9 @@ def advice_on_unused(unused: Sequence[str], recipe: Recipe, names: Collection[st
         f"To rank each row's own choices, give --choices-field {listed[0]}. " if listed else ""
     )
     return (
-        f"the prompt is made of {', '.join(map(repr, used))}, without {left_out}. "
-        f"If one of those marks rows that should not be learned, remove the rows. {ranking}"
-        "To add them to the prompt, all but any that gives the answer away: "
+        f"{cause} If one of those marks rows that should not be learned, remove the rows. "
+        f"{ranking}To add them to the prompt, give this, but first take out any field that "
+        "gives the answer away: "
         f"--template {shlex.quote(template)} --output-field {shlex.quote(recipe.target)}"
     )
 
@@ -259,6 +294,8 @@ def for_file(recipe: Recipe, names: Collection[str], options: DataOptions) -> Re
     recipe = replace(recipe, input_column=input_column(recipe, names, options))
     if options.output_field:
         recipe = replace(recipe, target=field_name(options.output_field))
+    if recipe.documents:
+        recipe = replace(recipe, target=recipe.column(recipe.source))
     if not recipe.target:  # a run of format 1 did not store it
         usual = [name for name in USUAL_OUTPUTS if name in names and name not in recipe.fields]
         recipe = replace(recipe, target=usual[0] if len(usual) == 1 else "output")

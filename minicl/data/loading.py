@@ -10,8 +10,10 @@ from ..messages import MiniclError, warn
 from ..utils.seeds import derive_seed, sample
 from .benchmarks import METRIC_OF_LAYOUT, TRACE
 from .definition import TaskDefinition
+from .documents import divisible, document_splits
 from .example import Example, count_shared
 from .fields import parse_template
+from .holding_out import groups_of
 from .options import DataOptions
 from .paths import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, split_of, task_name
 from .prompts import Recipe
@@ -58,6 +60,8 @@ def load_task(
     path = Path(path).expanduser()
     needed = "train" if need_train else "test"
     files = split_files(path, options.rules) if os.path.isdir(path) else {needed: path}
+    if options.documents and os.path.isdir(path):
+        files = document_splits(path, files, needed)
     if needed not in files:
         raise MiniclError(
             f"{path} has no {needed} file ({', '.join(SUFFIXES)}). Add one. If each file here is "
@@ -71,24 +75,34 @@ def load_task(
 
     first = read_split(files[needed], home, options, recipe)
     recipe = recipe or first.recipe
+    if not need_test:  # more data for a task, of which a part may be held out later
+        first.examples = divisible(first.examples)
     found = {needed: first}
     for split, file in files.items():
         if split != needed:
             found[split] = read_split(file, home, options, recipe, may_lack_answers=True)
-        check_split(found[split], split, name, file, first, files[needed])
+        if split != needed or not first.others:
+            check_split(found[split], split, name, file, first, files[needed])
+    if not need_train and first.others:  # of a file with all splits, only the test rows count
+        first.examples = (first.others.get("test") or first.others["dev"]).examples
+    for split, other in first.others.items() if need_train else ():
+        found.setdefault(split, Split(recipe=other.recipe)).examples += other.examples
     train, dev, test = (found.get(split, Split()) for split in ("train", "dev", "test"))
 
     if not first.layout and options.rules > 1:
         if hides_labels(name, train.examples, test.examples):
             test = Split()
-        if dev.examples and not test.examples and "test" in files:
-            warn(f"Task {name!r} is scored on {files['dev'].name}, which has answers.")
+        if dev.examples and not test.examples and ("test" in files or first.others):
+            source = files["dev"].name if "dev" in files else "its dev rows"
+            warn(f"Task {name!r} is scored on {source}, which has answers.")
             test, dev = dev, Split()
     held_out = need_test and not test.examples
     if held_out:
-        train.examples, test.examples = hold_out(train.examples, path, name, options.seed)
+        train.examples, test.examples = hold_out(divisible(train.examples), path, name, options)
 
     metric = options.metric or METRIC_OF_LAYOUT.get(first.layout or "")
+    if options.documents and metric:
+        raise MiniclError("--documents are scored by their next tokens. Leave out --metric.")
     if first.layout == "trace":
         metric = options.metric or TRACE[task_name(home)][1]
     task = Task(
@@ -101,7 +115,7 @@ def load_task(
         held_out=held_out,
         options=replace(options, legacy_encoding=None),
     )
-    task.recipe, task.unused = recipe, first.unused
+    task.recipe, task.unused, task.has_reasoning_key = recipe, first.unused, first.has_reasoning_key
     task.public_recipe = recipe and public_part(recipe, test.recipe or recipe, bool(test.recipe))
     cut_down(task, options)
     return task
@@ -116,7 +130,8 @@ def reading_as(
     instruction, or if the task came from Python and has no field names.
     """
     values = vars(saved) | {"encoding": None, "legacy_encoding": saved.encoding, "labels": None}
-    values |= {"metric": definition.metric, "choices_field": definition.recipe.choices}
+    values |= {"choices_field": definition.recipe.choices}
+    values |= {"metric": None if definition.recipe.documents else definition.metric}
     if given.keys() & {"instruction", "no_instruction"}:
         values |= {"instruction": None, "no_instruction": False}
     if "template" in given:
@@ -157,8 +172,10 @@ def check_split(found: Split, split: str, name: str, file: Path, first: Split, o
 def public_part(recipe: Recipe, tested: Recipe, has_test_file: bool) -> Recipe:
     """Replace whatever the training rows contributed to a recipe by what the test rows do."""
     if not has_test_file:
-        return replace(recipe, instruction=None, system=None, optional=recipe.parts)
-    shared = {name: getattr(tested, name) for name in ("instruction", "system", "optional")}
+        return replace(recipe, instruction=None, system=None, tools=None, optional=recipe.parts)
+    shared = {
+        name: getattr(tested, name) for name in ("instruction", "system", "tools", "optional")
+    }
     return replace(recipe, **shared)
 
 
@@ -179,23 +196,24 @@ def hides_labels(name: str, train: list[Example], test: list[Example]) -> bool:
 
 
 def hold_out(
-    examples: list[Example], path: Path, name: str, seed: int
+    examples: list[Example], path: Path, name: str, options: DataOptions
 ) -> tuple[list[Example], list[Example]]:
     # All copies of a prompt, and all turns of a conversation, go to the same side. Otherwise the
     # test would reward remembering them.
-    groups = list(dict.fromkeys(example.group for example in examples))
+    keys = groups_of(examples, options.rules)
+    groups = [key for key in dict.fromkeys(keys) if key is not None]
     if len(groups) < 2:
         raise MiniclError(
             f"{path} has one distinct prompt and no test file, so none can be held out. "
             "Add examples."
         )
     count = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(groups))))
-    held = {groups[index] for index in sample(len(groups), count, seed, "held out")}
-    test = [example for example in examples if example.group in held]
+    held = {groups[index] for index in sample(len(groups), count, options.seed, "held out")}
+    test = [example for example, key in zip(examples, keys) if key in held]
     warn(
         f"Task {name!r} has no test file, so {len(test)} of its examples are held out for testing."
     )
-    return [example for example in examples if example.group not in held], test
+    return [example for example, key in zip(examples, keys) if key not in held], test
 
 
 def cut_down(task: Task, options: DataOptions) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..messages import MiniclError
 from ..metrics.scores import METRICS
 from ..settings import RULES
-from ..utils.options import NOT_BLANK, POSITIVE, Options, option
+from ..utils.options import NOT_BLANK, POSITIVE, Options, flag, option
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class DataOptions(Options):
     metric: str | None = option(
         None,
         str,
-        "How answers are scored. The default is exact match for labels and ROUGE-L for free text.",
+        "How answers are scored. The default is exact match for labels, json for JSON and tool "
+        "calls, and ROUGE-L for free text.",
         choices=tuple(METRICS),
     )
     max_train: int | None = option(
@@ -63,12 +64,25 @@ class DataOptions(Options):
         "is one of them, its letter, or its index from 0.",
         NOT_BLANK,
     )
+    documents: bool = option(
+        False, bool, "Learn plain text, from .txt or .md files or a text field, token by token."
+    )
     may_lack_choices: bool = option(
         False, bool, "Read a file without --choices-field as usual.", hidden=True, local=True
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        names = (
+            "output_field",
+            "instruction",
+            "template",
+            "choices_field",
+            "labels",
+            "answer_after",
+        )
+        if self.documents and (given := [name for name in names if getattr(self, name)]):
+            raise MiniclError(f"--documents have no prompt or answer. Leave out {flag(given[0])}.")
         if self.instruction and self.no_instruction:
             raise MiniclError(
                 "--instruction and --no-instruction contradict each other. Give one of them."

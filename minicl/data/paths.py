@@ -21,6 +21,7 @@ SPLIT_OF_STEM = {
     "valid": "dev",
     "validation": "dev",
 }
+OTHER_SPLITS = {"training": "train", "testing": "test", "eval": "dev", "development": "dev"}
 OTHER_SPELLINGS = {"boolqa": "boolq"}  # O-LoRA's folder
 
 
@@ -74,6 +75,13 @@ def split_of(path: Path) -> str | None:
     return SPLIT_OF_STEM.get(path.stem.strip().lower())
 
 
+def split_named(text: str) -> str | None:
+    """Returns the one split that a name such as `reviews_train` or `test-00000` mentions."""
+    words = re.findall("[a-z]+", text.lower())
+    splits = {(SPLIT_OF_STEM | OTHER_SPLITS).get(word) for word in words} - {None}
+    return splits.pop() if len(splits) == 1 else None
+
+
 def split_files(folder: Path, rules: int = RULES) -> dict[str, Path]:
     """Returns the file of each split (train, dev and test) that a task's folder has."""
     files: dict[str, Path] = {}
@@ -88,10 +96,17 @@ def split_files(folder: Path, rules: int = RULES) -> dict[str, Path]:
             )
         else:
             files[split] = path
-    unused = []
-    for path in others:
+    unused, named = [], [split_named(path.stem) for path in others]
+    for path, split in zip(others, named):
         if path.stem.lower() == "eval" and "dev" not in files and rules > 1:
             files["dev"] = path
+        elif split and split not in files and rules > 2:
+            if named.count(split) > 1:
+                raise MiniclError(
+                    f"{folder} has several {split} files, such as {path.name}. Join them into one, "
+                    "or give each task a folder of its own."
+                )
+            files[split] = path
         else:
             unused.append(path.name)
     if "train" in files and unused:
@@ -212,6 +227,12 @@ def find_task(name: str, data: Path | None) -> Path:
     if data and os.path.basename(name) == name:
         tasks = {path: task_name(path) for path in list_tasks(data)}
     matches = matching_tasks(name, tasks)
+    folders = {path.parent for path in matches}
+    are_splits = (
+        len(matches) > 1 and len(folders) == 1 and all(split_named(x.stem) for x in matches)
+    )
+    if are_splits and simplified(task_name(matches[0].parent)) == simplified(name):
+        return matches[0].parent  # such as reviews/reviews_train.csv
     if len(matches) > 1:
         raise ambiguity_error(name, matches)
     if matches:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..messages import MiniclError
 from .choices import as_letters, choices_in
-from .conversations import Turns, as_plain_text, earlier_turns
+from .conversations import Tools, Turns, as_plain_text, earlier_turns, last_question
 from .example import CUT_LEFT, Example
 from .records import REPEATED, Record, as_json
 
@@ -40,6 +40,10 @@ class Recipe:
     from_file: bool = True  # false if the task came from Python, so no file named its fields
     input_column: str | None = None  # the input field's name in the file that is being read
     choices: str | None = None  # the field with each row's own choices
+    tools: str | None = None  # the list of tools, if all training rows shared one
+    wraps_question: bool = False  # in a conversation, the template rewrites the user's last turn
+    whole_lists: bool = False  # a list is one answer, rather than alternatives
+    documents: bool = False  # the input is a text to learn
 
     @classmethod
     def for_examples(cls, examples: Sequence[Example]) -> "Recipe":
@@ -50,7 +54,8 @@ class Recipe:
         if not chats or len(chats) < len(examples):
             return recipe
         system = shared_text([turns[0][1] if turns[0][0] == "system" else "" for turns in chats])
-        return replace(recipe, is_chat=True, conversations=True, system=system)
+        tools = shared_text([example.tools or "" for example in examples])
+        return replace(recipe, is_chat=True, conversations=True, system=system, tools=tools)
 
     def learned_from(self, records: Sequence[Record]) -> "Recipe":
         """Record what these rows have in common, so that later rows may leave it out."""
@@ -66,7 +71,8 @@ class Recipe:
             instruction = shared_text([as_text(row["instruction"], "") for row in records])
         if self.source == "instruction":
             instruction = None
-        return replace(self, instruction=instruction, system=system, optional=optional)
+        tools = shared_text([own_tools(row) or "" for row in records]) if self.is_chat else None
+        return replace(self, instruction=instruction, system=system, optional=optional, tools=tools)
 
     # Fields
 
@@ -110,7 +116,13 @@ class Recipe:
     def example(self, record: Record) -> Example:
         """Build a row's prompt and read its answers."""
         prompt = self.prompt(record)
-        references = references_in(record.find(self.target))
+        if self.documents:
+            return replace(prompt, is_document=True)
+        answer = record.find(self.target)
+        is_whole = self.whole_lists and isinstance(answer, list)
+        references = [as_json(answer)] if is_whole else references_in(answer)
+        if self.target == "answers" and answer is not None and not references:
+            references = [""]  # a question of SQuAD 2 that has no answer
         answers = tuple(self.text(each, self.target) for each in references or [None])
         if self.choices:
             answers = as_letters(answers, *choices_in(record.find(self.choices), self.choices))
@@ -153,7 +165,9 @@ class Recipe:
         if span == (0, len(prompt)):
             span = CUT_LEFT if self.cut_left else None
 
-        has_earlier_turns = self.conversations and len(record.get(TURNS, ())) > 1
+        has_earlier_turns = self.conversations and (
+            len(record.get(TURNS, ())) > 1 or own_tools(record)
+        )
         if self.is_chat or has_earlier_turns:
             return self.chat_prompt(prompt, record)
         return Example(prompt, ("",), span)
@@ -189,14 +203,19 @@ class Recipe:
             ("user", prompt),
         )
         own = system_texts(record, turns)
-        system += own or ([self.system] if self.system else [])
+        if self.wraps_question:
+            place = last_question(turns)
+            turns = (*turns[:place], ("user", prompt), *turns[place + 1 :])
+        if not (self.wraps_question and "instruction" in self.fields):  # which shows it already
+            system += own or ([self.system] if self.system else [])
         if turns[0][0] == "system":
             turns = turns[1:]
         if system:
             turns = (("system", "\n\n".join(system)), *turns)
         turns = tuple((role, self.text(content, role)) for role, content in turns)
-        prompt = as_plain_text(turns)
-        return Example(prompt, ("",), span_to_cut(prompt, turns), turns)
+        tools = own_tools(record) or self.tools
+        prompt = as_plain_text(turns, tools)
+        return Example(prompt, ("",), span_to_cut(prompt, turns, tools), turns, tools=tools)
 
     def text(self, value: Any, name: str) -> str:
         text = as_text(value, name)
@@ -229,7 +248,7 @@ class Recipe:
         span = (start + shift, end + shift)
         prompt = before + text + after
         whole = None if span == (0, len(prompt)) else span
-        return Example(prompt, example.answers, whole, choices=example.choices)
+        return replace(example, prompt=prompt, input_span=whole, messages=None)
 
 
 def shared_text(texts: Sequence[str]) -> str | None:
@@ -249,13 +268,21 @@ def own_system(record: Record) -> str:
     return "\n\n".join(system_texts(record, turns))
 
 
-def span_to_cut(prompt: str, turns: Turns) -> tuple[int, int] | None:
+def own_tools(record: Record) -> str | None:
+    return str(record["tools"]) if isinstance(record.get("tools"), Tools) else None
+
+
+def span_to_cut(prompt: str, turns: Turns, tools: str | None) -> tuple[int, int] | None:
     """Choose what a long conversation loses as plain text: its earlier turns, or its only one."""
     last_turn = prompt.rfind(turns[-1][1])
     if len(turns) <= 2:
         start, end = last_turn, len(prompt)
     else:
         start = prompt.index("\n\n") if turns[0][0] == "system" else 0
+        if tools:  # they come first, and are kept with the system turn
+            start = len(as_plain_text(turns[: turns[0][0] == "system"], tools)) - len(
+                "\n\nAssistant:"
+            )
         end = prompt.rfind("\n\n", 0, last_turn)
     return (start, end) if 0 < end - start < len(prompt) else None
 

@@ -7,9 +7,19 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..messages import MiniclError, warn
+from ..metrics.scores import VALUE_METRICS
 from .benchmarks import LABELS_FILE, PROMPTS, TRACE, layout_of_instances, olora_heading
+from .chat_rows import (
+    WHOLE_CHATS,
+    ChatSplitter,
+    has_context,
+    messages_of,
+    warn_about_lost_turns,
+    with_parsed_cells,
+)
 from .choices import with_chosen_answers
-from .conversations import WHOLE_CHATS, is_messages, messages_of, read_turns
+from .conversations import is_messages
+from .documents import read_documents, text_files
 from .example import Example
 from .fields import (
     CHAT_FIELDS,
@@ -18,16 +28,19 @@ from .fields import (
     advice_on_unused,
     candidate_pairs,
     choose_recipe,
+    document_recipe,
     for_file,
     has_fields,
     list_fields,
+    named_paths,
     only_pair,
     require_fields,
     unused_fields,
 )
+from .layouts import by_columns, by_split, json_rows, split_field
 from .options import DataOptions
 from .paths import task_name
-from .prompts import TURNS, Incomplete, Recipe, as_text
+from .prompts import Incomplete, Recipe, as_text
 from .records import Record, as_records, field_name, parse_json, unwrap
 from .tables import HeaderTest, read_table
 from .text import fault, read_text
@@ -45,6 +58,8 @@ class Split:
     recipe: Recipe | None = None  # with what the rows of this file have in common
     unused: list[str] = field(default_factory=list)  # fields
     lacks_answers: bool = False
+    others: "dict[str, Split]" = field(default_factory=dict)  # rows marked dev or test
+    has_reasoning_key: bool = False
 
 
 def read_split(
@@ -56,7 +71,13 @@ def read_split(
 ) -> Split:
     """Read the file `path` of the task at `task`. `known` is its recipe, if it already has one."""
 
+    if options.documents and text_files(path):
+        examples = read_documents(path, options.encoding, options.legacy_encoding)
+        return Split(examples, None, known or document_recipe(["text"], DataOptions()))
+
     def is_header(names: Collection[str]) -> bool:
+        if options.documents:
+            return field_name(options.input_field or "text") in names
         return bool(
             candidate_pairs(names, options) or (known and has_fields(known, names, options))
         )
@@ -68,7 +89,7 @@ def read_split(
         layout = layout_of_instances(task, bool(definition), "categories" in records[0])
         records = as_records(records[0]["instances"], path, records[0].line)
     elif len(records) == 1:
-        records = unwrap_unless_row(records[0], path, is_header)
+        records = unwrap_unless_row(records[0], path, is_header, is_table, options)
     if not records:
         return Split()
     if not layout and {"sentence", "label"} <= records[0].keys() and (task / LABELS_FILE).is_file():
@@ -102,10 +123,14 @@ def read_own_split(
     may_lack_answers: bool,
 ) -> Split:
     """Read rows that are not in a benchmark's layout."""
-    if holds_chats(records, options, path):
-        records = [turn for turns in located(split_chat, records, path) for turn in turns]
-    names = names_of(records)
+    chats, first = ChatSplitter(options), with_parsed_cells(records[0], options)
+    if not options.documents and holds_chats(first, options, path):
+        rows = located(lambda row: chats.split(with_parsed_cells(row, options)), records, path)
+        chats.warn(path, len(records))
+        records = [row for each in rows for row in each]
+    names = names_of(records, named_paths(options, known))
     filled = {name for row in records for name in row.names() if row.find(name) not in EMPTY}
+    filled |= names.keys() & {*named_paths(options, known)}
     if known and may_lack_answers:
         targets = {for_file(known, names, options).target}
         targets.update(target for _, target in candidate_pairs(names, options))
@@ -125,26 +150,66 @@ def read_own_split(
         if known:
             recipe = require_fields(known, names, options)
         else:
-            recipe = choose_recipe(names, options, is_table)
+            recipe = fitted(choose_recipe(names, options, is_table), records, options)
     except MiniclError as error:
         raise MiniclError(f"{path}: {error}") from None
     unused = [name for name in unused_fields(names, recipe) if name in filled]
     require_answers(recipe, names, filled, unused, path)
+    warn_about_lost_turns(recipe, records, path)
+    splits: dict[str, list[Record]] = {}
+    if options.rules > 2 and (name := split_field(records, unused)):
+        unused.remove(name)
+        splits = {} if may_lack_answers else by_split(records, name, path)
+        records = splits.pop("train", []) if splits else records
     examples = make_examples(recipe, records, path, options)
 
-    if unused and not known and not may_lack_answers:
+    if unused and not known and not may_lack_answers and not recipe.documents:
         warn(f"{path}: {advice_on_unused(unused, recipe, names)}")
+    elif recipe.documents and (answers := [name for name in unused if name in USUAL_OUTPUTS]):
+        warn(
+            f"{path} is read as documents, so its field {answers[0]!r} is not used. To learn or "
+            "watch those answers, give the file in a command without --documents."
+        )
     elif extra := [name for name in unused if name in ("instruction", "context", *CHAT_FIELDS)]:
         warn(f"{path}: the task's prompt does not use the field {extra[0]!r}.")
+    for name in (recipe.column(recipe.input_field), recipe.target):
+        value: Any = records[0].find(name) if records else None
+        if is_messages(value) and "role" in value[0]:
+            warn(
+                f"{path}: the messages in {name!r} are read as JSON text. To read a conversation, "
+                "put them in the fields prompt and completion."
+            )
     several = sum(len(set(example.answers)) > 1 for example in examples)
     if several and recipe.target != "answers":
         warn(
             f"{path}: {several} of {len(examples)} answers are lists, and are read as "
             "alternatives: one is trained on, and any one scores. If all the items belong to the "
-            "answer, join them into one text."
+            "answer, give --metric label_set, or --metric json if their order matters."
         )
-    complete = [row for row in records if row.find(recipe.target) is not None]
-    return Split(examples, None, recipe.learned_from(complete), unused)
+
+    def learned_from(rows: list[Record]) -> Recipe:
+        return recipe.learned_from([row for row in rows if row.find(recipe.target) is not None])
+
+    recipe = learned_from(records)
+    others = {
+        name: Split(make_examples(recipe, rows, path, options), None, learned_from(rows))
+        for name, rows in splits.items()
+    }
+    return Split(examples, None, recipe, unused, False, others, chats.has_reasoning_key)
+
+
+def fitted(recipe: Recipe, records: list[Record], options: DataOptions) -> Recipe:
+    """Adapt a new task's recipe to what its rows hold, which their field names do not show."""
+    if options.rules < 3:
+        return recipe
+    if not recipe.is_chat and "input" in recipe.fields and any(map(has_context, records)):
+        recipe = replace(recipe, is_chat=True, wraps_question=True)
+    lists = [x for record in records if isinstance(x := record.find(recipe.target), list)]
+    # Alternatives are never none, and are never lists themselves.
+    is_value = any(not each or isinstance(each[0], list) for each in lists)
+    if options.metric in VALUE_METRICS or (is_value and recipe.target != "answers"):
+        return replace(recipe, whole_lists=not recipe.choices)
+    return recipe
 
 
 def require_answers(
@@ -170,67 +235,42 @@ def read_records(
     """Return a file's records, and whether the file is a table."""
     text = read_text(path, options.encoding, options.legacy_encoding)
     if path.suffix.lower() not in JSON_SUFFIXES and not text.lstrip().startswith(JSON_STARTS):
-        return read_rows(text, path, None if options.no_header else is_header), True
+
+        def is_table_header(names: Collection[str]) -> bool:
+            return is_header(names) or any(name in names for name in WHOLE_CHATS)
+
+        return read_rows(text, path, None if options.no_header else is_table_header), True
     records = []
     for line, value in parse_json(text, path):
-        records += as_records(value, path, line)
+        records += json_rows(value, path, line, is_header)
     return records, False
 
 
-def unwrap_unless_row(record: Record, path: Path, is_header: HeaderTest) -> list[Record]:
+def unwrap_unless_row(
+    record: Record, path: Path, is_header: HeaderTest, is_table: bool, options: DataOptions
+) -> list[Record]:
     """Return the rows in a file's only object, which may itself be one."""
+    if options.rules > 2 and not is_table and (rows := by_columns(record, is_header)):
+        return rows
     if is_header(list(record.names())) or located(messages_of, [record], path)[0]:
         return [record]
     return unwrap(record, path)
 
 
-def names_of(records: Sequence[Record]) -> dict[str, None]:
-    """Return all field names, in the file's order."""
+def names_of(records: Sequence[Record], paths: Sequence[str] = ()) -> dict[str, None]:
+    """Return all field names in the file's order, and those of `paths` that lead to a value."""
     # The rows of a table share one header, which is read once.
     headers = {id(record.spelled): record.spelled for record in records}.values()
     names = dict.fromkeys(field_name(name) for header in headers for name in header)
-    return names | dict.fromkeys(name for record in records for name in record.names())
+    names |= dict.fromkeys(name for record in records for name in record.names())
+    return names | {x: None for x in paths if any(row.find(x) is not None for row in records)}
 
 
-def holds_chats(records: list[Record], options: DataOptions, path: Path) -> bool:
-    first = records[0]
+def holds_chats(first: Record, options: DataOptions, path: Path) -> bool:
     for source, target in candidate_pairs(first, options):
         if not is_messages(first[source]) and not is_messages(first[target]):
             return False
     return located(messages_of, [first], path)[0] is not None
-
-
-def split_chat(record: Record, keep_last_prompt: bool = False) -> list[Record]:
-    """Return a record for each answer to learn. Templates see the turn before it as `input`.
-
-    With `keep_last_prompt`, there is one record, for the conversation's last question.
-    """
-    messages, context = messages_of(record) or ([], 0)
-    turns = read_turns(messages)
-    roles = [role for role, _ in turns]
-    if keep_last_prompt:
-        is_answered = roles[-1] == "assistant" and len(turns) > 1
-        places = [len(turns) - is_answered]
-    elif "assistant" not in roles[1:]:
-        places = [len(turns)]  # an incomplete row, which is reported like any other
-    else:
-        places = [
-            place
-            for place in range(max(context, 1), len(turns))
-            if roles[place] == "assistant" and roles[place - 1] != "system"
-            if str(messages[place].get("weight", 1)).lower() not in ("0", "0.0", "false")
-        ]
-
-    replaced = (*WHOLE_CHATS, "prompt", "completion", "chosen", "input", "output", "instruction")
-    shared = [pair for pair in record.items() if pair[0] not in replaced]
-    if roles[0] == "system":
-        shared.append(("instruction", turns[0][1]))
-    records = []
-    for place in places:
-        answer = turns[place][1] if place < len(turns) else None
-        own = [("input", turns[place - 1][1]), ("output", answer), (TURNS, turns[:place])]
-        records.append(Record.of([*shared, *own], record.line))
-    return records
 
 
 def make_examples(
@@ -240,7 +280,7 @@ def make_examples(
     for record in records:
         try:
             example = recipe.example(record)
-            if not recipe.benchmark and not "".join(example.answers).strip():
+            if not (recipe.benchmark or recipe.documents) and not "".join(example.answers).strip():
                 if options.skip_incomplete:
                     raise Incomplete(f"the field {recipe.target!r} is empty.")
                 blank.append(record.line)

@@ -52,11 +52,13 @@ class Record(dict[str, Any]):
         return cls([name for name, _ in pairs], [value for _, value in pairs], line)
 
     def find(self, name: str) -> Any:
-        """Returns a field's value. `a.b` means `b` inside `a`, unless a field is named `a.b`."""
+        """Returns a field's value. `a.b` is `b` inside `a`, and `a.0` is the first item of `a`."""
         if name in self or "." not in name:
             return self.get(name)
         outer, _, inner = name.partition(".")
         value = self.get(outer)
+        if isinstance(value, list):
+            value = Record([str(index) for index in range(len(value))], value, self.line)
         return value.find(inner) if isinstance(value, Record) else None
 
     def names(self) -> Iterator[str]:

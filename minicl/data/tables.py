@@ -31,6 +31,13 @@ class Row(NamedTuple):
         return [field_name(cell) for cell in self.cells]
 
 
+class HeaderRow(list[str]):
+    """A table's column names, with what is needed to write it back as it came."""
+
+    delimiter = suffix = ""
+    declaration: tuple[str, ...] = ()  # Excel's `sep=` line
+
+
 class Header(NamedTuple):
     line: int  # 0 if the table has no header row
     cells: list[str]
@@ -79,7 +86,10 @@ def read_every_row(
             line = next(row.line for row in rows if row.width > 1 and row.cells)
             advice = f"Put text that holds {header.delimiter!r} in quotes, or name the file .txt."
             raise fault(path, line, f"several cells, where other rows have one. {advice}")
-    return make_records(rows, header, path)
+    names = HeaderRow(header.cells)
+    names.delimiter, names.suffix = header.delimiter, path.suffix.lower()
+    names.declaration = (f"sep={delimiters}",) if delimiters == header.delimiter else ()
+    return make_records(rows, header._replace(cells=names), path)
 
 
 def declared_delimiters(text: str) -> tuple[str, str]:

@@ -2,16 +2,28 @@
 
 import copy
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from typing import Any
 
 from ..messages import MiniclError, warn
-from ..metrics.scores import METRICS, MOST_LABELS, NUMBER, plain, warn_about_labels
+from ..metrics.scores import (
+    METRICS,
+    MOST_LABELS,
+    NUMBER,
+    VALUE_METRICS,
+    label_set,
+    number_in,
+    plain,
+    warn_about_labels,
+)
+from ..metrics.structured import items_in, json_in, python_in
 from ..settings import Settings, Tokenization
 from ..utils.options import as_list
+from ..utils.replies import split_calls, split_reasoning
 from ..utils.serialization import from_json, to_json
 from .definition import TaskDefinition, final_answer
 from .example import Example, as_examples, count_shared
@@ -20,6 +32,7 @@ from .prompts import Recipe
 from .updating import take_over
 
 MOST_CHOICES = 1000
+NEXT_TOKEN = "next_token_accuracy"  # the metric of documents
 LONGEST_LABEL = 8  # words
 RESULT_MARKERS = ("####", "Answer:", "The answer is")
 DEFAULT_TOKENIZATION = Settings().tokenization
@@ -33,7 +46,7 @@ class Task:
     A prompt is a text or a list of messages. An answer is a text or a list of alternatives.
 
     Args:
-        metric: "exact_match", "number" or "rouge_l". The default depends on the answers.
+        metric: A name such as "exact_match" or "json". The default depends on the answers.
         labels: All possible answers. By default they are found in the data, if they repeat.
         layout: The benchmark that the task was read from, if any.
         held_out: Whether the test split was cut from the training file.
@@ -54,7 +67,7 @@ class Task:
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise MiniclError(f"A task's name must be a non-empty string, not {name!r}.")
-        if metric is not None and metric not in METRICS:
+        if metric is not None and metric not in (*METRICS, NEXT_TOKEN):
             raise MiniclError(f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}.")
         self.name, self.layout, self.held_out = name, layout, held_out
         self.options = options or DataOptions()
@@ -65,13 +78,14 @@ class Task:
         self.unused: list[str] = []  # the file's other fields
         self.data_seed: int | None = None  # if it differs from the seed of training
         self.renamed: dict[str, str | None] = {}  # as in a `TaskDefinition`
+        self.has_reasoning_key = False  # whether the file gave reasoning apart from the answers
+        self.metric = metric or suitable_metric(self.train + self.test, self.options, bool(labels))
         self.labels = self.labels_in(self.train)  # None unless the answers are a closed set
         # A privately trained task is defined by these, which do not depend on the train split.
         self.public_labels = self.labels_in(self.test)
         self.public_recipe: Recipe | None = None
         if labels := labels or as_list(self.options.labels):
             self.set_labels(labels)
-        self.metric = metric or suitable_metric(self.train + self.test, self.options)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.train)} train, {len(self.dev)} dev, {len(self.test)} test"
@@ -150,6 +164,9 @@ class Task:
         labels = sorted(answers_of(examples))
         if self.options.answer_after or not 1 < len(labels) <= MOST_CHOICES or examples[0].choices:
             return None
+        has_reasoning = self.options.rules > 2 and any(split_reasoning(x)[0] for x in labels)
+        if has_reasoning or self.metric in VALUE_METRICS:
+            return None
         evidence = examples if examples is self.test else [*examples, *self.test]
         return labels if are_labels(evidence) else None
 
@@ -183,13 +200,15 @@ class Task:
             self.layout,
             self.options.answer_after,
             self.is_strict,
+            rules=self.options.rules,
         )
 
     def baseline(self) -> dict[str, Any] | None:
-        """Return the commonest training label, and the score of always answering it."""
-        if not (self.labels and self.train and self.test):
+        """Return the commonest training answer, and the score of always giving it."""
+        if not ((self.labels or self.metric in VALUE_METRICS) and self.train and self.test):
             return None
-        answer = Counter(example.answers[0] for example in self.train).most_common(1)[0][0]
+        answers = Counter(split_reasoning(example.answers[0])[1] for example in self.train)
+        answer = answers.most_common(1)[0][0]
         return {"answer": answer, "score": self.mean_score(self.test, [answer] * len(self.test))}
 
     def warn_about_scores(self) -> None:
@@ -212,9 +231,19 @@ class Task:
 
     def warn_about_twins(self) -> None:
         labels = self.labels or []
-        spellings = Counter(plain(label) for label in labels)
-        if twins := [repr(label) for label in labels if spellings[plain(label)] > 1]:
+        spellings = Counter(map(meaning_of, labels))
+        if twins := [repr(label) for label in labels if spellings[meaning_of(label)] > 1]:
             warn(f"Task {self.name!r}: {', '.join(twins[:6]):.200} count as different labels.")
+        orders = defaultdict(set)
+        for answer in answers_of(self.train + self.test) if self.metric != "label_set" else ():
+            if len(items := label_set(answer)) > 1:
+                orders[items].add(tuple(map(plain, items_in(answer))))
+        if reordered := next((sorted(each) for each in orders.values() if len(each) > 1), None):
+            shown = " and ".join(f"{', '.join(each)!r:.60}" for each in reordered[:2])
+            warn(
+                f"Task {self.name!r}: the answers {shown} differ only in their order, which is "
+                "scored. To compare them as sets, give --metric label_set."
+            )
 
     # Changed copies
 
@@ -235,6 +264,12 @@ class Task:
         return task
 
 
+def meaning_of(label: str) -> Any:
+    """Return a key that is equal for spellings such as "Yes" and "yes", or "1" and "1.0"."""
+    number = number_in(label) if NUMBER.fullmatch(label.strip()) else None
+    return plain(label) if number is None else number
+
+
 def answers_of(examples: Iterable[Example]) -> set[str]:
     return {answer for example in examples for answer in example.answers}
 
@@ -251,12 +286,20 @@ def are_labels(examples: Sequence[Example], any_number: bool = True) -> bool:
     return 5 * seen_once <= counts.total() and are_short
 
 
-def suitable_metric(examples: Sequence[Example], options: DataOptions) -> str:
-    if examples and examples[0].choices:
+def suitable_metric(
+    examples: Sequence[Example], options: DataOptions, has_labels: bool = False
+) -> str:
+    if examples and examples[0].is_document:
+        return NEXT_TOKEN
+    if has_labels or (examples and examples[0].choices):
         return "exact_match"
-    if marker := options.answer_after:
-        answers = [tuple(final_answer(text, marker) for text in x.answers) for x in examples]
-        examples = [Example("", each) for each in answers]
+    final = partial(final_answer, marker=options.answer_after, skips_reasoning=options.rules > 2)
+    examples = [example.with_answers(final) for example in examples]
+    if options.rules > 2 and not options.labels:
+        answers = [example.answers[0] for example in examples]
+        json_count = sum(json_in(x) is not None or bool(python_in(x)) for x in answers)
+        if 2 * json_count > len(answers) or any(split_calls(answer)[1] for answer in answers):
+            return "json"
     if options.labels or are_labels(examples, any_number=options.rules > 1):
         return "exact_match"
     are_numbers = all(NUMBER.fullmatch(answer.strip()) for answer in answers_of(examples))

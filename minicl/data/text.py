@@ -62,6 +62,17 @@ def read_text(path: Path, encoding: str | None = None, legacy: str | None = None
     return text
 
 
+def encode_like(text: str, source: Path) -> bytes:
+    """Encode a sheet with the byte order mark of its source, by which Excel knows the encoding."""
+    with open(source, "rb") as file:
+        content = file.read()
+    marked = [name for mark, name in BYTE_ORDER_MARKS.items() if content.startswith(mark)]
+    # A sheet in a legacy encoding becomes UTF-8, which Excel recognises only by the mark.
+    unmarked = "utf-8" if content.decode(errors="ignore").encode() == content else "utf-8-sig"
+    encoding = marked[0].replace("utf-8", "utf-8-sig") if marked else unmarked
+    return text.encode(encoding, errors="backslashreplace")
+
+
 def decode_as(content: bytes, path: Path, encoding: str) -> str:
     try:
         return content.decode(encoding)

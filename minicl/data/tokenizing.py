@@ -4,19 +4,27 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import islice
 
 from ..messages import MiniclError, warn
-from ..models.packing import Pair
+from ..models.packing import Pair, PromptIds
 from ..settings import Settings, Tokenization
 from ..tokenizers import Tokenizer
+from ..utils.replies import split_reasoning
 from ..utils.seeds import derive_seed
 from .chat_format import ChatFormat
 from .conversations import Turns
 from .example import CUT_LEFT, Example
 
 LONGEST_CUE = 40  # characters of a last line, such as "Answer:", that is kept when cutting
+MOST_ROUTED_TURNS = 8
+ROUTED_OPENING = 32  # tokens
 LOST_LINE_BREAKS = "answers lose their line breaks, for which this model has no token"
+LOST_REASONING = (
+    "answers lose their reasoning (reasoning_content, thinking or <think>), since thinking is off "
+    "or the chat template has no place for it. To learn it, give --thinking on"
+)
 UNKNOWN_CHARACTERS = "examples hold characters that the model's vocabulary cannot represent"
 SPELLED_TOKEN = "examples spell a special token, which stays text unless you give --special-tokens"
 
@@ -66,7 +74,7 @@ class ExampleTokenizer:
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return ChatFormat(self.tokenizer, self.settings.special_tokens)
+        return ChatFormat(self.tokenizer, self.settings)
 
     def turns_of(self, example: Example) -> Turns | None:
         """Return the example's turns if it goes through the chat template, and otherwise None."""
@@ -107,9 +115,14 @@ class ExampleTokenizer:
         pairs, losses, answer_lengths = [], Counter[str](), []
         special, longest = self.settings.special_tokens, self.settings.max_target_length
         loses_line_breaks = "\n" not in self.tokenizer.decode(self.tokenizer.encode("a\nb"))
+        has_unknown = cache(lambda text: self.tokenizer.count_unknown(text, special) > 0)
+        spells_token = cache(self.tokenizer.special_in)  # conversations repeat their turns
         for example in examples:
+            if example.is_document:
+                pairs += self.pieces(example.prompt, answers)
+                continue
             prompt = self.prompt_ids(example, losses)
-            answer, texts = [], [example.prompt]
+            answer, texts = [], [text for _, text in example.messages or [("", example.prompt)]]
             if answers:
                 text = self.training_answer(example)
                 texts.append(text)
@@ -117,10 +130,10 @@ class ExampleTokenizer:
                 answer_lengths.append(len(answer) + 1)
                 answer = [*answer[: longest - 1], end]
                 losses[LOST_LINE_BREAKS] += loses_line_breaks and "\n" in text.strip()
-            unknown = [self.tokenizer.count_unknown(text, special) for text in texts]
-            losses[UNKNOWN_CHARACTERS] += any(unknown)
-            losses[SPELLED_TOKEN] += not special and any(map(self.tokenizer.special_in, texts))
-            pairs.append(Pair(array("i", prompt), array("i", answer)))
+                losses[LOST_REASONING] += self.as_learned(text) != text
+            losses[UNKNOWN_CHARACTERS] += any(map(has_unknown, texts))
+            losses[SPELLED_TOKEN] += not special and any(map(spells_token, texts))
+            pairs.append(Pair(self.with_turns(prompt, example), array("i", answer)))
 
         if cut := sum(length > longest for length in answer_lengths):
             advice = f" {max(answer_lengths)} would fit all" if 2 * cut > len(examples) else ""
@@ -128,6 +141,31 @@ class ExampleTokenizer:
         self.check_ids([ids for pair in pairs for ids in pair])
         self.check_context(max((len(x.prompt) + len(x.answer) for x in pairs), default=0))
         return pairs, +losses
+
+    def with_turns(self, ids: list[int], example: Example) -> PromptIds:
+        prompt = PromptIds("i", ids)
+        if turns := example.messages or self.turns_of(example):
+            said = (text for role, text in reversed(turns) if role == "user")
+            prompt.turns = tuple(islice(said, MOST_ROUTED_TURNS))
+            prompt.system = turns[0][1] if turns[0][0] == "system" else ""
+        return prompt
+
+    def pieces(self, text: str, answers: bool) -> list[Pair]:
+        """Split a document so that each token is predicted once. Without `answers`, only begin."""
+        if self.vocabulary.is_encoder_decoder:
+            raise MiniclError(
+                "--documents needs a decoder-only model, such as LLaMA. T5 is not one."
+            )
+        ids = [*(self.before or [self.eos_id]), *self._ids(text), self.eos_id]
+        size, pairs = self.settings.max_source_length - 1, []
+        for start in range(0, len(ids) - 1 if answers else 1, size):
+            prompt, answer = PromptIds("i", [ids[start]]), ids[start + 1 : start + 1 + size]
+            prompt.opening = [*self.before, *answer[:ROUTED_OPENING]]
+            pairs.append(Pair(prompt, array("i", answer if answers else [])))
+        return pairs
+
+    def as_learned(self, answer: str) -> str:
+        return split_reasoning(answer)[1] if self.settings.thinking == "off" else answer
 
     def training_answer(self, example: Example) -> str:
         """Choose among alternative answers by the prompt, so that other examples have no effect."""
@@ -138,9 +176,9 @@ class ExampleTokenizer:
         length = self.settings.max_source_length
         was_cut = f"prompts were cut to {length} tokens (--max-source-length)"
         if turns := self.turns_of(example):
-            ids = self.chat.prompt_ids(turns)
-            losses[was_cut] += len(ids) > length
-            return ids if len(ids) <= length else self.chat.fit(turns, length)
+            ids, is_cut = self.chat.fit(turns, example.tools, length)
+            losses[was_cut] += is_cut
+            return ids
 
         ids = self._ids(example.prompt)
         room = length - len(self.before) - len(self.after)
@@ -158,8 +196,8 @@ class ExampleTokenizer:
     def answer_ids(self, example: Example, text: str) -> list[int]:
         """Tokenize an answer with its end token, without cutting it."""
         is_chat = self.turns_of(example) is not None
-        text = self.without_end(text)
-        ids = self.chat.answer_ids(text) if is_chat else self._ids(text)
+        text = self.as_learned(self.without_end(text))
+        ids = self.chat.answer_ids(text, example.tools) if is_chat else self._ids(text)
         return [*(self.choice_ids(example, text) if example.choices else ids), self.end_id(is_chat)]
 
     def choice_ids(self, example: Example, text: str) -> list[int]:
@@ -187,7 +225,12 @@ class ExampleTokenizer:
     def show(self, example: Example) -> str:
         """Return the prompt as the model reads it, before any cut."""
         turns = self.turns_of(example)
-        return self.chat.render(turns) if turns else example.prompt
+        return self.chat.render(turns, tools=example.tools) if turns else example.prompt
+
+    def show_answer(self, example: Example) -> str:
+        answer = self.as_learned(example.answers[0])
+        is_rendered = self.turns_of(example) and self.settings.rules > 2
+        return self.chat.rendered_answer(answer, bool(example.tools)) if is_rendered else answer
 
     def check_ids(self, sequences: Sequence[Sequence[int]]) -> None:
         rows = self.vocabulary.rows

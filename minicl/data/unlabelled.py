@@ -11,18 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from ..messages import MiniclError
-from .conversations import is_messages, messages_of
+from .chat_rows import ChatSplitter, messages_of, warn_about_lost_turns, with_parsed_cells
+from .conversations import is_messages
 from .example import Example
-from .fields import USUAL_INPUTS, has_fields, require_fields
+from .fields import USUAL_INPUTS, has_fields, named_paths, require_fields
 from .options import DataOptions
 from .prompts import Incomplete, Recipe
-from .reading import located, names_of, read_records, split_chat, unwrap_unless_row
+from .reading import located, names_of, read_records, unwrap_unless_row
 from .records import Record, as_json, as_records, field_name
-from .tables import read_every_row
+from .tables import NO_DELIMITER, HeaderRow, read_every_row
 
 OUTPUT_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
 FORMULA_START = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?%?")
+NUMBER = re.compile(r"[-+]?[$€£]?[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)?[%$€£]?")  # in any locale
 
 
 def read_unlabelled(
@@ -30,17 +31,24 @@ def read_unlabelled(
 ) -> tuple[list[Record], list[Example | None]]:
     """Return every row of a file and its prompt. A row without an input has the prompt None."""
     records = read_rows(path, recipe, options)
-    sources = records
-    own_input = records[0].find(field_name(options.input_field or recipe.input_field))
+    sources, first = records, with_parsed_cells(records[0], options)
+    own_input = first.find(field_name(options.input_field or recipe.input_field))
     has_plain_input = own_input is not None and not is_messages(own_input)
     is_chat_expected = recipe.conversations and not options.input_field
-    if (is_chat_expected or not has_plain_input) and located(messages_of, records[:1], path)[0]:
-        sources = located(lambda row: split_chat(row, keep_last_prompt=True)[0], records, path)
+    if (is_chat_expected or not has_plain_input) and located(messages_of, [first], path)[0]:
+        chats = ChatSplitter(options)
+
+        def last_prompt(row: Record) -> Record:
+            return row and chats.split(with_parsed_cells(row, options), keep_last_prompt=True)[0]
+
+        sources = located(last_prompt, records, path)
     try:
-        recipe = require_fields(recipe, names_of(sources), options)
+        recipe = require_fields(recipe, names_of(sources, named_paths(options, recipe)), options)
     except MiniclError as error:
         advice = "" if options.no_header else " If the file has no header row, add --no-header."
         raise MiniclError(f"{path}: {error}{advice}") from None
+
+    warn_about_lost_turns(recipe, sources, path)
 
     def prompt_or_none(record: Record) -> Example | None:
         try:
@@ -73,7 +81,7 @@ def read_rows(path: Path, recipe: Recipe, options: DataOptions) -> list[Record]:
         if "instances" in records[0]:
             records = as_records(records[0]["instances"], path, records[0].line)
         else:
-            records = unwrap_unless_row(records[0], path, is_header)
+            records = unwrap_unless_row(records[0], path, is_header, is_table, options)
     if not records:
         raise MiniclError(f"{path} has no rows.")
     return records
@@ -132,7 +140,11 @@ def format_rows(records: Sequence[Record], added: Mapping[str, Sequence[Any]], s
     if not is_table:
         header = list(dict.fromkeys(name for record in records for name in record.spelled))
     text = io.StringIO()
-    writer = csv.writer(text, delimiter="\t" if suffix == ".tsv" else ",")
+    delimiter = "\t" if suffix == ".tsv" else ","
+    if is_table and isinstance(header, HeaderRow) and suffix == header.suffix:
+        delimiter = header.delimiter if header.delimiter != NO_DELIMITER else delimiter
+        text.writelines(f"{line}\r\n" for line in header.declaration)
+    writer = csv.writer(text, delimiter=delimiter)
     writer.writerow(map(as_cell, [*header, *names]))
     for record, *values in rows:
         if is_table:  # by position, since a header may repeat a name

@@ -40,6 +40,10 @@ def reconcile(task: "Task", more: "Task") -> None:
     instruction, that becomes the task's, and the test prompts are rewritten.
     """
     old, new = task.recipe or Recipe.for_examples(task.test), more.recipe
+    if task.test and task.test[0].is_document != more.train[0].is_document:
+        raise MiniclError(
+            f"Task {task.name!r} cannot have both documents and prompts with answers."
+        )
     if old.from_file and more.options.template != task.options.template:
         require_own_fields(task.name, old, more.options.template)
     if new is None or not new.from_file or is_worded_alike(old, new):
@@ -72,7 +76,7 @@ def reconcile(task: "Task", more: "Task") -> None:
         new = replace(new, source=old.source, target=old.target, template=template)
     else:
         kept += ["input_field", "output_field", "no_header"]
-    task.recipe = task.public_recipe = replace(new, system=old.system)
+    task.recipe = task.public_recipe = replace(new, system=old.system, whole_lists=old.whole_lists)
     task.options = replace(task.options, **{name: getattr(more.options, name) for name in kept})
 
 

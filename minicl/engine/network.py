@@ -1,6 +1,7 @@
 """A backbone with its adapters, on all processes of a run. It works on token ids."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import accumulate, chain
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..adapters.topics import Reader
 from ..attach import Adapters
 from ..data.tokenizing import ExampleTokenizer, Vocabulary
 from ..hub import resolve_model
@@ -197,6 +199,7 @@ class Network:
 
     def features(self, prompts: Sequences) -> Tensor:
         """Return what gates read, each prompt's mean input embedding: [prompts, width]."""
+        prompts = [getattr(prompt, "opening", ()) or prompt for prompt in prompts]
         tokens = np.fromiter(chain.from_iterable(prompts), np.int64)
         ids, places = np.unique(tokens, return_inverse=True)
         starts = upload([0, *accumulate(map(len, prompts))], self.device)[:-1]
@@ -208,7 +211,23 @@ class Network:
         if not self.adapters.method.has_gates:
             return None
         with nullcontext() if self.backbone.training else self.adapters.seeded("gates"):
-            return self.adapters.gates(self.features(prompts), task, prompts)
+            gates = self.adapters.gates(self.features(prompts), task, prompts)
+        from_turns = hook_of(self.adapters.method, "gates_from_turns")
+        if from_turns and task is None and gates is not None:
+            return from_turns(prompts, gates, self.reader)
+        return gates
+
+    @property
+    def reader(self) -> Reader:
+        def ids(text: str) -> list[int]:
+            words = re.findall(r"\w+", text.casefold())
+            return self.tokenizer.encode(" ".join(["", *words])) or [0]
+
+        def embed(ids: Sequence[int]) -> Tensor:
+            rows = len(self.backbone.embedding.weight)  # a tokenizer may have more tokens
+            return self.backbone.embedding(upload(list(ids), self.device) % rows).detach()
+
+        return Reader(ids, embed)
 
     def states(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
         """Return the states that predict the answers' tokens: [answer tokens, width]."""

@@ -20,7 +20,7 @@ from .tasks import ResolvedTask
 FIELD_FLAGS = ("input_field", "output_field", "no_header")
 FILE_FLAGS = (
     *FIELD_FLAGS,
-    "choices_field",
+    *("choices_field", "documents"),
     *("instruction", "template", "no_instruction", "skip_incomplete", "encoding"),
 )
 SCORING_FLAGS = ("metric", "answer_after", "one_reference")
@@ -61,7 +61,7 @@ def warn_about_tasks(plan: Plan, given: Collection[str], resolved: Sequence[Reso
     new = [each for each in resolved if not each.is_learned]
     if plan.into and new and (record := new[0].record):
         options = new[0].task.options
-        kept = vars(record.reading) | {"metric": record.definition.metric}
+        kept = vars(record.reading) | {"metric": options.metric and record.definition.metric}
         changed = [name for name in SCORING_FLAGS if getattr(options, name) != kept[name]]
         warn_no_effect(given, changed, "with --into, since the task is scored as before")
     if not new:

@@ -13,6 +13,7 @@ from ..data.loading import warn_about_header
 from ..data.options import DataOptions
 from ..data.prompts import Recipe
 from ..data.records import Record
+from ..data.text import encode_like
 from ..data.tokenizing import ExampleTokenizer
 from ..data.unlabelled import OUTPUT_SUFFIXES, format_rows, read_unlabelled
 from ..generation.calibration import FEWEST_ROWS
@@ -66,7 +67,9 @@ class Predictor:
         definitions = list(self.definitions.values())
         if not definitions:
             return Recipe.for_examples([])
-        recipes = {replace(x.recipe, target="", optional=()) for x in definitions}
+        recipes = {
+            replace(x.recipe, target="", optional=(), whole_lists=False) for x in definitions
+        }
         modes = {(x.tokenization.chat, x.tokenization.special_tokens) for x in definitions}
         if len(recipes) > 1 or (len(modes) > 1 and not self.is_routed):
             raise MiniclError(
@@ -172,7 +175,15 @@ class Predictor:
             "confidence": [each.confidence and float(f"{each.confidence:.6g}") for each in found],
         }
         text = format_rows(records, added, target.suffix.lower())
-        dist.on_main(lambda: write_file(target, text.encode(errors="backslashreplace")))
+
+        def write() -> None:
+            is_sheet = target.suffix.lower() in (".csv", ".tsv")
+            content = (
+                encode_like(text, source) if is_sheet else text.encode(errors="backslashreplace")
+            )
+            write_file(target, content)
+
+        dist.on_main(write)
         return len(records)
 
     def reading_options(self, given: Mapping[str, Any]) -> DataOptions:
@@ -182,6 +193,7 @@ class Predictor:
             # Without a header, the task's fields are the numbers of columns.
             is_numbered = record.reading.no_header and own.get("input_field", "1").isdigit()
             own = {"no_header": is_numbered, "legacy_encoding": record.reading.encoding} | own
+            own["rules"] = max(record.reading.rules, 2)
         options = DataOptions.of(own)
         warn_about_header(options, given)
         return options

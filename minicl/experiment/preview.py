@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..data.definition import TaskDefinition
 from ..data.example import Example
-from ..data.task import Task
+from ..data.task import NEXT_TOKEN, Task
 from ..data.tokenizing import ExampleTokenizer, Vocabulary
 from ..training.prepare import PreparedTask
 from .setup import Setup
@@ -54,7 +54,8 @@ def preview(
         lines.append(
             f"fields: prompt from {', '.join(used)}; answer from {recipe.target}; unused: {unused}"
         )
-    for name, text in (("instruction", recipe.instruction), ("system turn", recipe.system)):
+    fixed = {"instruction": recipe.instruction, "system turn": recipe.system, "tools": recipe.tools}
+    for name, text in fixed.items():
         if text:
             lines.append(f"fixed {name}, added to rows that have none: {text!r:.200}")
     lines.append(f"metric: {definition.metric}")
@@ -78,11 +79,15 @@ def why_metric(task: Task) -> str:
     if task.metric == "exact_match" and task.labels:
         return f"the answers are {len(task.labels)} repeated labels"
     reasons = {"exact_match": "the answers repeat", "number": "the answers are numbers"}
+    reasons |= {"json": "the answers are JSON or tool calls", NEXT_TOKEN: "these are documents"}
     return reasons.get(task.metric, "the answers are free text")
 
 
 def describe_tokens(examples: list[Example], tokenizer: ExampleTokenizer) -> list[str]:
     pairs, losses = tokenizer.measure(examples)
+    if examples[0].is_document:
+        size = f"tokens: {sum(len(pair.answer) for pair in pairs):,} in {len(pairs):,} pieces"
+        return [size, "--- document", examples[0].prompt[:LONGEST_SHOWN], ""]
     cut = [f"{n} of {len(examples)} {what}" for what, n in losses.items() if " cut " in what]
     longest_prompt = max(len(pair.prompt) for pair in pairs)
     longest_answer = max(len(pair.answer) for pair in pairs)
@@ -97,6 +102,6 @@ def describe_tokens(examples: list[Example], tokenizer: ExampleTokenizer) -> lis
         heading,
         prompt[:LONGEST_SHOWN],
         "--- answer",
-        examples[0].answers[0][:LONGEST_SHOWN],
+        tokenizer.show_answer(examples[0])[:LONGEST_SHOWN],
         "",
     ]

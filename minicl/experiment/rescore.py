@@ -64,7 +64,7 @@ def tasks_to_score(history: History, values: Mapping[str, Any]) -> tuple[list[Ta
 
 
 def stored_task(history: History, record: TaskRecord, given: Mapping[str, Any]) -> Task:
-    if refused := given.keys() & {*PROMPT_FLAGS, "one_reference", "choices_field"}:
+    if refused := given.keys() & {*PROMPT_FLAGS, "one_reference", "choices_field", "documents"}:
         raise MiniclError(
             f"{flag(min(refused))} needs --data, or a file in --tasks: "
             "the run keeps its test prompts as they were."
@@ -101,7 +101,7 @@ def file_task(
             )
     else:
         saved = manifest.settings_by_name() | {"rules": RULES, "labels": None}
-        saved |= {"choices_field": None}
+        saved |= {"choices_field": None, "documents": False}
         saved |= {"encoding": None, "legacy_encoding": saved.get("encoding")}
         if given.keys() & {"instruction", "no_instruction"}:
             saved |= {"instruction": None, "no_instruction": False}

@@ -64,6 +64,7 @@ def inherited_from(manifest: Manifest) -> Values:
     values = manifest.settings_by_name()
     if manifest.run is None and manifest.tasks:  # it was saved from Python
         values |= manifest.as_first_learned(manifest.tasks[0]).settings.by_name()
+        values["thinking"] = manifest.settings.thinking  # and not what that task's data made of it
     values |= {"model": manifest.model, "rules": RULES, "head": False, "keep_test": False}
     return {name: value for name, value in values.items() if name not in READING}
 
@@ -73,7 +74,7 @@ def rules_of(record: TaskRecord | None) -> Values:
     if record is None or record.definition.tokenization.rules == RULES:
         return {}
     tokenization = record.definition.tokenization
-    return {"rules": tokenization.rules, "chat": tokenization.chat}
+    return {"rules": tokenization.rules} | ({"chat": "off"} if tokenization.rules == 1 else {})
 
 
 def data_options(values: Values) -> DataOptions:

@@ -44,6 +44,7 @@ def refuse_differences(
         f"{flag(name)} was {old[name]}, and is now {value}"
         for name, value in new.items()
         if name in old and used(name, old[name]) != used(name, value)
+        if (name, value) != ("thinking", "auto")  # which the task's data has decided since
     ]
     if changes:
         scope = f" for task {task!r}" if task else ""

@@ -27,6 +27,7 @@ SETTINGS_FILES = (
     "added_tokens.json",
 )
 CHAT_TEMPLATE = "chat_template.jinja"
+T5_TYPES = ("t5", "mt5")  # their SentencePiece file is spiece.model
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 REPO_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -87,6 +88,16 @@ def check_local_folder(folder: Path, weights: bool) -> None:
             raise MiniclError(
                 f"{folder} lacks {', '.join(missing)}, which {INDEX} lists. "
                 "Copy the whole model again."
+            )
+
+
+def refuse_byt5(folder: Path, source: str) -> None:
+    """Explains why a folder has no tokenizer file, if the cause is that its model needs none."""
+    for path in (folder / "config.json", folder / "tokenizer_config.json"):
+        if path.is_file() and read_json(path).get("tokenizer_class") == "ByT5Tokenizer":
+            raise MiniclError(
+                f"{source} is a ByT5 model, which reads raw bytes and has no vocabulary file. "
+                "That is not supported. Choose a T5, Flan-T5 or mT5 model."
             )
 
 
@@ -226,7 +237,9 @@ class Repository:
         config = read_json(self.snapshot / "config.json")
         self.check(config, self.name)
 
-        sentencepiece = "spiece.model" if config.get("model_type") == "t5" else "tokenizer.model"
+        sentencepiece = (
+            "spiece.model" if config.get("model_type") in T5_TYPES else "tokenizer.model"
+        )
         has_tokenizer = self.has_tokenizer(sentencepiece)
         has_weights = self.has_weights()
         if has_tokenizer and (has_weights or not weights):
@@ -240,6 +253,7 @@ class Repository:
             found_json = self.fetch("tokenizer.json")
             found_model = self.fetch(sentencepiece)
             if not (found_json or found_model):
+                refuse_byt5(self.snapshot, self.name)
                 raise MiniclError(
                     f"{self.name} has no tokenizer.json or {sentencepiece}. "
                     "Choose a model with a tokenizer."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -11,6 +11,9 @@ from ..adapters.lora import LoRA
 from ..adapters.statistics import TaskData
 from ..messages import MiniclError
 from ..models.packing import Pair, Sequences
+
+if TYPE_CHECKING:
+    from ..adapters.topics import Reader
 
 
 class Method(nn.Module):
@@ -69,6 +72,9 @@ class Method(nn.Module):
         """Leave prompts like these to the base model. Return False if they were given before."""
         raise MiniclError("This method has no router to send prompts to the base model.")
 
+    def keep_turns(self, texts: Sequence[str], reader: "Reader") -> None:
+        """After `keep_base`, leave conversations with turns like these to the base model too."""
+
     def parameter_groups(self, lora: LoRA) -> Sequence[Mapping[str, Any]]:
         """Return groups with `params`, and an `lr` or a `weight_decay`, as for `torch.optim`."""
         return []
@@ -85,6 +91,10 @@ class Method(nn.Module):
     def gates_from_tokens(self, prompts: Sequences, features: Tensor) -> Tensor | None:
         """Replace `gates` when no task is named, for a method that needs the token ids."""
         return None
+
+    def gates_from_turns(self, prompts: Sequences, gates: Tensor, reader: "Reader") -> Tensor:
+        """Revise the gates of those prompts that are conversations, when no task is named."""
+        return gates
 
     def task_distances(self, features: Tensor) -> Tensor | None:
         """Return a router's squared distance from each prompt to each task: [examples, tasks]."""

@@ -13,9 +13,12 @@ from decimal import Decimal
 from ..messages import MiniclError, warn
 from . import trace
 from .stemmer import stem
+from .structured import items_in, values_match
 
 MOST_LABELS = 20
+VALUE_METRICS = ("json", "label_set")
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+SYMBOLS = re.compile(r"(!(?==)|[<>=+*/%&|^~$€£#@\\()\[\]{}≤≥≠×÷−]|(?<!\w)-|-(?!\w))")
 ASCII_WORD = re.compile(r"[a-z0-9]+")
 # Prefixes of the Unicode character names in scripts that put no spaces between words.
 UNSPACED_SCRIPTS = (
@@ -180,11 +183,52 @@ def longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> i
     return lengths[-1]
 
 
+def literal_rouge_l(prediction: str, reference: str) -> float:
+    """Returns ROUGE-L over accented words, numbers and symbols. Only an equal text scores 100."""
+    if (
+        unicodedata.normalize("NFC", prediction).strip()
+        == unicodedata.normalize("NFC", reference).strip()
+    ):
+        return 100.0
+    predicted, expected = literal_words(prediction), literal_words(reference)
+    if len(reference.split()) == len(prediction.split()) == 1 and not strict_rouge_l(
+        prediction, reference
+    ):
+        return 0.0
+    common = longest_common_subsequence(predicted, expected)
+    return min(200 * common / (len(predicted) + len(expected)), 99.0) if common else 0.0
+
+
+def literal_words(text: str) -> list[str]:
+    words: list[str] = []
+    for index, part in enumerate(SYMBOLS.split(numbers_as_words(text))):
+        words += (
+            [part] if index % 2 else [stem(x) if x.isascii() else x for x in unicode_words(part)]
+        )
+    return words
+
+
+def json_match(prediction: str, reference: str) -> float:
+    """Compares values. A task with tools may also have replies that are free text."""
+    are_equal = values_match(prediction, reference)
+    return literal_rouge_l(prediction, reference) if are_equal is None else 100.0 * are_equal
+
+
+def label_set(text: str) -> frozenset[str]:
+    return frozenset(map(plain, items_in(text)))
+
+
+def label_set_match(prediction: str, reference: str) -> float:
+    return 100.0 * (label_set(prediction) == label_set(reference))
+
+
 # For each metric, the benchmarks' definition and the strict variant.
 METRICS: dict[str, tuple[Callable[..., float], Callable[..., float]]] = {
     "exact_match": (exact_match, strict_match),
     "rouge_l": (rouge_l, strict_rouge_l),
     "number": (same_number, same_number),
+    "json": (json_match, json_match),
+    "label_set": (label_set_match, label_set_match),
     "accuracy": (trace.accuracy, trace.accuracy),
     "first_character": (trace.first_character, trace.first_character),
     "edit_similarity": (trace.edit_similarity, trace.edit_similarity),

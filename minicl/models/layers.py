@@ -4,7 +4,7 @@ The residual stream is always fp32. Each layer casts to its own `compute_dtype`.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -48,6 +48,8 @@ class Linear(Layer):
 
 
 class Embedding(Layer):
+    scale = 1.0  # of the tokens' rows as inputs. It applies to neither learned rows nor the head.
+
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
         self.weight = placeholder(rows, width)
@@ -56,20 +58,25 @@ class Embedding(Layer):
 
     def forward(self, ids: Tensor) -> Tensor:
         (learned,) = self.learned
+        tokens = F.embedding(ids if learned is None else ids.clamp(min=0), self.weight).float()
+        if self.scale != 1:
+            tokens = tokens * self.scale
         if learned is None:
-            return F.embedding(ids, self.weight).float()
-        tokens = F.embedding(ids.clamp(min=0), self.weight).float()
+            return tokens
         return torch.where(ids[..., None] < 0, learned[ids.clamp(max=-1)].float(), tokens)
 
 
 class RMSNorm(Layer):
+    adds_one = False  # if set, `weight` holds each gain minus 1
+
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = placeholder(width)
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        x = kernels.rms_norm(x, cast(self.weight, torch.float32), self.eps)
+        weight = cast(self.weight, torch.float32)
+        x = kernels.rms_norm(x, weight + 1 if self.adds_one else weight, self.eps)
         return cast(x, self.compute_dtype)
 
 
@@ -80,6 +87,7 @@ class Backbone(nn.Module):
     """
 
     is_encoder_decoder: bool
+    defaults: ClassVar[dict[str, Any]]  # for keys that a config.json omits
     # The names under which a file may store the input embedding. The parameter's own is first.
     embedding_names: tuple[str, ...]
     ignored_tensors: str  # a regular expression for unused tensors in published files

@@ -1,10 +1,10 @@
-"""LLaMA 1, 2 and 3, and their close relatives Mistral, Qwen2 and Qwen3."""
+"""LLaMA 1, 2 and 3, and their close relatives Mistral, Qwen2, Qwen3 and SmolLM3."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,7 +17,15 @@ from .compiling import compilable
 from .config import Config
 from .layers import Backbone, Embedding, Linear, RMSNorm
 from .layouts import Layout, SequenceLayout, StepLayout, TreeLayout
+from .matmul import cast
 from .packing import Packed, Routing, Sequences, Tree, bucket, shared_prefix, upload
+from .rope import Rope, Rotation, make_rope
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+}
+FULL, SLIDING = "full_attention", "sliding_attention"  # the values in `layer_types`
 
 
 @dataclass(kw_only=True)
@@ -42,49 +50,28 @@ class LLaMAConfig(Config):
     # The rest are not keys of config.json. Each family sets them in `config_overrides`.
     qkv_bias: bool = False
     head_norms: bool = False
+    query_scale: float = 1.0  # in addition to attention's own head_dim ** -0.5
     # For each layer, how many tokens a token attends to, including itself.
     windows: list[int | None] | None = None
 
     def __post_init__(self) -> None:
-        if self.hidden_act != "silu":
-            raise MiniclError(f"The activation {self.hidden_act!r} is not supported, only silu.")
+        if self.hidden_act not in ACTIVATIONS:
+            raise MiniclError(
+                f"The activation {self.hidden_act!r} is not supported, "
+                f"only {', '.join(ACTIVATIONS)}."
+            )
+        if self.rope_interleaved:
+            raise MiniclError("RoPE with rope_interleaved is not supported.")
+        for window in self.windows or []:
+            if window is not None and (type(window) is not int or window < 1):
+                raise MiniclError(f"sliding_window must be a positive number, not {window!r}.")
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
 
-
-def rope_frequencies(config: LLaMAConfig) -> tuple[Tensor, int]:
-    """Returns the angle per position for each pair of channels, and the context length."""
-    rope = {**(config.rope_parameters or {}), **(config.rope_scaling or {})}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if rope.get("partial_rotary_factor", config.partial_rotary_factor) not in (None, 1):
-        raise MiniclError("RoPE with partial_rotary_factor is not supported.")
-    if config.rope_interleaved:
-        raise MiniclError("RoPE with rope_interleaved is not supported.")
-    theta = rope.get("rope_theta", config.rope_theta)
-    context = config.max_position_embeddings
-    frequencies = 1.0 / theta ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
-    if kind == "default":
-        return frequencies, context
-    if kind == "linear":
-        return frequencies / rope["factor"], int(context * rope["factor"])
-    if kind == "llama3":
-        # Low frequencies are scaled down, high ones are kept, and those between are interpolated.
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
-        return torch.lerp(frequencies / rope["factor"], frequencies, kept), context
-    raise MiniclError(f"The RoPE type {kind!r} is not supported, only default, linear and llama3.")
-
-
-@dataclass
-class Rotation:
-    """Applies rotary position embeddings (RoPE)."""
-
-    cos: Tensor  # [tokens, 1, head size]
-    sin: Tensor  # [tokens, 1, head size], with the first half negated
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
+    def rope(self, settings: dict[str, Any]) -> Rope:
+        """Returns the RoPE of `settings`, whose missing keys are taken from this configuration."""
+        own = {"rope_theta": self.rope_theta, "partial_rotary_factor": self.partial_rotary_factor}
+        return make_rope(own | settings, self.head_dim, self.max_position_embeddings)
 
 
 class Attention(nn.Module):
@@ -94,6 +81,7 @@ class Attention(nn.Module):
         bias = config.attention_bias or config.qkv_bias
         self.head_size = size
         self.window = window
+        self.query_scale = config.query_scale
         self.q_proj = Linear(width, config.num_attention_heads * size, bias)
         self.k_proj = Linear(width, config.num_key_value_heads * size, bias)
         self.v_proj = Linear(width, config.num_key_value_heads * size, bias)
@@ -115,19 +103,22 @@ class Attention(nn.Module):
         if self.q_norm and self.k_norm:
             q = self.q_norm(q.float())
             k = self.k_norm(k.float())
+        if self.query_scale != 1:
+            q = q * self.query_scale
         return rotate(q), rotate(k), v
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: LLaMAConfig) -> None:
         super().__init__()
+        self.activation = ACTIVATIONS[config.hidden_act]
         self.gate_proj = Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.up_proj = Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        hidden = F.silu(self.gate_proj(x, routing)) * self.up_proj(x, routing)
-        return self.down_proj(hidden, routing)
+        gate = cast(self.activation(self.gate_proj(x, routing)), self.down_proj.compute_dtype)
+        return self.down_proj(gate * self.up_proj(x, routing), routing)
 
 
 class Block(nn.Module):
@@ -162,29 +153,39 @@ class Block(nn.Module):
 
 class LLaMA(Backbone):
     is_encoder_decoder = False
+    defaults: ClassVar[dict[str, Any]] = {"tie_word_embeddings": False}
     embedding_names = ("model.embed_tokens.weight",)
     ignored_tensors = r".*\.rotary_emb\.inv_freq"
     query_and_value = ("q_proj", "v_proj")
+    block_class = Block
 
     def __init__(self, values: dict[str, Any], has_own_head: bool) -> None:
         super().__init__()
         config = LLaMAConfig.of(values | self.config_overrides(values))
         self.width = config.hidden_size
         self.dropout = config.attention_dropout
-        self.frequencies, self.context_length = rope_frequencies(config)
+        self.ropes = self.layer_ropes(config, values)
+        self.context_length = min(rope.context_length for rope in self.ropes)
         self.cached_per_token = (
             2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
         )
         windows = config.windows or [None] * config.num_hidden_layers
         self.model: Any = nn.Module()
         self.model.embed_tokens = Embedding(config.vocab_size, self.width)
-        self.model.layers = nn.ModuleList(Block(config, window) for window in windows)
+        self.model.layers = nn.ModuleList(self.block_class(config, window) for window in windows)
         self.model.norm = RMSNorm(self.width, config.rms_norm_eps)
         self.lm_head = Embedding(config.vocab_size, self.width) if has_own_head else None
 
     def config_overrides(self, values: dict[str, Any]) -> dict[str, Any]:
         """Returns the fields of `LLaMAConfig` in which this family differs from LLaMA."""
         return {}
+
+    def layer_ropes(self, config: LLaMAConfig, values: dict[str, Any]) -> list[Rope]:
+        """Returns each layer's RoPE. Layers that share the object also share its computation."""
+        settings = (config.rope_parameters or {}) | (config.rope_scaling or {})
+        if original := values.get("original_max_position_embeddings"):  # it takes priority
+            settings["original_max_position_embeddings"] = original
+        return [config.rope(settings)] * config.num_hidden_layers
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.layers
@@ -197,17 +198,14 @@ class LLaMA(Backbone):
         layout: Layout,
         wanted: Tensor | None,
     ) -> Tensor:
-        self.frequencies = self.frequencies.to(self.device)
-        angles = positions[:, None, None] * self.frequencies
         dtype = self.embedding.compute_dtype
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        rotate = Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+        rotations = {rope: rope.at(positions, dtype) for rope in dict.fromkeys(self.ropes)}
         x = self.embedding(ids)
         *blocks, last_block = self.model.layers
-        for block in blocks:
-            x = self.run_block(block, x, routing, rotate, layout, None)
+        for block, rope in zip(blocks, self.ropes):
+            x = self.run_block(block, x, routing, rotations[rope], layout, None)
         # No later block attends to the other tokens, so the last block can drop them.
-        x = self.run_block(last_block, x, routing, rotate, layout, wanted)
+        x = self.run_block(last_block, x, routing, rotations[self.ropes[-1]], layout, wanted)
         return self.model.norm(x)
 
     def _run_sequences(
@@ -295,10 +293,12 @@ class LLaMA(Backbone):
 
 
 class Mistral(LLaMA):
-    """LLaMA with sliding-window attention in every layer."""
+    """LLaMA with sliding-window attention in every layer, or in those of `layer_types`."""
 
     def config_overrides(self, values: dict[str, Any]) -> dict[str, Any]:
-        return {"windows": [values.get("sliding_window", 4096)] * values["num_hidden_layers"]}
+        window = values.get("sliding_window", 4096)
+        sliding = sliding_layers(values, lambda layer: True)
+        return {"windows": [window if slides else None for slides in sliding]}
 
 
 class Qwen2(LLaMA):
@@ -319,9 +319,50 @@ class Qwen3(LLaMA):
         }
 
 
+class SmolLM3(LLaMA):
+    """LLaMA without RoPE in every fourth layer. Only those layers may get a window by default."""
+
+    defaults: ClassVar = {
+        "tie_word_embeddings": True,
+        "rope_theta": 2e6,
+        "max_position_embeddings": 32768,
+        "no_rope_layer_interval": 4,
+    }
+
+    @staticmethod
+    def uses_rope(values: dict[str, Any], layer: int) -> bool:
+        if "no_rope_layers" not in values:
+            return (layer + 1) % values["no_rope_layer_interval"] != 0
+        if layer >= len(values["no_rope_layers"]):
+            raise MiniclError("no_rope_layers must have an entry for each layer.")
+        return bool(values["no_rope_layers"][layer])  # despite the name, 1 means RoPE
+
+    def config_overrides(self, values: dict[str, Any]) -> dict[str, Any]:
+        is_on = bool(values.get("use_sliding_window"))
+        sliding = sliding_layers(values, lambda layer: is_on and not self.uses_rope(values, layer))
+        return {"windows": [values.get("sliding_window") if slides else None for slides in sliding]}
+
+    def layer_ropes(self, config: LLaMAConfig, values: dict[str, Any]) -> list[Rope]:
+        ropes = super().layer_ropes(config, values)
+        # A rotation by 0 changes nothing, and lets all blocks share one compiled graph.
+        still = Rope(torch.zeros(config.head_dim // 2), ropes[0].context_length)
+        return [rope if self.uses_rope(values, i) else still for i, rope in enumerate(ropes)]
+
+
+def sliding_layers(values: dict[str, Any], by_default: Callable[[int], bool]) -> list[bool]:
+    """Returns whether each layer has a window. `by_default` decides without `layer_types`."""
+    count, kinds = values["num_hidden_layers"], values.get("layer_types")
+    if not kinds:
+        return [by_default(layer) for layer in range(count)]
+    if len(kinds) != count:
+        raise MiniclError(f"layer_types lists {len(kinds)} layers, but the model has {count}.")
+    for kind in kinds:
+        if kind not in (FULL, SLIDING):
+            raise MiniclError(f"The layer type {kind!r} is not supported, only {FULL}, {SLIDING}.")
+    return [kind == SLIDING for kind in kinds]
+
+
 def qwen_windows(values: dict[str, Any]) -> list[int | None]:
     window = values.get("sliding_window", 4096) if values.get("use_sliding_window") else None
-    if kinds := values.get("layer_types"):
-        return [window if kind == "sliding_attention" else None for kind in kinds]
-    first = values.get("max_window_layers", 28)
-    return [window if layer >= first else None for layer in range(values["num_hidden_layers"])]
+    sliding = sliding_layers(values, lambda layer: layer >= values.get("max_window_layers", 28))
+    return [window if slides else None for slides in sliding]

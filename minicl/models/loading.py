@@ -15,6 +15,7 @@ from ..hub import weight_files
 from ..messages import MiniclError, warn
 from ..utils.files import read_json, sha256
 from ..utils.seeds import derive_seed
+from .gemma import SAVE_TEXT_MODEL
 from .layers import Backbone, Embedding, Layer, Linear
 from .nf4 import quantize as to_nf4
 from .registry import ARCHITECTURES
@@ -24,12 +25,21 @@ SMALL_FILES = ("config.json", "spiece.model", "tokenizer.model", "tokenizer.json
 SIZE_KEY = re.compile(
     r"d_(model|kv|ff)|num_.*(layers|heads)|(vocab|hidden|intermediate)_size"
     r"|head_dim|n_positions|max_position_embeddings"
+    r"|query_pre_attn_scalar|sliding_window_pattern|no_rope_layer_interval"
 )
-RATE_KEY = re.compile(r"dropout_rate|attention_dropout|layer_norm_epsilon|rms_norm_eps|rope_theta")
+RATE_KEY = re.compile(
+    r"dropout_rate|attention_dropout|layer_norm_epsilon|rms_norm_eps|rope_(theta|local_base_freq)"
+)
 
 
 def check_architecture(config: dict[str, Any], source: str) -> None:
     kind = config.get("model_type")
+    if kind == "gemma3":
+        raise MiniclError(
+            f"{source} is a Gemma 3 that also reads images (model_type 'gemma3'), which is not "
+            "supported. Save its text model with this Python code, and use the folder "
+            f"gemma3-text:\n{SAVE_TEXT_MODEL.format(source=source)}"
+        )
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise MiniclError(
             f"{source} has model_type {kind!r}, which is not supported, "
@@ -69,14 +79,15 @@ def read_config(folder: Path) -> dict[str, Any]:
                 f"{path} gives {key} as {value!r}, which is not a valid value for it."
             )
     check_architecture(config, str(folder))
-    tied_by_default = ARCHITECTURES[config["model_type"]].is_encoder_decoder
-    return {"tie_word_embeddings": tied_by_default} | config
+    return ARCHITECTURES[config["model_type"]].defaults | config
 
 
 def empty_backbone(folder: Path, config: dict[str, Any], has_own_head: bool) -> Backbone:
     try:
         return ARCHITECTURES[config["model_type"]](config, has_own_head)
-    except (KeyError, TypeError, AttributeError) as error:
+    except MiniclError:
+        raise
+    except (KeyError, TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
         raise MiniclError(
             f"{folder / 'config.json'} lacks a setting or has a wrong one: {error}."
         ) from error

@@ -1,6 +1,7 @@
 """Packed batches: sequences are concatenated without padding, and only attention pads them."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -18,6 +19,14 @@ class Pair(NamedTuple):
 
     prompt: Sequence[int]
     answer: Sequence[int]  # ends in EOS, or is empty if the example is only used for generation
+
+
+class PromptIds(array):
+    """A prompt's token ids, with what a router needs to know beyond them."""
+
+    turns: tuple[str, ...] = ()  # of a conversation: what the user said, newest first
+    system: str = ""
+    opening: Sequence[int] = ()  # of a piece of a document, whose prompt is only one token
 
 
 @dataclass

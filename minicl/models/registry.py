@@ -2,13 +2,18 @@
 
 from typing import Any
 
-from .llama import LLaMA, Mistral, Qwen2, Qwen3
-from .t5 import T5
+from .gemma import Gemma3
+from .llama import LLaMA, Mistral, Qwen2, Qwen3, SmolLM3
+from .t5 import MT5, T5
 
 ARCHITECTURES: dict[str, Any] = {
     "t5": T5,
+    "mt5": MT5,
     "llama": LLaMA,
     "mistral": Mistral,
+    "ministral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "smollm3": SmolLM3,
+    "gemma3_text": Gemma3,
 }

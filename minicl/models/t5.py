@@ -1,10 +1,10 @@
-"""T5, original and v1.1 (Flan)."""
+"""T5, original and v1.1 (Flan), and mT5."""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -253,6 +253,7 @@ class Stack(nn.Module):
 
 class T5(Backbone):
     is_encoder_decoder = True
+    defaults: ClassVar[dict[str, Any]] = {"tie_word_embeddings": True}
     embedding_names = (
         "shared.weight",
         "encoder.embed_tokens.weight",
@@ -349,3 +350,12 @@ class T5(Backbone):
         padding = padding_bias(cache.prompt_mask(), self.shared.compute_dtype)
         source = StackInput(None, routing, aligned(padding))
         return self._run(self.decoder, tokens, batch, None, source, cache) * self.output_scale
+
+
+class MT5(T5):
+    """T5 v1.1, whose outputs are never scaled: transformers 5 marks even an untied mT5 as tied."""
+
+    defaults: ClassVar = T5.defaults | {"feed_forward_proj": "gated-gelu"}
+
+    def __init__(self, values: dict[str, Any], has_own_head: bool) -> None:
+        super().__init__(values | {"scale_decoder_outputs": False}, has_own_head)

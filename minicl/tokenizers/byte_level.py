@@ -1,4 +1,4 @@
-"""Byte-level BPE from a tokenizer.json: Llama 3, SmolLM2 and Qwen."""
+"""Byte-level BPE from a tokenizer.json: Llama 3, SmolLM, Qwen and Mistral Nemo."""
 
 import heapq
 import unicodedata
@@ -45,6 +45,7 @@ class ByteLevelTokenizer(Tokenizer):
         self._cache: dict[str, list[int]] = {}
         self._read_added_tokens(spec)
         self._index_added_tokens(max(self._tokens) + 1)
+        # As in transformers 5, add_bos_token has no say. Saved runs depend on that.
         self.bos_id = leading_id(path, spec.get("post_processor"))
         self.eos_id = self._find_eos()
         self.unk_id = self._id(self._settings.get("unk_token") or model.get("unk_token"))

@@ -7,7 +7,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import lru_cache, wraps
@@ -128,25 +128,13 @@ def compile_template(source: str) -> Any:
     return sandbox.from_string(GENERATION_TAG.sub(generation_tag_as_if, source))
 
 
-def render(
-    source: str,
-    tokens: dict[str, str],
-    turns: Sequence[tuple[str, str]],
-    add_generation_prompt: bool,
-) -> str:
-    messages = [{"role": role, "content": content} for role, content in turns]
-    values = {
-        "messages": messages,
-        "add_generation_prompt": add_generation_prompt,
-        "tools": None,
-        "documents": None,
-    }
+def render(source: str, values: dict[str, Any]) -> str:
     pieces = []
     size = 0
     try:
         template = compile_template(source)
         with deadline():
-            for piece in template.generate(tokens | values):
+            for piece in template.generate({"documents": None} | values):
                 pieces.append(piece)
                 size += len(piece)
                 if size > MAX_TEXT_LENGTH:

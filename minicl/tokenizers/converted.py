@@ -1,8 +1,8 @@
 """SentencePiece models that are available only as a tokenizer.json.
 
-These are T5's Unigram model and the BPE of LLaMA 2 and Mistral. The vocabulary is converted back
-to a SentencePiece model, which segments the words. Normalization and pre-tokenization follow the
-tokenizer.json.
+These are T5's Unigram model and the BPE of LLaMA 2, Mistral and Gemma. The vocabulary is
+converted back to a SentencePiece model, which segments the words. Normalization and
+pre-tokenization follow the tokenizer.json.
 """
 
 import base64
@@ -26,6 +26,7 @@ NORMAL, UNKNOWN, CONTROL, BYTE = 1, 2, 3, 6  # SentencePiece's piece types
 UNIGRAM, BPE = 1, 2  # SentencePiece's model types
 BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 WORD = re.compile(f"[^{WHITE_SPACE}]+")
+REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 Piece = tuple[str, float, int]  # text, score, kind
 
 
@@ -136,12 +137,18 @@ def apply_metaspace(step: dict[str, Any], words: list[str], first: bool) -> list
     return words
 
 
+def splits_at_spaces(step: dict[str, Any]) -> bool:
+    return step["type"] == "Split" and step["pattern"] == {"String": " "} and not step.get("invert")
+
+
 class ConvertedTokenizer(SentencePieceTokenizer):
     def _load(self, path: Path, spec: dict[str, Any], is_t5: bool) -> SentencePieceProcessor:
-        self._normalizers = [
-            make_normalizer(path, step) for step in steps(spec.get("normalizer"), "normalizers")
-        ]
+        normalizers = steps(spec.get("normalizer"), "normalizers")
+        self._normalizers = [make_normalizer(path, step) for step in normalizers]
         pre_tokenizers = steps(spec.get("pre_tokenizer"), "pretokenizers")
+        if normalizers[-1:] == [REPLACE_SPACES]:
+            # Gemma's file goes on to split at spaces, of which none are left.
+            pre_tokenizers = [step for step in pre_tokenizers if not splits_at_spaces(step)]
         kinds = [step["type"] for step in pre_tokenizers]
         if kinds not in ([], ["Metaspace"], ["WhitespaceSplit", "Metaspace"]):
             raise unsupported(path, f"the pre_tokenizer {' + '.join(kinds)}")

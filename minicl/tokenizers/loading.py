@@ -4,7 +4,7 @@ import gc
 import os
 from pathlib import Path
 
-from ..hub import resolve_model
+from ..hub import refuse_byt5, resolve_model
 from ..messages import MiniclError
 from ..utils.files import read_json
 from .base import Tokenizer
@@ -22,6 +22,7 @@ def load_tokenizer(id_or_folder: str | os.PathLike) -> Tokenizer:
     candidates = [folder / "spiece.model", folder / "tokenizer.model"]
     models = [path for path in candidates if path.is_file()]
     if not models and not json_path.is_file():
+        refuse_byt5(folder, str(folder))
         raise MiniclError(
             f"{folder} has no spiece.model, tokenizer.model or tokenizer.json. "
             "Copy the model's tokenizer files there."

@@ -1,11 +1,13 @@
-"""SentencePiece models: T5's spiece.model, and the tokenizer.model of LLaMA 1 and 2."""
+"""SentencePiece models: T5's spiece.model, and the tokenizer.model of LLaMA 1, 2 and Gemma."""
 
+import re
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
+from ..hub import T5_TYPES
 from ..messages import MiniclError
 from .base import AddedToken, Tokenizer, read_optional
 from .byte_level import leading_id
@@ -30,13 +32,24 @@ def read_model(path: Path, leading_space: bool = True) -> SentencePieceProcessor
     return processor
 
 
+def with_control_pieces(model: SentencePieceProcessor, texts: list[str]) -> SentencePieceProcessor:
+    """Turns these user-defined pieces into control pieces, which no text can spell.
+
+    Gemma's <start_of_turn> is user-defined, so a message could otherwise start a turn.
+    """
+    # In the protobuf, a piece's text is followed by its score and its type: 4 becomes 3.
+    names = b"|".join(
+        re.escape(bytes([len(x)]) + x) for x in map(str.encode, texts) if len(x) < 128
+    )
+    piece = re.compile(b"(\n(?:%b)(?:\x15.{4})?\x18)\x04" % names, re.DOTALL)
+    return SentencePieceProcessor(model_proto=piece.sub(b"\\1\x03", model.serialized_model_proto()))
+
+
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path, spec: dict[str, Any]) -> None:
         super().__init__(path.parent)
-        is_t5 = (
-            path.name == "spiece.model"
-            or read_optional(path.parent / "config.json").get("model_type") == "t5"
-        )
+        model_type = read_optional(path.parent / "config.json").get("model_type")
+        is_t5 = path.name == "spiece.model" or model_type in T5_TYPES
         model = self._load(path, spec, is_t5)
         self._model = model
         self._piece_count = model.get_piece_size()
@@ -51,6 +64,10 @@ class SentencePieceTokenizer(Tokenizer):
         if is_t5:
             self._add_sentinels(self._settings.get("extra_ids", 100))
         self._index_added_tokens(self._piece_count)
+        if path.suffix == ".model" and str(model_type).startswith("gemma"):
+            # Other families keep their pieces as they are, so that saved runs keep their ids.
+            specials = [text for text, token in self._added.items() if token.special]
+            self._model = self._continuation_model = with_control_pieces(model, specials)
         adds_bos = not is_t5 and self._settings.get("add_bos_token") is not False
         if adds_bos and "add_bos_token" not in self._settings and spec.get("post_processor"):
             # transformers 5 records this choice only in the post-processor.

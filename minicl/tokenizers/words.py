@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .base import unsupported
-from .unicode import LETTERS, NEWER_NUMBERS, NUMBERS, WHITE_SPACE, character_class
+from .unicode import NEWER_NUMBERS, NUMBERS, WHITE_SPACE, category_class, character_class
 
 BYTE_LEVEL_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
@@ -31,16 +31,21 @@ def steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
 
 def translate(path: Path, pattern: str) -> re.Pattern[str]:
     """Compiles an Oniguruma pattern with `re`, or raises if its meaning might change."""
-    classes = {
-        r"\p{L}": character_class(LETTERS),
-        r"\p{N}": character_class(NUMBERS),
-        r"\s": WHITE_SPACE,
-    }
     translated = ""
     in_class = False
+    groups: list[str] = []  # the openings of the groups that enclose this unit
     for unit in UNIT.findall(pattern):
-        if unit in classes:
-            translated += classes[unit] if in_class else f"[{classes[unit]}]"
+        members = WHITE_SPACE if unit == r"\s" else None
+        # The two engines fold the case of a class differently.
+        if unit.startswith(r"\p{") and (unit in (r"\p{L}", r"\p{N}") or "(?i:" not in groups):
+            members = category_class(unit[3:-1])
+        if not in_class and unit.startswith("("):
+            groups.append(unit)
+        elif not in_class and unit == ")":
+            groups = groups[:-1]
+
+        if members:
+            translated += members if in_class else f"[{members}]"
         elif in_class and SAME_INSIDE_CLASS.fullmatch(unit):
             translated += unit
             in_class = unit != "]"

@@ -8,7 +8,7 @@ The base model's hidden states are computed once, so no step runs it, and no cop
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ from torch import Tensor
 from ..adapters.state import as_notes
 from ..data.example import Example, fingerprint
 from ..data.tokenizing import ExampleTokenizer
-from ..messages import progress
+from ..engine.network import Network
+from ..messages import log, progress
 from ..models.packing import Pair
 from ..utils.seeds import shuffled
 from .handle import Loss, Model
@@ -27,6 +28,10 @@ MOST_HELD_OUT = 32
 TASK_EXAMPLES_PER_GENERAL = 4
 STATES_AT_A_TIME = 8  # examples
 MARKER = "zqpromptqz"
+# Left to itself, a chat model writes long requests. These openings lead it to small talk too.
+SMALL_TALK = ["Hi", "Hello,", "Good", "Thank", "Are you", "Do you", "Who", "What's your"]
+SMALL_TALK += ["What", "Why", "How", "Where", "Tell me", "I"]
+SMALL_TALK_TOKENS = 10
 
 
 @dataclass
@@ -114,15 +119,45 @@ def answer(examples: Sequence[GeneralExample], base: Model, seed: int) -> None:
         example.pair, example.states = pair, own
 
 
+def general_tokenizer(network: Network) -> ExampleTokenizer:
+    """General prompts go through the chat template if there is one, unless the run has it off."""
+    settings = network.settings.tokenization
+    has_template = network.tokenizer.chat_template()[0] and settings.chat != "off"
+    return ExampleTokenizer(
+        network.vocabulary, replace(settings, chat="on" if has_template else "off")
+    )
+
+
 def own_prompts(base: Model, tokenizer: ExampleTokenizer, seed: int) -> list[Example]:
-    """Have a decoder write prompts: users' turns if it is a chat model, and otherwise any text."""
-    opening = tokenizer.before or [tokenizer.eos_id]
+    texts = continued(base, tokenizer, [""] * OWN_PROMPTS, PROMPT_TOKENS, seed)
+    return [Example(text, ("",)) for text in texts]
+
+
+def general_turns(network: Network) -> list[str]:
+    """Have a chat model write users' turns for a router, both requests and short small talk."""
+    if network.backbone.is_encoder_decoder or not network.tokenizer.chat_template()[0]:
+        return []
+    log.info("The base model is writing general chat, which the router will leave to it.")
+    settings = replace(network.settings.tokenization, chat="on")
+    tokenizer, seed = ExampleTokenizer(network.vocabulary, settings), network.settings.seed
+    base = Model(network, tokenizer, None)
+    requests = continued(base, tokenizer, [""] * OWN_PROMPTS, PROMPT_TOKENS, seed)
+    return requests + continued(base, tokenizer, SMALL_TALK * 12, SMALL_TALK_TOKENS, seed)
+
+
+def continued(
+    base: Model, tokenizer: ExampleTokenizer, openings: Sequence[str], length: int, seed: int
+) -> list[str]:
+    """Have a decoder continue texts: as users' turns if it is a chat model, or else freely."""
+    starts = [tokenizer.before or [tokenizer.eos_id]] * len(openings)
     if tokenizer.settings.chat == "on":
         before_turn = tokenizer.chat.render((("user", MARKER),)).partition(MARKER)[0]
-        opening = tokenizer.tokenizer.encode_markup(before_turn)
-        base.encode([MARKER])  # from now on, the end of a turn stops the generation
+        starts = [tokenizer.tokenizer.encode_markup(before_turn + text) for text in openings]
+        tokenizer.turns_of(
+            Example(MARKER, ())
+        )  # from now on, the end of a turn stops the generation
     with base.branches_off():
-        sampling = {"temperature": 1.0, "max_new_tokens": PROMPT_TOKENS, "seed": seed}
-        written = base.generate([Pair(opening, [])] * OWN_PROMPTS, **sampling)
-    texts = [tokenizer.tokenizer.decode(example.answer).strip() for example in written]
-    return [Example(text, ("",)) for text in texts if text]
+        sampling = {"temperature": 1.0, "max_new_tokens": length, "seed": seed}
+        written = base.generate([Pair(start, []) for start in starts], **sampling)
+    rests = [tokenizer.tokenizer.decode(example.answer) for example in written]
+    return [text for each in zip(openings, rests) if (text := "".join(each).strip())]

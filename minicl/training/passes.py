@@ -15,6 +15,7 @@ from ..messages import progress
 from ..methods.base import hook_of
 from ..models.packing import Pair
 from ..utils.seeds import sample
+from .general import general_turns
 
 PROBE_EXAMPLES = 32
 
@@ -33,7 +34,10 @@ def task_data(network: Network, examples: Sequence[Pair], task: int) -> TaskData
 
     moments = partial(input_moments, network, pairs, task)
     gradients = partial(mean_over_gradients, network, pairs, task)
-    return TaskData(features, moments, loss, lambda: list(examples), gradients)
+    chat = partial(general_turns, network)
+    return TaskData(
+        features, moments, loss, lambda: list(examples), gradients, network.reader, chat
+    )
 
 
 def unshared_batches(network: Network, pairs: Sequence[Pair], task: int) -> list[list[Pair]]:

@@ -1,7 +1,7 @@
 """Get a task ready for training: check it, choose its dev split, and tokenize it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from ..data.definition import TaskDefinition
@@ -11,6 +11,7 @@ from ..data.tokenizing import ExampleTokenizer, Vocabulary
 from ..messages import MiniclError, warn
 from ..models.packing import Pair
 from ..settings import StageTraining, TaskSettings, Training
+from ..utils.replies import split_reasoning
 from ..utils.seeds import sample
 
 DEV_SHARE = 0.1
@@ -50,7 +51,12 @@ def prepare(
     train, dev = task.require("train"), list[Example]()
     if training.is_private:
         check_private(task, definition)
-    elif not (vocabulary.is_encoder_decoder or task.layout or tokenizer.turns_of(train[0])):
+    elif not (
+        vocabulary.is_encoder_decoder
+        or task.layout
+        or train[0].is_document
+        or tokenizer.turns_of(train[0])
+    ):
         warn_about_final_space(task)
     if training.select == "best" and not training.head:
         seed = vocabulary.seed if task.data_seed is None else task.data_seed
@@ -79,16 +85,34 @@ def define(
     """Return the task with answers as the model can give them, and its definition."""
     if settings.tokenization.special_tokens:
         task = task.with_answers(ExampleTokenizer(vocabulary, settings.tokenization).without_end)
-    return task, task.define(settings.tokenization, settings.training.is_private)
+    tokenization, is_private = settings.tokenization, settings.training.is_private
+    if tokenization.thinking == "auto" and tokenization.rules > 2:
+        is_on = thinks(task, ExampleTokenizer(vocabulary, tokenization), is_private)
+        tokenization = replace(tokenization, thinking="on" if is_on else "off")
+    return task, task.define(tokenization, is_private)
+
+
+def thinks(task: Task, tokenizer: ExampleTokenizer, is_private: bool) -> bool:
+    """Return whether the answers have reasoning that the model's chat template would show."""
+    examples = task.test if is_private else [*task.train, *task.test]
+    reasoned = next((x for x in examples if split_reasoning(x.answers[0])[0]), None)
+    if reasoned and task.has_reasoning_key and not is_private and tokenizer.turns_of(reasoned):
+        return tokenizer.chat.has_reasoning
+    return reasoned is not None
 
 
 def check_private(task: Task, definition: TaskDefinition) -> None:
+    if definition.recipe.documents:
+        raise MiniclError(
+            "--documents cannot be used in private training: a document is split into many "
+            "examples, and the guarantee would cover only one of them."
+        )
     if task.held_out:
         raise MiniclError(
             f"Task {task.name!r} has no test file, and a held-out part of private data would be "
             "scored and saved outside the privacy budget. Give it a test file that is not private."
         )
-    for name in ("instruction", "system"):
+    for name in ("instruction", "system", "tools"):
         text = getattr(task.recipe, name, None) or ""
         is_private = text and text != getattr(definition.recipe, name)
         if is_private and all(text in example.prompt for example in task.test):

@@ -16,6 +16,7 @@ from ..adapters.statistics import TaskData
 from ..attach import in_mode
 from ..engine.network import STAND_IN, Network
 from ..generation.choices import best_choices
+from ..generation.documents import document_answers
 from ..generation.generate import generate
 from ..messages import MiniclError, log, progress, warn
 from ..methods.base import hook_of
@@ -299,6 +300,8 @@ class Trainer:
         examples = [example for _, example in prepared.dev_examples]
         if all(example.choices for example in examples):
             answers = [text for text, _ in best_choices(network, tokenizer, examples, self.task)]
+        elif examples[0].is_document:
+            answers = document_answers(network, tokenizer, examples, self.task)
         else:
             answers = generate(network, prepared.dev, self.task, tokenizer=tokenizer)
         score = prepared.dev_score(answers)

@@ -9,7 +9,7 @@ from ..checkpoint.history import History
 from ..checkpoint.manifest import Manifest, TaskRecord
 from ..checkpoint.records import with_changed_rows
 from ..checkpoint.weights import reload_weights
-from ..data.example import Example
+from ..data.example import Example, normalized
 from ..engine.network import Network
 from ..evaluation.text import join_first
 from ..messages import warn
@@ -82,11 +82,15 @@ def forget_replayed(network: Network, history: History, matcher: Matcher) -> int
     for record in {x.definition.tokenization: x for x in manifest.all_versions}.values():
         tokenizer = record.definition.tokenizer(network.vocabulary)
         wanted |= {tuple(tokenizer.prompt_ids(x, Counter())): x for x in matcher.prompts}
-    removed = set()
+    has_documents = any(x.definition.recipe.documents for x in manifest.all_versions)
+    documents, removed = [normalized(x.prompt) for x in matcher.prompts], set()
 
     def is_removed(pair: Pair) -> bool:
-        ids = tuple(pair.prompt)
-        if matcher.matches(wanted.get(ids) or Example(network.tokenizer.decode(ids), ())):
+        is_piece = has_documents and len(pair.prompt) == 1  # its text is in the answer
+        ids = (*pair.prompt, *(pair.answer if is_piece else ()))
+        text = network.tokenizer.decode(ids)
+        is_inside = is_piece and any(normalized(text).strip("\ufffd") in x for x in documents)
+        if is_inside or matcher.matches(wanted.get(ids) or Example(text, ())):
             removed.add(ids)
         return ids in removed
 

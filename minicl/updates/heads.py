@@ -84,6 +84,8 @@ def add_to_router(network: Network, prepared: PreparedTask, into: int | None) ->
     task = adapters.lora.task_count if into is None else into
     # The task's own branch gets the lowest loss, so that --warm-start leaves it at zero.
     data = replace(task_data(network, prepared.train, task), loss=lambda index: index != task)
+    if not prepared.tasks[0].train[0].messages:  # a topic would depend on the order of the stages
+        data = replace(data, reader=None)
     adapters.open_task(data, into)
     adapters.close_task(data)
     adapters.method.drop_radius(task)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint.manifest import Manifest
+from ..data.conversations import last_question
 from ..data.example import Example, normalized
 from ..data.fields import USUAL_INPUTS
 from ..data.options import DataOptions
@@ -27,7 +28,8 @@ class Wanted:
 
     @classmethod
     def of(cls, example: Example) -> "Wanted":
-        return cls(example.messages[-1][1] if example.messages else example.prompt, [example])
+        turns = example.messages
+        return cls(turns[last_question(turns)][1] if turns else example.prompt, [example])
 
 
 def read_wanted(manifest: Manifest, path: Path, given: Mapping[str, Any]) -> list[Wanted]:

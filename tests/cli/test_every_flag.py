@@ -82,10 +82,17 @@ BOTH = {
     "--lora-alpha": Try("64"),
     "--model": Try("../other"),
     "--data": Try("elsewhere"),
+    "--documents": Try(rows="documents"),
     "--choices-field": Try("note", rows="choices"),
 }
 TRAIN = BOTH | {
     "--tasks": Try("yard.csv"),
+    "--thinking": Try(
+        "off",
+        rows="reasoning",
+        calls=PASSES,
+        silent={"into": "It is off for this task.", "watch": "Reasoning is never scored."},
+    ),
     "--out": Try("copy"),
     "--method": Try("olora"),
     "--add": Try("elsewhere/more.csv"),
@@ -181,6 +188,7 @@ EVAL = BOTH | {
     "--lora-alpha": Try("64", no_effect="It is for official checkpoints."),
     "--method": Try("olora", no_effect="It only names the class that the run was trained with."),
     "--max-train": Try("2", no_effect="eval.py does not train."),
+    "--documents": Try(no_effect="A task of this run cannot become one of documents."),
     "--labels": Try("the,mat", no_effect="A task's labels are fixed in training."),
     "--max-new-tokens": Try("1"),
     "--num-beams": Try("8"),
@@ -213,10 +221,12 @@ def write_data(folder, kind):
             row[1] += {"special": " </s> a", "cp1251": " кот"}.get(kind, "")
             if kind == "incomplete" and number == 2:
                 row[1:3] = "", ""
+            if kind == "reasoning":
+                row[2] = f"<think>a</think>{row[2]}"
             if kind == "choices":
                 row[3] = f"\"['mat', '{row[2]}']\""
         path.parent.mkdir(parents=True, exist_ok=True)
-        header = ["instruction", "input", "output", "note"]
+        header = ["instruction", "input", "output", "text" if kind == "documents" else "note"]
         text = "\n".join(map(",".join, [header, *rows]))
         path.write_text(text, "cp1251" if kind == "cp1251" else "utf-8")
         if kind == "alternatives":  # which a table cannot hold

@@ -242,7 +242,9 @@ def score(prediction, reference, others=(), **options):
 )
 def test_different_labels_and_numbers_are_never_equal(metric, one, other):
     assert score(one, other, metric=metric) == score(other, one, metric=metric) == 0
-    assert score(f" {other.lower()}.", other, metric=metric) == 100
+    # In free text, only an equal answer gets the last point.
+    nearly = score(f" {other.lower()}.", other, metric=metric)
+    assert nearly == (99 if metric == "rouge_l" else 100)
 
 
 def test_what_counts_as_equal():

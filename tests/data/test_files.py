@@ -207,7 +207,6 @@ ONE = '{"text": "a", "label": "b"}\n'
         ("a.json", '[["a", "b"]]', 1, "item 1 of the list is not an object"),
         ("a.json", JSON.replace('"NA"', "null"), 10, "'label' is missing"),
         ("a.jsonl", ONE + '{"text": "a", "label": NaN}', 2, "'label' is missing"),
-        ("a.jsonl", ONE + '{"text": "a", "label": []}', 2, "'label' is missing"),
         (
             "a.jsonl",
             '{"text": "}{\\"", "label": "b", "x": {"y": {}}}\n{"text": "a"}',

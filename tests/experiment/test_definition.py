@@ -80,7 +80,8 @@ def test_a_file_is_scored_as_the_task_that_it_names(t5, cli, prompts):
 
 
 def test_rows_reach_the_branch_of_a_task_with_another_chat_mode(chat, cli):
-    cli("train", "--model", chat, "--tasks", sheet("a.csv", count=80))
+    # With the default margin, a topic leaves its least typical turns to others.
+    cli("train", "--model", chat, "--tasks", sheet("a.csv", count=80), "--reject-margin", 1.3)
     cli("train", "--add", sheet("b.csv", "farm", count=80), "--chat", "on")
     scored = read_lines("run/predictions.jsonl")
     write("new.csv", [("text",), *((line["prompt"],) for line in scored)])

@@ -130,7 +130,7 @@ def test_known_leftovers_are_ignored(tmp_path, t5):
     ("change", "message"),
     [
         ({"model_type": "gemma"}, "gemma"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quant"),
         ({"hidden_act": "relu"}, "relu"),
         ({"num_attention_heads": 0}, "num_attention_heads as 0"),

@@ -48,15 +48,13 @@ def test_unicode_classes_equal_those_of_tokenizers():
         "tokenizers", minversion="0.23"
     )  # older ones know an older Unicode
     text = "".join(map(chr, [*range(0xD800), *range(0xE000, 0x110000)]))
-    classes = {r"\p{L}": unicode.LETTERS, r"\p{N}": unicode.NUMBERS}
-    classes = {name: unicode.character_class(ranges) for name, ranges in classes.items()} | {
-        r"\s": unicode.WHITE_SPACE
-    }
+    classes = {rf"\p{{{x}}}": unicode.category_class(x) for x in [*unicode.CATEGORIES, "Lo"]}
+    classes[r"\s"] = unicode.WHITE_SPACE
+    letters = "".join(map(chr, unicode.code_points(unicode.LETTERS)))
     for name, members in classes.items():
-        rest = tokenizers.normalizers.Replace(tokenizers.Regex(f"[^{name}]+"), "").normalize_str(
-            text
-        )
-        assert "".join(re.findall(f"[{members}]+", text)) == rest, name
+        among = letters if re.search("L[a-z]", name) else text  # which takes less time
+        others = tokenizers.normalizers.Replace(tokenizers.Regex(f"[^{name}]+"), "")
+        assert "".join(re.findall(f"[{members}]+", among)) == others.normalize_str(among), name
     runs = tokenizers.pre_tokenizers.Digits().pre_tokenize_str(text)
     digits = unicode.character_class(f"{unicode.NUMBERS} {unicode.NEWER_NUMBERS}")
     assert re.split(f"([{digits}]+)", text) == [run for run, _ in runs]
@@ -85,6 +83,15 @@ def test_byte_level_special_tokens(tmp_path):
     write_json(tmp_path / "tokenizer_config.json", settings)
     assert (load_tokenizer(tmp_path).bos_id, load_tokenizer(tmp_path).eos_id) == (None, 1)
     assert load_spec(tmp_path, bpe_spec("llama3")).bos_id == 1
+
+
+@pytest.mark.parametrize(("style", "setting", "bos"), [("nemo", True, None), ("llama3", False, 1)])
+def test_only_the_post_processor_decides_on_bos(tmp_path, style, setting, bos):
+    settings = {"add_bos_token": setting, "bos_token": "<|begin_of_text|>"}
+    write_json(tmp_path / "tokenizer_config.json", settings)
+    assert load_spec(tmp_path, bpe_spec(style)).bos_id == bos
+    oracle = pytest.importorskip("transformers", "5").PreTrainedTokenizerFast
+    assert oracle.from_pretrained(tmp_path).encode("") == ([] if bos is None else [bos])
 
 
 def test_a_long_word_takes_linear_work(tmp_path, monkeypatch):
@@ -141,9 +148,10 @@ def test_words_are_merged_once_and_the_cache_is_bounded(tmp_path, monkeypatch):
         ("step", split_step("(a"), r"pattern \(a"),
         *[
             ("step", split_step(f"a{unit}"), re.escape(unit))
-            for unit in (r"\p{Lu}", r"\w", "$", "{1,3}+", "++", "(?>")
+            for unit in (r"\p{Han}", r"\w", "$", "{1,3}+", "++", "(?>")
         ],
         ("step", split_step("[a&&b]"), "&&"),
+        ("step", split_step(r"(?i:a)\p{Ll}(?i:(b)\p{Lu})"), r"\\p\{Lu\}"),
     ],
 )
 def test_unsupported_parts_are_named(tmp_path, key, value, named):

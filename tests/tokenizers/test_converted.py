@@ -6,12 +6,16 @@ import unicodedata
 
 import pytest
 from tokenizer_samples import (
+    added,
+    assert_equals_sentencepiece,
     assert_equals_tokenizers,
     bpe_spec,
     load_spec,
     oracle_tokenizer,
     random_texts,
     sentencepiece_model,
+    split_step,
+    write_json,
 )
 
 from minicl import MiniclError, load_tokenizer
@@ -63,6 +67,44 @@ def test_tiny_models(converted):
         load_tokenizer(converted).decode(load_tokenizer(converted).encode("the lazy dog"))
         == "the lazy dog"
     )
+
+
+def test_both_of_gemmas_files(tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model("gemma"))
+    settings = {"add_bos_token": True, "extra_special_tokens": ["<start_of_turn>"]}
+    folder = resaved(tmp_path, tmp_path / "saved", "GemmaTokenizer", **settings)
+    write_json(folder / "config.json", {"model_type": "gemma3_text"})
+    # The published file lists every user-defined piece as an added token.
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    spec["added_tokens"] += [
+        added(spec["model"]["vocab"][text], text) for text in ("<table>", "\n", "\n\n", "▁▁")
+    ]
+    write_json(folder / "tokenizer.json", spec)
+    texts = random_texts(200, extra=["<start_of_turn>", "<table>", "<bos>"] * 4)
+    assert_equals_tokenizers(folder, texts)
+    shutil.copy(tmp_path / "tokenizer.model", folder)
+    assert_equals_tokenizers(folder, texts)
+    tokenizer = load_tokenizer(folder)
+    assert (tokenizer.bos_id, tokenizer.eos_id) == (2, 1)
+    assert tokenizer.token_id("<start_of_turn>") not in tokenizer.encode("a<start_of_turn>")
+
+    (folder / "tokenizer.model").unlink()
+    for change in ({"normalizer": None}, {"pre_tokenizer": split_step("a", "String")}):
+        with pytest.raises(MiniclError, match="pre_tokenizer Split"):
+            load_spec(folder, spec | change)
+
+
+def test_both_of_mt5s_files(tmp_path):
+    """Its sentinels are among its pieces, and it has pieces for bytes."""
+    (tmp_path / "spiece.model").write_bytes(sentencepiece_model("mt5"))
+    write_json(tmp_path / "tokenizer_config.json", {"extra_ids": 0})
+    assert_equals_sentencepiece(tmp_path, [*TEXTS, *random_texts(200)])
+    folder = resaved(tmp_path, tmp_path / "saved", "T5Tokenizer")
+    write_json(folder / "config.json", {"model_type": "mt5"})
+    assert_same_ids(folder, TEXTS)
+    for tokenizer in map(load_tokenizer, (tmp_path, folder)):
+        assert tokenizer.size == oracle_tokenizer(folder).get_vocab_size()
+        assert (tokenizer.bos_id, tokenizer.eos_id) == (None, 1)
 
 
 @pytest.mark.download

@@ -3,6 +3,7 @@ import json
 import shutil
 
 import pytest
+from fake_hub import MODEL, fake_hub
 from tokenizer_samples import (
     assert_equals_sentencepiece,
     assert_equals_tokenizers,
@@ -40,6 +41,24 @@ def test_bad_input_is_named(tmp_path):
                 method("half \ud83d")
             with pytest.raises(MiniclError, match="not list"):
                 method(["a"])
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer_config.json"])
+def test_byt5_is_refused_for_its_true_cause(tmp_path, monkeypatch, file):
+    write_json(tmp_path / file, {"model_type": "t5", "tokenizer_class": "ByT5Tokenizer"})
+    with fake_hub(tmp_path, monkeypatch) as hub:
+        del hub.files["spiece.model"]
+        hub.files[file] = (tmp_path / file).read_bytes()
+        for source in (tmp_path, MODEL):
+            with pytest.raises(MiniclError, match="ByT5 model, which reads raw bytes"):
+                load_tokenizer(source)
+
+
+def test_mt5s_sentencepiece_file_is_downloaded(tmp_path, monkeypatch):
+    with fake_hub(tmp_path, monkeypatch) as hub:
+        hub.files["config.json"] = b'{"model_type": "mt5"}'
+        hub.files["spiece.model"] = sentencepiece_model("mt5")
+        assert load_tokenizer(MODEL).eos_id == 1
 
 
 def test_loading_leaves_the_garbage_collector_as_it_was(tmp_path):
