@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..messages import MiniclError, warn
 from ..metrics.scores import VALUE_METRICS
