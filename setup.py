@@ -17,6 +17,8 @@ ORACLES = [
     "rouge==1.0.1",
     "sacrebleu",
     "tensorboard",
+    "openai",
+    "gunicorn",
 ]
 TOOLS = ["pytest", "pytest-xdist", "ruff", "mypy", "types-tqdm", "setuptools>=70.1"]
 

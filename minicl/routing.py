@@ -28,6 +28,8 @@ class Dispatcher:
     overrides: Mapping[str, Any]  # tokenization settings that were given when loading the run
 
     def definition(self, record: TaskRecord) -> TaskDefinition:
+        if not self.overrides:
+            return record.definition
         tokenization = replace(record.definition.tokenization, **self.overrides)
         return replace(record.definition, tokenization=tokenization)
 
@@ -80,12 +82,15 @@ class Dispatcher:
         """
         network, names = self.network, self.manifest.branches
         candidates: list[list[tuple[bool, float, str]]] = [[] for _ in examples]
-        for tasks in self._tasks_by_tokenization().values():
+        versions = self._tasks_by_tokenization()
+        for tasks in versions.values():
             prompts = self._prompts(examples, tasks[0])
             gates = network.gates(prompts, None) if examples else None
             if gates is None:
                 continue
-            distances = network.adapters.method.task_distances(network.features(prompts))
+            distances = None
+            if len(versions) > 1:
+                distances = network.adapters.method.task_distances(network.features(prompts))
             chosen = gates.argmax(1, keepdim=True)
             own = torch.zeros_like(chosen) if distances is None else distances.gather(1, chosen)
             rows = zip(prompts, gates.any(1).tolist(), chosen[:, 0].tolist(), own[:, 0].tolist())

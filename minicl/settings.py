@@ -10,6 +10,7 @@ from .messages import MiniclError
 from .methods.settings import AdapterSettings
 from .utils.options import (
     BELOW_ONE,
+    NOT_BLANK,
     NOT_NEGATIVE,
     POSITIVE,
     SHARE,
@@ -262,6 +263,29 @@ class Decoding(Options):
             raise MiniclError(
                 "Beam search does not sample. Give num_beams, or temperature, top_k and top_p."
             )
+
+
+@dataclass(frozen=True)
+class Serving(Options):
+    """Where `minicl serve` listens, and its limits."""
+
+    host: str = option("127.0.0.1", str, "Address to listen on.", NOT_BLANK)
+    port: int = option(8000, int, "Port to listen on. With 0, any free one.", within(0, 65535))
+    upstream: str | None = option(
+        None, str, "Only route, and have this vLLM or llama-server answer.", metavar="URL"
+    )
+    batch_size: int = option(32, int, "Answers to decode at a time.", POSITIVE)
+    max_requests: int = option(128, int, "Requests that may be running or waiting.", POSITIVE)
+    max_body_bytes: int = option(262_144, int, "Size of the largest request.", POSITIVE)
+    max_new_tokens: int = option(
+        1024, int, "Longest answer that a request may ask for.", within(1, LONGEST_ANSWER)
+    )
+    timeout: float = option(
+        60.0,
+        float,
+        "Seconds for which a client or the upstream may be silent.",
+        within(0.01, 86400),
+    )
 
 
 TOKENIZATION = [entry.name for entry in fields(Tokenization)]

@@ -39,7 +39,7 @@ LAYERS = [
     "version", "messages", "utils", "metrics", "hub", "tokenizers", "models", "adapters", "methods",
     "settings", "data", "attach", "engine", "generation", "head", "training", "evaluation",
     "checkpoint", "routing", "answering", "drift", "scoring", "updates", "learner", "experiment",
-    "cli",
+    "serving", "cli",
 ]  # fmt: skip
 
 
@@ -108,10 +108,8 @@ def test_imports_run_one_way_and_only_methods_know_a_method_by_name():
         parts = path.relative_to(package).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                assert LAYERS.index(node.module.partition(".")[0]) < LAYERS.index(parts[0]), (
-                    path,
-                    node.module,
-                )
+                layer = (node.module or node.names[0].name).partition(".")[0]
+                assert LAYERS.index(layer) < LAYERS.index(parts[0]), (path, layer)
             # Files from other projects or earlier releases name their methods or layouts.
             if (
                 isinstance(node, ast.Compare)

@@ -1,5 +1,6 @@
 """Export what was learned, in the formats of `peft` and `transformers`."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ from ..messages import MiniclError, warn
 from ..methods.base import hook_of
 from ..utils.files import PARTIAL_SUFFIX, read_json, write_json
 from ..utils.options import as_list
+from .launchers import write_launchers
 from .manifest import Manifest
 
 Writer = Callable[[Network, Manifest, Path, slice], None]
@@ -56,14 +58,19 @@ def export(
         write_json(place / USAGE, {"tasks": usage, "base_quantization": network.settings.quantize})
 
     with atomic_folder(folder) as scratch:
-        if not method.uses_one_branch:
-            write_tasks(scratch, slice(None), names)
-        elif task is not None:
-            write_tasks(scratch, slice(task * rank, (task + 1) * rank), [names[task]])
-        else:
-            for index, place in enumerate(folder_names(names)):
-                rows = slice(index * rank, (index + 1) * rank)
-                write_tasks(scratch / place, rows, [names[index]])
+        places = {task or 0: "."}  # by the adapter's index
+        if method.uses_one_branch and task is None:
+            places = dict(enumerate(folder_names(names)))
+        for index, place in places.items():
+            if method.uses_one_branch:
+                write_tasks(
+                    scratch / place, slice(index * rank, (index + 1) * rank), [names[index]]
+                )
+            else:
+                write_tasks(scratch, slice(None), names)
+        if write is write_adapter and not network.files.is_encoder_decoder:
+            served = adapter_names(network, manifest)
+            write_launchers(network, manifest, scratch, {served[i]: x for i, x in places.items()})
     if network.settings.quantize:
         warn(
             "This adapter was trained on a base model in NF4, and gives other answers on full "
@@ -166,13 +173,29 @@ def rows_of(branches: Branches, rows: slice) -> tuple[Tensor, Tensor]:
     return A[rows].detach(), B[:, rows].detach()
 
 
-def write_adapter(network: Network, manifest: Manifest, folder: Path, rows: slice) -> None:
-    """Write these rows of the stacked branches as one adapter, whose rank is their number."""
-    lora = network.adapters.lora
+def check_adapter(network: Network) -> None:
     if network.changes_base or network.new_rows:
         raise MiniclError(
             "This run changed the base model itself, so it is no adapter. Use --merge."
         )
+
+
+def adapter_names(network: Network, manifest: Manifest) -> list[str]:
+    """Name each adapter for other servers. A hash of its weights tells its versions apart."""
+    lora, is_split, names = network.adapters.lora, network.adapters.method.uses_one_branch, []
+    for index, name in enumerate(manifest.branches if is_split else [manifest.method]):
+        rows = slice(index * lora.rank, (index + 1) * lora.rank) if is_split else slice(None)
+        digest = hashlib.sha256()
+        for tensor in (x for branches in lora for x in rows_of(branches, rows)):
+            digest.update(tensor.cpu().numpy().tobytes())
+        names.append(f"{re.sub('[^A-Za-z0-9_-]|^-', '_', name[:60])}-{digest.hexdigest()[:8]}")
+    return names
+
+
+def write_adapter(network: Network, manifest: Manifest, folder: Path, rows: slice) -> None:
+    """Write these rows of the stacked branches as one adapter, whose rank is their number."""
+    lora = network.adapters.lora
+    check_adapter(network)
     tensors = {}
     for name, branches in lora.items():
         for part, tensor in zip("AB", rows_of(branches, rows)):

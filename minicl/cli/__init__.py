@@ -17,7 +17,7 @@ from ..evaluation.text import as_text
 from ..experiment.signals import Stopped, handling, stop_now
 from ..messages import MiniclError, MiniclWarning, UpdateRejected, log
 from ..methods.loading import USERS_FILES
-from .commands import evaluate, train
+from .commands import evaluate, serve, train
 from .flags import parse
 
 REJECTED = 3  # the exit status when --max-drop stops an update
@@ -79,7 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run_command(values: dict[str, Any], dist: Distributed) -> int:
-    command = {"train": train, "eval": evaluate}[values.pop("command")]
+    command = {"train": train, "eval": evaluate, "serve": serve}[values.pop("command")]
     try:
         with (
             console_logging(dist.is_main),

@@ -1,4 +1,4 @@
-"""The `train` and `eval` commands."""
+"""The `train`, `eval` and `serve` commands."""
 
 import csv
 import json
@@ -26,7 +26,7 @@ from ..learner import Learner
 from ..messages import MiniclError, UpdateRejected, log, warn
 from ..methods import Method
 from ..settings import Decoding
-from ..utils.options import as_list, flag
+from ..utils.options import as_list, flag, warn_no_effect
 from . import checks
 from .flags import EVAL_SETTINGS
 
@@ -76,6 +76,18 @@ def evaluate(values: Values, dist: Distributed) -> None:
         export(action, values)
     else:
         answer_one(values, dist)
+
+
+def serve(values: Values, dist: Distributed) -> None:
+    from .. import serving  # a copy of the package may leave it out
+
+    if dist.size > 1:
+        raise MiniclError("serve runs in one process. To use several GPUs, give --upstream.")
+    if "upstream" in values:
+        idle = ("batch_size", "precision", "device", "token_budget")
+        warn_no_effect(values, idle, "with --upstream, which runs the model")
+    (run,) = values.pop("runs")
+    serving.serve(run, **values | {"method": own_method(RunFolder(run), values)})
 
 
 def compare(values: Values, dist: Distributed) -> None:

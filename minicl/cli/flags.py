@@ -13,7 +13,7 @@ from ..experiment.config import read_config
 from ..experiment.plan import OPTION_NAMES, Plan
 from ..methods.loading import import_method, is_import_path, new_keywords
 from ..methods.registry import OPTIONS
-from ..settings import Decoding, Settings, Training
+from ..settings import Decoding, Serving, Settings, Training
 from ..utils.keywords import options_class
 from ..utils.options import Options, flag
 from ..version import __version__
@@ -30,6 +30,11 @@ examples:
   python eval.py run
   python eval.py run --predict new.csv --output answers.csv
   python eval.py runs/* --format latex"""
+SERVE_HELP = """Serve a run through OpenAI's API. Set MINICL_API_KEY to require a key.
+
+examples:
+  minicl serve run
+  minicl serve run --upstream http://127.0.0.1:8080"""
 COMMON = (
     *("tasks", "out", "model", "method", "add", "into", "dry_run"),
     *("input_field", "output_field", "instruction", "template", "epochs", "lr", "batch_size"),
@@ -42,6 +47,7 @@ EVAL_SETTINGS = (
     *("precision", "device", "shard", "token_budget", "lora_alpha", "reject_margin"),
     *("max_source_length", "max_target_length", "chat"),
 )
+SERVE_SETTINGS = ("precision", "device", "token_budget", "reject_margin", "max_source_length")
 METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
@@ -158,18 +164,27 @@ def add_eval_flags(parser: Parser) -> None:
     add = add_group(parser, title, settings, shows_default=False).add_argument
     about = "Use the model as it was after this task, or after this stage, counted from 1."
     add("--after", metavar="TASK|N", help=about)
-    add(
-        "--model",
-        metavar="ID_OR_FOLDER",
-        help="The base model, if it has moved or is not recorded.",
-    )
-    add("--method", metavar="FILE.py:CLASS", help="Your own method, if the run used one.")
+    add_model_flags(add)
     add_group(parser, "reading data", visible(DataOptions).values())
     add = add_group(parser, "generation", visible(Decoding).values()).add_argument
     about = "Answer with the likeliest of these, or freely. The default is the task's labels."
     add("--choices", metavar="A,B|none", help=about)
     about = "Give no prediction for an input whose confidence is below this probability."
     add("--min-confidence", type=float, metavar="P", help=about)
+
+
+def add_model_flags(add: Callable[..., Any]) -> None:
+    about = "The base model, if it has moved or is not recorded."
+    add("--model", metavar="ID_OR_FOLDER", help=about)
+    add("--method", metavar="FILE.py:CLASS", help="Your own method, if the run used one.")
+
+
+def add_serve_flags(parser: Parser) -> None:
+    parser.add_argument("runs", nargs=1, metavar="RUN", help="A run's folder.")
+    add_group(parser, "the server", visible(Serving).values())
+    settings = [visible(Settings)[name] for name in SERVE_SETTINGS]
+    title = "the model (the defaults are those of the run)"
+    add_model_flags(add_group(parser, title, settings, shows_default=False).add_argument)
 
 
 def make_parser(own_options: type[Options] | None = None) -> Parser:
@@ -183,6 +198,10 @@ def make_parser(own_options: type[Options] | None = None) -> Parser:
     evaluate = commands.add_parser(
         "eval", help="Use runs.", description=EVAL_HELP, usage="%(prog)s RUN [RUN ...] [flags]"
     )
+    serve = commands.add_parser(
+        "serve", help="Serve a run.", description=SERVE_HELP, usage="%(prog)s RUN [flags]"
+    )
+    add_serve_flags(serve)
     add_train_flags(train)
     add_eval_flags(evaluate)
     for command in (train, evaluate) if own_options else ():
@@ -208,5 +227,5 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
 
 def flag_names(parser: Parser) -> set[str]:
     (commands,) = (action.choices for action in parser._actions if isinstance(action.choices, dict))
-    names = {action.dest for command in commands.values() for action in command._actions}
+    names = {action.dest for name in ("train", "eval") for action in commands[name]._actions}
     return {"command", *OPTION_NAMES, *names}

@@ -234,8 +234,11 @@ class ChatFormat:
             # Cut the excess from the longest text, but not to far below the length of the others.
             excess = len(ids) - room
             length = max(longest - excess, min(runner_up, longest * 3 // 4), 1)
-            index = lengths.index(longest)
-            role, text = kept[index]
-            shorter = self.tokenizer.decode(encoded[index][:length])
-            kept[index] = (role, shorter[: len(text) - 1])  # always shrinks, so the loop ends
+            too_long = [lengths.index(longest)]
+            if len(kept) > 2:  # cutting many results of tools one at a time would be quadratic
+                too_long = [index for index, own in enumerate(lengths) if own > length]
+            for index in too_long:
+                role, text = kept[index]
+                shorter = self.tokenizer.decode(encoded[index][:length])
+                kept[index] = (role, shorter[: len(text) - 1])  # always shrinks, so the loop ends
         return ids

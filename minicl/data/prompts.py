@@ -184,6 +184,24 @@ class Recipe:
             )
         return self.bare_prompt(Record(needed or [self.input_field], [text], 1))
 
+    def prompt_from_chat(self, chat: Example) -> Example:
+        """Build the prompt for a conversation, which may already have this recipe's fixed text."""
+        turns = chat.messages or ()
+        question, recipe = turns[last_question(turns)][1], replace(self, choices=None)
+        if not self.is_chat:
+            for plain in (Example(question, ("",)), last_exchange(chat)):
+                if self.is_complete(plain.prompt):
+                    return plain if self.has_fixed_text else last_exchange(chat)
+            return recipe.prompt_from_text(question)
+        is_in_system = self.conversations and not self.wraps_question
+        if replace(self, system=None).fits(chat) if is_in_system else self.is_complete(question):
+            template = ("", self.input_field, "")
+            recipe = replace(recipe, template=template, parts=(), wraps_question=False)
+        elif not self.conversations:
+            recipe = replace(recipe, wraps_question=True)
+        row = [(recipe.input_field, question), (TURNS, turns), ("tools", chat.tools)]
+        return recipe.bare_prompt(Record.of(row, 1))
+
     def filled_parts(self, record: Record) -> list[str]:
         own = [name for name in self.parts if self.has(record, name)]
         is_instruction_own = "instruction" in own and not self.instruction
@@ -224,6 +242,21 @@ class Recipe:
 
     # Complete prompts
 
+    @property
+    def has_fixed_text(self) -> bool:
+        return not self.is_complete("")
+
+    def is_complete(self, text: str) -> bool:
+        """Return whether a text starts, goes on and ends as this recipe's prompts do."""
+        rest, first, *middle, last = (
+            unicodedata.normalize("NFC", x.strip()) for x in (text, *self.wording)
+        )
+        is_found = rest.startswith(first) and rest.removeprefix(first).endswith(last)
+        for literal in filter(None, (first, *middle, last)):
+            _, found, rest = rest.partition(literal)
+            is_found = is_found and bool(found)
+        return is_found and replace(self, system=None).fits(Example(text, ("",)))
+
     def fits(self, example: Example) -> bool:
         """Return whether a complete prompt has this recipe's fixed text."""
         fixed = [*self.wording, self.system or ""]
@@ -249,6 +282,13 @@ class Recipe:
         prompt = before + text + after
         whole = None if span == (0, len(prompt)) else span
         return replace(example, prompt=prompt, input_span=whole, messages=None)
+
+
+def last_exchange(chat: Example) -> Example:
+    """Join a conversation's system turn and its last question into one plain prompt."""
+    turns = chat.messages or ()
+    system = turns[:1] if turns[0][0] == "system" else ()
+    return Example(as_plain_text([*system, ("user", turns[last_question(turns)][1])]), ("",))
 
 
 def shared_text(texts: Sequence[str]) -> str | None:

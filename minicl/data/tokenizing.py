@@ -219,7 +219,9 @@ class ExampleTokenizer:
         return text
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = self.tokenizer.decode(ids)
+        return self.without_markup(self.tokenizer.decode(ids))
+
+    def without_markup(self, text: str) -> str:
         return self.chat.answer_text(text) if self.is_chatting else text
 
     def show(self, example: Example) -> str:

@@ -31,6 +31,12 @@ def read_unlabelled(
 ) -> tuple[list[Record], list[Example | None]]:
     """Return every row of a file and its prompt. A row without an input has the prompt None."""
     records = read_rows(path, recipe, options)
+    return records, prompts_of(records, path, recipe, options)
+
+
+def prompts_of(
+    records: list[Record], path: Path, recipe: Recipe, options: DataOptions
+) -> list[Example | None]:
     sources, first = records, with_parsed_cells(records[0], options)
     own_input = first.find(field_name(options.input_field or recipe.input_field))
     has_plain_input = own_input is not None and not is_messages(own_input)
@@ -65,7 +71,7 @@ def read_unlabelled(
             f"{len(records):,} rows. Fill them in, or add --skip-incomplete to give them no "
             "prediction."
         )
-    return records, prompts
+    return prompts
 
 
 def read_rows(path: Path, recipe: Recipe, options: DataOptions) -> list[Record]:

@@ -169,12 +169,7 @@ class Predictor:
             )
         if unsure := sum(each.text is None for each in found) - len(skipped):
             log.info(f"{unsure:,} rows are below --min-confidence, and have no prediction.")
-        added: dict[str, list[Any]] = {
-            "prediction": [each.text for each in found],
-            "task": [each.task for each in found],
-            "confidence": [each.confidence and float(f"{each.confidence:.6g}") for each in found],
-        }
-        text = format_rows(records, added, target.suffix.lower())
+        text = format_rows(records, as_columns(found), target.suffix.lower())
 
         def write() -> None:
             is_sheet = target.suffix.lower() in (".csv", ".tsv")
@@ -228,6 +223,14 @@ class Predictor:
             except MiniclError:
                 end = middle
         return start
+
+
+def as_columns(found: Sequence[Prediction]) -> dict[str, list[Any]]:
+    return {
+        "prediction": [each.text for each in found],
+        "task": [each.task for each in found],
+        "confidence": [each.confidence and float(f"{each.confidence:.6g}") for each in found],
+    }
 
 
 def check_output(source: Path, target: Path, run: Path) -> None:

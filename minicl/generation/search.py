@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from ..models.packing import upload
 from ..settings import Decoding
 from ..utils.seeds import derive_seed
 
@@ -20,9 +21,14 @@ def penalize(scores: Tensor, seen: Tensor | None, penalty: float) -> Tensor:
     return torch.where(seen, penalized, scores)
 
 
+def sample(logits: Tensor, seeds: Sequence[int], step: int, decoding: Decoding) -> Tensor:
+    uniforms = upload([derive_seed(seed, step) / 2**63 for seed in seeds], logits.device)
+    return draw(logits, uniforms, decoding)
+
+
 def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> Tensor:
     """Samples one token per row, by inverting its cumulative distribution at `uniforms`."""
-    temperature = decoding.temperature or 1
+    temperature = max(decoding.temperature or 1, 1e-30)  # a smaller one could overflow
     ranked, tokens = (logits.double() / temperature).sort(descending=True, stable=True)
     probs = ranked[:, : decoding.top_k].softmax(-1)
     if decoding.top_p is not None:
@@ -30,6 +36,12 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> Tensor:
     cumulative = probs.cumsum(-1)
     ranks = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:])
     return tokens.gather(1, ranks).squeeze(1)
+
+
+def refilled(goes_on: Sequence[bool]) -> list[int]:
+    """Returns the rows that go on. The last ones fill the gaps, so little of the cache moves."""
+    alive = [row for row, is_alive in enumerate(goes_on) if is_alive]
+    return [row if goes_on[row] else alive.pop() for row in range(len(alive))]
 
 
 class SinglePath:
@@ -47,19 +59,13 @@ class SinglePath:
     ) -> tuple[list[int], list[int]]:
         logits = penalize(logits, seen, self.decoding.repetition_penalty)
         if self.decoding.temperature:
-            values = [derive_seed(self.seeds[owner], step) / 2**63 for owner in self.owners]
-            uniforms = logits.new_tensor(values, dtype=torch.float64)
-            tokens = draw(logits, uniforms, self.decoding).tolist()
+            seeds = [self.seeds[owner] for owner in self.owners]
+            tokens = sample(logits, seeds, step, self.decoding).tolist()
         else:
             tokens = logits.argmax(-1).tolist()
-        alive = [row for row, token in enumerate(tokens) if token not in self.stop_ids]
-        for row in alive:
+        rows = refilled([token not in self.stop_ids for token in tokens])
+        for row in rows:
             self.answers[self.owners[row]].append(tokens[row])
-        # The last rows fill the places of finished ones, so that little of the cache moves.
-        rows = list(range(len(alive)))
-        for row in range(len(rows)):
-            if tokens[row] in self.stop_ids:
-                rows[row] = alive.pop()
         self.owners = [self.owners[row] for row in rows]
         return rows, [tokens[row] for row in rows]
 

@@ -24,6 +24,7 @@ class Cache:
         self.is_fixed = is_fixed
         self.steps: Any = self.lengths.new_zeros(1) if is_fixed else 0
         self.layers: dict[Hashable, Tensor] = {}
+        self.kinds: dict[Hashable, tuple[bool, bool]] = {}  # whether it has prompts, and answers
 
     def _storage(self, layer: Hashable, like: Tensor, columns: int) -> Tensor:
         if layer not in self.layers:
@@ -36,6 +37,7 @@ class Cache:
 
     def fill(self, layer: Hashable, rows: slice, k: Tensor, v: Tensor, will_grow: bool) -> None:
         """Stores the prompts of some rows. k, v: [rows, heads, keys, head size]"""
+        self.kinds[layer] = True, will_grow
         columns = self.width
         if will_grow:
             columns += self.max_steps
@@ -51,6 +53,7 @@ class Cache:
 
     def append(self, layer: Hashable, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         """Stores this step's k, v: [rows, heads, 1, head size]. Returns all keys and values."""
+        self.kinds.setdefault(layer, (False, True))
         storage = self._storage(layer, k, self.max_steps)
         end = storage.shape[3] - self.max_steps + self.steps + 1
         if self.is_fixed:
@@ -63,10 +66,14 @@ class Cache:
         """Returns [rows, prompt columns], which is False for padding."""
         return torch.arange(self.width, device=self.lengths.device) < self.lengths[:, None]
 
+    def positions(self) -> Tensor:
+        """Returns the position of each row's current token, for a decoder-only model."""
+        return self.lengths + self.steps
+
     def answer_distances(self) -> Tensor:
-        """Returns how far each generated column from `append` lies before the current token."""
+        """Returns how far each generated column lies before the current token: [1, columns]."""
         columns = self.max_steps if self.is_fixed else self.steps + 1
-        return self.steps - torch.arange(columns, device=self.lengths.device)
+        return self.steps - torch.arange(columns, device=self.lengths.device)[None]
 
     def select(self, rows: Tensor) -> None:
         """Makes the old row `rows[i]` the new row i. Only rows that move are copied."""

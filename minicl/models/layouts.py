@@ -115,8 +115,8 @@ class StepLayout:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self.biases: dict[int | None, Tensor] = {}
-        to_prompt = prompt_distances(cache, cache.lengths[:, None] + cache.steps)
-        to_answer = cache.answer_distances().expand(len(to_prompt), 1, -1)
+        to_prompt = prompt_distances(cache, cache.positions()[:, None])
+        to_answer = cache.answer_distances()[:, None].expand(len(to_prompt), 1, -1)
         self.distances = torch.cat([to_prompt, to_answer], 2)[:, None]
 
     def attend(

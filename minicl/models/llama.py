@@ -289,7 +289,7 @@ class LLaMA(Backbone):
 
     def step(self, tokens: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
         routing = Routing(torch.arange(len(tokens), device=self.device), gates)
-        return self._run(tokens, cache.lengths + cache.steps, routing, StepLayout(cache), None)
+        return self._run(tokens, cache.positions(), routing, StepLayout(cache), None)
 
 
 class Mistral(LLaMA):

@@ -227,7 +227,7 @@ class Stack(nn.Module):
         return self.block[0].layer[0].SelfAttention
 
     def bias_at(self, offset: Tensor) -> Tensor:
-        """Returns the position bias, [heads, offsets], for key positions minus query positions.
+        """Returns the position bias, [heads, *offsets], for key positions minus query positions.
 
         The decoder's bias also masks later keys.
         """
@@ -240,7 +240,7 @@ class Stack(nn.Module):
         far_row = (exact + (log_ratio * (buckets - exact)).long()).clamp(max=buckets - 1)
         row = torch.where(distance < exact, distance, far_row)
         if self.is_decoder:
-            bias = table(row).T.masked_fill(offset > 0, -torch.inf)
+            bias = table(row).movedim(-1, 0).masked_fill(offset > 0, -torch.inf)
         else:
             bias = table(row + buckets * (offset > 0)).T
         return bias.to(table.compute_dtype).contiguous()
@@ -345,7 +345,7 @@ class T5(Backbone):
 
     def step(self, tokens: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
         routing = Routing(torch.arange(len(tokens), device=self.device), gates)
-        bias = self.decoder.bias_at(-cache.answer_distances())[None, :, None]
+        bias = self.decoder.bias_at(-cache.answer_distances()).transpose(0, 1)[:, :, None]
         batch = StackInput(None, routing, aligned(bias))
         padding = padding_bias(cache.prompt_mask(), self.shared.compute_dtype)
         source = StackInput(None, routing, aligned(padding))

@@ -208,7 +208,7 @@ TABLES = {"train": TRAIN, "eval": EVAL}
 def flags_of(program):
     actions = flags.make_parser()._actions
     (parsers,) = (action.choices for action in actions if isinstance(action.choices, dict))
-    assert parsers.keys() == TABLES.keys()
+    assert parsers.keys() == {*TABLES, "serve"}  # tests/serving/ tries the flags of serve
     actions = [action for action in parsers[program]._actions if action.dest != "help"]
     return [action.option_strings[0] for action in actions if action.option_strings]
 

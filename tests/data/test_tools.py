@@ -323,3 +323,11 @@ def test_a_new_task_in_an_older_run_gets_the_present_rules(llama, tmp_path):
 def test_only_the_same_values_score(reference, right, wrong):
     task = Task("a", test=[("Q", reference)])
     assert [task.score(task.test[0], x) for x in (right, wrong)] == [100, 0]
+
+
+def test_many_results_are_cut_in_a_few_passes(tmp_path, monkeypatch):
+    chat = Learner(chat_model(tmp_path)).encoder(None).chat
+    kept = [("user", "a"), *[("tool", "the cat " * (40 + n)) for n in range(30)]]
+    calls, render = [], chat.prompt_ids
+    monkeypatch.setattr(chat, "prompt_ids", lambda *x: calls.append(x) or render(*x))
+    assert 400 < len(chat.truncated(kept, None, 512)) <= 512 and len(calls) < 30

@@ -1,0 +1,193 @@
+"""Continuous batching. One thread owns the model, and requests join its batch between steps."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from threading import Event, Thread
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engine.network import Network
+from ..generation.generate import prefill
+from ..generation.search import refilled, sample
+from ..generation.steps import Steps
+from ..models.cache import Cache
+from ..models.matmul import product
+from ..routing import group_places
+from ..settings import Decoding
+
+ROOM = 64  # the steps after which the cache must grow
+BASE = -1  # as a branch
+
+
+@dataclass(eq=False)
+class Job:
+    prompt: Sequence[int]
+    branch: int | None
+    decoding: Decoding
+    stop_ids: Sequence[int]
+    seed: int
+    is_over: Event  # set when nobody waits for the answer any longer
+    ids: list[int] = field(default_factory=list)
+    step: int = 0
+    output: SimpleQueue = field(default_factory=SimpleQueue)  # ids, then a reason or an error
+
+
+class RollingCache(Cache):
+    """The rows of several caches. A row's answer begins at its own column, `starts`."""
+
+    def __init__(self, caches: Sequence[Cache]) -> None:
+        starts = [getattr(x, "starts", torch.zeros_like(x.lengths)) for x in caches]
+        used = [cache.steps - int(each.min()) for cache, each in zip(caches, starts)]
+        lengths = torch.cat([cache.lengths for cache in caches])
+        super().__init__(lengths.tolist(), max(used) + ROOM, lengths.device)
+        self.steps = max(used)
+        self.starts = torch.cat([x + self.steps - cache.steps for cache, x in zip(caches, starts)])
+        first = 0
+        for cache, count in zip(caches, used):
+            rows = slice(first, first + len(cache.lengths))
+            first = rows.stop
+            while cache.layers:  # one at a time, so that memory never holds two entire caches
+                self.copy(cache, *cache.layers.popitem(), rows, count)
+
+    def copy(self, cache: Cache, layer: Hashable, old: Tensor, rows: slice, count: int) -> None:
+        has_prompt, grows = self.kinds[layer] = cache.kinds[layer]
+        width, old_width = self.width * has_prompt, cache.width * has_prompt
+        end, old_end = width + self.steps * grows, old_width + cache.steps
+        if layer not in self.layers:
+            self._storage(layer, old[:, 0], width + self.max_steps * grows)[:, :, :, :end] = 0
+        new, kept = self.layers[layer][rows], min(width, old_width)
+        new[:, :, :, :kept] = old[:, :, :, :kept]
+        if grows:
+            new[:, :, :, end - count : end] = old[:, :, :, old_end - count : old_end]
+
+    def positions(self) -> Tensor:
+        return super().positions() - self.starts
+
+    def answer_distances(self) -> Tensor:
+        distances = super().answer_distances()
+        return torch.where(distances <= self.steps - self.starts[:, None], distances, -1)
+
+    def select(self, rows: Tensor) -> None:
+        super().select(rows)
+        self.starts = self.starts[rows]
+
+
+class Engine:
+    """Runs all work on the model. Only `call` and `close` are for other threads."""
+
+    def __init__(self, network: Network, batch_size: int) -> None:
+        self.network, self.batch_size = network, batch_size
+        self.room = batch_size  # lower after a failed step, until the engine is idle
+        self.calls: SimpleQueue[tuple[Callable[[], Any], Future]] = SimpleQueue()
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+        self.stepper: Any = None
+        self.tokens: list[int] = []  # each running job's next input
+        self.is_closed = False
+        self.thread = Thread(target=self.loop, daemon=True)
+        self.thread.start()
+
+    def call(self, work: Callable[[], Any]) -> Future:
+        self.calls.put((work, future := Future[Any]()))
+        return future
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.call(lambda: None)
+        self.thread.join()
+
+    @torch.no_grad()
+    def loop(self) -> None:
+        while not self.is_closed:
+            for _ in range(self.calls.qsize() or not (self.waiting or self.running)):
+                work, future = self.calls.get()
+                try:
+                    if future.set_running_or_notify_cancel():
+                        future.set_result(work())
+                except Exception as error:
+                    future.set_exception(error)
+            self.advance()
+
+    def finish_all(self) -> None:
+        while (self.waiting or self.running) and not self.is_closed:
+            self.advance()
+
+    def advance(self) -> None:
+        old = len(self.running)
+        while self.waiting and len(self.running) < self.room:
+            if not (job := self.waiting.popleft()).is_over.is_set():
+                self.running.append(job)
+        try:
+            if self.running:
+                with self.network.adapters.lora.unchanging():
+                    self.admit(old)
+                    self.decode()
+        except Exception as error:
+            jobs, self.running = self.running, []
+            if len(jobs) > 1:  # the batch is too large, or one job is at fault
+                self.room = len(jobs) // 2  # they start again, and repeat the tokens that they sent
+                self.waiting.extendleft(reversed(jobs))
+            else:
+                self.room = self.batch_size
+                jobs[0].output.put(error)
+        if not self.running:
+            self.stepper, self.tokens = None, []
+            self.room = self.room if self.waiting else self.batch_size
+
+    def admit(self, old: int) -> None:
+        """Cache the prompts of the running jobs from the index `old` on, and join all caches."""
+        network, lora = self.network, self.network.adapters.lora
+        new = sorted(self.running[old:], key=lambda job: -len(job.prompt))
+        if not new and self.stepper.cache.steps < self.stepper.cache.max_steps:
+            return
+        parts, jobs = [self.stepper] if old else [], self.running[:old]
+        for branch, places in group_places([job.branch for job in new]).items():
+            for place in places:
+                new[place].step = 0
+                jobs.append(new[place])
+            with network.adapters.switched_off() if branch == BASE else nullcontext():
+                part, tokens = prefill(network, [new[x].prompt for x in places], branch, 0)
+            if part.gates is None:
+                shape = len(places), lora.branch_count * lora.rank
+                part.gates = torch.full(shape, float(branch != BASE), device=network.device)
+            parts.append(part)
+            self.tokens += tokens.tolist()
+        gates = torch.cat([part.gates for part in parts])
+        self.running = jobs
+        self.stepper = Steps(network.backbone, gates, RollingCache([x.cache for x in parts]))
+
+    def decode(self) -> None:
+        jobs, device = self.running, self.network.device
+        hidden = self.stepper.take(torch.tensor(self.tokens, device=device))
+        logits = product(hidden, self.network.backbone.head).float()
+        chosen = logits.argmax(1)
+        for row, job in enumerate(jobs):
+            if job.decoding.temperature:
+                chosen[row] = sample(logits[row, None], [job.seed], job.step, job.decoding)[0]
+        tokens = torch.where(logits.sum(1).isfinite(), chosen, -1).tolist()
+        rows = refilled([self.give(job, token) for job, token in zip(jobs, tokens)])
+        self.running = [jobs[row] for row in rows]
+        self.tokens = [job.ids[job.step - 1] for job in self.running]
+        if 0 < len(rows) < len(jobs):
+            self.stepper.select(torch.tensor(rows, device=device))
+
+    def give(self, job: Job, token: int) -> bool:
+        """Send a job its next token, and return whether it goes on."""
+        job.step += 1
+        if job.step <= len(job.ids):
+            return True
+        if token < 0 or token in job.stop_ids:
+            job.output.put("stop" if token >= 0 else FloatingPointError("Logits are not finite."))
+            return False
+        job.ids.append(token)
+        job.output.put(token)
+        if job.step == job.decoding.max_new_tokens:
+            job.output.put("length")
+            return False
+        return not job.is_over.is_set()

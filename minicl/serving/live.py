@@ -1,0 +1,175 @@
+"""The model that is being served. It follows its run's folder."""
+
+import copy
+import gc
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from ..answering import Answerer
+from ..checkpoint.folder import RunFolder
+from ..checkpoint.history import History
+from ..checkpoint.manifest import Manifest
+from ..checkpoint.weights import reload_weights
+from ..data.example import Example
+from ..data.options import DataOptions
+from ..data.records import Record
+from ..data.tokenizing import ExampleTokenizer
+from ..data.unlabelled import format_rows, prompts_of
+from ..engine.distributed import Distributed
+from ..engine.network import open_model
+from ..experiment.predict import Predictor, as_columns
+from ..generation.generate import GREEDY, sampling_seeds
+from ..learner import Learner
+from ..messages import MiniclError, log, warn
+from ..settings import PER_TASK, Serving
+from ..utils.options import as_list
+from .batching import BASE, Engine, Job
+from .choosing import choose
+from .protocol import ApiError, Progress, Reply, Request
+from .upstream import Upstream
+
+PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
+RETRY_SECONDS = 60
+
+
+class LiveRun:
+    """Apart from `watch`, the methods must run in the engine's thread."""
+
+    def __init__(self, run: str | os.PathLike, limits: Serving, options: dict[str, Any]) -> None:
+        self.folder, self.limits, self.options = RunFolder(run), limits, options
+        self.upstream = Upstream(limits.upstream, limits.timeout) if limits.upstream else None
+        history = History.read(self.folder)
+        self.stored, self.seen = history.manifest, (history.origin, dict[Any, Any]())
+        self.retry_time, self.is_empty = math.inf, False
+        self.learner = self.load(history)
+        if self.upstream:
+            self.upstream.adopt(self.learner)
+        self.engine = Engine(self.learner.network, limits.batch_size)
+
+    def load(self, history: History) -> Learner:
+        history.go_back_to(len(history.manifest.stages), keep_progress=False)
+        options = {"model": None, "method": None} | copy.deepcopy(self.options)
+        if self.upstream:
+            # In their stored type, weights are only mapped, and the router reads just one table.
+            revision = None if options["model"] else history.manifest.revision
+            files = open_model(options["model"] or history.manifest.model, Distributed(), revision)
+            stored = str(files.mapped(max(files.path_of)).dtype)
+            options |= {"device": "cpu", "precision": PRECISIONS.get(stored, "fp32")}
+        return Learner.from_history(history, **options)
+
+    # Following the run
+
+    def watch(self) -> None:
+        """Switch to the run's present model, if that is new. If it fails, the old one stays."""
+        offered = {}
+        with suppress(ApiError):
+            offered = self.upstream.refresh() if self.upstream else {}
+        state = self.folder.read_or_empty().get("checksum"), offered
+        if state == self.seen and time.monotonic() < self.retry_time:
+            return
+        self.seen, self.retry_time = state, math.inf
+        try:
+            history = History.read(self.folder)
+            stored = history.manifest
+            if stored.stages and what_answers(stored) != what_answers(self.stored):
+                self.engine.call(lambda: self.switch(history)).result()
+            self.is_empty = not stored.stages  # a forgotten task must not answer any more
+        except Exception as error:
+            self.retry_time = time.monotonic() + RETRY_SECONDS
+            warn(f"The earlier model is still being served. {error}")
+        gc.collect()
+
+    def switch(self, history: History) -> None:
+        self.engine.finish_all()
+        stored, old, old_history = history.manifest, self.learner, self.learner.history
+        try:
+            if what_is_built(stored) == what_is_built(self.stored):  # the base model stays loaded
+                history.adopt(old_history.manifest)
+                old.history = history
+                reload_weights(old.network, history)
+            else:
+                self.learner = self.load(history)
+            if self.upstream:
+                self.upstream.adopt(self.learner)
+        except Exception:
+            self.learner, old.history = old, old_history
+            reload_weights(old.network, old_history)
+            raise
+        self.stored, self.engine.network = stored, self.learner.network
+        log.info(f"Now serving the model after stage {len(stored.stages)}.")
+
+    # Answering
+
+    def start(self, request: Request, wait: Callable[..., Any], is_over: Event) -> Reply:
+        """Begin an answer. `wait(get)` calls `get(timeout=...)` until the client disconnects."""
+        learner = self.learner
+        model, task, branch, example = choose(learner, request.model, request.example)
+        tokenizer = learner.encoder(task)
+        (prompt,) = uncut(tokenizer, [example])
+        usual = min(tokenizer.settings.max_target_length, self.limits.max_new_tokens)
+        count = request.decoding.max_new_tokens or usual
+        tokenizer.check_context(len(prompt) + count)
+        decoding = replace(request.decoding, max_new_tokens=count)
+        (seed,) = sampling_seeds([prompt], decoding)
+        job = Job(prompt, branch, decoding, tokenizer.stop_ids, seed, is_over)
+
+        def generated() -> Progress:
+            # A later byte can spoil the whole run of byte tokens before it, so those must wait.
+            ids, byte = [], as_list(tokenizer.tokenizer.token_id("<0xFF>"))
+            while isinstance(item := wait(job.output.get), int):
+                ids.append(item)
+                yield tokenizer.tokenizer.decode(ids + byte), len(ids), None
+            if isinstance(item, Exception):
+                raise item
+            yield tokenizer.tokenizer.decode(ids), len(ids) + (item == "stop"), item
+
+        answerer = Answerer(learner.network, learner.history, tokenizer, branch, task)
+        if self.upstream:
+            progress = self.upstream.forward(job, tokenizer, wait)
+        elif branch != BASE and (owner := answerer.by_owner([example])[0][0]):
+            (text,) = answerer.answers([example], decoding)  # by a head, or with renamed labels
+            tokenizer.is_chatting = False  # the text has no markup left
+            length = len(tokenizer.tokenizer.encode(text))
+            is_cut = length >= count and text not in (owner.definition.labels or ())
+            progress = iter([(text, length, "length" if is_cut else "stop")])
+        else:
+            self.engine.waiting.append(job)
+            progress = generated()
+        tools = example.tools if request.is_chat else None
+        return Reply(request, model, tokenizer, len(prompt), tools, progress)
+
+    def predict(self, task: str | None, rows: list[Record]) -> tuple[str, str]:
+        """Return the task's name, and the rows with their predictions as a JSON list."""
+        predictor = Predictor(self.learner, task, "own", GREEDY)
+        prompts: list[Any] = prompts_of(rows, Path("rows"), predictor.recipe(), DataOptions())
+        if None in prompts:
+            raise MiniclError(f"Row {prompts.index(None) + 1} is empty.")
+        self.learner.dispatcher.run(lambda x, own, _: uncut(own, x), prompts, predictor.named)
+        columns = as_columns(predictor.predict(prompts))
+        return predictor.named or "auto", format_rows(rows, columns, ".json")
+
+
+def what_answers(manifest: Manifest) -> tuple[Any, ...]:
+    return manifest.stages, manifest.tasks, manifest.settings
+
+
+def what_is_built(manifest: Manifest) -> tuple[Any, ...]:
+    """Return all that shapes a `Learner` before it loads its weights."""
+    settings = {name: x for name, x in vars(manifest.settings).items() if name not in PER_TASK}
+    return manifest.model_fingerprint, manifest.method, manifest.method_options, settings
+
+
+def uncut(tokenizer: ExampleTokenizer, examples: list[Example]) -> list[Sequence[int]]:
+    pairs, losses = tokenizer.measure(examples, answers=False)
+    if any("were cut" in loss for loss in losses):
+        length = tokenizer.settings.max_source_length
+        message = f"The prompt is longer than the limit of {length} tokens (--max-source-length)."
+        raise ApiError(400, message, code="context_length_exceeded")
+    return [pair.prompt for pair in pairs]

@@ -1,0 +1,273 @@
+"""The server answers as `Learner.generate` and `eval.py --predict` do."""
+
+import json
+import logging
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import openai
+import pytest
+import torch
+from chats import chat_model, turns
+from handle_methods import ProgressivePrompts
+from routed_run import PETS, texts, write
+from served import served, until
+from tiny import make_model, make_pairs, read_lines, run_cli, trained
+
+from minicl import Learner, Task, load_task
+from minicl.generation.steps import Steps
+from minicl.methods import METHODS
+from minicl.serving import batching
+
+pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+PROMPTS = [prompt for name in ("pets", "farm", "yard") for prompt, _ in make_pairs(name, 11, 5)]
+FARM = "quick brown fox jumps over a lazy fox\n\n{text}"
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The gates of each decoding step."""
+    seen, take = [], Steps.take
+    monkeypatch.setattr(Steps, "take", lambda x, tokens: seen.append(x.gates) or take(x, tokens))
+    return seen
+
+
+@pytest.mark.parametrize("family", ["t5", "llama", "mistral"])
+def test_32_clients_get_the_answers_of_generate(family, tmp_path, monkeypatch, batches):
+    changes = {"model_type": family, "sliding_window": 9} if family == "mistral" else {}
+    model = make_model(tmp_path / "model", "t5" if family == "t5" else "llama", **changes)
+    learner = trained(model, "routed_lora", learn={"lr": 1e-3})
+    learner.save(tmp_path / "run")
+    rng = random.Random(0)
+    asked = [(x, rng.choice([None, "pets", "farm"]), rng.randint(1, 40)) for x in PROMPTS * 2]
+    expected = [learner.generate([x], task=task, max_new_tokens=n)[0] for x, task, n in asked]
+    assert len(set(expected)) > 40
+    batches.clear()
+    monkeypatch.setattr(batching, "ROOM", 5)
+    with served(tmp_path / "run", batch_size=12) as server, ThreadPoolExecutor(32) as pool:
+
+        def ask(prompt, task, count):
+            time.sleep(count / 400)
+            return server.complete(prompt, task or "auto", max_tokens=count, stream=count % 2 > 0)
+
+        assert list(pool.map(ask, *zip(*asked))) == expected
+    assert 4 < max(map(len, batches)) <= 12 and max(len(x.unique(dim=0)) for x in batches) > 1
+
+
+@pytest.mark.parametrize("method", [*sorted(METHODS.keys() - {"joint"}), ProgressivePrompts])
+def test_every_method_is_served(method, llama, tmp_path):
+    def own():
+        return None if isinstance(method, str) else method()
+
+    learner = trained(llama, own() or method, targets=["q_proj", "o_proj"])
+    learner.save(tmp_path)
+    task = "pets" if method == "separate" else None
+    with served(tmp_path, method=own()) as server, ThreadPoolExecutor(4) as pool:
+        prompts, names = PROMPTS[::9], [x.id for x in server.client.models.list()]
+        answers = pool.map(server.complete, prompts, [task or "auto"] * 4)
+        if method == "finetune":
+            assert names == ["auto", "pets", "farm"]
+        else:
+            base = Learner(llama, max_target_length=12).generate(prompts[:1])
+            assert [server.complete(prompts[0], "base")] == base
+        assert list(answers) == learner.generate(prompts, task=task)
+
+
+@pytest.fixture(scope="module")
+def server(routed):
+    with served(routed) as server:
+        yield server
+
+
+def test_a_named_task_applies_its_template_once(server, routed):
+    learner, text = Learner.load(routed), texts("pets", 1, 9)[0][0]
+    prompt, other = PETS.format(text=text), FARM.format(text=texts("farm", 1, 9)[0][0])
+    own = "pets", *learner.generate([prompt])
+    assert server.chat(turns(text), "pets") == server.chat(turns(prompt), "pets") == own
+    assert server.chat(turns(other, "a", prompt)) == own
+    assert server.chat(turns(text)) == ("base", *learner.generate([text]))
+    quoting = f"a dog {prompt} a cat"  # has the wording, but not as the template places it
+    assert server.chat(turns(quoting), "pets")[1] == server.complete(
+        PETS.format(text=quoting), "pets"
+    )
+    instruction, text = other.split("\n\n")
+    assert server.chat(turns(text, system=instruction)) == ("farm", *learner.generate([other]))
+
+
+def test_sampling_follows_the_seed(server, routed):
+    options = {"temperature": 1.5, "top_p": 0.9, "seed": 3}
+    assert [server.complete("a", **options)] == Learner.load(routed).generate(["a"], **options)
+    assert len({server.complete("a", temperature=2) for _ in range(4)}) > 1
+    assert server.complete("a", temperature=1e-320) == server.complete("a")
+
+
+def test_usage_and_stop(server, routed):
+    reply = server.client.completions.create(model="base", prompt="the cat", max_tokens=30)
+    text, length = reply.choices[0].text, len(Learner.load(routed)._encode(["the cat"])[0].prompt)
+    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (length, length + 30)
+    assert reply.choices[0].finish_reason == "length"
+    for start in range(3, len(text) - 4, 5):
+        stop = text[start : start + 4]
+        for stream in (False, True) if "\ufffd" not in stop else ():
+            found = server.complete("the cat", "base", max_tokens=30, stop=stop, stream=stream)
+            assert found == text.partition(stop)[0]
+    options = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 30}
+    *_, last = server.client.completions.create(model="base", prompt="the cat", **options)
+    assert last.usage == reply.usage
+
+
+def test_predict_equals_the_command(server, routed, tmp_path, capsys):
+    rows = [{"Text": text, "id": number} for number, (text, _) in enumerate(texts("pets", 5, 9))]
+    source, target = tmp_path / "a.json", tmp_path / "b.jsonl"
+    source.write_text(json.dumps(rows))
+    run_cli(capsys, "eval", routed, "--task", "pets", "--predict", source, "--output", target)
+    body = {"task": "pets", "rows": rows}
+    assert server.send("/v1/predict", body) == (200, {"rows": read_lines(target)})
+    status, reply = server.send("/v1/predict", body | {"rows": [rows[0], {"id": 1}]})
+    assert status == 400 and "line 2" in reply["error"]["message"]
+
+
+def test_heads_and_renamed_labels_answer(llama, tmp_path):
+    learner = Learner(llama, max_target_length=8)
+    for name in ("pets", "farm"):
+        learner.learn(Task(name, make_pairs(name, 30)), head=name == "pets", epochs=8, lr=0.01)
+    learner.relabel("farm", {"quick": "slow"})
+    learner.save(tmp_path)
+    expected = learner.generate(PROMPTS[:22])
+    with served(tmp_path) as server:
+        assert [server.complete(x, stream=True) for x in PROMPTS[:22]] == expected
+    assert {"slow", "cat sat"} <= set(expected)
+
+
+def test_conversations_get_their_tasks_system_turn(tmp_path):
+    learner = Learner(chat_model(tmp_path / "model"), max_target_length=6)
+    for name in ("pets", "farm"):
+        rows = [
+            {"messages": turns(" ".join([x] * 3), y, system="a dog")} for x, y in texts(name, 30)
+        ]
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        learner.learn(load_task(tmp_path / f"{name}.jsonl"), epochs=1)
+    learner.save(tmp_path / "run")
+    said = "the cat sat on mat", "a", "quick brown fox jumps quick fox brown jumps"
+    with served(tmp_path / "run") as server:
+        for given in (None, "a dog", "lazy fox"):
+            chat = turns(*said, system=given or "a dog")
+            assert server.chat(turns(*said, system=given)) == ("farm", *learner.generate([chat]))
+
+
+def test_a_batch_that_runs_out_of_memory_is_split(routed, monkeypatch):
+    expected, take = Learner.load(routed).generate(PROMPTS[:8], max_new_tokens=20), Steps.take
+    failures = []
+
+    def take_few(steps, tokens):
+        if len(tokens) > 2 and steps.cache.steps > 3:
+            failures.append(len(tokens))
+            raise torch.OutOfMemoryError
+        return take(steps, tokens)
+
+    monkeypatch.setattr(Steps, "take", take_few)
+    with served(routed) as server, ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda x: server.complete(x, max_tokens=20), PROMPTS[:8])) == expected
+    assert failures
+
+
+def test_a_failing_answer_does_not_fail_the_others(server, monkeypatch):
+    monkeypatch.setattr(batching, "sample", None)
+    bodies = [{"prompt": "a", "max_tokens": 20, "temperature": x} for x in (0, 0, 1, 0)]
+    with ThreadPoolExecutor(4) as pool:
+        server.app.run.engine.call((go := Event()).wait)
+        replies = pool.map(server.send, ["/v1/completions"] * 4, bodies)
+        until(lambda: server.app.run.engine.calls.qsize() == 4)
+        go.set()
+        assert [status for status, _ in replies] == [200, 200, 500, 200]
+
+
+def test_an_instruction_may_be_the_system_turn_with_chat_on(tmp_path):
+    farm = write(tmp_path / "farm.csv", [("question", "answer"), *texts("farm", 60)])
+    instruction, text = FARM.format(text=texts("farm", 1, 9)[0][0]).split("\n\n")
+    learner = Learner(chat_model(tmp_path / "model"), chat="on", max_target_length=6)
+    learner.learn(load_task(farm, instruction=instruction), epochs=1, lr=0.01)
+    learner.save(tmp_path / "run")
+    own = "farm", *learner.generate([FARM.format(text=text)])
+    with served(tmp_path / "run") as server:
+        for model in ("auto", "farm"):
+            assert server.chat(turns(text, system=instruction), model) == own
+
+
+def test_a_run_whose_tasks_are_all_forgotten_stops_answering(own_run, capsys):
+    with served(own_run) as server:
+        for name, status in ("farm", 200), ("pets", 503):
+            run_cli(capsys, "train", "--out", own_run, "--forget", name)
+            server.app.run.watch()
+            assert server.send("/v1/completions", {"prompt": "a"})[0] == status
+
+
+def test_a_failed_switch_is_tried_again(own_run, capsys, monkeypatch):
+    monkeypatch.setattr("minicl.serving.live.RETRY_SECONDS", 0)
+    with served(own_run) as server:
+        with monkeypatch.context() as patch:
+            patch.setattr(server.app.run, "switch", None)
+            run_cli(capsys, "train", "--out", own_run, "--undo")
+            server.app.run.watch()
+            assert server.send("/health")[1]["stages"] == 2
+        until(lambda: server.app.run.watch() or server.send("/health")[1]["stages"] == 1)
+
+
+def test_logs_have_no_prompt(server, caplog):
+    with caplog.at_level(logging.INFO, "minicl"):
+        server.complete(PETS.format(text="the cat secret"))
+        with pytest.raises(openai.NotFoundError):
+            server.complete("a", "secret")
+        server.send("/secret")
+        time.sleep(0.05)
+    assert "/v1/completions pets 200 " in caplog.text and "secret" not in caplog.text
+
+
+def test_updates_and_undo_switch_the_model_between_answers(own_run, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("minicl.serving.app.WATCH_SECONDS", 0.01)
+    prompt, answers, stages = PETS.format(text="the cat"), [], [2]
+    more = write(
+        tmp_path / "more.csv", [("Text", "Label"), *[(f"cat {n}", "a b") for n in range(9)]]
+    )
+
+    def now():
+        return Learner.load(own_run).generate([prompt], max_new_tokens=30)[0]
+
+    def keep_asking():
+        while stages[0]:
+            answers.append(server.complete(prompt, max_tokens=30, stream=True))
+
+    known = [now()]
+    with served(own_run) as server, ThreadPoolExecutor(2) as pool:
+        clients, network = (
+            [pool.submit(keep_asking) for _ in range(2)],
+            server.app.run.engine.network,
+        )
+        try:
+            for count, flags in (
+                (3, ["--add", more, "--into", "pets", "--lr", 0.1]),
+                (2, ["--undo"]),
+            ):
+                run_cli(capsys, "train", "--out", own_run, *flags)
+                known.append(now())
+                until(lambda n=count: server.send("/health")[1]["stages"] == n)
+                assert server.complete(prompt, max_tokens=30) == known[-1] != known[-2]
+        finally:
+            stages[0] = 0
+        assert [client.result() for client in clients] == [None, None]
+        assert server.app.run.engine.network is network
+    assert set(answers) == set(known)
+
+
+def test_a_replaced_run_is_loaded_anew_and_a_damaged_one_is_not(own_run, t5):
+    with served(own_run) as server:
+        before = server.complete("a")
+        (own_run / "minicl.json").write_text("{")
+        with pytest.warns(UserWarning, match="earlier model is still being served"):
+            server.app.run.watch()
+        assert server.complete("a") == before
+        (learner := trained(t5, "olora")).save(own_run, overwrite=True)
+        server.app.run.watch()
+        assert [server.complete("a")] == learner.generate(["a"]) != [before]

@@ -1,0 +1,199 @@
+"""`--upstream`, and the replies that a scripted upstream lets us choose."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+from chats import TEMPLATE, chat_model, turns
+from routed_run import PETS, texts, write
+from served import mock_upstream, served, until
+from tiny import run_cli, trained
+
+from minicl import Learner, MiniclError, Task
+
+pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+PROMPT = PETS.format(text="the cat")
+TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": {"type": "object"}}}]
+CALL = '{"name": "rain", "arguments": {"city": "Tromsø"}}'
+
+
+def exported(run, folder):
+    """Export a run, and return the adapters' names as its script gives them to vLLM."""
+    Learner.load(run).export_peft(folder)
+    (folder / "vllm").write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    (folder / "vllm").chmod(0o700)
+    command = ["/bin/sh", next(folder.rglob("serve_vllm.sh"))]
+    environment = {"PATH": f"{folder}:{os.defpath}"}
+    words = subprocess.check_output(command, env=environment, text=True).splitlines()
+    modules = dict(word.split("=", 1) for word in words[words.index("--lora-modules") + 1 :])
+    assert all((folder / place / "adapter_config.json").exists() for place in modules.values())
+    return list(modules)
+
+
+@pytest.fixture(scope="module")
+def names(routed, tmp_path_factory):
+    return exported(routed, tmp_path_factory.mktemp("export"))
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llama"])
+def test_the_routers_choice_is_forwarded(kind, routed, names):
+    with mock_upstream(kind, names[::-1]) as mock, served(routed, upstream=mock.url) as server:
+        server.app.run.learner.network.backbone.model.layers = None
+        reply = server.client.completions.create(model="auto", prompt=PROMPT)
+        assert server.complete("a dog", stream=True, stop="ca") == "the "
+    assert (reply.model, reply.choices[0].text) == ("pets", "the cat")
+    assert reply.usage.completion_tokens == 77
+    own, other = mock.bodies
+    assert own["prompt"] == list(Learner.load(routed)._encode([PROMPT])[0].prompt)
+    assert (own["max_tokens"], own["temperature"]) == (8, 0)
+    if kind == "vllm":
+        assert (own["model"], other["model"], own["stop_token_ids"][0]) == (names[0], "org/base", 2)
+    else:
+        assert own["lora"] == [{"id": 0, "scale": 0}, {"id": 1, "scale": 1}]
+        assert [each["scale"] for each in other["lora"]] == [0, 0]
+
+
+def test_a_failing_upstream_gives_502_or_504(routed, names):
+    def status():
+        return server.send("/v1/completions", {"prompt": PROMPT})[0]
+
+    with mock_upstream("vllm", names) as mock:
+        with served(routed, upstream=mock.url, timeout=0.3) as server:
+            for name, value, expected in (
+                ("delay", 1, 504),
+                ("status", 400, 502),
+                ("texts", [1], 502),
+            ):
+                with pytest.MonkeyPatch.context() as patch:
+                    patch.setattr(mock, name, value)
+                    assert status() == expected
+                assert status() == 200
+            mock.finishes = False
+            with pytest.raises(openai.APIError, match="did not finish"):
+                server.complete(PROMPT, stream=True)
+            mock.shutdown()
+            mock.server_close()
+            assert status() == 502
+
+
+def test_an_update_waits_for_the_upstreams_new_adapter(own_run, names, tmp_path, capsys):
+    def adapter():
+        server.app.run.watch()
+        server.complete(PROMPT)
+        return mock.bodies[-1]["model"]
+
+    more = write(tmp_path / "more.csv", [("Text", "Label"), *texts("pets", 9, 4)])
+    with mock_upstream("vllm", names) as mock, served(own_run, upstream=mock.url) as server:
+        run_cli(capsys, "train", "--out", own_run, "--add", more, "--into", "pets")
+        assert adapter() == names[0] and server.send("/health")[1]["stages"] == 2
+        mock.adapters = exported(own_run, tmp_path / "new")
+        until(lambda: server.app.run.watch() or server.send("/health")[1]["stages"] == 3)
+        assert adapter() == mock.adapters[0] != names[0] and mock.adapters[1] == names[1]
+
+
+def test_the_start_checks_the_adapters_and_the_method(routed, names, llama, t5, tmp_path):
+    with mock_upstream("llama", names[:1]) as mock:
+        refusals = {routed: f"lacks the adapter {names[1]}"}
+        for model, method in (llama, "gainlora_olora"), (llama, "finetune"), (t5, "olora"):
+            trained(model, method, ["pets"]).save(tmp_path / method)
+            refusals[tmp_path / method] = "only without --upstream"
+        for run, cause in refusals.items():
+            with pytest.raises(MiniclError, match=cause), served(run, upstream=mock.url):
+                pass
+        mock.adapters = ["pets", "farm"]
+        with pytest.warns(UserWarning, match="out of date"), served(routed, upstream=mock.url) as x:
+            assert x.complete(PROMPT) == "the cat"
+
+
+@pytest.mark.parametrize(
+    ("written", "content", "count"),
+    [
+        (
+            f"Let me see.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>",
+            "Let me see.",
+            2,
+        ),
+        (CALL, None, 1),
+        (f"<think>Hm.</think>{CALL}", "<think>Hm.</think>", 1),
+        ('{"name": "Ann"}', '{"name": "Ann"}', 0),
+        ("a <tool_call>{", "a <tool_call>{", 0),
+        ("1 < 2 \n", "1 < 2 \n", 0),
+    ],
+)
+def test_tool_calls_come_in_openais_form(written, content, count, tmp_path):
+    learner = Learner(chat_model(tmp_path / "model"), "seqlora", chat="off")
+    learner.learn(Task("a", [({"messages": turns("a"), "tools": TOOLS}, "b")]), epochs=1)
+    learner.save(tmp_path / "run")
+    names = exported(tmp_path / "run", tmp_path / "export")
+    with mock_upstream("vllm", names, written) as mock:
+        with served(tmp_path / "run", upstream=mock.url) as server:
+            request = {"model": "auto", "messages": turns("Rain?"), "tools": TOOLS}
+            (whole,) = server.client.chat.completions.create(**request).choices
+            with server.client.chat.completions.stream(**request) as stream:
+                (streamed,) = stream.get_final_completion().choices
+            for choice in (whole, streamed):
+                calls = choice.message.tool_calls or []
+                assert (choice.message.content or None, len(calls)) == (content, count)
+                assert choice.finish_reason == ("tool_calls" if count else "stop")
+                assert all(json.loads(x.function.arguments) == {"city": "Tromsø"} for x in calls)
+            results = [{"role": "tool", "tool_call_id": x.id, "content": "3 mm"} for x in calls]
+            if results:
+                server.chat([*request["messages"], whole.message, *results], tools=TOOLS)
+                assert "3 mm" in learner.network.tokenizer.decode(mock.bodies[-1]["prompt"])
+
+
+def test_a_later_task_of_a_shared_model_has_the_one_adapter(llama, tmp_path):
+    trained(llama, "olora").save(tmp_path / "run")
+    names = exported(tmp_path / "run", tmp_path / "export")
+    with mock_upstream("vllm", names) as mock, served(tmp_path / "run", upstream=mock.url) as x:
+        assert x.complete("a", "farm") == "the cat" and [mock.bodies[0]["model"]] == names
+
+
+def test_stop_ignores_the_tags_that_the_server_adds(tmp_path):
+    template = TEMPLATE.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+    learner = Learner(chat_model(tmp_path / "model", template), "seqlora")
+    learner.learn(Task("a", [(turns("a"), "b")]), epochs=1)
+    learner.save(tmp_path / "run")
+    names = exported(tmp_path / "run", tmp_path / "export")
+    with mock_upstream("vllm", names, "Hm.</think>Yes.\n\nNo.") as mock:
+        with served(tmp_path / "run", upstream=mock.url) as server:
+            assert server.chat(turns("a"), stop="\n\n")[1] == "<think>\nHm.\n</think>\n\nYes."
+
+
+@pytest.mark.download
+@pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="set LLAMA_CPP to llama.cpp's source")
+def test_a_real_llama_server_gives_minicls_answers(tmp_path):
+    """`llama-server` must be on the path."""
+    learner = Learner("HuggingFaceTB/SmolLM2-135M-Instruct", chat="off", max_target_length=12)
+    asked = ["The capital of France is"]
+    for name in ("apples", "trains"):
+        prompts = [
+            f"Please tell me at once, how many {name} are in {name} lot {n}?" for n in range(12)
+        ]
+        learner.learn(
+            Task(name, [(x, f"No {name}.") for x in prompts]), epochs=2, batch_size=4, lr=5e-3
+        )
+        asked.append(prompts[0])
+    learner.save(tmp_path / "run")
+    learner.export_peft(tmp_path / "export")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = ["sh", tmp_path / "export/apples/serve_llama.sh", "--port", str(port)]
+    environment = os.environ | {"PYTHON": sys.executable, "TYPE": "f32"}
+    with open(log := tmp_path / "log", "w") as file:
+        process = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
+    try:
+        until(lambda: process.poll() or re.search("listening on", Path(log).read_text()), 600)
+        with served(tmp_path / "run", upstream=f"http://127.0.0.1:{port}") as server:
+            answers = [server.complete(prompt) for prompt in asked]
+    finally:
+        process.terminate()
+        process.wait()
+    assert answers == learner.generate(asked)
+    assert [answer[:10] for answer in answers[1:]] == ["No apples.", "No trains."]
