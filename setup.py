@@ -19,6 +19,7 @@ ORACLES = [
     "tensorboard",
     "openai",
     "gunicorn",
+    "triton; platform_system == 'Linux'",
 ]
 TOOLS = ["pytest", "pytest-xdist", "ruff", "mypy", "types-tqdm", "setuptools>=70.1"]
 

@@ -28,7 +28,7 @@ from benchmarks.random_models import write_model
 from benchmarks.speed import print_head, print_rows
 from minicl import Learner, Task
 from minicl.generation.generate import GREEDY, generate_ids
-from minicl.models.packing import Pair
+from minicl.models.tokens import Pair
 
 BATCH = 32
 CONFIGS: dict[str, Any] = {

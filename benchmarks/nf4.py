@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 
 from minicl import Learner, load_task
 from minicl.models.llama import LLaMA
-from minicl.models.packing import Pair
+from minicl.models.tokens import Pair
 from minicl.training.prepare import PreparedTask
 from minicl.training.trainer import Trainer
 

@@ -11,7 +11,7 @@ import torch
 from minicl import Learner, Task
 from minicl.generation.generate import generate
 from minicl.models.layers import Linear
-from minicl.models.packing import Pair
+from minicl.models.tokens import Pair
 from minicl.training.prepare import PreparedTask
 from minicl.training.privacy import make_trainer
 from minicl.training.trainer import Trainer

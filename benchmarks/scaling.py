@@ -1,6 +1,6 @@
 """Measure how time and memory grow with many tasks, large files and many labels.
 
-python -m benchmarks.scaling [tasks] [predict] [classify] [read]
+python -m benchmarks.scaling [tasks] [predict] [classify] [read] [tiny]
 """
 
 import csv
@@ -13,10 +13,11 @@ import time
 import tracemalloc
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from minicl import Learner, load_task
+from minicl import Learner, load_task, run
 
 MODEL = "google/flan-t5-small"
 VOCABULARY = (
@@ -95,6 +96,23 @@ def classify(folder: Path) -> None:
     )
 
 
+def tiny(folder: Path) -> None:
+    """With a tiny model, nearly all the time is minicl's own."""
+    from benchmarks.host import LLAMA, transformers, write_model
+
+    sizes = LLAMA | {"num_hidden_layers": 2, "vocab_size": 256}
+    write_model(transformers.LlamaConfig.from_dict(sizes), model := folder / "model")
+    options: dict[str, Any] = {"model": model, "score": "ends", "epochs": 1, "max_target_length": 4}
+    learner, rng = Learner(model), random.Random(0)
+    prompts = [" ".join(rng.choices(WORDS, k=20)) for _ in range(64)]
+    for count in (2, 10, 100):  # the first is a warm-up
+        names = [write_csv(folder / f"task{number}.csv", 40) for number in range(count)]
+        took = seconds(partial(run, names, out=folder / f"run{count}", **options))
+        labels = list({"_".join(rng.sample(WORDS, 4)) for _ in range(3 * count)})
+        ranking = seconds(partial(learner.classify, prompts, labels))
+        print(f"tiny model: {count} tasks {took:.1f} s, {len(labels)} labels {ranking:.2f} s")
+
+
 def read(folder: Path) -> None:
     for rows, columns in ((10_000, 0), (100_000, 0), (4000, 400), (4000, 4000)):
         path = write_csv(folder / "a.csv", rows, columns=columns)
@@ -108,7 +126,7 @@ def read(folder: Path) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for measure in (tasks, predict, classify, read):
+    for measure in (tasks, predict, classify, read, tiny):
         if measure.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 measure(Path(scratch))

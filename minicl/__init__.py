@@ -31,7 +31,7 @@ if TYPE_CHECKING:
         RoutedLoRA,
         SeqLoRA,
     )
-    from .models.packing import Pair
+    from .models.tokens import Pair
     from .tokenizers import load_tokenizer
     from .utils.keywords import Flag
 
@@ -73,7 +73,7 @@ _MODULE_OF = {
     "MiniclError": ".messages",
     "MiniclWarning": ".messages",
     "OLoRA": ".methods",
-    "Pair": ".models.packing",
+    "Pair": ".models.tokens",
     "Replay": ".methods",
     "RoutedLoRA": ".methods",
     "SeqLoRA": ".methods",

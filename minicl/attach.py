@@ -15,7 +15,7 @@ from .methods.lifecycle import TaskLifecycle, in_mode
 from .methods.options import merge_options
 from .methods.registry import make_method
 from .methods.settings import AdapterSettings
-from .models.packing import Sequences
+from .models.tokens import Sequences
 from .utils.options import as_list
 
 __all__ = ["Adapters", "in_mode"]
@@ -145,7 +145,7 @@ class Adapters(TaskLifecycle):
     def penalty(self) -> Tensor:
         """Return the method's extra loss. Add it to your loss once per optimiser step."""
         penalty = self.method.penalty(self.lora)
-        return torch.zeros(()) if penalty is None else penalty
+        return torch.zeros((), device=self.device) if penalty is None else penalty
 
     def constrain(self) -> AbstractContextManager[None]:
         """Return the context in which to call `optimizer.step()`."""

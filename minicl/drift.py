@@ -62,7 +62,7 @@ def general_examples(network: Network, history: History, to_train: bool) -> Gene
         if not general.examples:
             check_has_prompts(network, history)
             general.add(own_prompts(base, tokenizer, seed), False, len(history.manifest.stages))
-        answer(general.unanswered(to_train), base, seed)
+        answer(general.unanswered(to_train), base_model, base, seed)
         general = network.dist.on_main(lambda: general)  # unlike hardware rounds differently
         history.set_general(general)
     if to_train and not general.pairs(is_held_out=False):

@@ -46,7 +46,7 @@ from .methods.options import (
     warn_about_other_methods,
 )
 from .methods.registry import method_name
-from .models.packing import Pair
+from .models.tokens import Pair
 from .routing import Dispatcher, find_name, find_stage
 from .scoring import score_missing, score_task
 from .settings import RULES, TOKENIZATION, Decoding, Settings, TaskSettings, Training

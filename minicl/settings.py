@@ -47,7 +47,11 @@ class Settings(AdapterSettings):
     """The settings of a `Learner`. Those marked `per_task` are defaults for `learn`."""
 
     max_source_length: int = option(
-        512, int, "Longest prompt, in tokens. Longer ones are cut.", TWO_OR_MORE, per_task=True
+        512,
+        int,
+        "Longest prompt, in tokens. Longer ones are cut, but serve refuses them.",
+        TWO_OR_MORE,
+        per_task=True,
     )
     max_target_length: int = option(
         50, int, "Longest answer, in tokens.", within(2, LONGEST_ANSWER), per_task=True

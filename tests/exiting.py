@@ -7,6 +7,7 @@ from importlib import import_module
 import torch
 
 from minicl import MiniclError, cli
+from minicl.cli import running
 from minicl.engine.distributed import Distributed
 
 
@@ -32,6 +33,6 @@ def exit_before_other_threads_run(last_message):
 
 
 if sys.argv[1] == "error":
-    cli.train = fail_on_second
+    running.train = fail_on_second
     sys.exit(cli.main(["train"]))
 exit_before_other_threads_run(sys.argv[1])

@@ -13,7 +13,7 @@ import signal
 import sys
 from pathlib import Path
 
-from minicl.cli import main
+from minicl.cli.running import run_arguments  # loads torch once, before any fork
 
 WATCHED = ("files.py", "folder.py", "run.py", "history.py", "outputs.py", "trainer.py")
 
@@ -37,7 +37,7 @@ def attempt(flags, moment, file, notes):
 
     sys.settrace(trace if file else None)
     os.fsync = lambda descriptor: None  # a kill loses nothing that was written
-    status = main(flags)
+    status = run_arguments(flags)
     Path(f"{notes}.{file}").write_text(str(lines))
     os._exit(status)
 

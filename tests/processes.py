@@ -51,5 +51,5 @@ def torchrun(nodes, each, *command):
     finally:
         for process in processes:
             process.terminate()
-    assert [process.returncode for process in processes] == [0] * nodes, outputs[0][1][-3000:]
+    assert [process.returncode for process in processes] == [0] * nodes, outputs[0][1][-9000:]
     return outputs[0][0]

@@ -9,6 +9,7 @@ from processes import ENVIRONMENT, torchrun
 from tiny import (
     PAPER_METHODS,
     losses,
+    make_model,
     make_pairs,
     make_task,
     outcome,
@@ -22,6 +23,12 @@ from minicl.models.placement import shard
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PROMPTS, ANSWERS = zip(*make_pairs("pets", 3), *make_pairs("farm", 3))
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    """The fused attention kernels need a head size that is a multiple of 8."""
+    return make_model(tmp_path_factory.mktemp("t5"), "t5", d_kv=8)
 
 
 @pytest.mark.parametrize("method", [*PAPER_METHODS, "routed_lora", "finetune"])
@@ -111,3 +118,12 @@ def test_the_fast_paths_change_nothing(model, flag, precision):
     )
     assert found == pytest.approx(expected, rel=1e-3 if precision == "fp32" else 0.05)
     assert precision == "bf16" or fast.generate(PROMPTS) == plain.generate(PROMPTS)
+
+
+@pytest.mark.filterwarnings("error:The Triton kernel")
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_nf4_agrees_with_the_cpu(model, precision):
+    options = {"quantize": "nf4", "dropout": 0}
+    on_gpu = losses(model, device="cuda", precision=precision, **options)[1]
+    tolerance = 1e-3 if precision == "fp32" else 0.05
+    assert on_gpu == pytest.approx(losses(model, **options)[1], rel=tolerance)

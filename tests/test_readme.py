@@ -7,11 +7,18 @@ import subprocess
 import sys
 
 import pytest
+from processes import free_port
 from tiny import ROOT
 
 MODEL = "google/flan-t5-small"
 FENCED_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 INSTALL_LINE = re.compile(r"^(make|pip install) .*\n", re.MULTILINE)
+FUNCTIONS = """
+python() { "$PYTHON" "$@"; }
+minicl() { exec "$PYTHON" -m minicl "$@"; }
+type curl > /dev/null || curl() { :; }
+trap 'kill $(jobs -p) 2> /dev/null || :' EXIT
+"""
 # The tiny model has a vocabulary of 160 tokens, and cannot learn the tasks.
 RANDOM_MODEL_WARNINGS = ("vocabulary cannot represent", "no better than always answering")
 
@@ -28,7 +35,7 @@ def readme_commands():
             commands.append([sys.executable, "-c", code])
         else:
             assert language == "sh", f"Cannot run a block in the language {language!r}."
-            script = 'python() { "$PYTHON" "$@"; }\n' + INSTALL_LINE.sub("", code)
+            script = FUNCTIONS + INSTALL_LINE.sub("", code).replace("8000", str(free_port()))
             commands.append(["bash", "-e", "-c", script])
     return commands
 

@@ -87,7 +87,7 @@ def test_a_partial_copy_trains_two_tasks(report):
 def test_adapters_loads_only_what_it_needs(report):
     assert sum(report["lines"].values()) <= MOST_LINES
     models = {name.split(".")[2] for name in report["lines"] if ".models." in name}
-    assert models == {"kernels", "matmul", "packing"}
+    assert models == {"kernels", "matmul", "tokens"}
 
 
 def test_a_partial_copy_says_why_it_has_no_learner(report):

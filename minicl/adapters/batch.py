@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..models.kernels import token_losses
 from ..models.matmul import linear
-from ..models.packing import Pair
+from ..models.tokens import Pair
 
 
 @dataclass

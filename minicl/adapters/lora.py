@@ -1,6 +1,7 @@
 """Stacked LoRA branches: y = W x + (alpha / r) * sum_i g_i B_i A_i x."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,9 +13,11 @@ from torch import Tensor, nn
 from ..messages import MiniclError
 from ..models.kernels import dropout
 from ..models.matmul import cast, multiply
-from ..models.packing import Routing
+from ..models.tokens import Routing
 from ..utils.seeds import derive_seed
 
+# Fusing multiplies by blocks of zeros too, which costs too much beyond this total rank.
+MOST_FUSED_RANK = 128
 ALL_LINEAR = "all-linear"  # as a target: every projection but the head
 
 
@@ -74,10 +77,16 @@ class Branches(nn.Module):
         if ready is None:
             ready = factors([self.old_A, self.A, self.old_B, self.B], self.scale, y.dtype)
         down, up = ready
-        low = multiply(cast(x, y.dtype), down)  # [tokens, branches * rank], like the gates
-        if routing.gates is not None:
-            low = cast(low * routing.gates, y.dtype)
-        return multiply(low, up, plus=y)
+        return add_low_rank(cast(x, y.dtype), y, down, up, routing)
+
+
+def add_low_rank(x: Tensor, y: Tensor, down: Tensor, up: Tensor, routing: Routing) -> Tensor:
+    """The gates are [tokens, branches * rank]. `down` has as many columns for each projection."""
+    low = multiply(x, down)
+    if routing.gates is not None:
+        count = down.shape[1] // routing.gates.shape[1]
+        low = cast(low * routing.repeated_gates(count), y.dtype)
+    return multiply(low, up, plus=y)
 
 
 def factors(weights: Sequence[Tensor], scale: float, dtype: torch.dtype) -> list[Tensor]:
@@ -89,6 +98,12 @@ def factors(weights: Sequence[Tensor], scale: float, dtype: torch.dtype) -> list
     down = torch.cat([old_A, A], -2).to(dtype).mT
     up = (scale * torch.cat([old_B, B], -1)).to(dtype).mT
     return [down, up]
+
+
+def total(parts: Iterable[Tensor]) -> Tensor:
+    """Add up scalars, which may be on several devices if the model is."""
+    first, *others = parts
+    return torch.stack([first, *(part.to(first.device) for part in others)]).sum()
 
 
 def uniform(shape: tuple[int, int], generator: torch.Generator) -> Tensor:
@@ -124,10 +139,8 @@ class LoRA(nn.Module):
             Branches(layer.in_features, layer.out_features, rank, alpha / rank)
             for layer in self.projections.values()
         )
-        self.groups: dict[tuple[int, int, Any], list[Branches]] = {}
-        for layer, branches in zip(self.projections.values(), self):
-            kind = layer.in_features, layer.out_features, getattr(layer, "compute_dtype", None)
-            self.groups.setdefault(kind, []).append(branches)
+        self.branches_of = dict(zip(self.projections.values(), self))
+        self.fused = model.fused() if is_backbone(model) else []  # type: ignore[operator]
         self.root = [model]  # in a list, so that it does not become a submodule
         self.is_decoder_only = is_backbone(model) and not model.is_encoder_decoder
         self.reopened: int | None = None  # an old branch that is swapped with the newest
@@ -163,27 +176,69 @@ class LoRA(nn.Module):
         return next((len(branches.old_A) + len(branches.A) for branches in self), 0) // self.rank
 
     def stacks(self, *names: str) -> Iterator[list[Tensor]]:
-        """Yield these attributes as [projections, ...], for each group of one shape and dtype."""
-        for group in self.groups.values():
+        """Yield these attributes as [projections, ...], for each group of one shape and device."""
+        for group in self._alike(self.branches_of).values():
             yield [torch.stack([getattr(branches, name) for branches in group]) for name in names]
+
+    def _alike(self, layers: Iterable[Any]) -> dict[tuple[Any, ...], list[Branches]]:
+        groups = defaultdict(list)
+        for layer in layers:
+            branches, dtype = self.branches_of[layer], getattr(layer, "compute_dtype", None)
+            groups[dtype, layer.in_features, layer.out_features, branches.A.device].append(branches)
+        return groups
+
+    def _factors(self, group: list[Branches], dtype: torch.dtype) -> list[Tensor]:
+        weights = zip(*((x.old_A, x.A, x.old_B, x.B) for x in group))
+        return factors([torch.stack(each) for each in weights], self.alpha / self.rank, dtype)
 
     @contextmanager
     def unchanging(self) -> Iterator[None]:
-        """Compute all layers' factors once, rather than at each call of each layer.
+        """Compute all layers' factors once, and fuse the projections that share an input.
 
         No weight may change inside the block, and at most one backward pass may run.
         """
-        outer = [branches.ready[0] for branches in self]
-        all_stacks = self.stacks("old_A", "A", "old_B", "B")
-        for ((_, _, dtype), group), stacks in zip(self.groups.items(), all_stacks):
-            downs, ups = factors(stacks, self.alpha / self.rank, dtype)
-            for branches, down, up in zip(group, downs, ups):
-                branches.ready[0] = down, up
+        all_branches = list(self.branches_of.values())
+        outer = [x.ready[0] for x in all_branches], [fused.ready for fused in self.fused]
         try:
+            for branches in all_branches:
+                branches.ready[0] = None
+            covered = self._fuse()
+            for kind, group in self._alike(x for x in self.branches_of if x not in covered).items():
+                for branches, *ready in zip(group, *self._factors(group, kind[0])):
+                    branches.ready[0] = ready
             yield
         finally:
-            for branches, ready in zip(self, outer):
+            for branches, ready in zip(all_branches, outer[0]):
                 branches.ready[0] = ready
+            for fused, ready in zip(self.fused, outer[1]):
+                fused.ready = ready
+
+    def _fuse(self) -> set[nn.Module]:
+        """Make each fused group ready if it can be, and return the layers of those that are."""
+        rank, alike = self.branch_count * self.rank, defaultdict(list)
+        has_dropout = self.dropout and self.root[0].training  # each projection has its own mask
+        for fused in self.fused:
+            own = [self.branches_of.get(layer) for layer in fused.layers]
+            count = len(own) - own.count(None)
+            is_watched = fused.hook_count() != count or any(x and x._forward_hooks for x in own)
+            is_apart = is_watched or (count and has_dropout) or count * rank > MOST_FUSED_RANK
+            weights = None if is_apart else fused.joined()
+            fused.ready = weights and (*weights, count, None)
+            if weights and count and rank:
+                alike[weights[0].dtype, tuple(fused.sizes), tuple(map(bool, own))].append(fused)
+
+        for (dtype, sizes, are_adapted), group in alike.items():
+            downs, ups = [], []
+            for place in (place for place, is_adapted in enumerate(are_adapted) if is_adapted):
+                down, up = self._factors([self.branches_of[x.layers[place]] for x in group], dtype)
+                downs.append(down)
+                ups.append(F.pad(up, (sum(sizes[:place]), sum(sizes[place + 1 :]))))
+            for fused, down, up in zip(group, torch.cat(downs, 2), torch.cat(ups, 1)):
+                fused.ready = *fused.ready[:3], partial(self._add_fused, down, up)
+        return {layer for fused in self.fused if fused.ready for layer in fused.layers}
+
+    def _add_fused(self, down: Tensor, up: Tensor, x: Tensor, y: Tensor, at: Routing) -> Tensor:
+        return add_low_rank(x, y, down, up, at) if self.is_on else y
 
     def generator(self, purpose: str) -> torch.Generator:
         """Return a generator that depends only on the seed, the task's number and the purpose."""
@@ -258,7 +313,7 @@ class LoRA(nn.Module):
                 f"{name} got an input of shape {list(x.shape)}, but there are gates for "
                 f"{len(self.scoped_gates)} examples. The first dimension must be the batch."
             )
-        return Routing.of(owner, self.scoped_gates)
+        return Routing.of(owner, self.scoped_gates.to(x.device))
 
 
 def is_in_backward() -> bool:

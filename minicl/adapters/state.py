@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..messages import MiniclError, warn
-from ..models.packing import Pair
+from ..models.tokens import Pair
 
 NOTES = "notes"
 NOT_STATE = {*vars(nn.Module()), "is_attached", "_made_with"}

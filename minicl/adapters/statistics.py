@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..messages import MiniclError, warn
 from ..models.matmul import product
-from ..models.packing import Pair
+from ..models.tokens import Pair
 from .lora import LoRA
 
 if TYPE_CHECKING:

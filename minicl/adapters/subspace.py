@@ -37,11 +37,12 @@ class Memory(nn.Module):
 
     def outside(self, rows: Tensor) -> Tensor:
         """Return rows (I - M M^T), the part of each row that lies outside the memory."""
-        rows = rows.double()
+        rows = rows.to(self.basis)
         return rows - rows @ self.basis @ self.basis.T
 
     def _residual(self, C: Tensor) -> tuple[Tensor, Tensor]:
         """Return the left singular vectors of C - M M^T C, and their shares of ||C||_F^2."""
+        C = C.to(self.basis.device)
         if not bool(C.isfinite().all()):
             raise MiniclError(
                 f"The input of {self.label} is not finite. "
@@ -66,7 +67,7 @@ class Memory(nn.Module):
                 "Start a run with a lower memory_eps or lora_rank, or with a wider model."
             )
         vectors = self._residual(C)[0][:, :count]
-        filler = torch.randn(width, count, dtype=torch.float64, generator=generator).to(C.device)
+        filler = torch.randn(width, count, dtype=torch.float64, generator=generator).to(vectors)
         return self._orthonormal(torch.cat([vectors, filler[:, vectors.shape[1] :]], 1)).T
 
     def extend(self, C: Tensor, coverage: Coverage, task_number: int) -> None:

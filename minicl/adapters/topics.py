@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.packing import PromptIds
+from ..models.tokens import PromptIds
 from .wording import SHARED_BY, SLACK, find_wording, lacking, pairs_of
 
 Ids = Sequence[int]

@@ -105,7 +105,8 @@ class RunFolder:
 
     def write_manifest(self, manifest: dict[str, Any]) -> str:
         checksum = checksum_of(manifest)
-        write_json(self.path / MANIFEST, manifest | {"checksum": checksum})
+        # It is written at each checkpoint, and Python is several times slower with indentation.
+        write_json(self.path / MANIFEST, manifest | {"checksum": checksum}, indent=None)
         return checksum
 
     def state_files(self) -> set[File]:

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from itertools import islice
 
 from ..messages import MiniclError, warn
-from ..models.packing import Pair, PromptIds
+from ..models.tokens import Pair, PromptIds
 from ..settings import Settings, Tokenization
 from ..tokenizers import Tokenizer
 from ..utils.replies import split_reasoning

@@ -1,8 +1,9 @@
 """A backbone with its adapters, on all processes of a run. It works on token ids."""
 
+import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import accumulate, chain
 from pathlib import Path
@@ -17,9 +18,10 @@ from ..adapters.topics import Reader
 from ..attach import Adapters
 from ..data.tokenizing import ExampleTokenizer, Vocabulary
 from ..hub import resolve_model
-from ..messages import MiniclError, warn
+from ..messages import MiniclError, progress, warn
 from ..methods import Method, make_method
 from ..methods.base import hook_of
+from ..methods.baselines import Separate
 from ..methods.registry import KEYWORDS
 from ..methods.settings import AdapterSettings
 from ..models.compiling import has_compiler
@@ -32,8 +34,9 @@ from ..models.loading import (
     grow_vocabulary,
     load_backbone,
 )
-from ..models.packing import Pair, Sequences, group_by_length, upload
+from ..models.packing import group_by_length, upload
 from ..models.placement import DTYPES, choose_precision, default_token_budget, shard
+from ..models.tokens import Pair, Sequences
 from ..settings import Settings
 from ..tokenizers import load_tokenizer
 from ..utils.options import warn_no_effect
@@ -125,9 +128,11 @@ class Network:
         self.token_budget = settings.token_budget or default_token_budget(
             backbone, self.device, copies
         )
+        self.token_limit = math.inf  # of any batch, while a pass is repeated with less memory
+        self.largest_batch = 0  # in tokens, among those of the current pass that can be split
         self.compiles = settings.compile and self._allows("--compile") and has_compiler(self.device)
         self.uses_graphs = settings.cuda_graphs and self._allows("--cuda-graphs")
-        if self.device.type != "cuda":
+        if self.device.type == "cpu":
             given = [name for name in ("cuda_graphs", "flash_prefix") if getattr(settings, name)]
             warn_no_effect(given, given, "without a GPU")
             self.uses_graphs = backbone.flash_prefix = False
@@ -210,6 +215,10 @@ class Network:
         """Return [prompts, branches], or None for all ones."""
         if not self.adapters.method.has_gates:
             return None
+        is_by_task = type(self.adapters.method).gates is Separate.gates and task is not None
+        if is_by_task and len(prompts) > 1:
+            row = self.gates(prompts[:1], task)
+            return row if row is None else row.expand(len(prompts), -1)
         with nullcontext() if self.backbone.training else self.adapters.seeded("gates"):
             gates = self.adapters.gates(self.features(prompts), task, prompts)
         from_turns = hook_of(self.adapters.method, "gates_from_turns")
@@ -264,19 +273,90 @@ class Network:
         self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False
     ) -> Tensor:
         """Return the mean loss over each answer's tokens."""
-        lengths = torch.tensor([len(pair.answer) for pair in pairs], device=self.device)
+        lengths = upload([len(pair.answer) for pair in pairs], self.device)
         losses = self.token_losses(pairs, task, all_tokens)
-        return torch.segment_reduce(losses, "mean", lengths=lengths)
+        return torch.segment_reduce(losses, "mean", lengths=lengths, unsafe=True)  # does not wait
 
     @torch.no_grad()
     def nll(self, pairs: Sequence[Pair], task: int | None) -> list[float]:
-        found: list[tuple[int, float]] = []
-        work = self.micro_batches(pairs, task)
-        for (indices, batch), _ in self.padded_for_sync(work, ([], [STAND_IN])):
-            found += zip(indices, self.example_losses(batch, task).tolist())
-        return self.in_order(found)
+        return self.map_pairs(lambda batch: self.example_losses(batch, task).tolist(), pairs, task)
 
-    # Dividing work among the processes
+    # Dividing work into batches, and among the processes
+
+    def map_batches(
+        self,
+        work: Callable[[list[int]], Sequence[T]],
+        lengths: Sequence[int],
+        budget: int,
+        description: str,
+        most_rows: int | None = None,
+    ) -> list[T]:
+        """Return `work`'s result for each item. It gets a batch of indices, longest first.
+
+        Under sharding it may get none, and must then run the model on `STAND_IN`.
+        """
+        mine = self.dist.share(sorted(range(len(lengths)), key=lengths.__getitem__))
+
+        def batches() -> list[list[int]]:
+            groups = self.groups([lengths[index] for index in mine], budget, most_rows)
+            return [[mine[place] for place in group] for group in groups]
+
+        return self._mapped(work, batches, description)
+
+    def map_pairs(
+        self, work: Callable[[list[Pair]], Sequence[T]], pairs: Sequence[Pair], task: int | None
+    ) -> list[T]:
+        return self._mapped(
+            lambda indices: work([pairs[index] for index in indices] or [STAND_IN]),
+            lambda: [indices for indices, _ in self.micro_batches(pairs, task)],
+            "reading",
+        )
+
+    def _mapped(
+        self,
+        work: Callable[[list[int]], Sequence[T]],
+        make_batches: Callable[[], list[list[int]]],
+        description: str,
+    ) -> list[T]:
+        def compute() -> list[tuple[int, T]]:
+            batches, found = make_batches(), list[tuple[int, T]]()
+            with progress(None, description, total=sum(map(len, batches)), delay=2) as bar:
+                for indices, _ in self.padded_for_sync(batches, []):
+                    found += zip(indices, work(indices))
+                    bar.update(len(indices))
+            return found
+
+        with self.adapters.lora.unchanging():
+            return self.in_order(self.retrying(compute))
+
+    def groups(
+        self, lengths: Sequence[int], budget: int, most_rows: int | None = None
+    ) -> list[list[int]]:
+        """Like `group_by_length`, within any limit that `retrying` has set."""
+        groups = group_by_length(lengths, int(min(budget, self.token_limit)), most_rows)
+        sizes = [len(group) * lengths[group[0]] for group in groups if len(group) > 1]
+        self.largest_batch = max([self.largest_batch, *sizes])
+        return groups
+
+    def retrying(self, compute: Callable[[], T]) -> T:
+        """Repeat a pass with batches of half the size, until it fits in memory.
+
+        The pass must not communicate, so that one process can repeat it while the others wait.
+        """
+        limit, largest = self.token_limit, self.largest_batch
+        try:
+            while True:
+                self.largest_batch = 0
+                try:
+                    return compute()
+                except torch.OutOfMemoryError:
+                    # Sharded passes run in lockstep, and a single example cannot be split.
+                    if self.is_sharded or not self.largest_batch:
+                        raise
+                self.token_limit = self.largest_batch // 2
+                warn("Out of memory. Repeating a pass with smaller batches.")
+        finally:
+            self.token_limit, self.largest_batch = limit, largest
 
     def padded_for_sync(self, work: Sequence[T], stand_in: T) -> Iterator[tuple[T, bool]]:
         """Yield each item and whether it is real. Sharded processes need equally many passes."""
@@ -287,7 +367,11 @@ class Network:
             yield stand_in, False
 
     def micro_batches(
-        self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False
+        self,
+        pairs: Sequence[Pair],
+        task: int | None,
+        all_tokens: bool = False,
+        most_rows: int | None = None,
     ) -> list[tuple[list[int], list[Pair]]]:
         """Split this process's share of the pairs into (indices, pairs) within the token budget."""
         lengths = [len(pair.prompt) + len(pair.answer) for pair in pairs]
@@ -301,7 +385,7 @@ class Network:
         shared -= shared // 8  # each row still keeps its own copy of the prefix's keys and values
         budget = max(self.token_budget - shared, self.token_budget // 2)
         batches = []
-        for places in group_by_length([lengths[index] - shared for index in mine], budget):
+        for places in self.groups([lengths[index] - shared for index in mine], budget, most_rows):
             indices = [mine[place] for place in places]
             batches.append((indices, [pairs[index] for index in indices]))
         return batches

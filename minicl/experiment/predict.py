@@ -21,7 +21,7 @@ from ..generation.choices import answer_probabilities
 from ..generation.generate import generate_ids
 from ..learner import Learner
 from ..messages import MiniclError, log, progress, warn
-from ..models.packing import Pair
+from ..models.tokens import Pair
 from ..routing import find_name, group_places
 from ..settings import Decoding
 from ..utils.files import write_file

@@ -1,18 +1,22 @@
 """Likelihoods of given answers, for classification and confidence scores."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..data.example import Example
 from ..data.tokenizing import ExampleTokenizer
 from ..engine.network import STAND_IN, Network
-from ..messages import MiniclError, progress, warn
+from ..messages import MiniclError, warn
 from ..models.kernels import token_losses
-from ..models.packing import Pair, Sequences, Tree, group_by_length, upload
-from .generate import DEFAULT_BATCH_SIZE, cache_budget, prefill
+from ..models.packing import Tree, upload
+from ..models.tokens import Pair, Sequences
+from .generate import DEFAULT_BATCH_SIZE, cache_budget, prefill, require_finite
 
+TREE_NODES = 256
 MAX_NODES = 8192  # tokens of all choices together, counting shared prefixes once
 
 
@@ -22,45 +26,36 @@ def choice_scores(
 ) -> Tensor:
     """Return the summed log-probability of each choice's tokens: [prompts, choices].
 
-    The choices are merged into a prefix tree, so each prompt is computed only once.
+    The choices are merged into a prefix tree, so a prompt is not computed for each choice.
     """
     nodes = len({tuple(choice[:end]) for choice in choices for end in range(len(choice))})
     if nodes > MAX_NODES:
         raise MiniclError(
             f"The choices have more than {MAX_NODES:,} tokens in all. Give fewer, or shorter ones."
         )
-    tree = Tree(choices, network.device)
-    backbone = network.backbone
-
-    # Each process takes a share of the prompts, and batches those of similar length.
-    by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    local = network.dist.share(by_length)
-    lengths = [len(prompts[index]) + len(tree.depths) for index in local]
-    groups = group_by_length(lengths, 2 * network.token_budget)
-
-    results: list[tuple[int, list[float]]] = []
-    padded_groups = network.padded_for_sync(groups, [])
-    for group, is_real in progress(padded_groups, "classifying", total=len(groups), delay=2):
-        indices = [local[position] for position in group]
-        batch = [prompts[index] for index in indices] if is_real else [STAND_IN.prompt]
-        gates = network.adapters.per_rank(network.gates(batch, task))
-        inputs = network.with_learned(batch, task)
-        states = backbone.tree_states(inputs, tree, gates)  # [batch, nodes, width]
-        labels = tree.edge_tokens.repeat(len(batch))
-        losses = token_losses(states[:, tree.edge_nodes].flatten(0, 1), backbone.head, labels)
-        batch_scores = -losses.view(len(batch), -1) @ tree.paths  # sums each choice's edges
-        results += zip(indices, batch_scores.tolist())
-
-    scores = torch.tensor(network.in_order(results)).view(len(prompts), len(choices))
+    # Attention within a tree is quadratic, so many choices are split. Each part repeats the prompt.
+    size = max(TREE_NODES, 2 * max(map(len, prompts), default=0))
+    order = sorted(range(len(choices)), key=lambda index: list(choices[index]))
+    scores = torch.zeros(len(prompts), len(choices))
+    for part in np.array_split(order, min(len(order), math.ceil(nodes / size))):
+        tree = Tree([choices[index] for index in part], network.device)
+        scores[:, part] = tree_scores(network, prompts, tree, task)
     return require_finite(scores)
 
 
-def require_finite(scores: Tensor) -> Tensor:
-    if not bool(scores.isfinite().all()):
-        raise MiniclError(
-            "The model's output is not finite. Check its weights, or use a higher precision."
-        )
-    return scores
+def tree_scores(network: Network, prompts: Sequences, tree: Tree, task: int | None) -> Tensor:
+    def score(indices: list[int]) -> list[list[float]]:
+        batch = [prompts[index] for index in indices] or [STAND_IN.prompt]
+        gates = network.adapters.per_rank(network.gates(batch, task))
+        inputs = network.with_learned(batch, task)
+        states = network.backbone.tree_states(inputs, tree, gates)  # [batch, nodes, width]
+        states, labels = states[:, tree.edge_nodes], tree.edge_tokens.repeat(len(batch))
+        losses = token_losses(states.flatten(0, 1), network.backbone.head, labels)
+        return (-losses.view(len(batch), -1) @ tree.paths).tolist()  # sums each choice's edges
+
+    lengths = [len(prompt) + len(tree.depths) for prompt in prompts]
+    scores = network.map_batches(score, lengths, 2 * network.token_budget, "classifying")
+    return torch.tensor(scores).view(len(prompts), tree.paths.shape[1])
 
 
 @torch.no_grad()
@@ -77,19 +72,16 @@ def own_choice_scores(
         if len(set(map(tuple, each))) < len(set(example.choices or ())):
             warn("In some rows, different choices have the same tokens, so the first one wins.")
 
-    local = network.dist.share(sorted(range(len(prompts)), key=lambda index: len(prompts[index])))
-    sizes = [longest[index] * len(choices[index]) for index in local]
-    groups = group_by_length(sizes, cache_budget(network), DEFAULT_BATCH_SIZE)
-    results: list[tuple[int, list[float]]] = []
-    work = progress(network.padded_for_sync(groups, []), "ranking", total=len(groups), delay=2)
-    with network.adapters.lora.unchanging():
-        for group, is_real in work:
-            indices = sorted((local[place] for place in group), key=lambda i: -len(prompts[i]))
-            batch = [prompts[index] for index in indices] if is_real else [STAND_IN.prompt]
-            own = [choices[index] for index in indices] if is_real else [[STAND_IN.answer]]
-            totals = continuation_scores(network, batch, own, task).split(list(map(len, own)))
-            results += zip(indices, (each.tolist() for each in totals))
-    return [require_finite(torch.tensor(each)) for each in network.in_order(results)]
+    def score(indices: list[int]) -> list[list[float]]:
+        order = sorted(indices, key=lambda index: -len(prompts[index]))
+        batch = [prompts[index] for index in order] or [STAND_IN.prompt]
+        own = [choices[index] for index in order] or [[list(STAND_IN.answer)]]
+        totals = continuation_scores(network, batch, own, task).cpu().split(list(map(len, own)))
+        return [totals[order.index(index)].tolist() for index in indices]
+
+    sizes = [length * len(each) for length, each in zip(longest, choices)]
+    found = network.map_batches(score, sizes, cache_budget(network), "ranking", DEFAULT_BATCH_SIZE)
+    return [require_finite(torch.tensor(each)) for each in found]
 
 
 def best_choices(
@@ -113,8 +105,8 @@ def continuation_scores(
     steps = max(map(len, flat))
     steps = network.dist.all_max(steps) if network.is_sharded else steps
     stepper, tokens = prefill(network, prompts, task, steps)
-    owners = upload([row for row, each in enumerate(choices) for _ in each], device)
-    hidden = stepper.take(tokens)[owners]
+    owners = [row for row, each in enumerate(choices) for _ in each]
+    hidden = stepper.take(tokens)[upload(owners, device)]
     stepper.select(owners)
     totals, alive = torch.zeros(len(flat), device=device), list(range(len(flat)))
     for step in range(steps):
@@ -122,7 +114,7 @@ def continuation_scores(
             # A sharded process keeps one row running until the others have finished too.
             rows = [row for row, index in enumerate(alive) if len(flat[index]) > step]
             kept = upload(rows or [0], device)
-            stepper.select(kept)
+            stepper.select(rows or [0])
             hidden, alive = stepper.take(tokens[kept]), [alive[row] for row in rows]
         tokens = upload([flat[index][step] for index in alive] or [0], device)
         if alive:

@@ -7,10 +7,10 @@ import torch
 
 from ..data.example import Example
 from ..data.tokenizing import ExampleTokenizer
-from ..engine.network import STAND_IN, Network
-from ..messages import progress
+from ..engine.network import Network
 from ..models.matmul import product
-from .choices import require_finite
+from ..models.tokens import Pair
+from .generate import require_finite
 
 TOKENS_AT_A_TIME = 256
 
@@ -22,9 +22,8 @@ def document_answers(
     """Return, as JSON, each document's accuracy, mean loss and number of tokens."""
     pieces = [tokenizer.encode([example], None) for example in examples]
     pairs = [pair for own in pieces for pair in own]
-    batches, found = network.micro_batches(pairs, task), list[tuple[int, list[float]]]()
-    work = network.padded_for_sync(batches, ([], [STAND_IN]))
-    for (indices, batch), _ in progress(work, "reading", total=len(batches), delay=2):
+
+    def read(batch: list[Pair]) -> list[list[float]]:
         rows = []  # for each token: whether it was the likeliest, its loss, and 1
         states, labels = network.states(batch, task), network.labels(batch)
         for part, wanted in zip(states.split(TOKENS_AT_A_TIME), labels.split(TOKENS_AT_A_TIME)):
@@ -32,10 +31,10 @@ def document_answers(
             losses = torch.nn.functional.cross_entropy(logits, wanted, reduction="none")
             rows.append(torch.stack([logits.argmax(1) == wanted, losses, 1 + 0 * losses], 1))
         by_pair = require_finite(torch.cat(rows).cpu()).split([len(x.answer) for x in batch])
-        found += zip(indices, (each.sum(0).tolist() for each in by_pair))
+        return [each.sum(0).tolist() for each in by_pair]
 
     answers = []
-    for sums in torch.tensor(network.in_order(found)).split(list(map(len, pieces))):
+    for sums in torch.tensor(network.map_pairs(read, pairs, task)).split(list(map(len, pieces))):
         right, loss, tokens = sums.sum(0).tolist()
         figures = {"accuracy": 100 * right / tokens, "loss": loss / tokens, "tokens": int(tokens)}
         answers.append(json.dumps(figures))

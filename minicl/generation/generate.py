@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ..data.tokenizing import ExampleTokenizer
 from ..engine.network import STAND_IN, Network
-from ..messages import MiniclError, progress
+from ..messages import MiniclError
 from ..models.cache import Cache
 from ..models.matmul import product
-from ..models.packing import Pair, Sequences, group_by_length
+from ..models.packing import upload
+from ..models.tokens import Pair, Sequences
 from ..settings import Decoding
 from ..utils.options import as_list
 from ..utils.seeds import derive_seed
@@ -55,30 +56,14 @@ def generate_ids(
     decoding = replace(decoding, stop_ids=[*tokenizer.stop_ids, *as_list(decoding.stop_ids)])
     seeds = sampling_seeds(prompts, decoding)
 
-    # Each process takes a share of the prompts, and batches those of similar length.
-    by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    local = network.dist.share(by_length)
-    lengths = [decoding.num_beams * (len(prompts[index]) + steps) for index in local]
-    batch_size = decoding.batch_size or DEFAULT_BATCH_SIZE
-    groups = group_by_length(lengths, cache_budget(network), batch_size)
+    def answer(indices: list[int]) -> list[list[int]]:
+        batch = [prompts[index] for index in indices] or [STAND_IN.prompt]
+        own_seeds = [seeds[index] for index in indices] or [0]
+        return generate_batch(network, batch, own_seeds, task, decoding, steps)
 
-    results: list[tuple[int, list[int]]] = []
-    with (
-        progress(None, "generating", total=len(local), delay=2) as bar,
-        network.adapters.lora.unchanging(),
-    ):
-        for group, is_real in network.padded_for_sync(groups, []):
-            indices = [local[position] for position in group]
-            if is_real:
-                batch = [prompts[index] for index in indices]
-                batch_seeds = [seeds[index] for index in indices]
-            else:
-                batch = [STAND_IN.prompt]
-                batch_seeds = [0]
-            answers = generate_batch(network, batch, batch_seeds, task, decoding, steps)
-            results += zip(indices, answers)
-            bar.update(len(indices))
-    return network.in_order(results)
+    lengths = [decoding.num_beams * (len(prompt) + steps) for prompt in prompts]
+    batch_size = decoding.batch_size or DEFAULT_BATCH_SIZE
+    return network.map_batches(answer, lengths, cache_budget(network), "generating", batch_size)
 
 
 def sampling_seeds(prompts: Sequences, decoding: Decoding) -> list[int]:
@@ -96,9 +81,9 @@ def sampling_seeds(prompts: Sequences, decoding: Decoding) -> list[int]:
 def cache_budget(network: Network) -> int:
     """Return how many tokens the key-value cache may hold."""
     cache_bytes = CPU_CACHE_BYTES
-    if network.device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info()
-        reusable = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    if (device := network.device).type != "cpu":
+        free, _ = torch.cuda.mem_get_info(device)
+        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         cache_bytes = (free + reusable) // 3
     backbone = network.backbone
     bytes_per_token = backbone.cached_per_token * backbone.embedding.compute_dtype.itemsize
@@ -115,12 +100,12 @@ def prefill(
     contexts, histories = zip(*(backbone.split_prompt(list(prompt)) for prompt in prompts))
     cache = Cache(list(map(len, contexts)), steps, network.device, is_fixed=is_graphed)
     shared = backbone.shareable(prompts, gates)
-    groups = group_by_length([len(prompt) - shared for prompt in prompts], network.token_budget)
+    groups = network.groups([len(prompt) - shared for prompt in prompts], network.token_budget)
     for group, _ in network.padded_for_sync(groups, groups[-1]):
         part = slice(group[0], group[-1] + 1)
         part_gates = None if gates is None else gates[part]
         backbone.prefill(contexts[part], part_gates, cache, part)
-    tokens = torch.tensor([history[-1] for history in histories], device=network.device)
+    tokens = upload([history[-1] for history in histories], network.device)
     return (GraphedSteps if is_graphed else Steps)(backbone, gates, cache), tokens
 
 
@@ -140,9 +125,10 @@ def generate_batch(
     seen = None
     if decoding.repetition_penalty != 1:
         histories = [network.backbone.split_prompt(list(prompt))[1] for prompt in prompts]
-        seen = token_mask(histories, len(head)).to(device)
+        seen = token_mask(histories, len(head)).to(device, non_blocking=True)
     search_class = BeamSearch if decoding.num_beams > 1 else SinglePath
     search = search_class(seeds, decoding, set(as_list(decoding.stop_ids)))
+    total = torch.zeros((), device=device)  # checked at the end, since each check is a wait
 
     # Decode. `search.owners` lists the unfinished prompts. A sharded process that has none left
     # must keep running the model until all the others have finished too.
@@ -150,11 +136,7 @@ def generate_batch(
         hidden = stepper.take(tokens)
         if search.owners:
             logits = product(hidden, head).float()
-            if not bool(logits.sum().isfinite()):
-                raise MiniclError(
-                    "The model's output is not finite. "
-                    "Check its weights, or use a higher precision."
-                )
+            total += 0 * logits.sum()
             kept, chosen = search.advance(logits, seen, step, step == steps - 1)
 
         unfinished = len(search.owners)
@@ -164,11 +146,20 @@ def generate_batch(
             break
 
         if search.owners:
-            rows, tokens = torch.tensor([kept, chosen], device=device)
-            stepper.select(rows)
+            rows, tokens = upload([kept, chosen], device)
+            stepper.select(kept)
             if seen is not None:
                 seen = seen[rows].scatter_(1, tokens[:, None], True)
+    require_finite(total)
     return search.answers
+
+
+def require_finite(scores: Tensor) -> Tensor:
+    if not bool(scores.isfinite().all()):
+        raise MiniclError(
+            "The model's output is not finite. Check its weights, or use a higher precision."
+        )
+    return scores
 
 
 def token_mask(sequences: Sequences, vocabulary: int) -> Tensor:

@@ -35,7 +35,7 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> Tensor:
         probs = probs * (probs.cumsum(-1) - probs < decoding.top_p)
     cumulative = probs.cumsum(-1)
     ranks = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:])
-    return tokens.gather(1, ranks).squeeze(1)
+    return tokens.gather(1, ranks.clamp(max=probs.shape[1] - 1)).squeeze(1)  # NaN has no rank
 
 
 def refilled(goes_on: Sequence[bool]) -> list[int]:
@@ -94,18 +94,18 @@ class BeamSearch:
         vocab_size = logits.shape[1]
         rows_per_prompt = len(logits) // len(self.owners)
         totals = penalize(logits.log_softmax(-1), seen, self.decoding.repetition_penalty)
-        totals = totals + logits.new_tensor([total for total, _ in self.beams])[:, None]
+        totals = totals + upload([[total] for total, _ in self.beams], logits.device).float()
         totals = totals.view(len(self.owners), -1)  # [prompts, rows per prompt * vocabulary]
         # With this many candidates, at least `num_beams` do not end in a stop token.
         best = totals.topk(min(totals.shape[1], num_beams * (1 + len(self.stop_ids))))
-        best_totals, best_indices = best.values.tolist(), best.indices.tolist()
+        best_totals, best_indices = torch.stack([x.double() for x in best]).tolist()
 
         owners, kept = [], []
         for group, owner in enumerate(self.owners):
             finished = self.finished[owner]
             running = []
             for rank, (total, index) in enumerate(zip(best_totals[group], best_indices[group])):
-                beam, token = divmod(index, vocab_size)
+                beam, token = divmod(int(index), vocab_size)
                 row = group * rows_per_prompt + beam
                 _, answer = self.beams[row]
                 stops = token in self.stop_ids

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..models.cache import Cache
 from ..models.layers import Backbone
+from ..models.packing import upload
 
 
 class Steps:
@@ -23,10 +24,10 @@ class Steps:
         self.cache.steps += 1
         return hidden
 
-    def select(self, rows: Tensor) -> None:
-        self.cache.select(rows)
-        if self.gates is not None:
-            self.gates = self.gates[rows]
+    def select(self, rows: list[int]) -> None:
+        if rows != list(range(len(self.cache.lengths))):
+            indices = self.cache.select(rows)
+            self.gates = None if self.gates is None else self.gates[indices]
 
 
 class GraphedSteps(Steps):
@@ -48,24 +49,25 @@ class GraphedSteps(Steps):
         self.cache.steps += 1
         return hidden
 
-    def select(self, rows: Tensor) -> None:
-        self.alive = self.alive[rows]
+    def select(self, rows: list[int]) -> None:
+        self.alive = self.alive[upload(rows, self.alive.device)]
 
 
 def capture_graph(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """Returns a function that replays `work` as a CUDA graph, or `work` on other devices."""
     if device.type != "cuda":
         return work
-    stream = torch.cuda.Stream()
-    graph = torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        # Warm up, so that one-time allocations happen before the capture. The first real step
-        # overwrites what this writes to the cache.
-        work()
-    torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph, stream=stream):
-        output = work()
+    with torch.cuda.device(device):
+        stream = torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            # Warm up, so that one-time allocations happen before the capture. The first real step
+            # overwrites what this writes to the cache.
+            work()
+        torch.cuda.current_stream().wait_stream(stream)
+        with torch.cuda.graph(graph, stream=stream):
+            output = work()
 
     def replay() -> Tensor:
         graph.replay()

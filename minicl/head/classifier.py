@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..engine.network import Network
 from ..generation.calibration import FEWEST_ROWS, fit_temperature
-from ..models.packing import Sequences
+from ..models.tokens import Sequences
 from ..utils.seeds import sample
 from .features import Features
 from .lda import Solution, Sums, indices_of

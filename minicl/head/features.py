@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..engine.network import STAND_IN, Network
-from ..messages import MiniclError, progress
-from ..models.packing import Sequences, group_by_length, upload
+from ..messages import MiniclError
+from ..models.packing import upload
+from ..models.tokens import Sequences
 
 MOST_FEATURES = 4096
 FEATURES_PER_WIDTH = 8
@@ -59,18 +60,14 @@ class Features:
     @torch.no_grad()
     def mean_states(self, network: Network, prompts: Sequences) -> Tensor:
         """Return each prompt's mean embedding and last hidden state: [prompts, 2, width]."""
-        mine = network.dist.share(sorted(range(len(prompts)), key=lambda i: len(prompts[i])))
-        groups = group_by_length([len(prompts[index]) for index in mine], network.token_budget)
-        found = torch.zeros(len(prompts), 2, network.backbone.width)
-        work = progress(network.padded_for_sync(groups, []), "head", total=len(groups), delay=2)
+
+        def read(indices: list[int]) -> list[np.ndarray]:
+            batch = [prompts[index] for index in indices] or [STAND_IN.prompt]
+            return list(self.batch_means(network, batch).cpu().numpy())
+
         with network.adapters.switched_off():
-            for group, is_real in work:
-                indices = [mine[place] for place in group]
-                batch = [prompts[index] for index in indices] if is_real else [STAND_IN.prompt]
-                means = self.batch_means(network, batch)
-                if is_real:
-                    found[indices] = means.cpu()
-        network.dist.all_reduce(found)
+            rows = network.map_batches(read, list(map(len, prompts)), network.token_budget, "head")
+        found = torch.from_numpy(np.array(rows, np.float32)).view(-1, 2, network.backbone.width)
         if not found.isfinite().all():
             raise MiniclError("The model's states are not finite. Use a higher --precision.")
         return found

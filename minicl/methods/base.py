@@ -10,7 +10,7 @@ from ..adapters.batch import Batch
 from ..adapters.lora import LoRA
 from ..adapters.statistics import TaskData
 from ..messages import MiniclError
-from ..models.packing import Pair, Sequences
+from ..models.tokens import Pair, Sequences
 
 if TYPE_CHECKING:
     from ..adapters.topics import Reader

@@ -127,10 +127,13 @@ class TaskLifecycle:
         """Expand [examples, branches] to [examples, branches * rank], in the stacks' order."""
         if gates is None:
             return None
+        if gates.stride(0) == 0 and len(gates) > 1:  # the backbone must still see one repeated row
+            return self.per_rank(gates[:1]).expand(len(gates), -1)  # type: ignore[union-attr]
         index = self.lora.reopened
         if index is not None:
-            gates = gates.clone()
-            gates[:, [index, -1]] = gates[:, [-1, index]]
+            columns = list(gates.unbind(1))
+            columns[index], columns[-1] = columns[-1], columns[index]
+            gates = torch.stack(columns, 1)
         return gates.repeat_interleave(self.lora.rank, 1)
 
     @contextmanager

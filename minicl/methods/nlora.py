@@ -2,10 +2,9 @@
 
 from typing import Annotated
 
-import torch
 from torch import Tensor
 
-from ..adapters.lora import LoRA
+from ..adapters.lora import LoRA, total
 from ..messages import MiniclError
 from ..utils.keywords import Flag
 from ..utils.options import NOT_NEGATIVE
@@ -32,4 +31,4 @@ class NLoRA(IncLoRA):
     def penalty(self, lora: LoRA) -> Tensor:
         # The official code's product: [rank, rank], not the change of the weight, B A.
         norms = [(branches.A @ branches.B).abs().sum() for branches in lora]
-        return self.nlora_lambda * torch.stack(norms).sum()
+        return self.nlora_lambda * total(norms)

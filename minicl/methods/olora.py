@@ -5,7 +5,7 @@ from typing import Annotated
 
 from torch import Tensor
 
-from ..adapters.lora import LoRA
+from ..adapters.lora import LoRA, total
 from ..utils.keywords import Flag
 from ..utils.options import NOT_NEGATIVE, value_for_task
 from .baselines import IncLoRA
@@ -38,10 +38,10 @@ class OLoRA(IncLoRA):
     def penalty(self, lora: LoRA) -> Tensor:
         lambda1 = value_for_task("lambda1", self.lambda1, lora.task_count)
         lambda2 = value_for_task("lambda2", self.lambda2, lora.task_count)
-        overlap = sum((old_A @ A.mT).abs().sum() for old_A, A in lora.stacks("old_A", "A"))
+        overlap = total((old_A @ A.mT).abs().sum() for old_A, A in lora.stacks("old_A", "A"))
         penalty = lambda1 * overlap
         if lambda2:
             # norm() has a zero gradient at B = 0, where the root of a sum of squares has NaN.
             norms = [A.norm(dim=(1, 2)) + B.norm(dim=(1, 2)) for A, B in lora.stacks("A", "B")]
-            penalty = penalty + lambda2 * sum(group.sum() for group in norms)
+            penalty = penalty + lambda2 * total(group.sum() for group in norms)
         return penalty

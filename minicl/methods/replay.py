@@ -6,7 +6,7 @@ import torch
 
 from ..adapters.lora import LoRA
 from ..adapters.statistics import TaskData
-from ..models.packing import Pair
+from ..models.tokens import Pair
 from ..utils.keywords import Flag
 from ..utils.options import SHARE
 from .baselines import SeqLoRA

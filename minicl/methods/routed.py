@@ -15,7 +15,7 @@ from ..adapters.lora import LoRA
 from ..adapters.statistics import TaskData
 from ..adapters.wording import FEWEST_PROMPTS, Wording, find_wording, has_wording, pairs_of
 from ..messages import MiniclError, warn
-from ..models.packing import Sequences
+from ..models.tokens import Sequences
 from ..utils.keywords import Flag
 from ..utils.options import NOT_NEGATIVE
 from .baselines import Separate

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .packing import upload
+
 
 class Cache:
     """Keys and values, stored for each layer as [rows, 2, heads, columns, head size].
@@ -18,7 +20,7 @@ class Cache:
     def __init__(
         self, lengths: Sequence[int], max_steps: int, device: torch.device, is_fixed: bool = False
     ) -> None:
-        self.lengths = torch.tensor(lengths, device=device)
+        self.lengths = upload(list(lengths), device)
         self.width = max(1, *lengths)  # the number of prompt columns
         self.max_steps = max_steps
         self.is_fixed = is_fixed
@@ -75,15 +77,18 @@ class Cache:
         columns = self.max_steps if self.is_fixed else self.steps + 1
         return self.steps - torch.arange(columns, device=self.lengths.device)[None]
 
-    def select(self, rows: Tensor) -> None:
-        """Makes the old row `rows[i]` the new row i. Only rows that move are copied."""
-        grows = len(rows) > len(self.lengths)
-        self.lengths = self.lengths[rows]
-        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero().squeeze(1)
+    def select(self, rows: list[int]) -> Tensor:
+        """Makes the old row `rows[i]` the new row i, and returns `rows` on the device."""
+        device, grows = self.lengths.device, len(rows) > len(self.lengths)
+        indices = upload(rows, device)
+        self.lengths = self.lengths[indices]
+        moves = [(new, old) for new, old in enumerate(rows) if new != old]  # only these are copied
+        targets, sources = upload(moves or [(0, 0)], device).T
         for layer, storage in self.layers.items():
             if grows:
-                self.layers[layer] = storage.index_select(0, rows)
+                self.layers[layer] = storage.index_select(0, indices)
                 continue
-            if len(moved):
-                storage.index_copy_(0, moved, storage.index_select(0, rows[moved]))
+            if moves:
+                storage.index_copy_(0, targets, storage.index_select(0, sources))
             self.layers[layer] = storage[: len(rows)]
+        return indices

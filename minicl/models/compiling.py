@@ -12,7 +12,7 @@ import torch
 
 from ..messages import warn
 from .layers import Backbone
-from .packing import Routing
+from .tokens import Routing
 
 Part = TypeVar("Part", bound=Callable[..., Any])
 

@@ -8,8 +8,8 @@ from ..messages import MiniclError
 from .compiling import compilable
 from .layers import RMSNorm
 from .llama import FULL, SLIDING, Block, LLaMA, LLaMAConfig, sliding_layers
-from .packing import Routing
 from .rope import Rope
+from .tokens import Routing
 
 UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 # Loading such a checkpoint directly as Gemma3ForCausalLM would give random weights.

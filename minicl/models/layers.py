@@ -14,7 +14,8 @@ from . import kernels
 from .cache import Cache
 from .matmul import cast, linear
 from .nf4 import NF4Product
-from .packing import Routing, Sequences, Tree
+from .packing import Tree
+from .tokens import Routing, Sequences
 
 
 def placeholder(*shape: int) -> nn.Parameter:
@@ -130,6 +131,11 @@ class Backbone(nn.Module):
             # Reentrant checkpointing would give no gradients after a frozen embedding.
             return checkpoint(block, x, *arguments, use_reentrant=False)
         return block(x, *arguments)
+
+    def fused(self) -> list[Any]:
+        """Returns each `Fused` group of projections."""
+        modules = (module for block in self.blocks() for module in block.modules())
+        return [module.fused for module in modules if hasattr(module, "fused")]
 
     def blocks(self) -> Iterable[nn.Module]:
         raise NotImplementedError

@@ -15,11 +15,13 @@ from ..messages import MiniclError
 from .cache import Cache
 from .compiling import compilable
 from .config import Config
+from .fused import Fused
 from .layers import Backbone, Embedding, Linear, RMSNorm
 from .layouts import Layout, SequenceLayout, StepLayout, TreeLayout
 from .matmul import cast
-from .packing import Packed, Routing, Sequences, Tree, bucket, shared_prefix, upload
+from .packing import Packed, Tree, bucket, shared_prefix, upload
 from .rope import Rope, Rotation, make_rope
+from .tokens import Routing, Sequences
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -86,6 +88,8 @@ class Attention(nn.Module):
         self.k_proj = Linear(width, config.num_key_value_heads * size, bias)
         self.v_proj = Linear(width, config.num_key_value_heads * size, bias)
         self.o_proj = Linear(config.num_attention_heads * size, width, config.attention_bias)
+        self.fused = Fused(self.q_proj, self.k_proj, self.v_proj)
+        self.heads = [config.num_attention_heads, config.num_key_value_heads]
         self.q_norm = self.k_norm = None
         if config.head_norms:
             self.q_norm = RMSNorm(size, config.rms_norm_eps)
@@ -96,16 +100,13 @@ class Attention(nn.Module):
 
         `Block` computes the attention itself and applies `o_proj`.
         """
-        shape = (x.shape[0], -1, self.head_size)
-        q = self.q_proj(x, routing).view(shape)
-        k = self.k_proj(x, routing).view(shape)
-        v = self.v_proj(x, routing).view(shape)
+        heads = self.fused(x, routing).view(x.shape[0], -1, self.head_size)
+        qk, v = heads.split_with_sizes([sum(self.heads), self.heads[1]], 1)
         if self.q_norm and self.k_norm:
-            q = self.q_norm(q.float())
-            k = self.k_norm(k.float())
-        if self.query_scale != 1:
-            q = q * self.query_scale
-        return rotate(q), rotate(k), v
+            q, k = qk.float().split_with_sizes(self.heads, 1)
+            qk = torch.cat([self.q_norm(q), self.k_norm(k)], 1)
+        q, k = rotate(qk).split_with_sizes(self.heads, 1)
+        return q if self.query_scale == 1 else q * self.query_scale, k, v
 
 
 class FeedForward(nn.Module):
@@ -115,10 +116,12 @@ class FeedForward(nn.Module):
         self.gate_proj = Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.up_proj = Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
+        self.fused = Fused(self.gate_proj, self.up_proj)
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        gate = cast(self.activation(self.gate_proj(x, routing)), self.down_proj.compute_dtype)
-        return self.down_proj(gate * self.up_proj(x, routing), routing)
+        gate, up = self.fused.apart(x, routing)
+        gate = cast(self.activation(gate), self.down_proj.compute_dtype)
+        return self.down_proj(gate * up, routing)
 
 
 class Block(nn.Module):
@@ -251,7 +254,10 @@ class LLaMA(Backbone):
         # Equal tokens have equal states only under equal gates and without dropout.
         if len(prompts) == 1 or self.dropout_rate:
             return 0
-        if gates is not None and (gates.requires_grad or not bool((gates == gates[0]).all())):
+        if gates is not None and gates.requires_grad:
+            return 0
+        # Comparing gates waits for the device, which one row that is repeated does not need.
+        if gates is not None and gates.stride(0) and not bool((gates == gates[0]).all()):
             return 0
         return shared_prefix(prompts)
 

@@ -1,6 +1,7 @@
 """Matrix products that choose the fastest CPU backend.
 
-On x86, torch sends fp32 products to MKL, which is half as fast as oneDNN on AMD processors.
+On x86, torch sends fp32 products to MKL, which does not use AVX-512 on AMD processors. There,
+oneDNN is twice as fast. Without AVX-512, MKL is the faster one.
 """
 
 import platform
@@ -14,10 +15,13 @@ IS_X86 = platform.machine() in ("x86_64", "AMD64")
 HAS_ONEDNN = IS_X86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 CPU_CAPABILITIES = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
 IS_INTEL = "Intel" in CPU_CAPABILITIES.get("cpu_name", "")
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # oneDNN's own check would count emulated bf16 as supported.
 LACKS_BF16 = HAS_ONEDNN and not torch.cpu._is_avx512_bf16_supported()
 # oneDNN compiles a kernel for each new shape, which does not pay off for smaller weights.
 MIN_ONEDNN_WEIGHT = 1 << 14
+FEW_ROWS = 64
+LARGE_VOCABULARY = 32_000  # transposing that many logits would cost more than it saves
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -25,8 +29,23 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype is dtype else x.to(dtype)
 
 
+def is_large_on_cpu(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and weight.numel() >= MIN_ONEDNN_WEIGHT and not torch.compiler.is_compiling()
+
+
+def plain_linear(x: Tensor, weight: Tensor) -> Tensor:
+    # For the few rows of a decoding step, MKL is faster with the weight as its first operand.
+    is_step = not torch.is_grad_enabled() and is_large_on_cpu(x, weight) and 1 < len(x) <= FEW_ROWS
+    is_layer = is_step and weight.is_contiguous() and len(weight) < LARGE_VOCABULARY
+    if is_layer and IS_X86 and x.dtype is torch.float32:
+        fillers = -len(x) % 8 if len(x) > 4 else 0  # other sizes take up to twice as long
+        padded = F.pad(x, (0, 0, 0, fillers)) if fillers else x
+        return weight.mm(padded.T).T[: len(x)].contiguous()
+    return F.linear(x, weight)
+
+
 def use_onednn(x: Tensor, weight: Tensor) -> bool:
-    if not x.is_cpu or weight.numel() < MIN_ONEDNN_WEIGHT or torch.compiler.is_compiling():
+    if not (HAS_AVX512 and is_large_on_cpu(x, weight)):
         return False
     # On Intel processors MKL is faster, except for the few rows of a decoding step.
     if IS_INTEL and (torch.is_grad_enabled() or len(x) > 128):
@@ -56,7 +75,7 @@ def product(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
         result = product(x.float(), weight.float(), None if plus is None else plus.float())
         return result.to(x.dtype)
     if not use_onednn(x, weight):
-        return F.linear(x, weight) if plus is None else torch.addmm(plus, x, weight.t())
+        return plain_linear(x, weight) if plus is None else torch.addmm(plus, x, weight.t())
     if plus is None:
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
     return torch.ops.mkldnn._linear_pointwise.binary(x, plus, weight, None, "add")
@@ -65,7 +84,7 @@ def product(x: Tensor, weight: Tensor, plus: Tensor | None = None) -> Tensor:
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """Returns `x @ weight.T`, with support for autograd."""
     if not (use_onednn(x, weight) or needs_upcast(x)):
-        return F.linear(x, weight)
+        return plain_linear(x, weight)
     if torch.is_grad_enabled():
         return _Linear.apply(x, weight)
     return product(x, weight)

@@ -3,12 +3,16 @@
 A block of 64 weights is stored as its largest magnitude and a 4-bit level for each weight.
 """
 
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..messages import warn
 from .matmul import product
 
 BLOCK = 64
@@ -24,6 +28,7 @@ def normal_levels() -> Tensor:
 
 LEVELS = normal_levels()
 PAIRS = torch.cartesian_prod(LEVELS, LEVELS)  # [256, 2]: the two levels that each byte encodes
+KERNELS: dict[tuple[Any, ...], Callable[..., Tensor] | None] = {}
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,11 +44,48 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     return codes[:, ::2] << 4 | codes[:, 1::2], absmax
 
 
+@cache
+def tables_on(device: torch.device) -> tuple[Tensor, Tensor]:
+    return LEVELS.to(device), PAIRS.to(device)
+
+
 def dequantize(
     packed: Tensor, absmax: Tensor, shape: tuple[int, int], dtype: torch.dtype
 ) -> Tensor:
-    blocks = F.embedding(packed.int(), PAIRS.to(packed.device)).view(-1, BLOCK).mul_(absmax)
+    # Triton compiles a kernel for each type, and for whether sizes are multiples of 16.
+    key = packed.device, dtype, shape
+    if not packed.is_cpu and key not in KERNELS:
+        KERNELS[key] = checked_kernel(packed, absmax, shape, dtype)
+    if kernel := KERNELS.get(key):
+        return kernel(packed, absmax, tables_on(packed.device)[0], shape, dtype)
+    return expand_plainly(packed, absmax, shape, dtype)
+
+
+def expand_plainly(
+    packed: Tensor, absmax: Tensor, shape: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
+    blocks = F.embedding(packed.int(), tables_on(packed.device)[1]).view(-1, BLOCK).mul_(absmax)
     return blocks.flatten()[: shape[0] * shape[1]].view(shape).to(dtype)
+
+
+def checked_kernel(
+    packed: Tensor, absmax: Tensor, shape: tuple[int, int], dtype: torch.dtype
+) -> Callable[..., Tensor] | None:
+    """Returns the Triton kernel, if there is one and it expands this weight correctly."""
+    if not find_spec("triton"):
+        return None
+    expected, cause = expand_plainly(packed, absmax, shape, dtype), "gives other values"
+    try:
+        from .nf4_kernel import expand
+
+        if expand(packed, absmax, tables_on(packed.device)[0], shape, dtype).equal(expected):
+            return expand
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cause = f"fails ({error!s:.200})"
+    warn(f"The Triton kernel for NF4 {cause}, so a slower way is used.")
+    return None
 
 
 class NF4Product(torch.autograd.Function):

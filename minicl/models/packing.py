@@ -1,53 +1,15 @@
 """Packed batches: sequences are concatenated without padding, and only attention pads them."""
 
 import math
-from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Sequences = Sequence[Sequence[int]]
-
-
-class Pair(NamedTuple):
-    """An example as token ids."""
-
-    prompt: Sequence[int]
-    answer: Sequence[int]  # ends in EOS, or is empty if the example is only used for generation
-
-
-class PromptIds(array):
-    """A prompt's token ids, with what a router needs to know beyond them."""
-
-    turns: tuple[str, ...] = ()  # of a conversation: what the user said, newest first
-    system: str = ""
-    opening: Sequence[int] = ()  # of a piece of a document, whose prompt is only one token
-
-
-@dataclass
-class Routing:
-    """Per-token data that the backbone passes to every projection, for the adapters to read."""
-
-    owner: Tensor  # [tokens], the example that each token belongs to
-    gates: Tensor | None  # [tokens, any width]
-    is_compiled: bool = False
-
-    @classmethod
-    def of(
-        cls, owner: Tensor, example_gates: Tensor | None, is_compiled: bool = False
-    ) -> "Routing":
-        """Gives each token the gates of its example. example_gates: [examples, any width]"""
-        gates = None if example_gates is None else example_gates.index_select(0, owner)
-        return cls(owner, gates, is_compiled)
-
-    def select(self, tokens: Tensor) -> "Routing":
-        gates = None if self.gates is None else self.gates[tokens]
-        return Routing(self.owner[tokens], gates, self.is_compiled)
+from .tokens import Pair, Sequences  # noqa: F401 (users' methods import Pair from here)
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
@@ -93,6 +55,13 @@ class Packed:
             x = x.index_select(0, self.token_of_cell)
         return x.view(self.rows, self.width, -1, size).transpose(1, 2)
 
+    def pad_apart(self, x: Tensor, count: int, size: int) -> list[Tensor]:
+        """Pads `count` tensors that lie side by side in x, as `pad` does."""
+        if not self.is_full:
+            x = x.index_select(0, self.token_of_cell)
+        parts = x.view(self.rows, self.width, count, -1, size).unbind(2)
+        return [part.transpose(1, 2) for part in parts]
+
     def unpad(self, x: Tensor) -> Tensor:
         """[rows, heads, width, size] -> [tokens, heads * size]"""
         x = x.transpose(1, 2).reshape(self.rows * self.width, -1)
@@ -116,19 +85,19 @@ class Tree:
                 path.append(edges.setdefault((node, token), len(edges)))
             paths.append(path)
         self.tokens = [prefix[-1] for prefix in nodes if prefix]  # of all nodes but the first
-        self.depths = torch.tensor([len(prefix) for prefix in nodes], device=device)
-        self.edge_nodes, self.edge_tokens = torch.tensor(list(edges), device=device).T
+        self.depth = max(map(len, answers))
+        self.depths = upload([len(prefix) for prefix in nodes], device)
+        self.edge_nodes, self.edge_tokens = upload(list(edges), device).T
 
-        # A node attends to itself and its ancestors.
-        mask = torch.zeros(len(nodes), len(nodes), dtype=torch.bool)
+        # A node attends to itself and its ancestors, and its parent comes before it.
+        mask = np.eye(len(nodes), dtype=bool)
         for prefix, node in nodes.items():
-            ancestors = [nodes[prefix[:length]] for length in range(len(prefix) + 1)]
-            mask[node, ancestors] = True
-        is_on_path = torch.zeros(len(edges), len(paths))
+            mask[node] |= mask[nodes[prefix[:-1]]]
+        is_on_path = np.zeros((len(edges), len(paths)), np.float32)
         for index, path in enumerate(paths):
             is_on_path[path, index] = 1
-        self.attention_mask = mask.to(device)  # [nodes, nodes]
-        self.paths = is_on_path.to(device)  # [edges, answers]
+        self.attention_mask = upload(mask, device)  # [nodes, nodes]
+        self.paths = upload(is_on_path, device)  # [edges, answers]
 
 
 def shared_prefix(sequences: Sequences) -> int:

@@ -55,6 +55,8 @@ def shard(backbone: Backbone, device: torch.device, processes: int) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
+    for fused in backbone.fused():
+        fused.is_sharded = True
     mesh = init_device_mesh(device.type, (processes,))
     tables = {module.weight for module in backbone.modules() if isinstance(module, Embedding)}
     for block in backbone.blocks():

@@ -1,7 +1,7 @@
 """T5, original and v1.1 (Flan), and mT5."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -14,10 +14,12 @@ from ..messages import MiniclError
 from .cache import Cache
 from .compiling import compilable
 from .config import Config
+from .fused import Fused
 from .kernels import aligned, attend, dropout, padding_bias
 from .layers import Backbone, Embedding, Linear, RMSNorm
 from .matmul import cast
-from .packing import Packed, Routing, Sequences, Tree, bucket
+from .packing import Packed, Tree, bucket
+from .tokens import Routing, Sequences
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -79,9 +81,14 @@ class StackInput:
             return x.view(len(x), -1, 1, size)
         return self.tokens.pad(x, size)
 
+    def pad_apart(self, x: Tensor, count: int, size: int) -> Sequence[Tensor]:
+        """Pads `count` tensors that lie side by side in x."""
+        if self.tokens is None:
+            return x.view(x.shape[0], count, -1, 1, size).unbind(1)
+        return self.tokens.pad_apart(x, count, size)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        """Attends from packed queries to padded keys and values. Returns [tokens, heads * size]."""
-        q = self.pad(q, k.shape[3])
+        """Attends from padded queries to padded keys and values. Returns [tokens, heads * size]."""
         attended = attend(q, k, v, bias, scale=1.0, rate=self.rate)  # T5 does not scale its scores
         if self.tokens is None:
             return attended.flatten(1)
@@ -89,7 +96,7 @@ class StackInput:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: T5Config) -> None:
+    def __init__(self, config: T5Config, is_cross: bool = False) -> None:
         super().__init__()
         width, inner = config.d_model, config.num_heads * config.d_kv
         self.q = Linear(width, inner)
@@ -97,6 +104,8 @@ class Attention(nn.Module):
         self.v = Linear(width, inner)
         self.o = Linear(inner, width)
         self.o.overflows_fp16 = True
+        # Keep this order: InfLoRA saves its memory under the first projection that reads an input.
+        self.fused = Fused(self.k, self.v) if is_cross else Fused(self.k, self.v, self.q)
 
 
 class FeedForward(nn.Module):
@@ -108,6 +117,7 @@ class FeedForward(nn.Module):
         if self.is_gated:
             self.wi_0 = Linear(width, inner)
             self.wi_1 = Linear(width, inner)
+            self.fused = Fused(self.wi_0, self.wi_1)
         else:
             self.wi = Linear(width, inner)
         self.wo = Linear(inner, width)
@@ -115,8 +125,8 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, routing: Routing, rate: float) -> Tensor:
         if self.is_gated:
-            hidden = cast(self.activation(self.wi_0(x, routing)), self.wo.compute_dtype)
-            hidden = hidden * self.wi_1(x, routing)
+            gate, up = self.fused.apart(x, routing)
+            hidden = cast(self.activation(gate), self.wo.compute_dtype) * up
         else:
             hidden = self.activation(self.wi(x, routing))
         return self.wo(dropout(hidden, rate), routing)
@@ -127,7 +137,7 @@ class Block(nn.Module):
         super().__init__()
         parts: dict[str, nn.Module] = {"SelfAttention": Attention(config)}
         if is_decoder:
-            parts["EncDecAttention"] = Attention(config)
+            parts["EncDecAttention"] = Attention(config, is_cross=True)
         parts["DenseReluDense"] = FeedForward(config)
         norms = [make_norm(config) for _ in parts]
         self.layer: Any = nn.ModuleList(
@@ -150,9 +160,7 @@ class Block(nn.Module):
         cache: Cache | None,
     ) -> Tensor:
         """x: [tokens, width]. A decoder block also attends to `encoded`, the states of `source`."""
-        q, k, v = self.before_attention(batch.routing, x)
-        k = batch.pad(k, self.head_size)
-        v = batch.pad(v, self.head_size)
+        k, v, q = batch.pad_apart(self.before_attention(batch.routing, x), 3, self.head_size)
         if cache is not None:
             k, v = cache.append(self, k, v)
         attended = batch.attend(q, k, v, batch.bias)
@@ -162,18 +170,13 @@ class Block(nn.Module):
                 k, v = self.cross_attention_kv(encoded, source)
             else:
                 k, v = cache.read((self, "source"))
-            attended = batch.attend(q, k, v, source.bias)
+            attended = batch.attend(batch.pad(q, self.head_size), k, v, source.bias)
         return self.after_attention(batch.routing, x, attended, batch.rate)
 
     @compilable
-    def before_attention(self, routing: Routing, x: Tensor) -> tuple[Tensor, ...]:
+    def before_attention(self, routing: Routing, x: Tensor) -> Tensor:
         norm, attention = self.first_attention
-        normed = norm(x)
-        # Keep this order: InfLoRA saves its memory under the first projection that reads an input.
-        k = attention.k(normed, routing)
-        v = attention.v(normed, routing)
-        q = attention.q(normed, routing)
-        return q, k, v
+        return attention.fused(norm(x), routing)
 
     @compilable
     def between_attentions(
@@ -191,13 +194,9 @@ class Block(nn.Module):
         x = dropout(attention.o(attended, routing), rate, plus=x)
         return dropout(feed_forward(norm(x), routing, rate), rate, plus=x)
 
-    def cross_attention_kv(
-        self, encoded: Tensor | None, source: StackInput
-    ) -> tuple[Tensor, Tensor]:
+    def cross_attention_kv(self, encoded: Tensor | None, source: StackInput) -> Sequence[Tensor]:
         _, attention = self.last_attention
-        k = attention.k(encoded, source.routing)
-        v = attention.v(encoded, source.routing)
-        return source.pad(k, self.head_size), source.pad(v, self.head_size)
+        return source.pad_apart(attention.fused(encoded, source.routing), 2, self.head_size)
 
     def cache_cross_attention(
         self, encoded: Tensor, source: StackInput, cache: Cache, rows: slice
@@ -328,8 +327,7 @@ class T5(Backbone):
     def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
         encoded, source = self._encode(prompts, gates)
         tokens = Packed([[self.start_id, *tree.tokens]] * len(prompts), self.device)
-        depth = int(tree.depths.max()) + 1
-        bias = self.decoder.position_bias(depth)[:, :, tree.depths[:, None], tree.depths]
+        bias = self.decoder.position_bias(tree.depth)[:, :, tree.depths[:, None], tree.depths]
         routing = Routing.of(tokens.owner, gates)
         batch = StackInput(tokens, routing, bias.masked_fill(~tree.attention_mask, -torch.inf))
         states = self._run(self.decoder, tokens.ids, batch, encoded, source, None)

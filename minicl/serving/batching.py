@@ -18,6 +18,7 @@ from ..generation.search import refilled, sample
 from ..generation.steps import Steps
 from ..models.cache import Cache
 from ..models.matmul import product
+from ..models.packing import upload
 from ..routing import group_places
 from ..settings import Decoding
 
@@ -73,9 +74,10 @@ class RollingCache(Cache):
         distances = super().answer_distances()
         return torch.where(distances <= self.steps - self.starts[:, None], distances, -1)
 
-    def select(self, rows: Tensor) -> None:
-        super().select(rows)
-        self.starts = self.starts[rows]
+    def select(self, rows: list[int]) -> Tensor:
+        indices = super().select(rows)
+        self.starts = self.starts[indices]
+        return indices
 
 
 class Engine:
@@ -164,7 +166,7 @@ class Engine:
 
     def decode(self) -> None:
         jobs, device = self.running, self.network.device
-        hidden = self.stepper.take(torch.tensor(self.tokens, device=device))
+        hidden = self.stepper.take(upload(self.tokens, device))
         logits = product(hidden, self.network.backbone.head).float()
         chosen = logits.argmax(1)
         for row, job in enumerate(jobs):
@@ -174,8 +176,8 @@ class Engine:
         rows = refilled([self.give(job, token) for job, token in zip(jobs, tokens)])
         self.running = [jobs[row] for row in rows]
         self.tokens = [job.ids[job.step - 1] for job in self.running]
-        if 0 < len(rows) < len(jobs):
-            self.stepper.select(torch.tensor(rows, device=device))
+        if rows:
+            self.stepper.select(rows)
 
     def give(self, job: Job, token: int) -> bool:
         """Send a job its next token, and return whether it goes on."""

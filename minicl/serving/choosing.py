@@ -53,11 +53,16 @@ def choose(learner: Learner, model: str, example: Example) -> Choice:
         return Choice("base" if is_base else "auto", None, BASE if is_base else None, example)
     # A task's fixed wording is the surest sign.
     task, form = max(found, key=lambda x: any(definitions[x[0]].recipe.wording))
+    recipe = definitions[task].recipe
+    if recipe.conversations or (form is not example and recipe.is_complete(question_of(example))):
+        form = for_task(definitions[task], example)
     if not method.uses_one_branch:
         return Choice("auto", task if len(found) == 1 else None, None, form)
-    if definitions[task].recipe.conversations:
-        form = for_task(definitions[task], form)
     return Choice(task, task, learner.branch_of(task), form)
+
+
+def question_of(chat: Example) -> str:
+    return chat.messages[-1][1] if chat.messages else chat.prompt
 
 
 def is_chat(definition: TaskDefinition) -> bool:

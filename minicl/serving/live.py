@@ -134,7 +134,10 @@ class LiveRun:
         if self.upstream:
             progress = self.upstream.forward(job, tokenizer, wait)
         elif branch != BASE and (owner := answerer.by_owner([example])[0][0]):
-            (text,) = answerer.answers([example], decoding)  # by a head, or with renamed labels
+            # A head, or renamed labels. A label that was cut could not be given its new name.
+            (text,) = answerer.answers(
+                [example], replace(decoding, max_new_tokens=max(count, usual))
+            )
             tokenizer.is_chatting = False  # the text has no markup left
             length = len(tokenizer.tokenizer.encode(text))
             is_cut = length >= count and text not in (owner.definition.labels or ())

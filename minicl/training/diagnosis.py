@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..engine.network import Network
 from ..messages import MiniclError
-from ..models.packing import Pair
+from ..models.tokens import Pair
 
 
 def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:

@@ -17,8 +17,8 @@ from ..adapters.state import as_notes
 from ..data.example import Example, fingerprint
 from ..data.tokenizing import ExampleTokenizer
 from ..engine.network import Network
-from ..messages import log, progress
-from ..models.packing import Pair
+from ..messages import log
+from ..models.tokens import Pair
 from ..utils.seeds import shuffled
 from .handle import Loss, Model
 
@@ -26,7 +26,6 @@ OWN_PROMPTS = 160
 PROMPT_TOKENS, ANSWER_TOKENS = 32, 24
 MOST_HELD_OUT = 32
 TASK_EXAMPLES_PER_GENERAL = 4
-STATES_AT_A_TIME = 8  # examples
 MARKER = "zqpromptqz"
 # Left to itself, a chat model writes long requests. These openings lead it to small talk too.
 SMALL_TALK = ["Hi", "Hello,", "Good", "Thank", "Are you", "Do you", "Who", "What's your"]
@@ -74,6 +73,7 @@ class General:
 
         def summed(pairs: Sequence[Pair]) -> Tensor:
             target = torch.cat([targets[id(pair)] for pair in pairs])
+            target = target.to(base_head.device, non_blocking=True)
             return weight * model.kl(model.states(pairs), target, base_head)
 
         return summed
@@ -106,15 +106,18 @@ class General:
         return cls(examples)
 
 
-def answer(examples: Sequence[GeneralExample], base: Model, seed: int) -> None:
+@torch.no_grad()
+def answer(examples: Sequence[GeneralExample], network: Network, base: Model, seed: int) -> None:
     """Have the base model answer these examples, and record its states."""
+
+    def states_of(batch: list[Pair]) -> list[Tensor]:
+        parts = base.states(batch).cpu().split([len(pair.answer) for pair in batch])
+        return [part.clone() for part in parts]  # a view would be sent with the whole batch
+
     with base.branches_off():
         prompts = base.encode([example.prompt for example in examples])
         pairs = base.generate(prompts, temperature=1.0, max_new_tokens=ANSWER_TOKENS, seed=seed)
-        states: list[Tensor] = []
-        for start in progress(range(0, len(pairs), STATES_AT_A_TIME), "general examples"):
-            part = pairs[start : start + STATES_AT_A_TIME]
-            states += base.states(part).cpu().split([len(pair.answer) for pair in part])
+        states = network.map_pairs(states_of, pairs, None)
     for example, pair, own in zip(examples, pairs, states):
         example.pair, example.states = pair, own
 

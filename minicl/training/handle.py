@@ -16,7 +16,8 @@ from ..messages import MiniclError
 from ..methods.lifecycle import in_mode
 from ..models.divergence import summed_kl
 from ..models.matmul import linear
-from ..models.packing import Pair, upload
+from ..models.packing import upload
+from ..models.tokens import Pair
 from ..settings import Decoding
 
 Examples = Sequence[Pair]
@@ -119,20 +120,27 @@ class Model:
         size = 1 if self.is_in_pass else self._network.dist.size
         torch._foreach_mul_(totals, self.loss_scale / size)
         with torch.enable_grad():
-            value = self._sum_over(examples, loss)
+            value = self._sum_over(examples, loss, totals)
         if size > 1:
             self._network.dist.all_reduce_many(totals)
         torch._foreach_div_(totals, self.loss_scale)
         return value
 
-    def _sum_over(self, examples: Examples, loss: Loss | None) -> Tensor:
+    def _sum_over(
+        self, examples: Examples, loss: Loss | None, gradients: Sequence[Tensor] = ()
+    ) -> Tensor:
         network, tokens = self._network, sum(len(answer) for _, answer in checked(examples))
-        total = torch.zeros(1, device=network.device)
+        # A second copy of a whole model's gradient would cost more memory than a retry could save.
+        can_retry = not (gradients and network.adapters.method.trains_backbone)
+        before = torch._foreach_mul(list(gradients), 1) if gradients and can_retry else ()
 
         def cross_entropy(pairs: Examples) -> Tensor:
             return network.token_losses(pairs, self._task).sum()
 
-        with self._divided(), self._without_dropout(), self._unobserved():
+        def add_up() -> Tensor:
+            total = torch.zeros(1, device=network.device)
+            if before:
+                torch._foreach_copy_(list(gradients), before)
             batches = [pairs for _, pairs in network.micro_batches(examples, self._task)]
             for pairs, is_real in network.padded_for_sync(batches, list(examples[:1])):
                 with network.adapters.lora.unchanging():
@@ -140,6 +148,10 @@ class Model:
                     if part.requires_grad:
                         (part * self.loss_scale).backward()
                 total += part.detach()
+            return total
+
+        with self._divided(), self._without_dropout(), self._unobserved():
+            total = network.retrying(add_up) if can_retry else add_up()
             network.dist.all_reduce(total)
         return total[0]
 

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from ..messages import MiniclError
 from ..settings import Training
 
+NORM_PART = 1 << 24
+
 
 class Optimizer:
     """Base class. Every `weight.grad` is a view of one flat tensor, `gradient`.
@@ -66,6 +68,11 @@ class Optimizer:
             else:
                 gradient.copy_(weight.grad)
             weight.grad = gradient
+
+    def norm(self) -> Tensor:
+        """Return the gradient's norm in fp64. It is taken in parts, since each is copied."""
+        parts = [part.norm(dtype=torch.float64) for part in self.gradient.split(NORM_PART)]
+        return torch.stack(parts).norm() if len(parts) > 1 else parts[0]
 
     def views(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split([weight.numel() for weight in self.weights])

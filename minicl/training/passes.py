@@ -13,11 +13,12 @@ from ..adapters.statistics import MOST_EXAMPLES, Moment, Recorder, TaskData
 from ..engine.network import STAND_IN, Network
 from ..messages import progress
 from ..methods.base import hook_of
-from ..models.packing import Pair
+from ..models.tokens import Pair
 from ..utils.seeds import sample
 from .general import general_turns
 
 PROBE_EXAMPLES = 32
+MOST_GRADIENTS = 64  # of single examples in one pass, whose cost grows with examples * tokens
 
 
 def task_data(network: Network, examples: Sequence[Pair], task: int) -> TaskData:
@@ -40,14 +41,11 @@ def task_data(network: Network, examples: Sequence[Pair], task: int) -> TaskData
     )
 
 
-def unshared_batches(network: Network, pairs: Sequence[Pair], task: int) -> list[list[Pair]]:
-    """Return this process's micro-batches, sized for passes that share no prefix."""
-    return [batch for _, batch in network.micro_batches(pairs, task, all_tokens=True)]
-
-
 def with_progress(
-    network: Network, batches: Sequence[Sequence[Pair]]
-) -> Iterator[tuple[Sequence[Pair], bool]]:
+    network: Network, pairs: Sequence[Pair], task: int, most_rows: int | None = None
+) -> Iterator[tuple[list[Pair], bool]]:
+    """Yield this process's micro-batches for a pass that shares no prefix, and if each is real."""
+    batches = [batch for _, batch in network.micro_batches(pairs, task, True, most_rows)]
     padded = network.padded_for_sync(batches, [STAND_IN])
     yield from progress(padded, "statistics", total=len(batches), delay=2)
 
@@ -56,14 +54,19 @@ def input_moments(
     network: Network, pairs: Sequence[Pair], task: int, chunks: Mapping[str, int]
 ) -> list[Moment]:
     """Return the second moments of the adapted projections' inputs."""
-    recorder = Recorder(network.adapters.lora, chunks)
-    with recorder.recording():
-        for batch, is_real in with_progress(network, unshared_batches(network, pairs, task)):
-            recorder.is_counting = is_real
-            network.states(batch, task, all_tokens=True)
-    for moment in recorder.moments():
+
+    def record() -> list[Moment]:
+        recorder = Recorder(network.adapters.lora, chunks)
+        with recorder.recording():
+            for batch, is_real in with_progress(network, pairs, task):
+                recorder.is_counting = is_real
+                network.states(batch, task, all_tokens=True)
+        return recorder.moments()
+
+    moments = network.retrying(record)
+    for moment in moments:
         network.dist.all_reduce(moment.total, moment.count)
-    return recorder.moments()
+    return moments
 
 
 @torch.enable_grad()
@@ -73,28 +76,28 @@ def mean_over_gradients(
     """Return, for each trainable weight, the mean over examples of `function(gradient)`."""
     method = network.adapters.method
     weights = list(network.adapters.trainable().values())
-    totals: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in weights}
-
     # `example_gradients` covers plain LoRA branches only. Anything else needs a pass per example.
     one_by_one = (
         method.trains_backbone or list(method.parameters()) or hook_of(method, "adapt_layer")
     )
-    if one_by_one:
-        batches = [[pair] for pair in network.dist.share(pairs)]
-    else:
-        batches = unshared_batches(network, pairs, task)
 
-    gradients: dict[Tensor, Tensor]
-    for batch, is_real in with_progress(network, batches):
-        if one_by_one:
-            loss = network.example_losses(batch, task)
-            parts = torch.autograd.grad(loss, weights, materialize_grads=True)
-            gradients = {weight: part[None] for weight, part in zip(weights, parts)}
-        else:
-            gradients = example_gradients(network, batch, task)
-        if is_real:
-            for weight in weights:
+    def gradients_of(batch: list[Pair]) -> dict[Tensor, Tensor]:
+        if not one_by_one:
+            return example_gradients(network, batch, task)
+        loss = network.example_losses(batch, task)
+        parts = torch.autograd.grad(loss, weights, materialize_grads=True)
+        return {weight: part[None] for weight, part in zip(weights, parts)}
+
+    def add_up() -> dict[Tensor, Tensor]:
+        totals: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in weights}
+        rows = 1 if one_by_one else MOST_GRADIENTS
+        for batch, is_real in with_progress(network, pairs, task, rows):
+            gradients = gradients_of(batch)
+            for weight in weights if is_real else ():
                 totals[weight] += function(gradients[weight]).sum(0) / len(pairs)
+        return totals
+
+    totals = network.retrying(add_up)
     for weight in weights:
         weight.grad = None
     network.dist.all_reduce(*totals.values())

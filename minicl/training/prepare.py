@@ -9,7 +9,7 @@ from ..data.example import Example
 from ..data.task import Task
 from ..data.tokenizing import ExampleTokenizer, Vocabulary
 from ..messages import MiniclError, warn
-from ..models.packing import Pair
+from ..models.tokens import Pair
 from ..settings import StageTraining, TaskSettings, Training
 from ..utils.replies import split_reasoning
 from ..utils.seeds import sample

@@ -16,10 +16,10 @@ from ..adapters.statistics import TaskData
 from ..engine.network import STAND_IN, Network
 from ..messages import MiniclError, warn
 from ..methods.base import hook_of
-from ..models.packing import Pair
+from ..models.tokens import Pair
 from .accountant import epsilon, find_noise
 from .general import General
-from .passes import example_gradients
+from .passes import MOST_GRADIENTS, example_gradients
 from .prepare import PreparedTask
 from .trainer import Trainer, TrainerState
 
@@ -124,7 +124,7 @@ class PrivateTrainer(Trainer):
         network = self.network
         clip = self.training.dp_clip
         total = torch.zeros_like(self.optimizer.gradient)
-        micro_batches = network.micro_batches(batch, self.task, all_tokens=True)
+        micro_batches = network.micro_batches(batch, self.task, True, MOST_GRADIENTS)
         for (_, pairs), is_real in network.padded_for_sync(micro_batches, ([], [STAND_IN])):
             self.in_flight = pairs
             by_weight = example_gradients(network, pairs, self.task)
@@ -139,7 +139,7 @@ class PrivateTrainer(Trainer):
         total = self.retry_on_oom(lambda: self.clipped_sum(batch))
         if self.network.dist.is_main:  # the noise is added once, not once per process
             deviation = self.budget["noise_multiplier"] * self.training.dp_clip
-            total.add_(gaussians(len(total)).to(total.device), alpha=deviation)
+            total.add_(gaussians(len(total)).to(total.device, non_blocking=True), alpha=deviation)
         self.network.dist.all_reduce(total)
         expected_batch_size = self.budget["sample_rate"] * len(self.pairs)
         self.optimizer.gradient.copy_(total / expected_batch_size)

@@ -21,7 +21,7 @@ from ..generation.generate import generate
 from ..messages import MiniclError, log, progress, warn
 from ..methods.base import hook_of
 from ..models.compiling import compiled_passes
-from ..models.packing import Pair
+from ..models.tokens import Pair
 from ..utils.seeds import derive_seed, seeded, shuffled
 from .diagnosis import check_before_task, checksum, first_bad_tensor, first_not_finite
 from .general import General
@@ -207,7 +207,7 @@ class Trainer:
             seed = self.network.settings.seed
             examples = self.general.batch(self.at.step, self.training.batch_size, seed, self.task)
             penalty = penalty.detach().to(gradient) + self.model.backward(examples, self.divergence)
-        norm = gradient.norm(dtype=torch.float64)
+        norm = self.optimizer.norm()
 
         if loss is None:
             penalty_value, norm_value = to_floats(penalty, norm)
@@ -273,10 +273,12 @@ class Trainer:
             if hook_of(method, "before_step"):
                 self.adapters.before_step()
                 self.optimizer.adopt_gradients()
-                norm = float(gradient.norm(dtype=torch.float64))
-                if not math.isfinite(norm) and self.network.precision == "fp16":
+                new_norm = self.optimizer.norm()
+                if self.network.precision == "fp16" and not bool(new_norm.isfinite()):
                     return self.skip_step()  # a gradient that the hook took has overflowed
-            gradient.mul_(min(1.0, self.training.max_grad_norm / (norm + 1e-6)))
+                gradient.mul_((self.training.max_grad_norm / (new_norm + 1e-6)).clamp(max=1))
+            else:
+                gradient.mul_(min(1.0, self.training.max_grad_norm / (norm + 1e-6)))
             with method.constrain():
                 self.optimizer.update(rate, updates)
         at.skipped_in_a_row = 0

@@ -13,7 +13,7 @@ from ..data.example import Example, normalized
 from ..engine.network import Network
 from ..evaluation.text import join_first
 from ..messages import warn
-from ..models.packing import Pair
+from ..models.tokens import Pair
 from ..scoring import rescore_earlier
 from .matching import Matcher, Wanted
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cache
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -70,8 +71,12 @@ class Options:
         return cls(**{name: values[name] for name in names_of(cls) if name in values})
 
     def saved(self) -> dict[str, Any]:
-        local = names_of(type(self), "local")
-        return {name: getattr(self, name) for name in names_of(type(self)) if name not in local}
+        return {name: getattr(self, name) for name in saved_names(type(self))}  # type: ignore[arg-type]
+
+
+@cache
+def saved_names(options: type) -> list[str]:
+    return [entry.name for entry in fields(options) if not entry.metadata.get("local")]
 
 
 def names_of(options: type[Options], trait: str | None = None) -> list[str]:

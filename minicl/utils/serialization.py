@@ -11,6 +11,8 @@ type_hints = cache(get_type_hints)
 
 
 def to_json(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float | dict):
+        return value
     if isinstance(value, Options):
         return value.saved()
     if is_dataclass(value):

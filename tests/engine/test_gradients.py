@@ -67,6 +67,7 @@ def test_gradients_match_a_naive_version(model, method):
 
 def test_gradients_match_at_sizes_that_use_onednn(tmp_path, monkeypatch):
     monkeypatch.setattr("minicl.models.matmul.IS_INTEL", False)
+    monkeypatch.setattr("minicl.models.matmul.HAS_AVX512", True)
     check_against_naive(
         make_model(tmp_path, "t5", d_model=256, d_kv=32, num_layers=1), "gainlora_olora", rank=44
     )

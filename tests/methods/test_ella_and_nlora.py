@@ -34,3 +34,15 @@ def test_ella_and_nlora_against_naive_versions(llama):
         )
     with pytest.raises(MiniclError, match=r"square projections, and .*v_proj has 32 inputs and 16"):
         trained(llama, "nlora")
+
+
+def test_ella_keeps_nothing_of_the_size_of_a_weight(llama, monkeypatch):
+    learner, sizes = trained(llama, "ella"), []
+    learner.adapters.grow()
+    for branches in learner.adapters.lora:
+        branches.B.detach().fill_(0.1)
+    whole = learner.adapters.penalty()
+    monkeypatch.setattr("minicl.methods.ella.WEIGHTS_AT_A_TIME", 100)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), print):
+        assert learner.adapters.penalty().item() == pytest.approx(whole.item()) != 0
+    assert max(sizes) == 2 * 32

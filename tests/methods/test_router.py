@@ -7,7 +7,7 @@ from torch import nn
 from minicl import Adapters
 from minicl.adapters.statistics import TaskData
 from minicl.methods.routed import LONG_WORDING
-from minicl.models.packing import Pair
+from minicl.models.tokens import Pair
 
 WIDTH = 6
 

@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny import ROOT
+from tiny import ROOT, trained
 
 from minicl.models import divergence, kernels, matmul, nf4
 from minicl.training import passes
@@ -141,6 +141,13 @@ def test_the_tap_passes_the_gradient_on_unchanged(dtype):
     assert found.equal(randn(5, 7, seed=2).to(dtype).double()) and found.equal(seen[0].double())
 
 
+def test_ellas_penalty_stays_in_fp32_under_autocast(dtype, llama):
+    adapters = trained(llama, "ella").adapters
+    expected = adapters.penalty()
+    with torch.autocast("cpu", dtype):
+        assert adapters.penalty() == expected > 0
+
+
 def test_this_file_covers_every_custom_backward_pass(dtype):
     sources = "".join(path.read_text("utf-8") for path in (ROOT / "minicl").rglob("*.py"))
     assert set(re.findall(r"class (\w+)\(torch\.autograd\.Function\)", sources)) == {
@@ -151,5 +158,6 @@ def test_this_file_covers_every_custom_backward_pass(dtype):
         "_DroppedAttention",
         "NF4Product",
         "_Tap",
+        "_Overlap",
         "_SummedKL",
     }

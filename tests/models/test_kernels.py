@@ -102,3 +102,12 @@ def test_attention_runs_without_cudnn_and_restores_the_setting(monkeypatch):
 def test_an_aligned_bias_has_the_same_shape():
     bias = kernels.aligned(torch.empty(2, 3, 5, 21, device="meta"))
     assert bias.shape == (2, 3, 5, 21) and bias.stride() == (480, 160, 32, 1)
+
+
+@pytest.mark.parametrize("has_avx512", [False, True])
+@pytest.mark.parametrize("rows", [1, 7, 200])
+def test_a_decoding_product_on_each_kind_of_processor(has_avx512, rows, monkeypatch):
+    monkeypatch.setattr(matmul, "HAS_AVX512", has_avx512)
+    x, weight = torch.randn(rows, 130), torch.randn(150, 130)
+    with torch.no_grad():
+        assert_close(linear(x, weight), F.linear(x, weight), atol=1e-4, rtol=1e-4)

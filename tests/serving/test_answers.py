@@ -86,7 +86,7 @@ def test_a_named_task_applies_its_template_once(server, routed):
     prompt, other = PETS.format(text=text), FARM.format(text=texts("farm", 1, 9)[0][0])
     own = "pets", *learner.generate([prompt])
     assert server.chat(turns(text), "pets") == server.chat(turns(prompt), "pets") == own
-    assert server.chat(turns(other, "a", prompt)) == own
+    assert server.chat(turns(other, "a", prompt)) == server.chat(turns(prompt, system="a")) == own
     assert server.chat(turns(text)) == ("base", *learner.generate([text]))
     quoting = f"a dog {prompt} a cat"  # has the wording, but not as the template places it
     assert server.chat(turns(quoting), "pets")[1] == server.complete(
@@ -138,6 +138,7 @@ def test_heads_and_renamed_labels_answer(llama, tmp_path):
     expected = learner.generate(PROMPTS[:22])
     with served(tmp_path) as server:
         assert [server.complete(x, stream=True) for x in PROMPTS[:22]] == expected
+        assert server.complete(PROMPTS[expected.index("slow")], max_tokens=1) == "slow"
     assert {"slow", "cat sat"} <= set(expected)
 
 

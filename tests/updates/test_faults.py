@@ -29,7 +29,7 @@ CHANGES = {
 # Kills a forked child with SIGKILL just before its Nth change to a folder, for each N in turn.
 KILLER = """
 import json, os, pathlib, shutil, signal, sys
-from minicl.cli import main
+from minicl.cli.running import run_arguments as main  # loads torch before any fork
 
 def attempt(flags, limit):
     if child := os.fork():

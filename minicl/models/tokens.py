@@ -1,0 +1,57 @@
+"""An example's token ids, and what travels with each token through a backbone."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Sequences = Sequence[Sequence[int]]
+
+
+class Pair(NamedTuple):
+    """An example as token ids."""
+
+    prompt: Sequence[int]
+    answer: Sequence[int]  # ends in EOS, or is empty if the example is only used for generation
+
+
+class PromptIds(array):
+    """A prompt's token ids, with what a router needs to know beyond them."""
+
+    turns: tuple[str, ...] = ()  # of a conversation: what the user said, newest first
+    system: str = ""
+    opening: Sequence[int] = ()  # of a piece of a document, whose prompt is only one token
+
+
+@dataclass
+class Routing:
+    """Per-token data that the backbone passes to every projection, for the adapters to read."""
+
+    owner: Tensor  # [tokens], the example that each token belongs to
+    gates: Tensor | None  # [tokens, any width]
+    is_compiled: bool = False
+    repeats: dict[int, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, owner: Tensor, example_gates: Tensor | None, is_compiled: bool = False
+    ) -> "Routing":
+        """Gives each token the gates of its example. example_gates: [examples, any width]"""
+        gates = None if example_gates is None else example_gates.index_select(0, owner)
+        return cls(owner, gates, is_compiled)
+
+    def repeated_gates(self, count: int) -> Tensor:
+        """Returns `count` copies of the gates side by side. All layers share the result."""
+        assert self.gates is not None
+        if self.is_compiled:  # a compiled part must not depend on what has run before it
+            return self.gates.repeat(1, count)
+        if count not in self.repeats:
+            self.repeats[count] = self.gates if count == 1 else torch.cat([self.gates] * count, 1)
+        return self.repeats[count]
+
+    def select(self, tokens: Tensor) -> "Routing":
+        gates = None if self.gates is None else self.gates[tokens]
+        return Routing(self.owner[tokens], gates, self.is_compiled)

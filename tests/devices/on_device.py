@@ -1,0 +1,272 @@
+"""Tests on the simulated device. `test_simulated.py` runs this file, and so can `pytest FILE`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import simulated
+import torch
+from chats import chat_model, turns
+from handle_methods import AGEM, ProgressivePrompts
+from routed_run import texts, write
+from served import served
+from simulated import DEVICE, limits, waits
+from tiny import losses, make_model, make_pairs, make_task, run_cli, trained
+from torch import nn
+
+from minicl import Adapters, Learner, Task
+from minicl.data.example import Example
+from minicl.head.features import Features
+from minicl.methods import METHODS
+from minicl.models import nf4
+from minicl.serving.batching import Engine
+
+pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+PROMPTS, ANSWERS = zip(*make_pairs("pets", 2), *make_pairs("farm", 2))
+ON_DEVICE = {"device": "cuda", "precision": "fp32", "dropout": 0}
+SHORT = {"learn": {"batch_size": 7}, "max_target_length": 3}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def device():
+    with pytest.MonkeyPatch.context() as patch, simulated.Factories():
+        simulated.install(patch)
+        patch.setattr(nf4, "find_spec", lambda name: None)
+        patch.setattr("minicl.training.general.OWN_PROMPTS", 12)
+        patch.setattr("minicl.training.general.PROMPT_TOKENS", 4)
+        patch.setattr("minicl.training.general.ANSWER_TOKENS", 3)
+        yield
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("t5"), "t5", num_layers=1)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("llama"), "llama", num_hidden_layers=1)
+
+
+def counting(found):
+    """Return a callback that collects the waits of each step."""
+
+    def callback(event):
+        if event["event"] == "step":
+            found.append((event["loss"], dict(waits)))
+        waits.clear()
+
+    return callback
+
+
+def test_the_device_refuses_and_counts_as_cuda_would():
+    x = torch.ones(2, device=DEVICE)
+    for fault in (
+        lambda: x + torch.ones(2),
+        x.numpy,
+        lambda: x.normal_(generator=torch.Generator()),
+    ):
+        with pytest.raises((RuntimeError, TypeError)):
+            fault()
+    waits.clear()
+    assert (x * torch.tensor(2)).tolist() == [2, 2] and x[[0]].sum().item() == 1
+    assert waits.total() == 3
+
+
+# Each method runs on one backbone, and the default on both.
+CASES = [(name, ("llama", "t5")[number % 2]) for number, name in enumerate(METHODS)]
+CASES += [("routed_lora", "t5"), (AGEM, "llama"), (ProgressivePrompts, "t5")]
+
+
+@pytest.mark.parametrize(("method", "family"), CASES)
+def test_a_method_agrees_with_the_cpu_and_waits_once_a_step(method, family, request, tmp_path):
+    def make():
+        return method if isinstance(method, str) else method()
+
+    model, steps = request.getfixturevalue(family), []
+    tasks = ["pets"] if method == "joint" else ["pets", "farm"]
+    options = SHORT | {"tasks": tasks, "targets": ["q", "v"] if family == "t5" else ["q_proj"]}
+    on_cpu, expected = losses(model, make(), **options, dropout=0)
+    options["learn"] = {"batch_size": 7, "lr": 3e-3, "callback": counting(steps)}
+    learner = trained(model, make(), **options | ON_DEVICE)
+    assert [loss for loss, _ in steps] == pytest.approx(expected, abs=1e-3)
+    if method is not AGEM:  # whose own code reads a number
+        assert [lines for _, lines in steps if sum(lines.values()) != 1] == []
+    learner.save(tmp_path)
+    learner = Learner.load(tmp_path, method=None if isinstance(method, str) else make())
+    task = "pets" if method == "separate" else None
+    assert learner.network.device == DEVICE
+    assert learner.generate(PROMPTS, task=task) == on_cpu.generate(PROMPTS, task=task)
+
+
+@pytest.mark.parametrize(
+    ("settings", "training"),
+    [
+        ({"precision": "auto", "grad_checkpointing": True, "dropout": 0.1}, {"optimizer": "muon"}),
+        ({"precision": "fp16", "lora_dropout": 0.1}, {"optimizer": "adafactor"}),
+        ({"precision": "bf16", "quantize": "nf4"}, {"base_kl": 1.0}),
+        ({"precision": "bf16"}, {"dp_epsilon": 8}),
+    ],
+)
+def test_precisions_and_options_wait_once_a_step(model, settings, training):
+    learner, steps = Learner(model, "olora", max_target_length=3, **settings), []
+    learner.keep_base([prompt for prompt, _ in make_pairs("yard", 12)])
+    learner.learn(make_task(), counting(steps), epochs=1, **training)
+    assert learner.network.precision == settings["precision"].replace("auto", "bf16")
+    assert [sum(lines.values()) for _, lines in steps] == [1, 1], steps
+    assert len(learner.generate(PROMPTS)) == 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"top_p": 0.9, "repetition_penalty": 1.2}, {"num_beams": 2}, {"cuda_graphs": True}],
+)
+def test_decoding_waits_once_a_token(model, options, tmp_path):
+    options, counts = dict(options), []
+    on_cpu = trained(model, "routed_lora", ["pets"], **SHORT)
+    on_cpu.save(tmp_path)
+    graphs = options.pop("cuda_graphs", False)
+    learner = Learner.load(tmp_path, precision="fp32", cuda_graphs=graphs)
+    for count in (1, 2, 6):  # the first call fills caches
+        waits.clear()
+        answers = learner.generate(PROMPTS, max_new_tokens=count, **options)
+        counts.append(waits.total())
+    assert answers == on_cpu.generate(PROMPTS, max_new_tokens=6, **options)
+    assert counts[2] - counts[1] == 4, waits
+
+
+def test_every_command(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = make_model(chat_model(tmp_path / "model"), "llama", vocab_size=340, num_hidden_layers=1)
+    for name in ("pets", "farm", "yard"):
+        write(f"{name}.csv", [("text", "label"), *texts(name, 22)])
+    write("more.csv", [("text", "label"), *texts("pets", 9, 1)])
+    chats = [json.dumps({"messages": turns(*pair)}) for pair in texts("yard", 9)]
+    Path("chats.jsonl").write_text("\n".join(chats))
+    Path("notes.txt").write_text(" ".join(text for text, _ in texts("farm", 20)))
+    start = f"--model {model} --precision fp32 --epochs 1 --batch-size 32 --max-target-length 3"
+    for command in (
+        f"train --out run {start} --tasks pets.csv --rehearse all --keep-base yard.csv",
+        "train --out run --add farm.csv --head --max-drop 100",
+        "train --out run --add more.csv --into pets --base-kl 1 --select best",
+        "train --out run --into farm --rename-label quick=slow",
+        "train --out run --undo",
+        "train --out run --forget-rows more.csv",
+        "train --out again --rebuild run",
+        "train --out run --add chats.jsonl",
+        "train --out run --add notes.txt --documents",
+        "eval run --task farm --predict farm.csv --output a.csv",
+        "eval run --prompt fox",
+        "eval run --task pets --export-peft peft",
+        "eval run --task pets --merge merged",
+        "train --out run --forget pets",
+        "eval run --after 1",
+    ):
+        run_cli(capsys, *command.split())
+    task = Task("a", test=[Example("a", (x,), choices=("b", "c d")) for x in ("b", "c d")])
+    assert Learner.load("run").evaluate(task) == 50
+
+
+def test_the_server_waits_once_a_token(model, tmp_path, monkeypatch):
+    (on_cpu := trained(model, "routed_lora", ["pets"], **SHORT)).save(tmp_path)
+    loop, counts = Engine.loop, []
+
+    def loop_on_device(engine):  # a mode holds for one thread
+        with simulated.Factories():
+            loop(engine)
+
+    monkeypatch.setattr(Engine, "loop", loop_on_device)
+    with served(tmp_path, device="cuda", precision="fp32") as server:
+        for count in (1, 2, 6):
+            waits.clear()
+            answer = server.complete(PROMPTS[0], max_tokens=count, temperature=1, seed=0)
+            counts.append(waits.total())
+    assert [answer] == on_cpu.generate(PROMPTS[:1], max_new_tokens=6, temperature=1)
+    assert counts[2] - counts[1] == 4, waits
+
+
+@pytest.fixture
+def small_memory():
+    """Return a function that runs a pass in which only small batches fit."""
+
+    def run(work):
+        limits.elements, limits.failures = 60_000, 0
+        try:
+            return work()
+        finally:
+            limits.elements = None
+            assert limits.failures
+
+    return run
+
+
+LONG = [(" ".join([prompt] * 2), answer) for prompt, answer in make_pairs("pets", 12)]
+
+
+@pytest.mark.parametrize("method", ["ewc", "inflora"])
+def test_training_and_its_statistics_survive_a_lack_of_memory(t5, method, small_memory):
+    def state():
+        learner = Learner(t5, method, **ON_DEVICE)
+        learner.learn(Task("pets", LONG), epochs=1, batch_size=2)
+        return learner.adapters.state_dict()
+
+    torch.testing.assert_close(small_memory(state), state(), atol=1e-4, rtol=1e-2)
+
+
+def test_answering_survives_a_lack_of_memory(t5, small_memory):
+    learner, (prompts, answers) = Learner(t5, **ON_DEVICE, max_target_length=3), zip(*LONG)
+    for work in (
+        lambda: learner.nll(prompts, answers),
+        lambda: learner.classify(prompts, ["a", "dog"]).flatten().tolist(),
+        lambda: learner.generate(prompts),
+    ):
+        assert small_memory(work) == pytest.approx(work(), abs=1e-4)
+    small_memory(
+        lambda: Features.fit(learner.network, [x.prompt for x in learner._encode(prompts)])
+    )
+    with pytest.raises(torch.OutOfMemoryError):
+        small_memory(lambda: learner.generate([" ".join(prompts)]))
+
+
+def test_a_general_gradient_that_is_repeated_counts_once(t5, small_memory):
+    def state():
+        learner = Learner(t5, "seqlora", **ON_DEVICE)
+        learner.keep_base([prompt for prompt, _ in LONG])
+        learner.learn(make_task(train=2), epochs=3, batch_size=40, base_kl=100)
+        return learner.adapters.state_dict()
+
+    torch.testing.assert_close(small_memory(state), state(), atol=1e-4, rtol=1e-2)
+
+
+class Split(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x).tanh().to(self[1].weight.device)).cpu()
+
+
+@pytest.mark.parametrize(
+    "method", ["olora", "inflora", "routed_lora", "gainlora_olora", "ella", "nlora", "migu"]
+)
+def test_adapters_on_a_model_that_is_split_over_two_devices(method):
+    def outputs(second):
+        torch.manual_seed(0)
+        model = Split(nn.Linear(8, 8), nn.Linear(8, 8))
+        for name, weight in list(model[1].named_parameters()):
+            setattr(model[1], name, nn.Parameter(weight.detach().to(second)))
+        memory = {"memory_eps": 0.5} if "inflora" in method or "gain" in method else {}
+        adapters = Adapters(
+            model, method, targets=["0", "1"], feature_width=8, lora_rank=1, **memory
+        )
+        for x in torch.randn(2, 6, 8):
+            weights = adapters.begin_task([x], features=lambda batch: batch)
+            for _ in range(2):
+                with adapters.gated(x):
+                    (model(x).square().mean() + adapters.penalty()).backward()
+                with adapters.constrain(), torch.no_grad():
+                    for weight in weights:
+                        weight.sub_(weight.grad.clamp(-1, 1), alpha=0.01).grad = None
+            adapters.end_task()
+        adapters.load_state_dict(adapters.state_dict())
+        with adapters.gated(x):
+            return model(x)
+
+    torch.testing.assert_close(outputs(DEVICE), outputs("cpu"), atol=1e-4, rtol=1e-3)
