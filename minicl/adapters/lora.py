@@ -16,8 +16,6 @@ from ..models.matmul import cast, multiply
 from ..models.tokens import Routing
 from ..utils.seeds import derive_seed
 
-# Fusing multiplies by blocks of zeros too, which costs too much beyond this total rank.
-MOST_FUSED_RANK = 128
 ALL_LINEAR = "all-linear"  # as a target: every projection but the head
 
 
@@ -77,15 +75,13 @@ class Branches(nn.Module):
         if ready is None:
             ready = factors([self.old_A, self.A, self.old_B, self.B], self.scale, y.dtype)
         down, up = ready
-        return add_low_rank(cast(x, y.dtype), y, down, up, routing)
+        return add_low_rank(cast(x, y.dtype), y, routing, down, up, 1)
 
 
-def add_low_rank(x: Tensor, y: Tensor, down: Tensor, up: Tensor, routing: Routing) -> Tensor:
-    """The gates are [tokens, branches * rank]. `down` has as many columns for each projection."""
-    low = multiply(x, down)
-    if routing.gates is not None:
-        count = down.shape[1] // routing.gates.shape[1]
-        low = cast(low * routing.repeated_gates(count), y.dtype)
+def add_low_rank(x: Tensor, y: Tensor, at: Routing, down: Tensor, up: Tensor, count: int) -> Tensor:
+    low = multiply(x, down)  # [tokens, count * branches * rank], for `count` fused projections
+    if at.gates is not None:
+        low = cast(low * at.repeated_gates(count), y.dtype)
     return multiply(low, up, plus=y)
 
 
@@ -141,6 +137,7 @@ class LoRA(nn.Module):
         )
         self.branches_of = dict(zip(self.projections.values(), self))
         self.fused = model.fused() if is_backbone(model) else []  # type: ignore[operator]
+        self.fuse: Any = None  # `fusing.fuse`, which only a `Network` needs
         self.root = [model]  # in a list, so that it does not become a submodule
         self.is_decoder_only = is_backbone(model) and not model.is_encoder_decoder
         self.reopened: int | None = None  # an old branch that is swapped with the newest
@@ -187,7 +184,7 @@ class LoRA(nn.Module):
             groups[dtype, layer.in_features, layer.out_features, branches.A.device].append(branches)
         return groups
 
-    def _factors(self, group: list[Branches], dtype: torch.dtype) -> list[Tensor]:
+    def factors_of(self, group: list[Branches], dtype: torch.dtype) -> list[Tensor]:
         weights = zip(*((x.old_A, x.A, x.old_B, x.B) for x in group))
         return factors([torch.stack(each) for each in weights], self.alpha / self.rank, dtype)
 
@@ -202,9 +199,9 @@ class LoRA(nn.Module):
         try:
             for branches in all_branches:
                 branches.ready[0] = None
-            covered = self._fuse()
+            covered = self.fuse(self) if self.fuse else ()
             for kind, group in self._alike(x for x in self.branches_of if x not in covered).items():
-                for branches, *ready in zip(group, *self._factors(group, kind[0])):
+                for branches, *ready in zip(group, *self.factors_of(group, kind[0])):
                     branches.ready[0] = ready
             yield
         finally:
@@ -212,33 +209,6 @@ class LoRA(nn.Module):
                 branches.ready[0] = ready
             for fused, ready in zip(self.fused, outer[1]):
                 fused.ready = ready
-
-    def _fuse(self) -> set[nn.Module]:
-        """Make each fused group ready if it can be, and return the layers of those that are."""
-        rank, alike = self.branch_count * self.rank, defaultdict(list)
-        has_dropout = self.dropout and self.root[0].training  # each projection has its own mask
-        for fused in self.fused:
-            own = [self.branches_of.get(layer) for layer in fused.layers]
-            count = len(own) - own.count(None)
-            is_watched = fused.hook_count() != count or any(x and x._forward_hooks for x in own)
-            is_apart = is_watched or (count and has_dropout) or count * rank > MOST_FUSED_RANK
-            weights = None if is_apart else fused.joined()
-            fused.ready = weights and (*weights, count, None)
-            if weights and count and rank:
-                alike[weights[0].dtype, tuple(fused.sizes), tuple(map(bool, own))].append(fused)
-
-        for (dtype, sizes, are_adapted), group in alike.items():
-            downs, ups = [], []
-            for place in (place for place, is_adapted in enumerate(are_adapted) if is_adapted):
-                down, up = self._factors([self.branches_of[x.layers[place]] for x in group], dtype)
-                downs.append(down)
-                ups.append(F.pad(up, (sum(sizes[:place]), sum(sizes[place + 1 :]))))
-            for fused, down, up in zip(group, torch.cat(downs, 2), torch.cat(ups, 1)):
-                fused.ready = *fused.ready[:3], partial(self._add_fused, down, up)
-        return {layer for fused in self.fused if fused.ready for layer in fused.layers}
-
-    def _add_fused(self, down: Tensor, up: Tensor, x: Tensor, y: Tensor, at: Routing) -> Tensor:
-        return add_low_rank(x, y, down, up, at) if self.is_on else y
 
     def generator(self, purpose: str) -> torch.Generator:
         """Return a generator that depends only on the seed, the task's number and the purpose."""

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..adapters.fusing import fuse
 from ..adapters.topics import Reader
 from ..attach import Adapters
 from ..data.tokenizing import ExampleTokenizer, Vocabulary
@@ -119,8 +120,11 @@ class Network:
         # The built-in methods leave frozen weights alone, so only a user's needs watching.
         parts = [type(part) for part in method.modules() if isinstance(part, Method)]
         is_watched = not method.trains_backbone and any(cls not in KEYWORDS for cls in parts)
+        for fused in backbone.fused() if is_watched else ():
+            fused.joined()  # later, it would leave the method's views of the weights behind
         self.base_weights = BaseWeights(backbone, self._reload, is_watched, self.is_sharded)
         self.adapters = Adapters(backbone, method, feature_width=backbone.width, **options)
+        self.adapters.lora.fuse = fuse
 
         copies = 1 / dist.size if self.is_sharded else 1
         if method.trains_backbone:

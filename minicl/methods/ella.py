@@ -49,5 +49,6 @@ class _Overlap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_A, grad_B = ctx.saved_tensors
-        return 2 * grad * grad_A, 2 * grad * grad_B, None, None
+        if torch.is_grad_enabled():
+            raise NotImplementedError("ELLA's penalty has no second derivative.")
+        return *(2 * grad * half for half in ctx.saved_tensors), None, None

@@ -88,7 +88,7 @@ class Attention(nn.Module):
         self.k_proj = Linear(width, config.num_key_value_heads * size, bias)
         self.v_proj = Linear(width, config.num_key_value_heads * size, bias)
         self.o_proj = Linear(config.num_attention_heads * size, width, config.attention_bias)
-        self.fused = Fused(self.q_proj, self.k_proj, self.v_proj)
+        self.fused = Fused(self, "q_proj", "k_proj", "v_proj")
         self.heads = [config.num_attention_heads, config.num_key_value_heads]
         self.q_norm = self.k_norm = None
         if config.head_norms:
@@ -116,7 +116,7 @@ class FeedForward(nn.Module):
         self.gate_proj = Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.up_proj = Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
-        self.fused = Fused(self.gate_proj, self.up_proj)
+        self.fused = Fused(self, "gate_proj", "up_proj")
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         gate, up = self.fused.apart(x, routing)

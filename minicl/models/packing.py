@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .tokens import Pair, Sequences  # noqa: F401 (users' methods import Pair from here)
+from .tokens import Pair, Routing, Sequences  # noqa: F401 (users' methods import these from here)
 
 
 def upload(values: Any, device: torch.device) -> Tensor:

@@ -105,7 +105,7 @@ class Attention(nn.Module):
         self.o = Linear(inner, width)
         self.o.overflows_fp16 = True
         # Keep this order: InfLoRA saves its memory under the first projection that reads an input.
-        self.fused = Fused(self.k, self.v) if is_cross else Fused(self.k, self.v, self.q)
+        self.fused = Fused(self, "k", "v") if is_cross else Fused(self, "k", "v", "q")
 
 
 class FeedForward(nn.Module):
@@ -117,7 +117,7 @@ class FeedForward(nn.Module):
         if self.is_gated:
             self.wi_0 = Linear(width, inner)
             self.wi_1 = Linear(width, inner)
-            self.fused = Fused(self.wi_0, self.wi_1)
+            self.fused = Fused(self, "wi_0", "wi_1")
         else:
             self.wi = Linear(width, inner)
         self.wo = Linear(inner, width)

@@ -33,6 +33,7 @@ class Routing:
     owner: Tensor  # [tokens], the example that each token belongs to
     gates: Tensor | None  # [tokens, any width]
     is_compiled: bool = False
+    choices: dict[object, bool] = field(default_factory=dict)  # see `Fused`
     repeats: dict[int, Tensor] = field(default_factory=dict)
 
     @classmethod
@@ -54,4 +55,4 @@ class Routing:
 
     def select(self, tokens: Tensor) -> "Routing":
         gates = None if self.gates is None else self.gates[tokens]
-        return Routing(self.owner[tokens], gates, self.is_compiled)
+        return Routing(self.owner[tokens], gates, self.is_compiled, self.choices)
