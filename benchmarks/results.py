@@ -22,8 +22,8 @@ from typing import Any
 
 from benchmarks.routing import HEAD, routing_rows
 from benchmarks.suites import SUITES, WATCHED, Suite
-from minicl.evaluation.compare import read_results
 from minicl.evaluation.plot import figure
+from minicl.evaluation.results import read_results
 from minicl.utils.files import read_json, write_file
 
 # Keyed by a run's flags, so that old scores are ignored once the flags change.
@@ -109,13 +109,15 @@ def suite_table(suite: Suite, scores: Scores) -> str:
         watched = [f"{values[0]:.1f}" for values in all_runs[0].get("watched", {}).values()]
         mean = f"{fmean(untrained):.1f}"
         rows.append(["untrained", mean, "", "", *watched, "", per_task([untrained])])
+    not_run = [f"`{method}`" for method, by_seed in by_method.items() if not by_seed]
     for method, by_seed in by_method.items():
-        runs = list(by_seed.values())
+        if not (runs := list(by_seed.values())):
+            continue
         columns = [[run[key] for run in runs] for key in ("ap", "ft", "bwt")]
         if watched_head:
             columns.append([values[-1] for run in runs for values in run["watched"].values()])
         cells = [with_spread(column) if column and None not in column else "" for column in columns]
-        seeds = ", ".join(map(str, by_seed)) or "not run"
+        seeds = ", ".join(map(str, by_seed))
         rows.append([f"`{method}`", *cells, seeds, per_task([run["matrix"][-1] for run in runs])])
     for source, (ap, ft, final) in suite.elsewhere.items():
         forgetting = "" if ft is None else f"{ft:.1f}"
@@ -123,23 +125,28 @@ def suite_table(suite: Suite, scores: Scores) -> str:
         rows.append([source, f"{ap:.1f}", forgetting, *blanks, per_task([final])])
 
     command = f"    python train.py --data {suite.data} {suite.flags('METHOD', 'SEED')}"
-    paragraphs = [command, markdown(head, rows)]
+    paragraphs = [command, markdown(head, rows)] if rows else [command]
+    if not_run:
+        paragraphs.append(f"**Not run:** {', '.join(not_run)}.")
     machines = "; ".join(sorted({run["on"].removeprefix("1 x ") for run in all_runs}))
     if machines:
         paragraphs.append(f"Run on: {machines}.")
     return "\n\n".join(paragraphs)
 
 
-def write_page(data: Path) -> None:
+def write_page(data: Path | None) -> None:
+    """Rewrite the tables. With `data`, also measure the routing again."""
     scores = read_scores()
     tables = {name: suite_table(suite, scores) for name, suite in SUITES.items()}
     curves = {}
-    for method, runs in runs_of(SUITES["four_tasks"], scores).items():
-        if runs:
-            curves[method.split()[0]] = [run["matrix"] for run in runs.values()]
+    for name in ("official", "four_tasks"):  # their training is the same
+        for method, runs in runs_of(SUITES[name], scores).items():
+            if runs:
+                curves[method.split()[0]] = [run["matrix"] for run in runs.values()]
     write_file(PAGE.with_name("four_tasks.svg"), figure({"": curves}))
-    rows = [[f"`{model}`", *row] for model in ROUTERS for row in routing_rows(model, data)]
-    tables["routing"] = markdown(["model", *HEAD], rows)
+    if data:
+        rows = [[f"`{model}`", *row] for model in ROUTERS for row in routing_rows(model, data)]
+        tables["routing"] = markdown(["model", *HEAD], rows)
     page = PAGE.read_text(encoding="utf-8")
     for name, table in tables.items():
         page = re.sub(f"(?s)(<!-- {name} -->).*?(<!-- end -->)", f"\\1\n\n{table}\n\n\\2", page)

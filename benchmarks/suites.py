@@ -35,7 +35,7 @@ SUITES = {
     "t5_large": Suite(
         "standard_cl",
         "--model google-t5/t5-large --preset olora --tasks dbpedia,amazon,agnews "
-        "--skip-untrained --precision bf16",
+        "--skip-untrained --precision fp32",
         ["olora", "inclora"],
         elsewhere={
             "O-LoRA's log": final(97.7, 56.1, 88.6),
@@ -44,8 +44,9 @@ SUITES = {
     ),
     "long4": Suite(
         "CL_Benchmark",
-        f"--model google/flan-t5-small --tasks {LONG4} --epochs 3 --score ends --precision bf16",
+        f"--model google/flan-t5-small --tasks {LONG4} --epochs 3 --score ends --precision fp32",
         ["routed_lora --preset strong", "gainlora_inflora --lora-rank 8"],
+        seeds=(42, 1, 2),
         elsewhere={
             "official GainLoRA + InfLoRA": final(
                 56.0, 52.1, 34.1, 3.6, 42.0, 77.0, 45.9, 89.5, 85.2, 98.2, 88.4, 50.5, 60.4, 55.5
@@ -54,7 +55,7 @@ SUITES = {
     ),
     "four_tasks": Suite(
         "four_tasks",
-        f"{FOUR_TASKS} --precision bf16 --watch {WATCHED}",
+        f"{FOUR_TASKS} --precision fp32 --watch {WATCHED}",
         [
             "finetune --lr 1e-4",
             "seqlora",

@@ -1,6 +1,7 @@
 """The main API: train, evaluate, save and load."""
 
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -34,11 +35,13 @@ from .data.tokenizing import ExampleTokenizer
 from .data.updating import warn_about_wording
 from .drift import add_prompts, check_has_prompts, general_examples, measure_drift, sample_of
 from .engine.distributed import Distributed
+from .engine.memory import peak_memory
 from .engine.network import Network, open_model
 from .hub import revision_of
-from .messages import MiniclError, log
+from .messages import MiniclError, log, warn
 from .methods import DEFAULT_METHOD, Method
 from .methods.base import hook_of
+from .methods.loading import code_fingerprint
 from .methods.options import (
     built_in_options,
     custom_options,
@@ -114,6 +117,7 @@ class Learner:
             revision=None if is_folder else revision_of(files.folder),
         )
         self.history = History(manifest)
+        self._code = code_fingerprint(self.adapters.method)
         self._overrides: dict[str, Any] = {}  # given to `load`, so they replace the tasks' own
         self._kept_prompts: list[Example] = []  # given to a router, and not stored in the run
         self._learning: tuple[Stage, Trainer | None, list[dict]] | None = None  # and its log
@@ -143,6 +147,7 @@ class Learner:
         for `evaluate`. `options` are fields of `DataOptions`, such as `input_field`.
         """
         record = self._record(task)
+        options.setdefault("validate", record.reading.validate and not test)
         reading, recipe = reading_as(record.reading, record.definition, options)
         splits = {"need_train": not test, "need_test": test}
         return load_task(path, reading, name=record.name, recipe=recipe, **splits)  # type: ignore[arg-type]
@@ -207,7 +212,14 @@ class Learner:
         prepared = task
         if not isinstance(prepared, PreparedTask):
             prepared = self.prepare(prepared, into=into, **options)
-        notify = callback or (lambda event: None)
+
+        def notify(event: dict[str, Any]) -> None:
+            nonlocal started
+            paused = time.perf_counter()
+            if callback:
+                callback(event)
+            started += time.perf_counter() - paused  # checkpoints are not the method's cost
+
         score_missing(self.network, self.history, is_last=False)
         stage = self._new_stage(prepared)
         branch = None if stage.is_new else self.tasks.index(stage.name)
@@ -219,6 +231,7 @@ class Learner:
         with gated(self.network, self.history, max_drop):
             with self._training(may_checkpoint=callback is not None):
                 saved, lines = self._resume()
+                started = time.perf_counter() - sum(line.get("seconds", 0) for line in lines)
                 trainer, head = None, None
                 if not prepared.training.head:
                     trainer = make_trainer(self.network, prepared, saved, branch, general)
@@ -232,6 +245,7 @@ class Learner:
                     stage = replace(stage, privacy=trainer.finish())
                 else:
                     head = learn_head(self.network, self.history, prepared, branch)
+            stage = replace(stage, cost=self._cost(trainer, started))
             records = []
             for each in prepared.tasks:
                 record = self.describe(each, prepared.settings)
@@ -513,6 +527,11 @@ class Learner:
         )
         history.adopt(learner.history.manifest)
         learner.history = history
+        if learner._code and {stage.code for stage in old.begun_stages} - {None, learner._code}:
+            warn(
+                f"The code of {learner.method} has changed since it trained this run. What is "
+                "already learned is not trained again. For that, use another --out or --overwrite."
+            )
         learner._overrides = {name: options[name] for name in TOKENIZATION if name in options}
         restore_weights(learner.network, history, history.weights(), old.memory)
         return learner
@@ -583,7 +602,18 @@ class Learner:
             raise MiniclError(
                 f"{progress.stage.name!r} is unfinished. Learn that first, or load without resume."
             )
-        return Stage(prepared.name, names, prepared.training, is_new, prepared.data)
+        return Stage(
+            prepared.name, names, prepared.training, is_new, prepared.data, code=self._code
+        )
+
+    def _cost(self, trainer: Trainer | None, started: float) -> dict[str, float | None]:
+        weights = trainer.weights.values() if trainer else ()
+        own = round(time.perf_counter() - started, 3), peak_memory(self.network.device) or 0
+        seconds, peak = map(max, zip(*self.network.dist.all_gather(own)))
+        cost = {"trained_parameters": sum(weight.numel() for weight in weights)}
+        if trainer and trainer.training.is_private:  # the others depend on the examples' lengths
+            return dict(cost)
+        return cost | {"seconds": seconds, "peak_bytes": peak or None}
 
     @contextmanager
     def _training(self, may_checkpoint: bool) -> Iterator[None]:

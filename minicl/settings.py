@@ -174,11 +174,16 @@ class Training(Options):
     keep_test: bool = option(
         False, bool, "With --into, train on all new rows, and add none to the test split."
     )
+    weight_decay: float = option(
+        0.0, float, "Decoupled weight decay of the trained weights, as in AdamW.", NOT_NEGATIVE
+    )
 
     def __post_init__(self) -> None:
         if type(self.rehearse) is int:
             object.__setattr__(self, "rehearse", str(self.rehearse))
         super().__post_init__()
+        if self.lr * self.weight_decay >= 1:
+            raise MiniclError("--weight-decay times --lr must be below 1, or nothing is retained.")
         if self.is_private and self.head:
             raise MiniclError(
                 "--head cannot be used in private training: it keeps exact sums of the examples."

@@ -156,6 +156,7 @@ def install(patch):
     answers = {"is_bf16_supported": True, "mem_get_info": (1 << 30, 1 << 30), "memory_reserved": 0}
     answers |= {
         "memory_allocated": 0,
+        "max_memory_allocated": 1 << 20,
         "get_device_properties": SimpleNamespace(total_memory=1 << 30),
     }
     for name, answer in answers.items():

@@ -150,10 +150,12 @@ def read_lines(path):
 def outcome(run):
     """All that a run produced, except timings. State files are named by their content's hash."""
     manifest = json.loads((run / "minicl.json").read_text())
+    results = json.loads((run / "results.json").read_text())
+    results["cost"] |= {"seconds": None, "peak_bytes": None}
     return {
         "memory": manifest["memory"],
         "weights": [stage["weights"] for stage in manifest["stages"]],
-        "results": json.loads((run / "results.json").read_text()),
+        "results": results,
         "log": [{**line, "seconds": None} for line in read_lines(run / "log.jsonl")],
         "predictions": read_lines(run / "predictions.jsonl"),
     }

@@ -1,5 +1,6 @@
-"""The parts of `results.json` that describe single deliveries and single labels."""
+"""The parts of `results.json` that describe costs, single deliveries and single labels."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..evaluation.labels import (
@@ -12,6 +13,28 @@ from ..evaluation.matrix import score_at
 from .history import History
 from .manifest import Manifest
 from .standing import delivery_scores
+
+
+def describe_cost(history: History) -> dict[str, float | None]:
+    """Combine the stages' costs. One that a stage did not record is None."""
+    manifest = history.manifest
+    trained = [stage.cost for stage in manifest.stages if not stage.relabelled]
+
+    def combined(name: str, combine: Callable[[list[Any]], float]) -> float | None:
+        values = [cost.get(name) for cost in trained]
+        return round(combine(values), 3) if values and None not in values else None
+
+    stored = manifest.stages[-1].cost.get("stored_parameters") if manifest.stages else None
+    for record in manifest.tasks:
+        if record.head and stored is not None:
+            tensors = history.store.get_tensors(record.head.classifier).values()
+            stored += sum(x.numel() for x in tensors if x.is_floating_point())
+    return {
+        "trained_parameters": combined("trained_parameters", max),
+        "stored_parameters": stored,
+        "seconds": combined("seconds", sum),
+        "peak_bytes": combined("peak_bytes", max),
+    }
 
 
 def describe_deliveries(manifest: Manifest) -> dict[str, list[dict[str, Any]]]:

@@ -234,6 +234,11 @@ class History:
         self._change(memory=memory)
         self.store.keep_only(self.manifest.files())
 
+    def set_stored_parameters(self, count: int) -> None:
+        if self.manifest.stages:
+            cost = self.manifest.stages[-1].cost
+            self._change_last_stage(cost=cost | {"stored_parameters": count})
+
     def general(self) -> General:
         name = self.manifest.general
         return General.from_state(self.store.get_tensors(name)) if name else General()

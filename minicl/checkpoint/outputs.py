@@ -3,12 +3,14 @@
 import json
 from typing import Any
 
-from ..evaluation.compare import default_settings
+from ..data.holding_out import groups_of
 from ..evaluation.matrix import Results, forward_transfer, summarize
 from ..evaluation.report import write_report
+from ..evaluation.traits import default_settings
+from ..settings import RULES
 from ..training.privacy import total_budget
 from ..utils.files import write_file, write_json
-from .details import describe_deliveries, describe_labels
+from .details import describe_cost, describe_deliveries, describe_labels
 from .folder import LOG, PREDICTIONS, REPORT, RESULTS, RunFolder
 from .history import History
 from .manifest import Manifest
@@ -49,6 +51,9 @@ def make_results(history: History) -> Results:
         settings[f"method.{name}" if name in settings else name] = value
     privacy = [stage.privacy for stage in manifest.stages]
     data_fingerprints = {task.name: task.fingerprints or {} for task in tasks}
+    for number, stage in enumerate(manifest.stages, 1):
+        if stage.data:
+            data_fingerprints[f"{stage.name} (stage {number})"] = {"train": stage.data}
     untrained = [task.untrained for task in tasks]
     newest = store.get_json(manifest.answers, {})
     gates = [newest.get(name, [None, None])[1] for name in names]
@@ -59,6 +64,7 @@ def make_results(history: History) -> Results:
         "model": manifest.model,
         "tasks": names,
         "complete": is_scored and not manifest.is_unfinished,
+        "split": "dev" if any(task.reading.validate for task in tasks) else "test",
         "metrics": [task.definition.metric for task in tasks],
         "matrix": matrix,
         "stages": trained,
@@ -68,12 +74,15 @@ def make_results(history: History) -> Results:
         "gates": gates if any(gates) else None,
         "settings": settings,
         "task_settings": own_settings(manifest, settings),
+        "cost": describe_cost(history),
         "versions": manifest.versions,
         "fingerprints": {
             "model": manifest.model_fingerprint,
             "data": None if any(privacy) else data_fingerprints,
         },
     }
+    if codes := list(dict.fromkeys(filter(None, (stage.code for stage in manifest.stages)))):
+        results["fingerprints"]["method"] = "+".join(codes)
     if settings.get("score") == "full":
         results["ahead"] = [
             [None] * len(known) + [row.get(name) for name in names[len(known) :]]
@@ -136,14 +145,18 @@ def write_predictions(folder: RunFolder, history: History) -> None:
     newest, lines = history.store.get_json(history.manifest.answers, {}), []
     for record in history.manifest.tasks:
         answers = newest[record.name][0] if record.name in newest else []
-        for example, answer in zip(history.task(record).test, answers):
-            line = {
+        test = history.task(record).test
+        groups, numbers = groups_of(test, RULES), dict[str, int]()
+        for example, answer, group in zip(test, answers, groups):
+            line: dict[str, Any] = {
                 "task": record.name,
                 "prompt": example.prompt,
                 "references": example.answers,
                 "prediction": answer,
                 "score": record.definition.score(example, answer),
             }
+            if example.messages:
+                line["conversation"] = numbers.setdefault(group or example.prompt, len(numbers))
             lines.append(json.dumps(line) + "\n")
     write_file(folder.path / PREDICTIONS, "".join(lines))
 

@@ -22,10 +22,13 @@ def split_state(network: Network) -> tuple[State, State]:
 
 
 def put_state(
-    network: Network, history: History, earlier: Sequence[Stage]
+    network: Network,
+    history: History,
+    earlier: Sequence[Stage],
+    state: tuple[State, State] | None = None,
 ) -> tuple[File, File | None]:
     """Store the present weights and memories as those that follow the `earlier` stages."""
-    weights, memory = split_state(network)
+    weights, memory = state or split_state(network)
     if network.adapters.method.trains_backbone:
         earlier = []  # every weight has changed, so a patch would save nothing
     weights_file = history.store.put_weights(weights, earlier)
@@ -36,7 +39,10 @@ def put_state(
 
 def store_weights(network: Network, history: History) -> None:
     """Record the present weights as those of the last stage."""
-    history.set_weights(*put_state(network, history, history.manifest.stages[:-1]))
+    state = split_state(network)
+    history.set_weights(*put_state(network, history, history.manifest.stages[:-1], state))
+    tensors = [x for part in state for x in part.values() if x.is_floating_point()]
+    history.set_stored_parameters(sum(tensor.numel() for tensor in tensors))
 
 
 def has_weights(history: History) -> bool:

@@ -12,13 +12,13 @@ from ..utils.options import as_list, flag, names_of, warn_no_effect
 
 ANSWERING = ("prompt", "input", "predict")
 EXPORTING = ("export_peft", "merge")
-COMPARING = {"runs", "format", "json", "by_order", "plot"}
+COMPARING = {"runs", "format", "json", "by_order", "plot", "cost", "versus"}
 DECODING = names_of(Decoding)
 
 
 def action_of(values: Mapping[str, Any]) -> str:
     """Return what the command does: "compare", "score", or the name of the flag that says so."""
-    if len(values["runs"]) > 1 or values.keys() & {"format", "by_order", "plot"}:
+    if len(values["runs"]) > 1 or values.keys() & COMPARING - {"runs", "json"}:
         return "compare"
     return next((name for name in (*ANSWERING, *EXPORTING) if name in values), "score")
 

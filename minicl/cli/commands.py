@@ -92,7 +92,8 @@ def serve(values: Values, dist: Distributed) -> None:
 
 def compare(values: Values, dist: Distributed) -> None:
     form = "json" if "json" in values else values.get("format", "text")
-    table = compare_runs(values["runs"], form, "by_order" in values)
+    extras = "by_order" in values, "cost" in values, values.get("versus")
+    table = compare_runs(values["runs"], form, *extras)
     if "plot" in values:
         dist.on_main(lambda: write_plot(values["runs"], Path(values["plot"]).expanduser()))
     show(table, dist)
@@ -102,8 +103,11 @@ def score(values: Values, dist: Distributed) -> None:
     decoding, learner = Decoding.among(values), open_learner(values)
     tasks, stored = dist.on_main(lambda: tasks_to_score(learner.history, values))
     scores = {task.name: learner.evaluate(task, **vars(decoding)) for task in tasks}
+    split = {"split": "dev"} if any(task.options.validate for task in tasks) else {}
+    if split:
+        log.info("These scores are on validation data, since the run was trained with --validate.")
     if "json" in values:
-        show(json.dumps({"scores": scores, "ap": fmean(scores.values())}), dist)
+        show(json.dumps({"scores": scores, "ap": fmean(scores.values())} | split), dist)
         return
     baselines = {}  # they hold only for the run's own test splits and metrics
     if not values.keys() & {"max_test", "metric", "answer_after"}:

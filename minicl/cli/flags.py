@@ -7,7 +7,7 @@ from dataclasses import Field, fields
 from typing import Any, NoReturn
 
 from ..data.options import DataOptions
-from ..evaluation.compare import FORMATS
+from ..evaluation.tables import FORMATS
 from ..evaluation.text import as_text
 from ..experiment.config import read_config
 from ..experiment.plan import OPTION_NAMES, Plan
@@ -57,6 +57,7 @@ class Parser(argparse.ArgumentParser):
             **options,
             argument_default=argparse.SUPPRESS,  # a flag that was not given stays absent
             allow_abbrev=False,  # an abbreviation would break when a flag is added
+            conflict_handler="resolve",  # a user's method may replace a flag that is newer than it
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
 
@@ -128,6 +129,9 @@ def add_train_flags(parser: Parser) -> None:
     common = add_group(parser, "common flags", take(COMMON))
     about = "Read flags from a file, which may have a [[task]] table for each task."
     common.add_argument("--config", metavar="FILE.toml", help=about)
+    about = "Run only this combination of the file's [sweep], counted from 0. The default is "
+    about += "SLURM_ARRAY_TASK_ID if that is set, and otherwise all of them in turn."
+    common.add_argument("--sweep-index", type=int, metavar="N", help=about)
     add_group(parser, "updating a run", take(UPDATING))
     add_group(parser, "the run", take(visible(Plan)))
     add_group(parser, "reading data", take(visible(DataOptions)))
@@ -156,7 +160,10 @@ def add_eval_flags(parser: Parser) -> None:
 
     add = parser.add_argument_group("comparing runs").add_argument
     add("--format", choices=FORMATS, help="Print the comparison table in this format.")
-    add("--by-order", action="store_true", help="Give each task order a column in the table.")
+    add("--by-order", action="store_true", help="Give each task order columns in the table.")
+    add("--cost", action="store_true", help="Add parameters, time and memory to the table.")
+    about = "Add each row's difference in AP from this method, with a 95%% interval."
+    add("--versus", metavar="METHOD", help=about)
     add("--plot", metavar="FILE.svg", help="Draw each method's score over the tasks.")
 
     settings = [visible(Settings)[name] for name in EVAL_SETTINGS]

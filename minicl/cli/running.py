@@ -17,8 +17,9 @@ from ..evaluation.text import as_text
 from ..experiment.signals import Stopped, handling, stop_now
 from ..messages import MiniclError, MiniclWarning, UpdateRejected, log
 from ..methods.loading import USERS_FILES
-from .commands import evaluate, serve, train
+from .commands import evaluate, serve
 from .flags import parse
+from .sweeping import train_all
 
 REJECTED = 3  # the exit status when --max-drop stops an update
 
@@ -76,6 +77,10 @@ def run_arguments(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         os._exit(status)  # the heartbeat still runs, and would abort Python's own shutdown
     return status
+
+
+def train(values: dict[str, Any], dist: Distributed) -> None:
+    train_all(values, dist, lambda error: report_error(error, dist.is_main))
 
 
 def run_command(values: dict[str, Any], dist: Distributed) -> int:

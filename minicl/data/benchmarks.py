@@ -2,6 +2,11 @@
 
 from pathlib import Path
 
+OLORA6_LAMBDAS = {
+    "lambda1": [0, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 5, 5, 5, 5, 5, 5],
+    "lambda2": [0, 0, 0, 0, 0.1, 0.1, 0.3, 0, 0.1, 0, 0, 0.1, 0, 0.1, 0.3],
+}
+
 
 def names(text: str) -> tuple[str, ...]:
     return tuple(text.split())

@@ -8,9 +8,9 @@ from ..messages import warn
 from ..settings import Training
 from ..utils.seeds import derive_seed
 from .example import Example
-from .holding_out import groups_of
+from .holding_out import HELD_OUT_SHARE, MOST_HELD_OUT, groups_of
 from .labels import Spellings
-from .loading import HELD_OUT_SHARE, MOST_HELD_OUT, warn_about_overlap
+from .loading import warn_about_overlap
 from .task import Task, answers_of
 from .updating import take_over
 
@@ -93,7 +93,9 @@ def hold_out_more(
         count = int(share * len(groups) + draw(groups[0]) % 1000 / 1000)  # rounded at random
         if task.labels and label not in old_labels:
             count = min(max(count, 1), len(groups) - 1)
-        held.update(groups[:count])
+        # A validation run takes the next rows, since an ordinary run tests on the first.
+        start = count if task.options.validate else 0
+        held.update(groups[start : start + count])
     test = [example for group, example in grouped if group in held]
     if test:
         warn(

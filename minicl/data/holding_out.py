@@ -2,8 +2,29 @@
 
 from collections.abc import Sequence
 
+from ..utils.seeds import sample
 from .conversations import Turns
 from .example import Example
+from .options import DataOptions
+
+HELD_OUT_SHARE = 0.1
+MOST_HELD_OUT = 1000
+
+
+def split_off(
+    examples: list[Example], share: float, options: DataOptions, purpose: str
+) -> tuple[list[Example], list[Example]]:
+    """Return the examples that stay, and a seeded share that is held out, if any can be spared."""
+    # All copies of a prompt, and all turns of a conversation, go to the same side. Otherwise the
+    # score would reward remembering them.
+    keys = groups_of(examples, options.rules)
+    groups = [key for key in dict.fromkeys(keys) if key is not None]
+    if len(groups) < 2:
+        return examples, []
+    count = min(MOST_HELD_OUT, max(1, round(share * len(groups))))
+    held = {groups[index] for index in sample(len(groups), count, options.seed, purpose)}
+    kept = [example for example, key in zip(examples, keys) if key not in held]
+    return kept, [example for example, key in zip(examples, keys) if key in held]
 
 
 def groups_of(examples: Sequence[Example], rules: int) -> list[str | None]:

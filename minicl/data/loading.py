@@ -13,12 +13,13 @@ from .definition import TaskDefinition
 from .documents import divisible, document_splits
 from .example import Example, count_shared
 from .fields import parse_template
-from .holding_out import groups_of
+from .holding_out import HELD_OUT_SHARE, split_off
 from .options import DataOptions
 from .paths import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, split_of, task_name
 from .prompts import Recipe
 from .reading import Split, read_split
 from .task import Task, answers_of, are_labels
+from .validation import validation_splits, without_test
 
 __all__ = [
     "DataOptions",
@@ -31,8 +32,6 @@ __all__ = [
 ]
 
 DEFAULTS = DataOptions()
-HELD_OUT_SHARE = 0.1
-MOST_HELD_OUT = 1000
 PLACEHOLDERS = {"-1", "-1.0"}
 
 
@@ -62,12 +61,18 @@ def load_task(
     files = split_files(path, options.rules) if os.path.isdir(path) else {needed: path}
     if options.documents and os.path.isdir(path):
         files = document_splits(path, files, needed)
+    skips_test = options.validate and os.path.isdir(path) and "test" in files
+    if options.validate and os.path.isdir(path):
+        files = without_test(files)
+        if not need_train and "train" not in files and "dev" not in files:
+            raise MiniclError(f"--validate opens no test file, and {path} has no other.")
+        needed = "train" if need_train or "train" in files else "dev"
     if needed not in files:
         raise MiniclError(
             f"{path} has no {needed} file ({', '.join(SUFFIXES)}). Add one. If each file here is "
             "a task, give this folder as --data and the files' names as --tasks."
         )
-    if not need_train:
+    if needed != "train":
         files.pop("train", None)
     name = name or task_name(path)
     # A single split, such as reviews/train.json, still has the layout of its folder.
@@ -77,19 +82,20 @@ def load_task(
     recipe = recipe or first.recipe
     if not need_test:  # more data for a task, of which a part may be held out later
         first.examples = divisible(first.examples)
-    found = {needed: first}
+    found = {"train" if options.validate and first.others else needed: first}
     for split, file in files.items():
         if split != needed:
             found[split] = read_split(file, home, options, recipe, may_lack_answers=True)
         if split != needed or not first.others:
             check_split(found[split], split, name, file, first, files[needed])
-    if not need_train and first.others:  # of a file with all splits, only the test rows count
+    reads_all = need_train or options.validate
+    if not reads_all and first.others:  # of a file with all splits, only the test rows count
         first.examples = (first.others.get("test") or first.others["dev"]).examples
-    for split, other in first.others.items() if need_train else ():
+    for split, other in first.others.items() if reads_all else ():
         found.setdefault(split, Split(recipe=other.recipe)).examples += other.examples
     train, dev, test = (found.get(split, Split()) for split in ("train", "dev", "test"))
 
-    if not first.layout and options.rules > 1:
+    if not first.layout and options.rules > 1 and not skips_test:
         if hides_labels(name, train.examples, test.examples):
             test = Split()
         if dev.examples and not test.examples and ("test" in files or first.others):
@@ -97,7 +103,18 @@ def load_task(
             warn(f"Task {name!r} is scored on {source}, which has answers.")
             test, dev = dev, Split()
     held_out = need_test and not test.examples
-    if held_out:
+    if options.validate:
+        is_copy = 2 * count_shared(dev.examples, test.examples) > len(dev.examples)
+        if is_copy or first.layout:  # the benchmarks' dev files repeat their test files
+            dev = Split()
+        if needed == "test" and not first.others:
+            warn(f"{path} is a single file, so it is scored as it is, even with --validate.")
+            dev = test
+        held_out = need_test and not dev.examples
+        if held_out:
+            train.examples, dev.examples = validation_splits(name, train.examples, [], options)
+        train, dev, test = train if need_train else Split(), Split(), dev
+    elif held_out:
         train.examples, test.examples = hold_out(divisible(train.examples), path, name, options)
 
     metric = options.metric or METRIC_OF_LAYOUT.get(first.layout or "")
@@ -130,6 +147,7 @@ def reading_as(
     instruction, or if the task came from Python and has no field names.
     """
     values = vars(saved) | {"encoding": None, "legacy_encoding": saved.encoding, "labels": None}
+    values |= {"validate": False}
     values |= {"choices_field": definition.recipe.choices}
     values |= {"metric": None if definition.recipe.documents else definition.metric}
     if given.keys() & {"instruction", "no_instruction"}:
@@ -198,22 +216,16 @@ def hides_labels(name: str, train: list[Example], test: list[Example]) -> bool:
 def hold_out(
     examples: list[Example], path: Path, name: str, options: DataOptions
 ) -> tuple[list[Example], list[Example]]:
-    # All copies of a prompt, and all turns of a conversation, go to the same side. Otherwise the
-    # test would reward remembering them.
-    keys = groups_of(examples, options.rules)
-    groups = [key for key in dict.fromkeys(keys) if key is not None]
-    if len(groups) < 2:
+    train, test = split_off(examples, HELD_OUT_SHARE, options, "held out")
+    if not test:
         raise MiniclError(
             f"{path} has one distinct prompt and no test file, so none can be held out. "
             "Add examples."
         )
-    count = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(groups))))
-    held = {groups[index] for index in sample(len(groups), count, options.seed, "held out")}
-    test = [example for example, key in zip(examples, keys) if key in held]
     warn(
         f"Task {name!r} has no test file, so {len(test)} of its examples are held out for testing."
     )
-    return [example for example, key in zip(examples, keys) if key not in held], test
+    return train, test
 
 
 def cut_down(task: Task, options: DataOptions) -> None:

@@ -70,6 +70,7 @@ class DataOptions(Options):
     may_lack_choices: bool = option(
         False, bool, "Read a file without --choices-field as usual.", hidden=True, local=True
     )
+    validate: bool = option(False, bool, "Score validation data instead of test.", hidden=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

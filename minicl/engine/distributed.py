@@ -21,6 +21,7 @@ T = TypeVar("T")
 # This is long because all processes wait while one downloads. The heartbeat detects dead ones.
 COLLECTIVE_TIMEOUT = timedelta(days=1)
 HEARTBEAT_TIMEOUT = timedelta(minutes=5)
+MEETING_TIMEOUT = timedelta(minutes=1)
 SMALL = 1 << 19  # elements
 
 # A gloo thread that frees a message while Python shuts down aborts the process, and those threads
@@ -145,6 +146,22 @@ class Distributed:
         if message is not None:
             raise MiniclError(message)
         return result
+
+    def meeting_point(self) -> Callable[[], bool]:
+        """Return a function that tells whether all processes call it at about the same time."""
+        if self.size == 1:
+            return lambda: True
+        with stdout_to_stderr():
+            group = c10d.new_group(backend="gloo", timeout=MEETING_TIMEOUT)
+
+        def meet() -> bool:
+            try:
+                c10d.all_reduce(torch.ones(1), group=group)
+            except RuntimeError:
+                return False
+            return True
+
+        return meet
 
     @contextmanager
     def heartbeat(self, on_death: Callable[[], None]) -> Iterator[None]:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from .charts import escape
-from .compare import Results
 from .page import collapsible, section, table
+from .results import Results
 from .text import format_number, join_first
 
 MOST_CHANGES = 12  # stages, for each task

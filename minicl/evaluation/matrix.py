@@ -301,6 +301,8 @@ def format_results(results: Results, final: bool = False) -> str:
         f"{name.upper()} {format_number(value, 2)}" for name, value in figures.items()
     )
 
+    if results.get("split") == "dev":
+        summary += "   (on validation data)"
     table = matrix_table(results, stages) if len(matrix) <= MAX_ROWS else ""
     if table and max(map(display_width, table.splitlines())) <= MAX_LINE_WIDTH:
         lines = [table, summary]

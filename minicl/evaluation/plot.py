@@ -7,9 +7,10 @@ from statistics import fmean, stdev
 from ..messages import MiniclError
 from ..utils.files import write_file
 from .charts import INK, fraction_along, label, svg
-from .compare import compare, group_by_order, read_results
+from .compare import configurations, group_by_order
 from .matrix import Matrix, mean_of_all
 from .text import display_width, shorten
+from .traits import group_label
 
 # Okabe and Ito's colour-blind-safe palette. The dashes keep lines distinct in greyscale.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -105,11 +106,13 @@ def write_plot(folders: Sequence[Path], path: Path) -> None:
     if path.suffix.lower() != ".svg":
         raise MiniclError(f"--plot writes SVG, so give a name that ends in .svg, not {path.name}.")
     orders, _ = group_by_order(folders)
-    panels = {}
-    for name, members in orders.items():
+    groups = configurations(orders)
+    panels: dict[str, dict[str, list[Matrix]]] = {}
+    for name in orders:
         title = "" if list(orders) == ["order 1"] else name  # a lone unnamed order needs no title
-        rows, _ = compare(members)
-        panels[title] = {
-            row["label"]: [read_results(Path(run))["matrix"] for run in row["runs"]] for row in rows
-        }
+        panels[title] = {}
+        for group in groups:
+            legend = group_label(group, groups) + ", validation" * (group[0]["split"] == "dev")
+            if matrices := [run["matrix"] for run in group if run["order"] == name]:
+                panels[title][legend] = matrices
     write_file(path, figure(panels))

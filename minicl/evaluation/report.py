@@ -10,10 +10,11 @@ from typing import Any
 from ..messages import MiniclError, warn
 from ..utils.files import write_file
 from .charts import BLUE, GREEN, Point, escape, heat_map, line_chart, round_up
-from .compare import FIGURES, Results, is_number, read_results, validate_results
 from .label_report import deliveries, labels
 from .matrix import MAX_ROWS, reference_scores, repeat_kind, score_at, task_columns
 from .page import HEAD, collapsible, panels, section, table
+from .results import Results, is_number, read_results, validate_results
+from .tables import FIGURES
 from .text import format_number, format_setting
 
 MAX_POINTS = 120  # in a loss curve
@@ -58,6 +59,8 @@ def header(run: Results) -> str:
     facts = [run["model"], "1 task" if count == 1 else f"{count} tasks"]
     if "seed" in run["settings"]:
         facts.append(f"seed {run['settings']['seed']}")
+    if run["split"] == "dev":
+        facts.append("scored on validation data")
     if not run["complete"]:
         facts.append("unfinished: tasks remain")
     cards = ""

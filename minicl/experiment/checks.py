@@ -110,6 +110,15 @@ def warn_about_general_prompts(learner: Learner, plan: Plan, work: Sequence[Prep
         )
 
 
+def require_one_split(given: Mapping[str, Any], records: Sequence[TaskRecord]) -> None:
+    splits = {record.reading.validate for record in records}
+    if len(splits | ({True} if given.get("validate") else set())) > 1:
+        raise MiniclError(
+            "A run scores either validation data or test data, and this one would score both. "
+            "Use --validate for all of its tasks, in a new --out, or for none."
+        )
+
+
 def require_choices(given: Mapping[str, Any], records: Sequence[TaskRecord]) -> None:
     field = given.get("choices_field")
     if field and not any(x.definition.recipe.choices == field_name(field) for x in records):

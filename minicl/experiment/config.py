@@ -28,12 +28,19 @@ def read_config(path: str | os.PathLike, flags: Mapping[str, Any]) -> dict[str, 
     watch = values.get("watch")
     if isinstance(watch, dict) or (isinstance(watch, list) and dict in map(type, watch)):
         values["watch"] = checked_tables(watch, "watch", path, folder)
-    for key in ("tasks", "add", "watch", "targets", "labels"):
-        if isinstance(values.get(key), str):
-            values[key] = [part.strip() for part in values[key].split(",")]
+    values = with_lists(values)
     if flags.keys() & WHICH_TASKS:
         values = {key: value for key, value in values.items() if key not in WHICH_TASKS}
     return values | dict(flags)
+
+
+def with_lists(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Split the values that may be written with commas, as on the command line."""
+    values = dict(values)
+    for key in ("tasks", "add", "watch", "targets", "labels"):
+        if isinstance(values.get(key), str):
+            values[key] = [part.strip() for part in values[key].split(",")]
+    return values
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from ..data.builtin import BUILTIN
 from ..data.fetch import fetch_order
 from ..data.loading import DataOptions, cut_down, find_task, list_tasks, load_task, task_name
 from ..data.task import Task
+from ..data.validation import validation_splits
 from ..learner import DEFAULT_MODEL
 from ..messages import MiniclError
 from ..methods import DEFAULT_METHOD, METHODS
@@ -130,6 +131,9 @@ class Plan(Options):
     restart_task: bool = local(False, bool, "Discard the unfinished task's steps.")
     overwrite: bool = local(False, bool, "Replace the run that is in --out.")
     amends: bool = local(False, bool, "The command changes a run and names no task.", hidden=True)
+    validate: bool = option(
+        False, bool, "Score the dev split, or a held-out part of train, and open no test file."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -232,6 +236,10 @@ def resampled(task: Task, name: str | None, options: DataOptions) -> Task:
     applied = {x: getattr(options, x) for x in ("max_train", "max_test", "metric", "answer_after")}
     applied = {key: value for key, value in applied.items() if value is not None}
     applied["one_reference"] = options.one_reference or task.options.one_reference
+    if options.validate and not task.options.validate:
+        dev = [] if task.dev_copies_test else task.dev
+        task.train, task.test = validation_splits(task.name, task.train, dev, options)
+        task.dev, task.held_out, applied["validate"] = [], not dev, True
     task.options = DataOptions.of(vars(task.options) | applied | {"seed": options.seed})
     if options.labels:
         task.set_labels(as_list(options.labels))

@@ -3,17 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..data.benchmarks import TRACE
+from ..data.benchmarks import OLORA6_LAMBDAS, TRACE
 from ..data.task import Task
 from ..messages import MiniclError
 
 Values = dict[str, Any]
 Preset = tuple[Values, list[Values]]
 LORA_OF_BENCHMARKS = {"lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0.1}
-OLORA6_LAMBDAS = {
-    "lambda1": [0, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 5, 5, 5, 5, 5, 5],
-    "lambda2": [0, 0, 0, 0, 0.1, 0.1, 0.3, 0, 0.1, 0, 0, 0.1, 0, 0.1, 0.3],
-}
 
 
 def paper(is_t5: bool, tasks: Sequence[Task], order: str | None, are_added: bool) -> Preset:

@@ -101,7 +101,7 @@ def file_task(
             )
     else:
         saved = manifest.settings_by_name() | {"rules": RULES, "labels": None}
-        saved |= {"choices_field": None, "documents": False}
+        saved |= {"choices_field": None, "documents": False, "validate": False}
         saved |= {"encoding": None, "legacy_encoding": saved.get("encoding")}
         if given.keys() & {"instruction", "no_instruction"}:
             saved |= {"instruction": None, "no_instruction": False}

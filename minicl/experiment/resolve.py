@@ -51,6 +51,7 @@ class Resolver:
             given["choices_field"] = None
         if self.given.get("data_seed") is not None:
             given["seed"] = self.given["data_seed"]
+        given["validate"] = record.reading.validate
         return reading_as(record.reading, record.definition, given)
 
     def task(self, request: Request, record: TaskRecord | None, base: Values) -> TaskSettings:
@@ -66,6 +67,8 @@ def inherited_from(manifest: Manifest) -> Values:
         values |= manifest.as_first_learned(manifest.tasks[0]).settings.by_name()
         values["thinking"] = manifest.settings.thinking  # and not what that task's data made of it
     values |= {"model": manifest.model, "rules": RULES, "head": False, "keep_test": False}
+    if manifest.tasks:
+        values["validate"] = manifest.tasks[0].reading.validate
     return {name: value for name, value in values.items() if name not in READING}
 
 

@@ -119,6 +119,8 @@ def set_up(given: Mapping[str, Any], dist: Distributed, stack: ExitStack) -> Set
     work = [*prepared, *(plan_rebuild(learner, source, folder, values) if source else ())]
     watched = [watch(learner, each, resolver.task(each.request, None, {})) for each in to_watch]
     checks.require_choices(given, learner.history.manifest.records)
+    manifest, earlier = learner.history.manifest, source.manifest.tasks if source else ()
+    checks.require_one_split(values, [*manifest.tasks, *manifest.planned, *earlier])
     record_run(learner, plan, resolver)
     return Setup(plan, folder, learner, work, watched, tasks, values, before, restore)
 
@@ -133,7 +135,14 @@ def read_command(
     values = dict(given)
     if "config" in values:
         values = read_config(values.pop("config"), values)
+    if "sweep" in values:
+        raise MiniclError(
+            "A [sweep] has several runs. Give the file to train.py, or call run for each item of "
+            "minicl.experiment.sweep.sweep_runs({'config': FILE})."
+        )
     method = values.pop("method", None)
+    method = import_method(method) if is_import_path(method) else method
+    own = new_keywords(method, OPTION_NAMES) if isinstance(method, type) else {}
     # From Python and from a config file, a task may be more than a name.
     requests: dict[str, list[Request]] = {
         x: requests_of(x, values[x]) for x in ("tasks", "add", "watch") if x in values
@@ -141,13 +150,22 @@ def read_command(
     for key, items in requests.items():
         values[key] = [request.asked_as for request in items]
     values |= {key: os.fspath(x) for key, x in values.items() if isinstance(x, os.PathLike)}
-    plan = Plan.among(values)
+    plan = Plan.among({name: value for name, value in values.items() if name not in own})
     starts_a_run = values.keys() & {"tasks", "order", "overwrite", "rebuild"}
     if (plan.watch or (plan.keep_base and not plan.data)) and not starts_a_run:
         plan = replace(plan, amends=RunFolder(plan.out).has_run)
     if plan.tensorboard:
         require_tensorboard()
     return plan, method, requests, values
+
+
+def check_values(given: Mapping[str, Any]) -> None:
+    """Check a command's names and values, without reading a task, a model or a run."""
+    plan, method, _, values = read_command(given)
+    method, values = choose_method(method, plan, values, None)
+    refuse_unknown(values, OPTION_NAMES)
+    resolver = Resolver({}, merge_options(method, values))
+    resolver.settings(), resolver.run()
 
 
 def choose_method(
@@ -158,8 +176,6 @@ def choose_method(
         raise MiniclError(f"Name the run's own method, with --method FILE.py:{inherits.method}.")
     if method is None:
         return inherits.method if inherits else plan.method, values
-    if is_import_path(method):
-        method = import_method(method)
     if isinstance(method, type):
         own = new_keywords(method, OPTION_NAMES)
         others = {name: value for name, value in values.items() if name not in own}

@@ -1,4 +1,4 @@
-"""Handling of SIGTERM and Ctrl-C. In training, the current step is finished and saved first."""
+"""Handling of SIGTERM, SIGUSR1 and Ctrl-C. In training, the current step is saved first."""
 
 import signal
 import threading
@@ -25,7 +25,14 @@ def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
     """Install `handler` temporarily. Python allows that only in the main thread."""
     previous = {}
     if threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, handler) for number in SIGNALS}
+        numbers = list(SIGNALS)
+        # Clusters send SIGUSR1 before they stop a job. A program's own handler for it stays.
+        if hasattr(signal, "SIGUSR1") and signal.getsignal(signal.SIGUSR1) in (
+            signal.SIG_DFL,
+            stop_now,
+        ):
+            numbers.append(signal.SIGUSR1)
+        previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:

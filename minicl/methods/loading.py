@@ -1,11 +1,16 @@
 """Import a user's method, named as `file.py:Class` or `package.module:Class`."""
 
+import ast
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Collection
+from contextlib import suppress
+from hashlib import sha256
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
+from textwrap import dedent
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +22,12 @@ from .registry import OPTIONS
 
 # The files that were imported here, so that an error in one can be told from an error in minicl.
 USERS_FILES: set[str | None] = set()
+# A method that was written before these flags may have a keyword of the same name, which then wins.
+YIELDING_FLAGS = {
+    *("base_kl", "choices_field", "cost", "documents", "drop_label", "forget_rows", "head"),
+    *("keep_test", "labels", "max_drop", "min_confidence", "rebuild", "rehearse", "rename_label"),
+    *("thinking", "undo", "validate", "versus", "weight_decay"),
+}
 
 
 def is_import_path(method: Any) -> bool:
@@ -79,6 +90,18 @@ def add_to_path(folder: Path) -> None:
         sys.path.append(str(folder))
 
 
+def code_fingerprint(method: Method) -> str | None:
+    """Return a hash of the files that define a user's method, apart from comments and layout."""
+    package, sources = __name__.rsplit(".", 2)[0], set()
+    for cls in {cls for part in method.modules() for cls in type(part).__mro__}:
+        if issubclass(cls, Method) and not cls.__module__.startswith(f"{package}."):
+            # A script also lists seeds and runs, so only its class counts. A notebook has no file.
+            with suppress(OSError, TypeError, SyntaxError, KeyError):
+                owner = cls if cls.__module__ == "__main__" else sys.modules[cls.__module__]
+                sources.add(ast.unparse(ast.parse(dedent(inspect.getsource(owner)))))
+    return sha256("\n".join(sorted(sources)).encode()).hexdigest()[:8] if sources else None
+
+
 def new_keywords(cls: type[Method], taken: Collection[str]) -> dict[str, Keyword]:
     """Return the keywords that need new flags, and refuse any whose name is `taken`.
 
@@ -86,7 +109,7 @@ def new_keywords(cls: type[Method], taken: Collection[str]) -> dict[str, Keyword
     """
     keywords = {name: x for name, x in keywords_of(cls).items() if OPTIONS.get(name) != x}
     for name in keywords:
-        if name in taken:
+        if name in taken and name not in YIELDING_FLAGS:
             raise MiniclError(
                 f"The keyword {name} of {cls.__name__} clashes with minicl's {flag(name)}. "
                 "Rename it."

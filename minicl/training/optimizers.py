@@ -56,7 +56,7 @@ class Optimizer:
                 seen.add(id(weight))
                 if (place := places.get(id(weight))) is not None:  # a frozen one is skipped
                     self.rate_factors[place] = values.get("lr", usual_rate) / usual_rate
-                    self.decays[place] = values.get("weight_decay", 0.0)
+                    self.decays[place] = values.get("weight_decay", self.decays[place])
 
     def adopt_gradients(self) -> None:
         """Copy into the flat tensor any `weight.grad` that a method has replaced."""

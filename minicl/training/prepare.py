@@ -108,9 +108,11 @@ def check_private(task: Task, definition: TaskDefinition) -> None:
             "examples, and the guarantee would cover only one of them."
         )
     if task.held_out:
+        split = "dev" if task.options.validate else "test"
         raise MiniclError(
-            f"Task {task.name!r} has no test file, and a held-out part of private data would be "
-            "scored and saved outside the privacy budget. Give it a test file that is not private."
+            f"Task {task.name!r} has no {split} file, and a held-out part of private data would be "
+            f"scored and saved outside the privacy budget. Give it a {split} file that is not "
+            "private."
         )
     for name in ("instruction", "system", "tools"):
         text = getattr(task.recipe, name, None) or ""

@@ -101,6 +101,7 @@ class Trainer:
 
         self.weights = self.adapters.trainable()
         self.optimizer = OPTIMIZERS[self.training.optimizer](list(self.weights.values()))
+        self.optimizer.decays = [self.training.weight_decay] * len(self.weights)
         if groups := hook_of(self.adapters.method, "parameter_groups"):
             self.optimizer.set_groups(groups(self.adapters.lora), self.training.lr)
         loss_scale = FIRST_LOSS_SCALE if network.precision == "fp16" else 1.0

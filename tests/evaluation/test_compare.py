@@ -88,8 +88,7 @@ def test_formats_escape_names(run):
             "data for a",
             "data 2",
         ),
-        ({"settings": {"lr": 0.01}}, "settings (lr: 0.001 / 0.01)", "lr=0.01"),
-        ({"settings": {"epochs": [1, 2]}}, "epochs: 6 / 1,2", "epochs=1,2"),
+        ({"settings": {"max_test": 9}}, "settings (max_test: none / 9)", "max_test=9"),
         ({"complete": False}, "Unfinished", "unfinished"),
     ],
 )
@@ -122,6 +121,52 @@ def test_a_moved_model_and_a_run_without_fingerprints_of_data_are_comparable(run
         [run(), run(seed=1, model="copy/t5", fingerprints={"model": "abc", "data": None})]
     )
     assert row["seeds"] == [0, 1]
+
+
+def test_an_ablation_is_named_in_its_label_without_a_warning(run):
+    bare = {"settings": {"no_instruction": True}, "data": {"train": "x", "test": "y"}}
+    folders = [run(), run("ewc"), run("finetune", settings={"lr": 1e-4}), run("lwf", **bare)]
+    labels = [row["label"] for row in summarize_runs([*folders, run(settings={"lambda1": 5})])]
+    assert labels[1:] == [
+        "olora (lambda1=5)",
+        "ewc",
+        "finetune (lr=0.0001)",
+        "lwf (no_instruction=True)",
+    ]
+
+
+def test_a_run_and_its_later_state_get_two_rows(run):
+    later = run(stages=[0, 1, 0], matrix=[[50], [40, 60], [70, 50]])
+    labels = [row["label"] for row in summarize_runs([run(stages=[0, 1]), later])]
+    assert labels == ["olora (updates=0)", "olora (updates=1)"]
+
+
+def test_validation_runs_are_never_averaged_with_test_runs(run):
+    with pytest.warns(MiniclWarning, match="validation and test"):
+        lines = compare_runs([run(), run(seed=1, split="dev")], "latex").splitlines()
+    assert lines[5].startswith("olora & test & ") and lines[6].startswith("olora & validation & ")
+
+
+@pytest.mark.parametrize("setting", ["lr", "lambda1"])
+def test_by_order_has_a_row_for_each_configuration(run, setting):
+    def table(*folders):
+        rows = json.loads(compare_runs(folders, "json", orders=True))["rows"]
+        return [(x["order 1"], x["order 2"], x["mean"], x["mean FT"]) for x in rows]
+
+    first, second = run(), run(tasks=["b", "a"], ap=70, ft=20)
+    ablation = run(settings={setting: 5}, ap=1)
+    assert table(first, second, ablation) == [(50, 70, 60, 15), (1, None, None, None)]
+    assert table(ablation, second) == [(1, None, None, None), (None, 70, None, None)]
+
+
+def test_by_order_tells_a_users_lists_apart_under_a_preset(run):
+    folders = [
+        run(settings={"preset": "olora", "lambda1": [0, weight]}, tasks=tasks, ap=weight)
+        for tasks, weights in ((["a", "b"], (1, 50)), (["b", "a"], (50, 1)))
+        for weight in weights
+    ]
+    rows = json.loads(compare_runs(folders, "json", orders=True))["rows"]
+    assert [row["mean"] for row in rows] == [1, 50]
 
 
 def test_a_repeated_seed_is_noted(run):

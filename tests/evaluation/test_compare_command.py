@@ -45,7 +45,8 @@ def test_orders_and_seeds_become_a_table_and_a_figure(tmp_path, capsys):
     out, _ = run_cli(
         capsys, "eval", *folders, "--by-order", "--format", "latex", "--plot", tmp_path / "a.svg"
     )
-    assert r"olora & 51.00 $\pm$ 1.41 & 61.00 $\pm$ 1.41 & 56.00 $\pm$ 1.41 & 0,2" in out
+    cells = (rf"{ap}.00 $\pm$ 1.41 & 1.00 $\pm$ 0.00" for ap in (51, 61, 56))
+    assert f"olora & {' & '.join(cells)} & 0,2" in out
     assert [line for line in out.splitlines() if "Note" in line] == [
         "% Note: order 1 is x, y.",
         "% Note: order 2 is y, x.",
@@ -67,15 +68,15 @@ def test_orders_and_seeds_become_a_table_and_a_figure(tmp_path, capsys):
         and "| -10.00 ± 0.00 |" in row
     )
     for change, note in (
-        ({"strength": 3}, "strength: 2 / 3"),
-        ({"data_seed": 1}, "data_seed: none / 1"),
+        ({"strength": 3}, "a<b (strength=3)"),
+        ({"data_seed": 1}, "different settings (data_seed: none / 1)"),
     ):
         run = json.loads((folders[0] / "results.json").read_text())
         (tmp_path / "results.json").write_text(
             json.dumps(run | {"settings": run["settings"] | change})
         )
         first = folders[0] if "strength" in change else folders[4]
-        assert f"different settings ({note})" in run_cli(capsys, "eval", first, tmp_path)[0]
+        assert note in run_cli(capsys, "eval", first, tmp_path)[0]
 
 
 def test_two_spellings_of_a_published_order_both_keep_their_runs(tmp_path, capsys):
@@ -97,7 +98,7 @@ def test_two_spellings_of_a_published_order_both_keep_their_runs(tmp_path, capsy
     out, _ = run_cli(
         capsys, "eval", tmp_path / "11", tmp_path / "22", "--by-order", "--format", "markdown"
     )
-    assert "| superni1 | order 2 |" in out and "| 11.00 | 22.00 |" in out
+    assert "| superni1 FT | order 2 AP |" in out and "| 11.00 | 0.00 | 22.00 |" in out
 
 
 def test_a_setting_that_an_older_run_lacks_is_its_default(t5, tasks, tmp_path, capsys):

@@ -46,7 +46,7 @@ def test_a_run_killed_at_20_moments_resumes_bit_identically(t5, tasks, tmp_path)
     [
         (signal.SIGTERM, "gainlora_olora", ["--precision", "fp16", "--optimizer", "adafactor"]),
         (signal.SIGINT, "routed_lora", ["--dropout", 0.1]),
-        (signal.SIGTERM, "finetune", []),
+        (signal.SIGUSR1, "finetune", ["--weight-decay", 0.1]),
     ],
 )
 def test_a_signal_saves_and_stops(

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from tiny import make_task
 from torch.testing import assert_close
 
+from minicl import Learner
 from minicl.settings import Training
 from minicl.training.optimizers import Adafactor, AdamW, Muon, rate_at
+from minicl.training.privacy import make_trainer
 
 
 @pytest.mark.parametrize("name", ["adamw", "adafactor"])
@@ -80,3 +83,18 @@ def test_schedules(schedule, rates):
     assert [rate_at(step, 7, training) for step in range(7)] == pytest.approx(
         [0.25, 0.5, 0.75, *rates], abs=1e-5
     )
+
+
+def test_weight_decay_is_that_of_torchs_adamw(llama):
+    learner = Learner(llama, "seqlora", max_target_length=4)
+    trainer = make_trainer(learner.network, learner.prepare(make_task(), lr=0.01, weight_decay=5))
+    copies = [weight.detach().clone() for weight in trainer.weights.values()]
+    oracle = torch.optim.AdamW(copies, lr=0.01, weight_decay=5)
+    for _ in range(2):
+        trainer.optimizer.gradient.normal_(std=1e-3)
+        for copy, weight in zip(copies, trainer.weights.values()):
+            copy.grad = weight.grad.clone()
+        oracle.step()
+        trainer.update(0.01, 0)
+        trainer.at.step += 1
+    torch.testing.assert_close(trainer.optimizer.weights, copies)
