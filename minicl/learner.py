@@ -212,6 +212,7 @@ class Learner:
         prepared = task
         if not isinstance(prepared, PreparedTask):
             prepared = self.prepare(prepared, into=into, **options)
+        started = 0.0
 
         def notify(event: dict[str, Any]) -> None:
             nonlocal started

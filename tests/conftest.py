@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +11,10 @@ pytest.register_assert_rewrite("naive", "processes")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and lose much when a core is busy
 
 
+def pytest_collection_finish():
+    gc.freeze()  # so that collections skip the many objects of the imported packages
+
+
 @pytest.fixture(scope="session", autouse=True)
 def empty_folder(tmp_path_factory):
     """Tests run in an empty folder, so that a `ckpt/` in the checkout cannot affect them."""
@@ -18,6 +23,7 @@ def empty_folder(tmp_path_factory):
         if "MINICL_TEST_DATA" in os.environ:
             patch.setenv("MINICL_TEST_DATA", os.path.abspath(os.environ["MINICL_TEST_DATA"]))
         patch.chdir(folder)
+        patch.setattr("os.fsync", lambda descriptor: None)  # for speed
         yield folder
 
 

@@ -330,7 +330,6 @@ def models(t5, llama, tmp_path_factory):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_row_has_the_same_ids_and_branch_everywhere(seed, models, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)  # for speed
     run = RandomRun(seed, models, Inputs(monkeypatch), capsys)
     run.build()
     for spec in run.specs:

@@ -62,7 +62,7 @@ learner.save("run")
     assert Learner.load(tmp_path / "run").tasks == ["pets", "farm", "more"]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_package_works_outside_the_checkout(source, t5, tasks, tmp_path):
     pytest.importorskip("setuptools", "70.1")  # builds a wheel with no download
     checkout, site, pip = tmp_path / "checkout", tmp_path / "site", [sys.executable, "-m", "pip"]

@@ -147,7 +147,7 @@ def configurations(orders: dict[str, list[Path]]) -> list[Group]:
         by_task = [x for x in own if " of " in x and own[x] != "as the run"]
         traits["tasks' own"] = sorted(f"{x.partition(' of ')[0]} {own[x]}" for x in by_task) or None
         for name, published in OLORA6_LAMBDAS.items():  # the preset's, for that order alone
-            if own.get("preset") == "olora" and own.get(name) == published:
+            if own.get("preset") and own.get(name) == published:
                 traits[name] = default_settings()[name]
         run["traits"] = traits
 

@@ -84,7 +84,9 @@ def test_a_damaged_file_is_named(t5, tasks, tmp_path, capsys, damage):
 
 
 @pytest.mark.parametrize(
-    "fault", [Killed(), OSError(errno.ENOSPC, "No space left")], ids=["kill", "full"]
+    "fault",
+    [Killed(), pytest.param(OSError(errno.ENOSPC, "No space left"), marks=pytest.mark.slow)],
+    ids=["kill", "full"],
 )
 @pytest.mark.parametrize("change", ["add", "into", "forget", "overwrite", "migrate"])
 def test_a_fault_at_any_write_leaves_the_old_state_or_the_new(
@@ -120,7 +122,6 @@ def test_a_fault_at_any_write_leaves_the_old_state_or_the_new(
     replace = os.replace
     monkeypatch.setattr(os, "replace", guarded(os.replace))
     monkeypatch.setattr(Path, "unlink", guarded(Path.unlink))
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     shutil.copytree(start, run)
     old = Learner.load(run, model=model)
     run_cli(capsys, *command)

@@ -367,7 +367,6 @@ def bench(tmp_path_factory):
         # --overwrite with --watch starts the demo, which then stops for lack of its model.
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr("os.fsync", lambda descriptor: None)
         patch.setattr(flags, "make_parser", cache(flags.make_parser))
         patch.setattr("minicl.checkpoint.outputs.write_report", lambda folder, results: None)
         patch.setattr("minicl.engine.network.has_compiler", lambda device: True)

@@ -81,7 +81,10 @@ def runs(tmp_path_factory, t5, llama):
 
 @pytest.mark.parametrize(
     ("nodes", "each", "cases"),
-    [(1, 3, [*GAINED[::3], *HOOKED]), (2, 1, [*GAINED[1:3], "t5-finetune"])],
+    [
+        (1, 3, [*GAINED[::3], *HOOKED]),
+        pytest.param(2, 1, [*GAINED[1:3], "t5-finetune"], marks=pytest.mark.slow),
+    ],
 )
 def test_the_number_of_processes_changes_nothing(runs, nodes, each, cases):
     name = f"{nodes}x{each}"
@@ -174,6 +177,7 @@ def exits(way):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
 @pytest.mark.parametrize("last_message", ["all_gather", "on_main", "all_reduce"])
+@pytest.mark.slow
 def test_exiting_right_after_a_message_does_not_abort(last_message):
     found = exits(last_message)
     assert [status for _, status in found] == [0, 0], found

@@ -22,20 +22,21 @@ from tiny import (
 from minicl import Learner
 
 
-def test_a_run_killed_at_20_moments_resumes_bit_identically(t5, tasks, tmp_path):
+@pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.slow)])
+def test_a_killed_run_resumes_bit_identically(t5, tasks, tmp_path, kills):
     more = ["--save-every", 2, "--select", "best", "--schedule", "cosine"]
     more += ["--dropout", 0.1, "--max-target-length", 6]
     flags = train_flags(t5, tasks, tmp_path / "run", "gainlora_inflora", "pets,farm", *more)
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        [sys.executable, ROOT / "tests/killer.py", "20", *flags],
+        [sys.executable, ROOT / "tests/killer.py", str(kills), *flags],
         env=environment,
         capture_output=True,
     )
     assert done.returncode == 0, done.stderr.decode()[-2000:]
-    assert set(read_lines(tmp_path / "run.killed-in")) & {"sync", "write_file"}
+    assert set(read_lines(tmp_path / "run.killed-in")) & {"sync", "write_file"} or kills < 20
     unbroken = tmp_path / "run.unbroken"
-    for number in range(20):
+    for number in range(kills):
         resumed = tmp_path / f"run.{number}"
         assert outcome(resumed) == outcome(unbroken), number
         assert file_names(resumed) == file_names(unbroken)

@@ -70,6 +70,7 @@ def test_a_gem_protects_a_task_from_its_opposite(t5):
     assert loss_on_first(AGEM()) < 0.9 * loss_on_first("seqlora")
 
 
+@pytest.mark.slow
 def test_the_methods_train_alike_on_two_processes(llama, tasks, tmp_path, capsys):
     def flags(cls, place, *more):
         method, out = f"handle_methods:{cls.__name__}", tmp_path / f"{cls.__name__}{place}{more}"

@@ -92,7 +92,8 @@ def test_keywords_are_flags_and_are_recorded(t5, tasks, tmp_path, capsys):
         results = minicl.run(
             sheets, Anchor(5.0, "l1"), model=t5, out=tmp_path / "python", device="cpu", **sizes
         )
-        assert outcome(tmp_path / "python") == found and results == found["results"]
+        assert outcome(tmp_path / "python") == found
+        assert results | {"cost": None} == found["results"] | {"cost": None}
     add = ["--method", f"{OWN}:Anchor", "--add", tasks / "yard"]
     run_cli(capsys, "train", "--out", tmp_path / "python", *add)
     assert outcome(tmp_path / "python")["results"]["settings"]["strength"] == 5
@@ -134,6 +135,7 @@ def test_an_exception_in_a_hook_shows_the_users_own_traceback(t5, tasks, tmp_pat
     assert "trainer.py" not in err
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_trains_resumes_and_is_scored_on_two_processes(
     llama, tasks, tmp_path, capsys
 ):

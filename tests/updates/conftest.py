@@ -14,5 +14,4 @@ def llama(tmp_path_factory):
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)  # for speed
     return Commands(capsys)
