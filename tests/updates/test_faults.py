@@ -86,7 +86,7 @@ def assert_old_or_new_and_repeatable(cli, name, runs):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [4, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_kill_at_any_write_leaves_the_old_state_or_the_new(begun, cli, stride):
     killer = start("-c", KILLER, json.dumps(CHANGES), stride)
     assert "Traceback" not in killer.communicate(timeout=280)[1]
