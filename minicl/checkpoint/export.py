@@ -47,7 +47,7 @@ def export(
 ) -> None:
     """Export all branches as one model, or each task alone if a prompt uses only one branch."""
     check_exportable(network, manifest, task)
-    method, rank = network.adapters.method, network.adapters.lora.rank
+    method = network.adapters.method
     names = list(definitions)
 
     def write_tasks(place: Path, rows: slice, tasks: list[str]) -> None:
@@ -62,12 +62,8 @@ def export(
         if method.uses_one_branch and task is None:
             places = dict(enumerate(folder_names(names)))
         for index, place in places.items():
-            if method.uses_one_branch:
-                write_tasks(
-                    scratch / place, slice(index * rank, (index + 1) * rank), [names[index]]
-                )
-            else:
-                write_tasks(scratch, slice(None), names)
+            own_names = [names[index]] if method.uses_one_branch else names
+            write_tasks(scratch / place, adapter_rows(network, index), own_names)
         if write is write_adapter and not network.files.is_encoder_decoder:
             served = adapter_names(network, manifest)
             write_launchers(network, manifest, scratch, {served[i]: x for i, x in places.items()})
@@ -180,11 +176,19 @@ def check_adapter(network: Network) -> None:
         )
 
 
+def adapter_rows(network: Network, index: int) -> slice:
+    """Return an adapter's rows of the stacked branches. Most methods have one adapter of all."""
+    if not network.adapters.method.uses_one_branch:
+        return slice(None)
+    rank = network.adapters.lora.rank
+    return slice(index * rank, (index + 1) * rank)
+
+
 def adapter_names(network: Network, manifest: Manifest) -> list[str]:
     """Name each adapter for other servers. A hash of its weights tells its versions apart."""
     lora, is_split, names = network.adapters.lora, network.adapters.method.uses_one_branch, []
     for index, name in enumerate(manifest.branches if is_split else [manifest.method]):
-        rows = slice(index * lora.rank, (index + 1) * lora.rank) if is_split else slice(None)
+        rows = adapter_rows(network, index)
         digest = hashlib.sha256()
         for tensor in (x for branches in lora for x in rows_of(branches, rows)):
             digest.update(tensor.cpu().numpy().tobytes())

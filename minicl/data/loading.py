@@ -112,7 +112,7 @@ def load_task(
             dev = test
         held_out = need_test and not dev.examples
         if held_out:
-            train.examples, dev.examples = validation_splits(name, train.examples, [], options)
+            train.examples, dev.examples = validation_splits(name, train.examples, options)
         train, dev, test = train if need_train else Split(), Split(), dev
     elif held_out:
         train.examples, test.examples = hold_out(divisible(train.examples), path, name, options)

@@ -20,11 +20,9 @@ def without_test(files: dict[str, Path]) -> dict[str, Path]:
 
 
 def validation_splits(
-    name: str, train: list[Example], dev: list[Example], options: DataOptions
+    name: str, train: list[Example], options: DataOptions
 ) -> tuple[list[Example], list[Example]]:
-    """Return the examples to train on, and those to score. `dev` must not be a copy of test."""
-    if dev:
-        return train, dev
+    """Return the examples to train on, and those that are held out to be scored."""
     # An ordinary run tests on a part of train if the test file turns out to have no answers.
     train = divisible(train)
     never_tested = split_off(train, HELD_OUT_SHARE, options, "held out")[0]

@@ -237,9 +237,11 @@ def resampled(task: Task, name: str | None, options: DataOptions) -> Task:
     applied = {key: value for key, value in applied.items() if value is not None}
     applied["one_reference"] = options.one_reference or task.options.one_reference
     if options.validate and not task.options.validate:
-        dev = [] if task.dev_copies_test else task.dev
-        task.train, task.test = validation_splits(task.name, task.train, dev, options)
-        task.dev, task.held_out, applied["validate"] = [], not dev, True
+        task.held_out = not task.dev or task.dev_copies_test
+        if task.held_out:
+            task.train, task.dev = validation_splits(task.name, task.train, options)
+        task.test, task.dev = task.dev, []
+        applied["validate"] = True
     task.options = DataOptions.of(vars(task.options) | applied | {"seed": options.seed})
     if options.labels:
         task.set_labels(as_list(options.labels))
