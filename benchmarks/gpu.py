@@ -135,7 +135,9 @@ def answering(learner: Learner, pairs: list[Pair]) -> Callable[[], Any]:
     return partial(generate_ids, network, pairs, None, GREEDY, network.example_tokenizer)
 
 
-def compare(folder: Path, options: dict[str, Any], count: int) -> Iterator[tuple[str, float]]:
+def compare(
+    folder: Path, options: dict[str, Any], tasks: list[str], count: int
+) -> Iterator[tuple[str, float]]:
     """Yield the name and value of each measurement, for one task after another."""
     plain = Learner(folder, "olora", **options)
     gated = Learner(folder, "gainlora_olora", **options)
@@ -147,10 +149,11 @@ def compare(folder: Path, options: dict[str, Any], count: int) -> Iterator[tuple
         "adapter": folder / "adapter",
         "device": options["device"],
         "dtype": torch.bfloat16,
+        "quantize": options.get("quantize"),
     }
     other = peer.load(job)
     peak = matrix_peak(options["device"])
-    work = {task: examples(task, count) for task in TASKS}
+    work = {task: examples(task, count) for task in tasks}
     for pairs in work.values():
         check_agreement(plain, other, pairs[:4])
         ours = seconds(answering(plain, pairs))
@@ -198,6 +201,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--only", choices=CONFIGS)
+    parser.add_argument("--tasks", nargs="+", default=TASKS, choices=SUPERNI1)
+    parser.add_argument("--quantize", choices=["nf4"], help="the baseline then uses bitsandbytes")
     parser.add_argument(
         "--on", nargs="+", default=[], choices=("compile", "cuda_graphs", "flash_prefix")
     )
@@ -213,24 +218,25 @@ def main() -> None:
     # cuDNN's attention compiles for each new shape, which would slow the peer down.
     torch.backends.cuda.enable_cudnn_sdp(False)
     device = "cuda" if has_gpu else "cpu"
-    options = {"device": device, "precision": "bf16"} | dict.fromkeys(flags.on, True)
+    options = {"device": device, "precision": "bf16", "quantize": flags.quantize}
+    options |= dict.fromkeys(flags.on, True)
     configs, count = CONFIGS, BATCH
     if flags.tiny:
         configs, count = dict(zip(CONFIGS, host.CONFIGS.values())), 4
 
     card = torch.cuda.get_device_name() if has_gpu else "no GPU"
     print(f"{card}, {matrix_peak(device) / 1e12:.0f} TFLOP/s, torch {torch.__version__}\n")
-    print_head(TASKS)
+    print_head(flags.tasks)
     for name in [flags.only] if flags.only else CONFIGS:
         with tempfile.TemporaryDirectory() as scratch:
             write_model(configs[name], Path(scratch), device, torch.bfloat16)
             rows: dict[str, list[float]] = {}
-            for label, value in compare(Path(scratch), options, count):
+            for label, value in compare(Path(scratch), options, flags.tasks, count):
                 rows.setdefault(f"{name} {label}", []).append(value)
             if name == "T5-large":
                 hours = paper_hours(Path(scratch), options, count)
                 rows["T5-large on superni1, --preset paper, hours"] = [hours]
-            print_rows(rows, len(TASKS))
+            print_rows(rows, len(flags.tasks))
         gc.collect()
     print(f"\nThis took {time.perf_counter() - started:.0f} s.")
 

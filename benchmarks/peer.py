@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 
 Job = dict[str, Any]
 Pairs = list[tuple[list[int], list[int]]]
@@ -15,8 +21,12 @@ Pairs = list[tuple[list[int], list[int]]]
 def load(job: Job) -> Any:
     is_t5 = AutoConfig.from_pretrained(job["model"]).is_encoder_decoder
     model_class = AutoModelForSeq2SeqLM if is_t5 else AutoModelForCausalLM
-    base = model_class.from_pretrained(job["model"], dtype=job.get("dtype", torch.float32))
-    base = base.to(job.get("device", "cpu"))
+    options = {"dtype": job.get("dtype", torch.float32), "device_map": job.get("device", "cpu")}
+    if job.get("quantize"):
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=options["dtype"]
+        )
+    base = model_class.from_pretrained(job["model"], **options)
     return PeftModel.from_pretrained(base, job["adapter"], is_trainable=True).eval()
 
 
@@ -77,12 +87,12 @@ def inference(job: Job) -> Job:
 
 
 class Trainer:
-    def __init__(self, model: Any, micro_batch: int = 8) -> None:
+    def __init__(self, model: Any, micro_batch: int = 8, lr: float = 3e-4) -> None:
         self.model = model.train()
         self.micro_batch = micro_batch
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         is_fused = model.device.type == "cuda" or None  # as in transformers' own trainer
-        self.optimizer = torch.optim.AdamW(self.weights, 3e-4, weight_decay=0, fused=is_fused)
+        self.optimizer = torch.optim.AdamW(self.weights, lr, weight_decay=0, fused=is_fused)
 
     def step(self, batch: Any) -> None:
         tokens = sum(len(answer) for _, answer in batch)

@@ -2,155 +2,108 @@
 
     python -m benchmarks.results --data CL_Benchmark --four-tasks FOLDER --standard-cl FOLDER
 
-It can be stopped at any time, since every run resumes. To measure everything again, delete
-scores.json and the --runs folder.
+It can be stopped at any time, since the runs of train.py resume. To measure everything again,
+delete scores.json and the --runs folder.
 """
 
 import argparse
 import fnmatch
 import json
-import re
 import subprocess
 import sys
 import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise, product
 from pathlib import Path
-from statistics import fmean, stdev
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.routing import HEAD, routing_rows
-from benchmarks.suites import SUITES, WATCHED, Suite
-from minicl.evaluation.plot import figure
+from benchmarks.routing import routing_rows
+from benchmarks.suites import AMAZON, GENERAL, SUITES, SWEEPS, WATCHED, short_name
+from benchmarks.t5_prompts import write_general, write_watched
+from benchmarks.tables import write_page
+from minicl import summarize_runs
+from minicl.evaluation.intervals import read_examples
 from minicl.evaluation.results import read_results
 from minicl.utils.files import read_json, write_file
 
-# Keyed by a run's flags, so that old scores are ignored once the flags change.
-Scores = dict[str, dict[str, Any]]
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
 SCORES = ROOT / "benchmarks" / "scores.json"
 ROUTERS = ("google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M")
 
 
-def read_scores() -> Scores:
-    return json.loads(SCORES.read_text(encoding="utf-8")) if SCORES.exists() else {}
+class Job(NamedTuple):
+    name: str  # of its folder
+    key: str  # in scores.json: a run's flags, so that old scores are ignored once the flags change
+    command: list[Any]
+    read: Callable[[Path], Any]  # returns the folder's entry for scores.json, or None if unfinished
 
 
-def record(flags: str, folder: Path) -> None:
-    """Copy a run's scores into scores.json, if the run has finished."""
-    if not (folder / "results.json").exists():
-        return
-    run = read_results(folder)
-    if not run["complete"]:
-        return
+def read_scores() -> dict[str, Any]:
+    return read_json(SCORES) if SCORES.exists() else {}
+
+
+def record(key: str, entry: Any) -> None:
+    scores = read_scores() | {key: entry}
+    lines = [json.dumps({key: scores[key]}, separators=(",", ":"))[1:-1] for key in sorted(scores)]
+    write_file(SCORES, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def read_run(flags: str, folder: Path) -> dict[str, Any] | None:
+    if not (folder / "results.json").exists() or not (run := read_results(folder))["complete"]:
+        return None
     for name, value in dict(pairwise(flags.split())).items():
         saved = run["settings"].get(name.removeprefix("--").replace("-", "_"))
         if type(saved) in (int, float) and saved != float(value):
             raise SystemExit(f"{folder} was run with {name} {saved}, not {value}. Delete it.")
 
-    entry = {key: run[key] for key in ("ap", "ft", "bwt", "untrained", "matrix")}
-    if "watched" in run:
-        entry["watched"] = run["watched"]
+    kept = ("ap", "ft", "bwt", "untrained", "matrix", "watched", "cost")
+    entry = {key: run[key] for key in kept if key in run}
     entry["on"] = "{device}, torch {torch}".format(**run["versions"])
-    scores = read_scores() | {flags: entry}
-    lines = (f"{json.dumps(key)}: {json.dumps(scores[key])}" for key in sorted(scores))
-    write_file(SCORES, "{\n" + ",\n".join(lines) + "\n}\n")
+    entry["examples"] = {}  # for intervals: each task's scores, grouped by prompt
+    for task, rows in read_examples(str(folder)).items():
+        by_prompt = defaultdict(list)
+        for prompt, _, score in rows:
+            by_prompt[prompt].append(round(score, 1) if score % 1 else int(score))
+        entry["examples"][task] = list(by_prompt.values())
+    return entry
 
 
-def write_watched(data: Path, folder: Path) -> None:
-    """Write MNLI in T5's pre-training format, as a task that the base model can forget."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for split in ("train", "test"):
-        examples = read_json(data / "Long_Sequence" / "mnli" / f"{split}.json")["Instances"]
-        rows = []
-        for example in examples[:100]:
-            text = example["input"].removeprefix("sentence 1: ")
-            premise, hypothesis = text.split("\nsentence 2: ")
-            prompt = f"mnli hypothesis: {hypothesis} premise: {premise}"
-            rows.append({"input": prompt, "output": example["output"]})
-        write_file(folder / f"{split}.json", json.dumps(rows))
-
-
-def markdown(head: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
-
-
-def with_spread(values: list[float]) -> str:
-    text = f"{round(fmean(values), 1) + 0:.1f}"  # adding 0 turns -0.0 into 0.0
-    if len(values) > 1:
-        text += f" ± {stdev(values):.1f}"
-    return text
-
-
-def runs_of(suite: Suite, scores: Scores) -> dict[str, dict[int, dict[str, Any]]]:
-    """Return the suite's recorded runs, by method and then by seed."""
-    runs = {}
-    for method in suite.methods:
-        flags = {seed: suite.flags(method, seed) for seed in suite.seeds}
-        runs[method] = {seed: scores[flags[seed]] for seed in flags if flags[seed] in scores}
-    return runs
-
-
-def per_task(rows: list[list[float]]) -> str:
-    return ", ".join(f"{fmean(column):.1f}" for column in zip(*rows))
-
-
-def suite_table(suite: Suite, scores: Scores) -> str:
-    by_method = runs_of(suite, scores)
-    all_runs = [run for runs in by_method.values() for run in runs.values()]
-    watched_head = ["watched"] if "--watch" in suite.budget else []
-    head = ["method", "AP", "forgetting", "BWT", *watched_head, "seeds", "final scores"]
-
+def read_sweep(folder: Path) -> list[dict[str, Any]] | None:
+    if not (folder / "finished").exists():
+        return None
     rows = []
-    if all_runs and all_runs[0]["untrained"]:
-        untrained = all_runs[0]["untrained"]
-        watched = [f"{values[0]:.1f}" for values in all_runs[0].get("watched", {}).values()]
-        mean = f"{fmean(untrained):.1f}"
-        rows.append(["untrained", mean, "", "", *watched, "", per_task([untrained])])
-    not_run = [f"`{method}`" for method, by_seed in by_method.items() if not by_seed]
-    for method, by_seed in by_method.items():
-        if not (runs := list(by_seed.values())):
-            continue
-        columns = [[run[key] for run in runs] for key in ("ap", "ft", "bwt")]
-        if watched_head:
-            columns.append([values[-1] for run in runs for values in run["watched"].values()])
-        cells = [with_spread(column) if column and None not in column else "" for column in columns]
-        seeds = ", ".join(map(str, by_seed))
-        rows.append([f"`{method}`", *cells, seeds, per_task([run["matrix"][-1] for run in runs])])
-    for source, (ap, ft, final) in suite.elsewhere.items():
-        forgetting = "" if ft is None else f"{ft:.1f}"
-        blanks = [""] * (2 + len(watched_head))  # BWT, watched and seeds
-        rows.append([source, f"{ap:.1f}", forgetting, *blanks, per_task([final])])
-
-    command = f"    python train.py --data {suite.data} {suite.flags('METHOD', 'SEED')}"
-    paragraphs = [command, markdown(head, rows)] if rows else [command]
-    if not_run:
-        paragraphs.append(f"**Not run:** {', '.join(not_run)}.")
-    machines = "; ".join(sorted({run["on"].removeprefix("1 x ") for run in all_runs}))
-    if machines:
-        paragraphs.append(f"Run on: {machines}.")
-    return "\n\n".join(paragraphs)
+    for row in summarize_runs(sorted(path for path in folder.iterdir() if path.is_dir())):
+        runs = [read_results(Path(path)) for path in row["runs"]]
+        figures = {name: [run[name] for run in runs] for name in ("ap", "bwt")}
+        rows.append({"label": row["label"], "seeds": row["seeds"], **figures})
+    return rows
 
 
-def write_page(data: Path | None) -> None:
-    """Rewrite the tables. With `data`, also measure the routing again."""
-    scores = read_scores()
-    tables = {name: suite_table(suite, scores) for name, suite in SUITES.items()}
-    curves = {}
-    for name in ("official", "four_tasks"):  # their training is the same
-        for method, runs in runs_of(SUITES[name], scores).items():
-            if runs:
-                curves[method.split()[0]] = [run["matrix"] for run in runs.values()]
-    write_file(PAGE.with_name("four_tasks.svg"), figure({"": curves}))
-    if data:
-        rows = [[f"`{model}`", *row] for model in ROUTERS for row in routing_rows(model, data)]
-        tables["routing"] = markdown(["model", *HEAD], rows)
-    page = PAGE.read_text(encoding="utf-8")
-    for name, table in tables.items():
-        page = re.sub(f"(?s)(<!-- {name} -->).*?(<!-- end -->)", f"\\1\n\n{table}\n\n\\2", page)
-    write_file(PAGE, page)
+def read_curves(folder: Path) -> Any:
+    return read_json(folder / "results.json") if (folder / "results.json").exists() else None
+
+
+def all_jobs(folders: dict[str, Path], runs: Path) -> Iterator[Job]:
+    train = ROOT / "train.py"
+    for name, data in SWEEPS.items():
+        config = ROOT / "benchmarks" / f"{name}.toml"
+        command = [train, "--config", config, "--data", folders[data], "--out", runs / name]
+        yield Job(name, name, command, read_sweep)
+    for seed, key in AMAZON.items():
+        name = f"amazon/{seed}"
+        command = ["-m", *key.split(), folders["standard_cl"], runs / name]
+        yield Job(name, key, command, read_curves)
+    for suite_name, suite in SUITES.items():
+        for seed, method in product(suite.seeds, suite.methods):
+            name, flags = f"{suite_name}/{short_name(method)}-{seed}", suite.flags(method, seed)
+            words = [runs / word if word in (WATCHED, GENERAL) else word for word in flags.split()]
+            command = [train, *words, "--data", folders[suite.data], "--out", runs / name]
+            yield Job(name, flags, command, partial(read_run, flags))
 
 
 def main() -> None:
@@ -168,7 +121,7 @@ def main() -> None:
         "--runs", type=Path, default=ROOT / "benchmarks" / "runs", help="where the runs are kept"
     )
     parser.add_argument(
-        "--only", default="*", help="train only these, such as 'four_tasks/olora-*'; '' for none"
+        "--only", default="*", help="run only these, such as 'four_tasks/olora-*'; '' for none"
     )
     parser.add_argument(
         "--jobs",
@@ -177,6 +130,7 @@ def main() -> None:
         help="runs at a time; set OMP_NUM_THREADS=1 with more than one",
     )
     args = parser.parse_args()
+    warnings.simplefilter("ignore")
     scores_lock = Lock()
     folders = {
         "CL_Benchmark": args.data,
@@ -184,26 +138,28 @@ def main() -> None:
         "standard_cl": args.standard_cl,
     }
 
-    def train_and_record(name: str, flags: str, data: str) -> None:
-        if fnmatch.fnmatch(name, args.only):
-            words = [str(args.runs / word) if word == WATCHED else word for word in flags.split()]
-            paths = ["--data", folders[data], "--out", args.runs / name]
-            subprocess.run([sys.executable, ROOT / "train.py", *words, *paths], check=True)
+    def run_and_record(job: Job) -> None:
+        folder = args.runs / job.name
+        if fnmatch.fnmatch(job.name, args.only):
+            subprocess.run([sys.executable, *job.command], check=True)
+            if job.name in SWEEPS:
+                (folder / "finished").touch()
         with scores_lock:
-            record(flags, args.runs / name)
+            if entry := job.read(folder):
+                record(job.key, entry)
 
     write_watched(args.data, args.runs / WATCHED)
+    write_general(args.data, args.runs / GENERAL)
     known = read_scores()
-    missing = []
-    for name, suite in SUITES.items():
-        for seed, method in product(suite.seeds, suite.methods):
-            flags = suite.flags(method, seed)
-            if flags not in known:
-                missing.append((f"{name}/{method.split()[0]}-{seed}", flags, suite.data))
+    missing = [job for job in all_jobs(folders, args.runs) if job.key not in known]
     with ThreadPoolExecutor(args.jobs) as pool:
-        list(pool.map(lambda job: train_and_record(*job), missing))
-    warnings.simplefilter("ignore")
-    write_page(args.data)
+        jobs = [pool.submit(run_and_record, job) for job in missing]
+    for job in jobs:
+        job.result()  # only now, so that a failed run does not cancel the others
+    if "routing" not in known and fnmatch.fnmatch("routing", args.only):
+        rows = [[f"`{x}`", *row] for x in ROUTERS for row in routing_rows(x, args.data)]
+        record("routing", rows)
+    write_page(PAGE, read_scores())
 
 
 if __name__ == "__main__":

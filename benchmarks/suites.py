@@ -15,10 +15,16 @@ class Suite:
     methods: list[str]  # a name may be followed by flags, which override `budget`
     seeds: tuple[int, ...] = (42,)
     elsewhere: dict[str, Figures] = field(default_factory=dict)
+    versus: str = ""  # the method that the others get an interval against
 
     def flags(self, method: str, seed: int | str) -> str:
         name, *own = method.split()
         return " ".join([f"--method {name} --seed {seed} {self.budget}", *own])
+
+
+def short_name(method: str) -> str:
+    name = method.split()[0]
+    return f"{name}+kl" if "--base-kl" in method else name
 
 
 def final(*scores: float) -> Figures:
@@ -29,7 +35,9 @@ FOUR_TASKS = (
     "--model google-t5/t5-small --lr 3e-3 --lora-rank 4 --lora-alpha 32 "
     "--tasks task363,task1510,task875,task591 --epochs 3 --batch-size 16"
 )
-WATCHED = "t5_mnli"  # results.py makes this folder
+WATCHED, GENERAL = "t5_mnli", "t5_prompts.json"  # t5_prompts.py writes these
+SWEEPS = {"lambdas": "four_tasks", "small_run": "CL_Benchmark"}  # the data of each NAME.toml
+AMAZON = {42: "benchmarks.amazon --seed 42 --peft", 1: "benchmarks.amazon --seed 1"}
 LONG4 = ",".join(task for task in ORDERS["long4"] if task != "yahoo")
 SUITES = {
     "t5_large": Suite(
@@ -47,6 +55,7 @@ SUITES = {
         f"--model google/flan-t5-small --tasks {LONG4} --epochs 3 --score ends --precision fp32",
         ["routed_lora --preset strong", "gainlora_inflora --lora-rank 8"],
         seeds=(42, 1, 2),
+        versus="gainlora_inflora --lora-rank 8",
         elsewhere={
             "official GainLoRA + InfLoRA": final(
                 56.0, 52.1, 34.1, 3.6, 42.0, 77.0, 45.9, 89.5, 85.2, 98.2, 88.4, 50.5, 60.4, 55.5
@@ -65,6 +74,7 @@ SUITES = {
             "migu",
             "inclora",
             "olora",
+            f"olora --base-kl 1 --keep-base {GENERAL}",
             "nlora",
             "ella --ella-lambda 1e3",
             "inflora",
@@ -75,6 +85,7 @@ SUITES = {
             "joint",
         ],
         seeds=(42, 1, 2),
+        versus="olora",
     ),
     "official": Suite(
         "four_tasks",

@@ -1,0 +1,145 @@
+"""Write the tables of docs/results.md from the recorded scores."""
+
+import re
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from benchmarks.routing import HEAD
+from benchmarks.suites import AMAZON, SUITES, SWEEPS, Suite, short_name
+from minicl.evaluation.intervals import Differences, paired_interval
+from minicl.evaluation.plot import figure
+from minicl.utils.files import write_file
+
+Run = dict[str, Any]
+Scores = dict[str, Any]
+Runs = dict[str, dict[int, Run]]  # by method and then by seed
+
+
+def markdown(head: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+
+
+def with_spread(values: list[float | None]) -> str:
+    if None in values:
+        return ""
+    text = f"{round(fmean(values), 1) + 0:.1f}"  # adding 0 turns -0.0 into 0.0
+    if len(values) > 1:
+        text += f" ± {stdev(values):.1f}"
+    return text
+
+
+def per_task(rows: list[list[float]]) -> str:
+    return ", ".join(f"{fmean(column):.1f}" for column in zip(*rows))
+
+
+def runs_of(suite: Suite, scores: Scores) -> Runs:
+    """Return the suite's recorded runs. A method that has none is left out."""
+    runs = {}
+    for method in suite.methods:
+        flags = {seed: suite.flags(method, seed) for seed in suite.seeds}
+        if by_seed := {seed: scores[flags[seed]] for seed in flags if flags[seed] in scores}:
+            runs[method] = by_seed
+    return runs
+
+
+def score_table(suite: Suite, by_method: Runs) -> str:
+    watched_head = ["watched"] if "--watch" in suite.budget else []
+    head = ["method", "AP", "forgetting", "BWT", *watched_head, "seeds", "final scores"]
+    rows = []
+    for method, by_seed in by_method.items():
+        runs = list(by_seed.values())
+        if not rows and (untrained := runs[0]["untrained"]):
+            watched = [f"{values[0]:.1f}" for values in runs[0].get("watched", {}).values()]
+            mean = f"{fmean(untrained):.1f}"
+            rows.append(["untrained", mean, "", "", *watched, "", per_task([untrained])])
+        columns = [[run[key] for run in runs] for key in ("ap", "ft", "bwt")]
+        if watched_head:
+            columns.append([values[-1] for run in runs for values in run["watched"].values()])
+        seeds, final = ", ".join(map(str, by_seed)), per_task([run["matrix"][-1] for run in runs])
+        rows.append([f"`{method}`", *map(with_spread, columns), seeds, final])
+    for source, (ap, ft, final_scores) in suite.elsewhere.items():
+        blanks = [""] * (2 + len(watched_head))  # BWT, watched and seeds
+        rows.append([source, f"{ap:.1f}", with_spread([ft]), *blanks, per_task([final_scores])])
+    return markdown(head, rows) if rows else ""
+
+
+def differences(run: Run, baseline: Run) -> Differences:
+    found = {}
+    for task, examples in run["examples"].items():
+        pairs = enumerate(zip(examples, baseline["examples"][task], strict=True))
+        found[task] = {key: [x - y for x, y in zip(own, other)] for key, (own, other) in pairs}
+    return found
+
+
+def versus_table(versus: str, by_method: Runs) -> str:
+    """Return each method's paired difference in AP from the method `versus`, and its costs."""
+    baseline, rows = by_method[versus], []
+    for method, by_seed in by_method.items():
+        seeds = [[differences(by_seed[x], baseline[x])] for x in by_seed if x in baseline]
+        paired = ["", ""]
+        if method != versus and len(seeds) > 1:
+            mean, half = paired_interval(seeds)
+            paired = [f"{mean:+.1f}", f"{mean - half:+.1f} to {mean + half:+.1f}"]
+        costs = [run["cost"] for run in by_seed.values()]
+        cost = {name: fmean(each[name] for each in costs) for name in costs[0]}
+        counts = [f"{cost[x]:,.0f}" for x in ("trained_parameters", "stored_parameters", "seconds")]
+        rows.append(
+            [f"`{short_name(method)}`", *paired, *counts, f"{cost['peak_bytes'] / 2**30:.1f}"]
+        )
+    head = ["method", f"AP minus `{short_name(versus)}`", "95% interval"]
+    head += ["trained parameters", "stored parameters", "seconds", "peak GiB"]
+    return markdown(head, rows)
+
+
+def suite_section(suite: Suite, scores: Scores) -> str:
+    by_method = runs_of(suite, scores)
+    paragraphs = [f"    python train.py --data {suite.data} {suite.flags('METHOD', 'SEED')}"]
+    paragraphs.append(score_table(suite, by_method))
+    if suite.versus in by_method:
+        paragraphs.append(versus_table(suite.versus, by_method))
+    if not_run := [f"`{method}`" for method in suite.methods if method not in by_method]:
+        paragraphs.append(f"**Not run:** {', '.join(not_run)}.")
+    machines = {run["on"] for by_seed in by_method.values() for run in by_seed.values()}
+    if machines:
+        paragraphs.append(f"Run on: {'; '.join(sorted(machines)).replace('1 x ', '')}.")
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def sweep_table(rows: list[dict[str, Any]]) -> str:
+    cells = []
+    for row in rows:
+        figures = [with_spread(row[name]) for name in ("ap", "bwt")]
+        cells.append([f"`{row['label']}`", *figures, ", ".join(map(str, row["seeds"]))])
+    return markdown(["settings", "validation AP", "BWT", "seeds"], cells)
+
+
+def amazon_table(scores: Scores) -> str:
+    rows, steps = [], []
+    for seed, key in AMAZON.items():
+        run = scores.get(key, {})
+        for side in [side for side in ("minicl", "peft") if side in run]:
+            steps = [f"step {step}" for step in run[side]]
+            curve = [f"{score:.1f}" for score in run[side].values()]
+            rows.append([side, str(seed), f"{run['first']:.1f}", *curve])
+    return markdown(["trained by", "seed", "dbpedia", *steps], rows) if rows else "**Not run.**"
+
+
+def write_page(page: Path, scores: Scores) -> None:
+    tables = {name: suite_section(suite, scores) for name, suite in SUITES.items()}
+    for name in SWEEPS:
+        tables[name] = sweep_table(scores[name]) if name in scores else "**Not run.**"
+    tables["amazon"] = amazon_table(scores)
+    if "routing" in scores:
+        tables["routing"] = markdown(["model", *HEAD], scores["routing"])
+
+    curves = {}
+    for name in ("official", "four_tasks"):
+        for method, runs in runs_of(SUITES[name], scores).items():
+            curves[short_name(method)] = [run["matrix"] for run in runs.values()]
+    write_file(page.with_name("four_tasks.svg"), figure({"": curves}))
+
+    text = page.read_text(encoding="utf-8")
+    for name, table in tables.items():
+        text = re.sub(f"(?s)(<!-- {name} -->).*?(<!-- end -->)", f"\\1\n\n{table}\n\n\\2", text)
+    write_file(page, text)

@@ -1,0 +1,23 @@
+"""benchmarks/amazon.py takes the same steps in minicl and in peft."""
+
+import torch
+from tiny import make_model, make_task
+
+from benchmarks.amazon import PeerOLoRA
+from minicl import Learner
+from minicl.training.trainer import Trainer
+
+
+def test_without_dropout_both_sides_learn_the_same_branch(tmp_path):
+    model = make_model(tmp_path / "t5", "t5", dropout_rate=0.0)
+    learner = Learner(model, "olora", epochs=1, batch_size=4, lr=1e-2)
+    learner.learn(make_task("pets"))
+    learner.export_peft(tmp_path / "adapter")
+    trainer = Trainer(learner.network, learner.prepare(make_task("farm"), epochs=3))
+    other = PeerOLoRA(learner, trainer, tmp_path / "adapter")
+    for _ in range(3):
+        other.learn(trainer.next_batch())
+        trainer.take_step()
+    for branches, layer in zip(learner.adapters.lora, other.layers, strict=True):
+        torch.testing.assert_close(layer.lora_A["new"].weight, branches.A, atol=1e-4, rtol=0)
+        torch.testing.assert_close(layer.lora_B["new"].weight, branches.B, atol=1e-4, rtol=0)
