@@ -25,6 +25,8 @@ from minicl.training.trainer import Trainer
 from minicl.utils.files import write_file
 
 SCORE_EVERY = 16  # steps
+SETTINGS, _ = olora(is_t5=True, tasks=[], order=None, are_added=False)
+TRAINING = {name: SETTINGS.pop(name) for name in ("epochs", "batch_size", "lr")}
 
 
 class PeerOLoRA(peer.Trainer):
@@ -76,14 +78,14 @@ def curve(steps: int, take_step: Callable[[int], Any], score: Callable[[], float
 
 
 def follow(learner: Learner, first: Task, second: Task, out: Path, with_peft: bool) -> dict:
-    learner.learn(first)
+    learner.learn(first, **TRAINING)
     found: dict[str, Any] = {"first": learner.evaluate(first)}
     adapter = out / "adapter"
     if with_peft and not adapter.exists():
         learner.export_peft(adapter)
 
     # `Learner` scores nothing in the middle of a task, so this drives the trainer itself.
-    network, prepared = learner.network, learner.prepare(second)
+    network, prepared = learner.network, learner.prepare(second, **TRAINING)
     trainer, tokenizer = Trainer(network, prepared), prepared.tokenizer
     other = PeerOLoRA(learner, trainer, adapter) if with_peft else None
     definition = learner.describe(second, prepared.settings).definition
@@ -116,12 +118,12 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", default="google-t5/t5-large")
     parser.add_argument("--seed", type=int, default=42)
+    parser.add_argument("--precision", default="fp32", help="minicl's; peft always uses fp32")
     parser.add_argument("--peft", action="store_true")
     flags = parser.parse_args()
     warnings.simplefilter("ignore")
     tasks = [load_task(flags.data / x, benchmark="olora") for x in ("TC/dbpedia", "SC/amazon")]
-    settings, _ = olora(True, tasks, None, False)
-    learner = Learner(flags.model, "olora", seed=flags.seed, precision="fp32", **settings)
+    learner = Learner(flags.model, "olora", seed=flags.seed, precision=flags.precision, **SETTINGS)
     flags.out.mkdir(parents=True, exist_ok=True)
     found = follow(learner, *tasks, flags.out, flags.peft)
     write_file(flags.out / "results.json", json.dumps(found))

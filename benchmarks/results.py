@@ -25,7 +25,7 @@ from benchmarks.routing import routing_rows
 from benchmarks.suites import AMAZON, GENERAL, SUITES, SWEEPS, WATCHED, short_name
 from benchmarks.t5_prompts import write_general, write_watched
 from benchmarks.tables import write_page
-from minicl import summarize_runs
+from minicl.evaluation.compare import summarize_runs
 from minicl.evaluation.intervals import read_examples
 from minicl.evaluation.results import read_results
 from minicl.utils.files import read_json, write_file
@@ -94,10 +94,10 @@ def all_jobs(folders: dict[str, Path], runs: Path) -> Iterator[Job]:
         config = ROOT / "benchmarks" / f"{name}.toml"
         command = [train, "--config", config, "--data", folders[data], "--out", runs / name]
         yield Job(name, name, command, read_sweep)
-    for seed, key in AMAZON.items():
-        name = f"amazon/{seed}"
-        command = ["-m", *key.split(), folders["standard_cl"], runs / name]
-        yield Job(name, key, command, read_curves)
+    for short, flags in AMAZON.items():
+        name = f"amazon/{short}"
+        command = ["-m", "benchmarks.amazon", *flags.split(), folders["standard_cl"], runs / name]
+        yield Job(name, f"amazon {flags}", command, read_curves)
     for suite_name, suite in SUITES.items():
         for seed, method in product(suite.seeds, suite.methods):
             name, flags = f"{suite_name}/{short_name(method)}-{seed}", suite.flags(method, seed)

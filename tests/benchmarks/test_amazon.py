@@ -10,10 +10,11 @@ from minicl.training.trainer import Trainer
 
 def test_without_dropout_both_sides_learn_the_same_branch(tmp_path):
     model = make_model(tmp_path / "t5", "t5", dropout_rate=0.0)
-    learner = Learner(model, "olora", epochs=1, batch_size=4, lr=1e-2)
-    learner.learn(make_task("pets"))
+    learner = Learner(model, "olora")
+    options = {"epochs": 3, "batch_size": 4, "lr": 1e-2}
+    learner.learn(make_task("pets"), **options)
     learner.export_peft(tmp_path / "adapter")
-    trainer = Trainer(learner.network, learner.prepare(make_task("farm"), epochs=3))
+    trainer = Trainer(learner.network, learner.prepare(make_task("farm"), **options))
     other = PeerOLoRA(learner, trainer, tmp_path / "adapter")
     for _ in range(3):
         other.learn(trainer.next_batch())
