@@ -26,7 +26,7 @@ class Change(NamedTuple):
         return -self.points >= SMALLEST_CLEAR_FALL and -self.points > 50 / math.sqrt(self.rows)
 
     def __str__(self) -> str:
-        return f"from {self.before:.1f} to {self.after:.1f} on {self.rows:,} test rows"
+        return f"from {self.before:.1f} to {self.after:.1f} on {self.rows:,} held-out rows"
 
 
 def delivery_scores(stage: Stage, name: str) -> list[float | None]:
