@@ -120,6 +120,17 @@ def test_the_fast_paths_change_nothing(model, flag, precision):
     assert precision == "bf16" or fast.generate(PROMPTS) == plain.generate(PROMPTS)
 
 
+@pytest.mark.parametrize("method", ["olora", "gainlora_inflora", "routed_lora", "finetune"])
+def test_replayed_steps_give_the_same_long_answers(model, method, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    learner = trained(model, method, device="cuda", precision="fp32", cuda_graphs=True)
+    options = {"max_new_tokens": 20, "temperature": 2.0, "batch_size": 4}
+    found = learner.generate(PROMPTS, **options)
+    learner.network.uses_graphs = False
+    assert replays and found == learner.generate(PROMPTS, **options)
+
+
 @pytest.mark.filterwarnings("error:The Triton kernel")
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_nf4_agrees_with_the_cpu(model, precision):

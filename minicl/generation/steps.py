@@ -1,6 +1,7 @@
 """Run the decoding steps of a batch whose prompts are already in the cache."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +9,9 @@ from torch import Tensor
 from ..models.cache import Cache
 from ..models.layers import Backbone
 from ..models.packing import upload
+
+# Capturing a graph costs several steps, which short answers such as labels would not earn back.
+STEPS_BEFORE_CAPTURE = 4
 
 
 class Steps:
@@ -38,15 +42,18 @@ class GraphedSteps(Steps):
 
     def __init__(self, backbone: Backbone, gates: Tensor | None, cache: Cache) -> None:
         super().__init__(backbone, gates, cache)
-        tokens = torch.zeros_like(cache.lengths)
-        self.tokens = tokens
-        self.alive = torch.arange(len(tokens), device=tokens.device)
-        self.replay = capture_graph(lambda: backbone.step(tokens, gates, cache), tokens.device)
+        self.tokens = torch.zeros_like(cache.lengths)
+        self.alive = torch.arange(len(self.tokens), device=self.tokens.device)
+        self.step: Callable[[], Tensor] = partial(backbone.step, self.tokens, gates, cache)
+        self.taken = 0  # as `cache.steps`, which is on the device
 
     def take(self, tokens: Tensor) -> Tensor:
         self.tokens[self.alive] = tokens
-        hidden = self.replay()[self.alive]
+        if self.taken == STEPS_BEFORE_CAPTURE:
+            self.step = capture_graph(self.step, tokens.device)
+        hidden = self.step()[self.alive]
         self.cache.steps += 1
+        self.taken += 1
         return hidden
 
     def select(self, rows: list[int]) -> None:
@@ -62,11 +69,12 @@ def capture_graph(work: Callable[[], Tensor], device: torch.device) -> Callable[
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            # Warm up, so that one-time allocations happen before the capture. The first real step
+            # Warm up, so that one-time allocations happen before the capture. The first replay
             # overwrites what this writes to the cache.
             work()
         torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream):
+        # Other threads, such as a server's that loads an update, may use the GPU meanwhile.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             output = work()
 
     def replay() -> Tensor:
