@@ -147,6 +147,8 @@ def answer_one(values: Values, dist: Distributed) -> None:
     shows_zeros = len(gates) <= MOST_GATES_SHOWN
     shown = [f"{name} {gate:.3f}" for name, gate in zip(names, gates) if gate or shows_zeros]
     log.info(f"gates: {', '.join(shown) or 'none'}\nconfidence: {found.confidence:.3g}")
+    if found.text is None:
+        log.info("The confidence is below --min-confidence, so there is no answer.")
     result = {
         "answer": found.text,
         "gates": gates,

@@ -1,6 +1,7 @@
 """The head of a label task: a closed-form classifier with a calibrated confidence."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
@@ -16,6 +17,7 @@ from .lda import Solution, Sums, indices_of
 
 MOST_CALIBRATION_ROWS = 2000
 UNTYPICAL_SHARE = 0.01  # of a task's own prompts, which count as more likely to have no label
+TYPICAL_MARGIN = math.log(99)  # in temperatures: the median prompt keeps 99% of its confidence
 State = dict[str, Tensor]
 
 
@@ -35,11 +37,20 @@ class Calibration:
     def with_rows(self, scores: Tensor, targets: Tensor) -> "Calibration":
         """Average in the estimate from more held-out rows."""
         temperature = fit_temperature(scores, targets)
-        lead = float(lead_of(scores).quantile(UNTYPICAL_SHARE))
+        leads = lead_of(scores)
+        untypical, typical = float(leads.quantile(UNTYPICAL_SHARE)), float(leads.median())
+        # With few labels or very similar rows, the two are too close to tell prompts apart.
+        lead = min(untypical, typical - TYPICAL_MARGIN * temperature)
         rows = self.rows + len(targets)
         share = len(targets) / rows
         temperature = share * temperature + (1 - share) * self.temperature
         return Calibration(temperature, share * lead + (1 - share) * (self.least_lead or 0), rows)
+
+    def in_scope(self, scores: Tensor) -> Tensor:
+        """Return the chance that any label applies to each row of `scores`."""
+        if self.least_lead is None or scores.shape[1] == 1:
+            return torch.ones(len(scores))
+        return ((lead_of(scores) - self.least_lead) / self.temperature).sigmoid()
 
 
 @dataclass(frozen=True)
@@ -78,12 +89,9 @@ class Head:
         scores, weight = torch.zeros(len(prompts), len(self.labels)), self.weight.to(network.device)
         for rows, expanded in self.features.in_parts(states, network.device):
             scores[rows] = (expanded @ weight).cpu() + self.bias
-        temperature, least_lead = self.calibration.temperature, self.calibration.least_lead
-        in_scope = torch.ones(len(prompts))
-        if least_lead is not None and len(self.labels) > 1:
-            in_scope = ((lead_of(scores) - least_lead) / temperature).sigmoid()
+        found = scores / self.calibration.temperature, self.calibration.in_scope(scores)
         # Processes must agree on every answer, and unlike hardware rounds differently.
-        return network.dist.on_main(lambda: (scores / temperature, in_scope))
+        return network.dist.on_main(lambda: found)
 
     def state_dict(self) -> State:
         notes = json.dumps({"labels": self.labels, "calibration": asdict(self.calibration)})

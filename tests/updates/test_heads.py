@@ -73,10 +73,13 @@ def test_confidence_is_lower_for_a_prompt_like_no_label(t5, cli):
     cli.start(t5, "--head", labels="a the on")
     assert results()["labels"]["tickets"]["calibrated_on"] == 60
     content = [*FRESH[:15], ("jumps sat quick brown lazy", "")]
-    found = cli.predict(content, "--min-confidence", 0.3)
-    assert found[-1]["prediction"] is None and found[-1]["confidence"] < 0.3
+    found = cli.predict(content, "--min-confidence", 0.5)
+    assert found[-1]["prediction"] is None and found[-1]["confidence"] < 0.5
+    assert all(x["confidence"] > 0.85 for x in found[:-1])
     assert sum(x["prediction"] == x["label"] for x in found) >= 13
-    assert all((x["prediction"] is None) == (x["confidence"] < 0.3) for x in found)
+    assert all((x["prediction"] is None) == (x["confidence"] < 0.5) for x in found)
+    _, err = cli.eval("--input", content[-1][0], "--min-confidence", 0.5)
+    assert "so there is no answer" in err
 
 
 def test_too_few_rows_for_calibration_are_named(t5, cli):
