@@ -212,7 +212,8 @@ def spelling_hint(name: str, known: list[str]) -> str:
             close.append(other)
     if close:
         return f"Did you mean {', '.join(close[:5])}?"
-    return f"It has {', '.join(known[:20]) or 'no tasks'}."
+    more = f" and {len(known) - 20} more" if len(known) > 20 else ""
+    return f"It has {', '.join(known[:20]) or 'no tasks'}{more}."
 
 
 def find_task(name: str, data: Path | None) -> Path:

@@ -68,8 +68,8 @@ def prompts_of(
     if incomplete and not options.skip_incomplete:
         raise MiniclError(
             f"{path}, line {incomplete[0]}: the input is empty, in {len(incomplete):,} of "
-            f"{len(records):,} rows. Fill them in, or add --skip-incomplete to give them no "
-            "prediction."
+            f"{len(records):,} rows. Fill them in. For a file, --skip-incomplete instead gives "
+            "them no prediction."
         )
     return prompts
 

@@ -240,7 +240,7 @@ def add_intervals(rows: list[Row], versus: str) -> list[str]:
         if len(seeds) < max(len(row["seeds"]), len(baseline["seeds"])):
             notes.append(
                 f"The difference of {row['label']} uses only the seeds that it shares with "
-                f"{baseline['label']} ({len(seeds)}), and so is not that of the means."
+                f"{baseline['label']}, and so is not that of the means."
             )
         if half_width is None:
             notes.append(f"{row['label']} has no interval, which needs two seeds in common.")

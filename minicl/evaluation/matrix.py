@@ -245,7 +245,7 @@ def old_and_new_rows(results: Results, task: int) -> list[str]:
         return []
     before, now = (weighted_mean([(x["test_rows"], x["scores"][i]) for x in old]) for i in (-2, -1))
     line = f"{shorten(name)}: {format_number(now)} on {sum(x['test_rows'] for x in old):,} old rows"
-    line += f" (was {format_number(before)}), "
+    line += f" ({format_number(before)} before stage {count}), "
     if not new["test_rows"]:
         return [f"{line}and no new row is tested"]
     return [f"{line}{format_number(new['scores'][-1])} on {new['test_rows']:,} new rows"]

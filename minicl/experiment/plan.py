@@ -60,7 +60,7 @@ class Plan(Options):
     into: str | None = local(
         None, str, "The task that gets the file in --add as more data, or whose labels change."
     )
-    name: str | None = local(None, str, "Name of the added task, instead of its file's.", NOT_BLANK)
+    name: str | None = local(None, str, "Name of a single task, instead of its file's.", NOT_BLANK)
     forget: str | None = local(None, str, "Remove this task from the run in --out.")
     max_drop: float | None = local(
         None,
@@ -155,9 +155,10 @@ class Plan(Options):
             raise MiniclError(
                 f"--max-drop cannot take back what {other} does. Give them in separate commands."
             )
-        for name in ("name",) if self.relabels else ("into", "name"):
-            if getattr(self, name) is not None and len(as_list(self.add)) != 1:
-                raise MiniclError(f"{flag(name)} goes with --add, and one file or folder.")
+        if self.into is not None and not self.relabels and len(as_list(self.add)) != 1:
+            raise MiniclError("--into goes with --add, and one file or folder.")
+        if self.name is not None and len(as_list(self.add or self.tasks)) != 1:
+            raise MiniclError("--name goes with one file or folder in --tasks or --add.")
 
     @property
     def relabels(self) -> bool:

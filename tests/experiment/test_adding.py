@@ -71,6 +71,20 @@ def test_a_task_keeps_its_own_settings(t5, tasks, tmp_path, capsys):
     assert results(run)["tasks"] == ["pets", "may", "yard", "june"]
 
 
+def test_the_first_task_can_be_named(t5, tmp_path, capsys):
+    run = tmp_path / "run"
+    for month in ("jan", "feb"):
+        sheet(tmp_path / f"{month}.csv", "pets" if month == "jan" else "farm")
+    flags = ["train", "--model", t5, "--out", run, "--epochs", 1, "--name", "intents", "--tasks"]
+    assert "one file" in run_cli(capsys, *flags, "a.csv,b.csv", status=1)[1]
+    run_cli(capsys, *flags, tmp_path / "jan.csv")
+    found = outcome(run)
+    run_cli(capsys, *flags, tmp_path / "jan.csv")
+    assert outcome(run) == found
+    run_cli(capsys, "train", "--out", run, "--add", tmp_path / "feb.csv", "--into", "intents")
+    assert results(run)["tasks"] == ["intents"] and len(results(run)["matrix"]) == 2
+
+
 def test_a_save_from_python_takes_more_tasks(t5, tasks, tmp_path, capsys):
     trained(t5, "olora", ["pets"]).save(tmp_path / "run")
     assert not (tmp_path / "run/results.json").exists()

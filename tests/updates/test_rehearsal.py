@@ -22,7 +22,7 @@ def test_a_task_that_forgets_its_old_labels_says_so(llama, cli):
     err = cli.into(rows("on", 30), "--lr", 0.03)[1]
     assert "lacks the labels 'a', 'the'" in err and "--head, or with --rehearse" in err
     assert "'tickets' fell from 100.0 to 0.0 on 20 held-out rows" in err
-    assert "0.0 on 20 old rows (was 100.0), 100.0 on 3 new rows" in err
+    assert "0.0 on 20 old rows (100.0 before stage 2), 100.0 on 3 new rows" in err
     found = results()
     assert (found["ft"], found["bwt"]) == (100, -100)
     assert found["matrix"][-1] == [pytest.approx(300 / 23)]
