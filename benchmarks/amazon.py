@@ -8,6 +8,7 @@ steps: they start from the same weights and get the same batches, but draw their
 
 import argparse
 import json
+import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -25,14 +26,16 @@ from minicl.training.trainer import Trainer
 from minicl.utils.files import write_file
 
 SCORE_EVERY = 16  # steps
-SETTINGS, _ = olora(is_t5=True, tasks=[], order=None, are_added=False)
-TRAINING = {name: SETTINGS.pop(name) for name in ("epochs", "batch_size", "lr")}
+PRESET, _ = olora(is_t5=True, tasks=[], order=None, are_added=False)
+TRAINING = {name: PRESET[name] for name in ("epochs", "batch_size", "lr")}
+SETTINGS = {name: value for name, value in PRESET.items() if name not in TRAINING}
 
 
 class PeerOLoRA(peer.Trainer):
     """Trains a second adapter beside the exported one, starting from the trainer's new branch."""
 
     def __init__(self, learner: Learner, trainer: Trainer, adapter: Path) -> None:
+        self.lambda1 = learner.adapters.method.lambda1
         job = {"model": learner.network.files.folder, "adapter": adapter}
         model = peer.load(job | {"device": str(learner.network.device)})
         model.add_adapter("new", LoraConfig.from_pretrained(adapter))
@@ -51,7 +54,7 @@ class PeerOLoRA(peer.Trainer):
 
     def penalty(self) -> torch.Tensor:
         overlaps = [x.lora_A["default"].weight @ x.lora_A["new"].weight.T for x in self.layers]
-        return 0.5 * torch.stack(overlaps).abs().sum()
+        return self.lambda1 * torch.stack(overlaps).abs().sum()
 
     def learn(self, batch: list[Pair]) -> None:
         self.model.train()
@@ -77,17 +80,18 @@ def curve(steps: int, take_step: Callable[[int], Any], score: Callable[[], float
     return scores
 
 
-def follow(learner: Learner, first: Task, second: Task, out: Path, with_peft: bool) -> dict:
+def follow(learner: Learner, first: Task, second: Task, with_peft: bool) -> dict:
     learner.learn(first, **TRAINING)
     found: dict[str, Any] = {"first": learner.evaluate(first)}
-    adapter = out / "adapter"
-    if with_peft and not adapter.exists():
-        learner.export_peft(adapter)
+    scratch = tempfile.TemporaryDirectory()
+    adapter = Path(scratch.name, "adapter")
+    learner.export_peft(adapter)
 
     # `Learner` scores nothing in the middle of a task, so this drives the trainer itself.
     network, prepared = learner.network, learner.prepare(second, **TRAINING)
     trainer, tokenizer = Trainer(network, prepared), prepared.tokenizer
     other = PeerOLoRA(learner, trainer, adapter) if with_peft else None
+    scratch.cleanup()
     definition = learner.describe(second, prepared.settings).definition
     test, batches = tokenizer.encode(second.test, None), []
 
@@ -125,7 +129,7 @@ def main() -> None:
     tasks = [load_task(flags.data / x, benchmark="olora") for x in ("TC/dbpedia", "SC/amazon")]
     learner = Learner(flags.model, "olora", seed=flags.seed, precision=flags.precision, **SETTINGS)
     flags.out.mkdir(parents=True, exist_ok=True)
-    found = follow(learner, *tasks, flags.out, flags.peft)
+    found = follow(learner, *tasks, flags.peft)
     write_file(flags.out / "results.json", json.dumps(found))
 
 

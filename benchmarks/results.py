@@ -16,18 +16,28 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise, product
+from itertools import product
 from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple
 
 from benchmarks.routing import routing_rows
-from benchmarks.suites import AMAZON, GENERAL, SUITES, SWEEPS, WATCHED, short_name
+from benchmarks.suites import (
+    AMAZON,
+    GENERAL,
+    SUITES,
+    SWEEPS,
+    WATCHED,
+    short_name,
+    sweep_file,
+    sweep_key,
+)
 from benchmarks.t5_prompts import write_general, write_watched
 from benchmarks.tables import write_page
-from minicl.evaluation.compare import summarize_runs
+from minicl.evaluation.compare import compare
 from minicl.evaluation.intervals import read_examples
 from minicl.evaluation.results import read_results
+from minicl.experiment.sweep import sweep_runs
 from minicl.utils.files import read_json, write_file
 
 ROOT = Path(__file__).parents[1]
@@ -40,7 +50,7 @@ class Job(NamedTuple):
     name: str  # of its folder
     key: str  # in scores.json: a run's flags, so that old scores are ignored once the flags change
     command: list[Any]
-    read: Callable[[Path], Any]  # returns the folder's entry for scores.json, or None if unfinished
+    read: Callable[[Path], Any]  # returns the folder's entry for scores.json
 
 
 def read_scores() -> dict[str, Any]:
@@ -53,14 +63,8 @@ def record(key: str, entry: Any) -> None:
     write_file(SCORES, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def read_run(flags: str, folder: Path) -> dict[str, Any] | None:
-    if not (folder / "results.json").exists() or not (run := read_results(folder))["complete"]:
-        return None
-    for name, value in dict(pairwise(flags.split())).items():
-        saved = run["settings"].get(name.removeprefix("--").replace("-", "_"))
-        if type(saved) in (int, float) and saved != float(value):
-            raise SystemExit(f"{folder} was run with {name} {saved}, not {value}. Delete it.")
-
+def read_run(folder: Path) -> dict[str, Any]:
+    run = read_results(folder)
     kept = ("ap", "ft", "bwt", "untrained", "matrix", "watched", "cost")
     entry = {key: run[key] for key in kept if key in run}
     entry["on"] = "{device}, torch {torch}".format(**run["versions"])
@@ -73,11 +77,13 @@ def read_run(flags: str, folder: Path) -> dict[str, Any] | None:
     return entry
 
 
-def read_sweep(folder: Path) -> list[dict[str, Any]] | None:
-    if not (folder / "finished").exists():
-        return None
+def read_sweep(name: str, folder: Path) -> list[dict[str, Any]]:
+    commands = sweep_runs({"config": sweep_file(name), "out": folder})
+    summaries, notes = compare([Path(command["out"]) for command in commands])
+    if notes:
+        raise SystemExit(f"{folder}: {notes[0]}")
     rows = []
-    for row in summarize_runs(sorted(path for path in folder.iterdir() if path.is_dir())):
+    for row in summaries:
         runs = [read_results(Path(path)) for path in row["runs"]]
         figures = {name: [run[name] for run in runs] for name in ("ap", "bwt")}
         rows.append({"label": row["label"], "seeds": row["seeds"], **figures})
@@ -85,15 +91,15 @@ def read_sweep(folder: Path) -> list[dict[str, Any]] | None:
 
 
 def read_curves(folder: Path) -> Any:
-    return read_json(folder / "results.json") if (folder / "results.json").exists() else None
+    return read_json(folder / "results.json")
 
 
 def all_jobs(folders: dict[str, Path], runs: Path) -> Iterator[Job]:
     train = ROOT / "train.py"
     for name, data in SWEEPS.items():
-        config = ROOT / "benchmarks" / f"{name}.toml"
-        command = [train, "--config", config, "--data", folders[data], "--out", runs / name]
-        yield Job(name, name, command, read_sweep)
+        command = [train, "--config", sweep_file(name), "--data", folders[data]]
+        command += ["--out", runs / name]
+        yield Job(name, sweep_key(name), command, partial(read_sweep, name))
     for short, flags in AMAZON.items():
         name = f"amazon/{short}"
         command = ["-m", "benchmarks.amazon", *flags.split(), folders["standard_cl"], runs / name]
@@ -103,7 +109,7 @@ def all_jobs(folders: dict[str, Path], runs: Path) -> Iterator[Job]:
             name, flags = f"{suite_name}/{short_name(method)}-{seed}", suite.flags(method, seed)
             words = [runs / word if word in (WATCHED, GENERAL) else word for word in flags.split()]
             command = [train, *words, "--data", folders[suite.data], "--out", runs / name]
-            yield Job(name, flags, command, partial(read_run, flags))
+            yield Job(name, flags, command, read_run)
 
 
 def main() -> None:
@@ -139,21 +145,18 @@ def main() -> None:
     }
 
     def run_and_record(job: Job) -> None:
-        folder = args.runs / job.name
-        if fnmatch.fnmatch(job.name, args.only):
-            subprocess.run([sys.executable, *job.command], check=True)
-            if job.name in SWEEPS:
-                (folder / "finished").touch()
+        # train.py refuses a folder with other settings, so its success vouches for the scores.
+        subprocess.run([sys.executable, *job.command], check=True)
         with scores_lock:
-            if entry := job.read(folder):
-                record(job.key, entry)
+            record(job.key, job.read(args.runs / job.name))
 
     write_watched(args.data, args.runs / WATCHED)
     write_general(args.data, args.runs / GENERAL)
     known = read_scores()
     missing = [job for job in all_jobs(folders, args.runs) if job.key not in known]
+    wanted = [job for job in missing if fnmatch.fnmatch(job.name, args.only)]
     with ThreadPoolExecutor(args.jobs) as pool:
-        jobs = [pool.submit(run_and_record, job) for job in missing]
+        jobs = [pool.submit(run_and_record, job) for job in wanted]
     for job in jobs:
         job.result()  # only now, so that a failed run does not cancel the others
     if "routing" not in known and fnmatch.fnmatch("routing", args.only):

@@ -1,9 +1,12 @@
 """The runs behind each table of docs/results.md, and other implementations' scores to compare."""
 
 from dataclasses import dataclass, field
+from hashlib import sha256
+from pathlib import Path
 from statistics import fmean
 
 from minicl.data.benchmarks import ORDERS
+from minicl.experiment.config import read_toml
 
 Figures = tuple[float, float | None, list[float]]  # AP, forgetting and the final scores
 
@@ -25,6 +28,16 @@ class Suite:
 def short_name(method: str) -> str:
     name = method.split()[0]
     return f"{name}+kl" if "--base-kl" in method else name
+
+
+def sweep_file(name: str) -> Path:
+    return Path(__file__).with_name(f"{name}.toml")
+
+
+def sweep_key(name: str) -> str:
+    """Return a sweep's key in scores.json, which changes with any value in its file."""
+    values = str(read_toml(sweep_file(name)))
+    return f"{name} {sha256(values.encode()).hexdigest()[:8]}"
 
 
 def final(*scores: float) -> Figures:

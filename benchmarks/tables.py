@@ -5,8 +5,10 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+import numpy as np
+
 from benchmarks.routing import HEAD
-from benchmarks.suites import AMAZON, SUITES, SWEEPS, Suite, short_name
+from benchmarks.suites import AMAZON, SUITES, SWEEPS, Suite, short_name, sweep_key
 from minicl.evaluation.intervals import Differences, paired_interval
 from minicl.evaluation.plot import figure
 from minicl.utils.files import write_file
@@ -68,7 +70,7 @@ def differences(run: Run, baseline: Run) -> Differences:
     found = {}
     for task, examples in run["examples"].items():
         pairs = enumerate(zip(examples, baseline["examples"][task], strict=True))
-        found[task] = {key: [x - y for x, y in zip(own, other)] for key, (own, other) in pairs}
+        found[task] = {key: list(np.subtract(own, other)) for key, (own, other) in pairs}
     return found
 
 
@@ -84,9 +86,7 @@ def versus_table(versus: str, by_method: Runs) -> str:
         costs = [run["cost"] for run in by_seed.values()]
         cost = {name: fmean(each[name] for each in costs) for name in costs[0]}
         counts = [f"{cost[x]:,.0f}" for x in ("trained_parameters", "stored_parameters", "seconds")]
-        rows.append(
-            [f"`{short_name(method)}`", *paired, *counts, f"{cost['peak_bytes'] / 2**30:.1f}"]
-        )
+        rows.append([f"`{method}`", *paired, *counts, f"{cost['peak_bytes'] / 2**30:.1f}"])
     head = ["method", f"AP minus `{short_name(versus)}`", "95% interval"]
     head += ["trained parameters", "stored parameters", "seconds", "peak GiB"]
     return markdown(head, rows)
@@ -121,7 +121,8 @@ def amazon_table(scores: Scores) -> str:
         for side in [side for side in ("minicl", "peft") if side in run]:
             steps = [f"step {step}" for step in run[side]]
             curve = [f"{score:.1f}" for score in run[side].values()]
-            rows.append([side, *name.split("-"), f"{run['first']:.1f}", *curve])
+            first = f"{run['first']:.1f}" if side == "minicl" else ""
+            rows.append([side, *name.split("-"), first, *curve])
     return (
         markdown(["trained by", "precision", "seed", "dbpedia", *steps], rows)
         if rows
@@ -132,7 +133,8 @@ def amazon_table(scores: Scores) -> str:
 def write_page(page: Path, scores: Scores) -> None:
     tables = {name: suite_section(suite, scores) for name, suite in SUITES.items()}
     for name in SWEEPS:
-        tables[name] = sweep_table(scores[name]) if name in scores else "**Not run.**"
+        rows = scores.get(sweep_key(name))
+        tables[name] = sweep_table(rows) if rows else "**Not run.**"
     tables["amazon"] = amazon_table(scores)
     if "routing" in scores:
         tables["routing"] = markdown(["model", *HEAD], scores["routing"])

@@ -30,6 +30,8 @@ def read_config(path: str | os.PathLike, flags: Mapping[str, Any]) -> dict[str, 
         values["watch"] = checked_tables(watch, "watch", path, folder)
     values = with_lists(values)
     if flags.keys() & WHICH_TASKS:
+        if "tasks" in values:
+            values.pop("name", None)  # it was that task's
         values = {key: value for key, value in values.items() if key not in WHICH_TASKS}
     return values | dict(flags)
 

@@ -73,7 +73,7 @@ def capture_graph(work: Callable[[], Tensor], device: torch.device) -> Callable[
             # overwrites what this writes to the cache.
             work()
         torch.cuda.current_stream().wait_stream(stream)
-        # Other threads, such as a server's that loads an update, may use the GPU meanwhile.
+        # The caller's other threads may use the GPU meanwhile.
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             output = work()
 

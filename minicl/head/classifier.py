@@ -28,7 +28,7 @@ def lead_of(scores: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Scores are in units of the labels' separation, in which these values hold across stages."""
+    """Scores are in units of the labels' separation, so that these values suit later stages."""
 
     temperature: float = 0.05
     least_lead: float | None = None

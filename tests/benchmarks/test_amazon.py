@@ -3,7 +3,8 @@
 import torch
 from tiny import make_model, make_task
 
-from benchmarks.amazon import PeerOLoRA
+from benchmarks import amazon
+from benchmarks.amazon import PeerOLoRA, follow
 from minicl import Learner
 from minicl.training.trainer import Trainer
 
@@ -22,3 +23,13 @@ def test_without_dropout_both_sides_learn_the_same_branch(tmp_path):
     for branches, layer in zip(learner.adapters.lora, other.layers, strict=True):
         torch.testing.assert_close(layer.lora_A["new"].weight, branches.A, atol=1e-4, rtol=0)
         torch.testing.assert_close(layer.lora_B["new"].weight, branches.B, atol=1e-4, rtol=0)
+
+
+def test_without_dropout_both_sides_get_the_same_scores(tmp_path, monkeypatch):
+    monkeypatch.setattr(amazon, "TRAINING", {"epochs": 6, "batch_size": 20, "lr": 3e-2})
+    monkeypatch.setattr(amazon, "SCORE_EVERY", 2)
+    model = make_model(tmp_path / "t5", "t5", dropout_rate=0.0)
+    tasks = make_task("pets"), make_task("farm")
+    tasks[1].metric = "edit_similarity"
+    found = follow(Learner(model, "olora"), *tasks, with_peft=True)
+    assert found["minicl"] == found["peft"] and len(set(found["peft"].values())) > 1

@@ -85,6 +85,26 @@ def test_the_first_task_can_be_named(t5, tmp_path, capsys):
     assert results(run)["tasks"] == ["intents"] and len(results(run)["matrix"]) == 2
 
 
+def test_a_name_does_not_pass_for_private_data(t5, tasks, tmp_path, capsys):
+    flags = ["train", "--model", t5, "--out", tmp_path / "run", "--method", "olora"]
+    flags += ["--dp-epsilon", 8, "--epochs", 1, "--name", "intents", "--tasks"]
+    for _ in range(2):
+        run_cli(capsys, *flags, tasks / "pets")
+    assert "--into intents" in run_cli(capsys, *flags, tasks / "farm", status=1)[1]
+
+
+def test_the_name_in_a_config_file_is_not_that_of_an_added_task(t5, tmp_path, capsys):
+    for month, task in (("jan", "pets"), ("feb", "farm")):
+        sheet(tmp_path / f"{month}.csv", task)
+    (tmp_path / "run.toml").write_text(
+        f"tasks = '{tmp_path}/jan.csv'\nname = 'intents'\nepochs = 1"
+    )
+    flags = ["train", "--model", t5, "--out", tmp_path / "run", "--config", tmp_path / "run.toml"]
+    run_cli(capsys, *flags)
+    run_cli(capsys, *flags, "--add", tmp_path / "feb.csv")
+    assert results(tmp_path / "run")["tasks"] == ["intents", "feb"]
+
+
 def test_a_save_from_python_takes_more_tasks(t5, tasks, tmp_path, capsys):
     trained(t5, "olora", ["pets"]).save(tmp_path / "run")
     assert not (tmp_path / "run/results.json").exists()

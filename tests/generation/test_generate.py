@@ -177,3 +177,15 @@ def test_the_fixed_shapes_of_a_cuda_graph_give_the_same_answers(model, options):
     learner.network.uses_graphs = True
     assert learner.generate(PROMPTS, **options) == expected
     assert len(set(map(len, expected))) > 1  # rows finish at different steps
+
+
+@pytest.mark.parametrize("tokens, captures", [(4, 0), (5, 1), (12, 1)])
+def test_a_graph_is_captured_once_and_only_for_long_answers(llama, monkeypatch, tokens, captures):
+    captured = []
+    monkeypatch.setattr(
+        "minicl.generation.steps.capture_graph", lambda work, _: captured.append(work) or work
+    )
+    learner = Learner(llama)
+    learner.network.uses_graphs = True
+    learner.generate(PROMPTS, max_new_tokens=tokens)
+    assert len(captured) == captures

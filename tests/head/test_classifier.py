@@ -13,3 +13,5 @@ def test_the_mean_confidence_is_near_the_accuracy(labels, noise):
     best, answers = (scores / calibration.temperature).softmax(1).max(1)
     confidence = best * calibration.in_scope(scores)
     assert abs(confidence.mean() - (answers == targets).float().mean()) < 0.04
+    if labels > 10:
+        assert calibration.in_scope(torch.zeros(1, labels)) < 0.05  # no label stands out

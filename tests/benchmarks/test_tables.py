@@ -1,0 +1,22 @@
+"""The tables of docs/results.md agree with eval.py."""
+
+import json
+
+from tiny import run_cli, train_flags
+
+from benchmarks.results import read_run
+from benchmarks.tables import versus_table
+
+
+def test_recorded_scores_give_the_interval_of_versus(t5, tasks, tmp_path, capsys):
+    recorded = {"olora": {}, "seqlora": {}}
+    for method, by_seed in recorded.items():
+        for seed in (0, 1):
+            out = tmp_path / "runs" / f"{method}-{seed}"
+            more = ["--seed", seed, "--lr", 0.03, "--metric", "edit_similarity"]
+            run_cli(capsys, *train_flags(t5, tasks, out, method), *more)
+            by_seed[seed] = read_run(out)
+    printed = run_cli(capsys, "eval", *tmp_path.glob("runs/*"), "--versus", "olora", "--json")[0]
+    (row,) = (row for row in json.loads(printed)["rows"] if row["method"] == "seqlora")
+    expected = f"{row['difference']:+.1f} | {row['low']:+.1f} to {row['high']:+.1f}"
+    assert row["low"] < row["high"] and expected in versus_table("olora", recorded)
