@@ -122,12 +122,11 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", default="google-t5/t5-large")
     parser.add_argument("--seed", type=int, default=42)
-    parser.add_argument("--precision", default="fp32", help="minicl's; peft always uses fp32")
     parser.add_argument("--peft", action="store_true")
     flags = parser.parse_args()
     warnings.simplefilter("ignore")
     tasks = [load_task(flags.data / x, benchmark="olora") for x in ("TC/dbpedia", "SC/amazon")]
-    learner = Learner(flags.model, "olora", seed=flags.seed, precision=flags.precision, **SETTINGS)
+    learner = Learner(flags.model, "olora", seed=flags.seed, precision="fp32", **SETTINGS)
     flags.out.mkdir(parents=True, exist_ok=True)
     found = follow(learner, *tasks, flags.peft)
     write_file(flags.out / "results.json", json.dumps(found))

@@ -100,8 +100,8 @@ def all_jobs(folders: dict[str, Path], runs: Path) -> Iterator[Job]:
         command = [train, "--config", sweep_file(name), "--data", folders[data]]
         command += ["--out", runs / name]
         yield Job(name, sweep_key(name), command, partial(read_sweep, name))
-    for short, flags in AMAZON.items():
-        name = f"amazon/{short}"
+    for seed, flags in AMAZON.items():
+        name = f"amazon/{seed}"
         command = ["-m", "benchmarks.amazon", *flags.split(), folders["standard_cl"], runs / name]
         yield Job(name, f"amazon {flags}", command, read_curves)
     for suite_name, suite in SUITES.items():

@@ -116,18 +116,14 @@ def sweep_table(rows: list[dict[str, Any]]) -> str:
 
 def amazon_table(scores: Scores) -> str:
     rows, steps = [], []
-    for name, flags in AMAZON.items():
+    for seed, flags in AMAZON.items():
         run = scores.get(f"amazon {flags}", {})
         for side in [side for side in ("minicl", "peft") if side in run]:
             steps = [f"step {step}" for step in run[side]]
             curve = [f"{score:.1f}" for score in run[side].values()]
             first = f"{run['first']:.1f}" if side == "minicl" else ""
-            rows.append([side, *name.split("-"), first, *curve])
-    return (
-        markdown(["trained by", "precision", "seed", "dbpedia", *steps], rows)
-        if rows
-        else "**Not run.**"
-    )
+            rows.append([side, str(seed), first, *curve])
+    return markdown(["trained by", "seed", "dbpedia", *steps], rows) if rows else "**Not run.**"
 
 
 def write_page(page: Path, scores: Scores) -> None:
