@@ -66,14 +66,27 @@ def is_same_path(request: Request, record: TaskRecord) -> bool:
     return os.path.abspath(request.asked_as) == os.path.abspath(record.asked_as or "")
 
 
+def is_same_test(history: History, record: TaskRecord, task: Task) -> bool:
+    prompts = [row[0] for row in history.store.get_json(record.test)]
+    return json.dumps(prompts) == json.dumps([example.prompt for example in task.test])
+
+
 def is_other_data(history: History, request: Request, record: TaskRecord, task: Task) -> bool:
     """Return whether `--add` gives other data than the learned task of the same name had."""
     if record.fingerprints:
         return changed_split(record, task) is not None
     # Of a private task, the run knows only the path and the test split.
-    prompts = [row[0] for row in history.store.get_json(record.test)]
-    is_same_test = json.dumps(prompts) == json.dumps([example.prompt for example in task.test])
-    return not (is_same_path(request, record) and is_same_test)
+    return not (is_same_path(request, record) and is_same_test(history, record, task))
+
+
+def is_other_private_data(
+    history: History, request: Request, record: TaskRecord, task: Task
+) -> bool:
+    """Return whether a private task's new path holds other data, rather than the moved files."""
+    if not record.training.is_private or is_same_path(request, record):
+        return False
+    is_other_file = stem_of(request.asked_as) != stem_of(record.asked_as or request.asked_as)
+    return bool(request.name and is_other_file) or not is_same_test(history, record, task)
 
 
 def refuse_other_task(

@@ -93,6 +93,22 @@ def test_a_name_does_not_pass_for_private_data(t5, tasks, tmp_path, capsys):
     assert "--into intents" in run_cli(capsys, *flags, tasks / "farm", status=1)[1]
 
 
+@pytest.mark.parametrize(
+    "copied, to, status", [("pets", "pets", 0), ("farm", "pets", 1), ("pets", "march", 1)]
+)
+def test_a_private_task_in_a_table_may_move_but_not_change(
+    t5, tasks, tmp_path, capsys, copied, to, status
+):
+    config, copy = tmp_path / "run.toml", tmp_path / "moved" / to
+    shutil.copytree(tasks / copied, copy)
+    flags = ["train", "--model", t5, "--out", tmp_path / "run", "--config", config]
+    flags += ["--method", "olora", "--dp-epsilon", 8, "--epochs", 1]
+    for path, expected in ((tasks / "pets", 0), (copy, status)):
+        config.write_text(f"[[task]]\npath = '{path}'\nname = 'intents'")
+        errors = run_cli(capsys, *flags, status=expected)[1]
+    assert ("--into intents" in errors) == bool(status)
+
+
 def test_the_name_in_a_config_file_is_not_that_of_an_added_task(t5, tmp_path, capsys):
     for month, task in (("jan", "pets"), ("feb", "farm")):
         sheet(tmp_path / f"{month}.csv", task)
