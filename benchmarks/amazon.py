@@ -85,7 +85,8 @@ def follow(learner: Learner, first: Task, second: Task, with_peft: bool) -> dict
     found: dict[str, Any] = {"first": learner.evaluate(first)}
     scratch = tempfile.TemporaryDirectory()
     adapter = Path(scratch.name, "adapter")
-    learner.export_peft(adapter)
+    if with_peft:
+        learner.export_peft(adapter)
 
     # `Learner` scores nothing in the middle of a task, so this drives the trainer itself.
     network, prepared = learner.network, learner.prepare(second, **TRAINING)

@@ -1,7 +1,6 @@
 """The main API: train, evaluate, save and load."""
 
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -35,7 +34,6 @@ from .data.tokenizing import ExampleTokenizer
 from .data.updating import warn_about_wording
 from .drift import add_prompts, check_has_prompts, general_examples, measure_drift, sample_of
 from .engine.distributed import Distributed
-from .engine.memory import peak_memory
 from .engine.network import Network, open_model
 from .hub import revision_of
 from .messages import MiniclError, log, warn
@@ -50,9 +48,11 @@ from .methods.options import (
 )
 from .methods.registry import method_name
 from .models.tokens import Pair
+from .opening import check_can_open, read_history
 from .routing import Dispatcher, find_name, find_stage
 from .scoring import score_missing, score_task
 from .settings import RULES, TOKENIZATION, Decoding, Settings, TaskSettings, Training
+from .training.cost import Stopwatch, stage_cost
 from .training.prepare import PreparedTask, define, join, prepare
 from .training.privacy import make_trainer, plan_budget, refuse_idle_privacy, total_budget
 from .training.trainer import Trainer
@@ -62,7 +62,6 @@ from .updates.heads import check_head, learn_head
 from .updates.matching import Wanted
 from .updates.rehearsal import more_data, record_after
 from .updates.relabelling import relabel
-from .utils.options import names_of
 
 DEFAULT_MODEL = "google/flan-t5-small"
 Folder = str | os.PathLike
@@ -212,14 +211,12 @@ class Learner:
         prepared = task
         if not isinstance(prepared, PreparedTask):
             prepared = self.prepare(prepared, into=into, **options)
-        started = 0.0
+        stopwatch = Stopwatch()
 
         def notify(event: dict[str, Any]) -> None:
-            nonlocal started
-            paused = time.perf_counter()
             if callback:
-                callback(event)
-            started += time.perf_counter() - paused  # checkpoints are not the method's cost
+                with stopwatch.paused():  # checkpoints are not the method's cost
+                    callback(event)
 
         score_missing(self.network, self.history, is_last=False)
         stage = self._new_stage(prepared)
@@ -232,7 +229,7 @@ class Learner:
         with gated(self.network, self.history, max_drop):
             with self._training(may_checkpoint=callback is not None):
                 saved, lines = self._resume()
-                started = time.perf_counter() - sum(line.get("seconds", 0) for line in lines)
+                stopwatch.start(sum(line.get("seconds", 0) for line in lines))
                 trainer, head = None, None
                 if not prepared.training.head:
                     trainer = make_trainer(self.network, prepared, saved, branch, general)
@@ -246,7 +243,7 @@ class Learner:
                     stage = replace(stage, privacy=trainer.finish())
                 else:
                     head = learn_head(self.network, self.history, prepared, branch)
-            stage = replace(stage, cost=self._cost(trainer, started))
+            stage = replace(stage, cost=stage_cost(self.network, trainer, stopwatch.seconds()))
             records = []
             for each in prepared.tasks:
                 record = self.describe(each, prepared.settings)
@@ -496,16 +493,9 @@ class Learner:
             resume: Keep an unfinished task, so that `learn` can finish it.
             options: Settings to change.
         """
-
-        def stage_count(manifest: Manifest) -> int:
-            names = [stage.name for stage in manifest.stages]
-            return len(names) if after is None else find_stage(after, names)
-
         dist = Distributed(options.get("distributed", False))
         dist.device(options.get("device"))
-        run = RunFolder(folder)
-        history = dist.on_main(lambda: History.read(run, stage_count))
-        history.go_back_to(stage_count(history.manifest), keep_progress=resume)
+        history = read_history(RunFolder(folder), dist, after, resume)
         return cls.from_history(history, model, method, **options)
 
     @classmethod
@@ -607,15 +597,6 @@ class Learner:
             prepared.name, names, prepared.training, is_new, prepared.data, code=self._code
         )
 
-    def _cost(self, trainer: Trainer | None, started: float) -> dict[str, float | None]:
-        weights = trainer.weights.values() if trainer else ()
-        own = round(time.perf_counter() - started, 3), peak_memory(self.network.device) or 0
-        seconds, peak = map(max, zip(*self.network.dist.all_gather(own)))
-        cost = {"trained_parameters": sum(weight.numel() for weight in weights)}
-        if trainer and trainer.training.is_private:  # the others depend on the examples' lengths
-            return dict(cost)
-        return cost | {"seconds": seconds, "peak_bytes": peak or None}
-
     @contextmanager
     def _training(self, may_checkpoint: bool) -> Iterator[None]:
         """Store the weights so far, and undo everything that the block does if it fails."""
@@ -703,24 +684,3 @@ class Learner:
         self.network.dist.on_main(write)
         # Only the first process has written, but every process may drop what is no longer named.
         self.history.store.keep_only(self.history.manifest.files())
-
-
-def check_can_open(
-    history: History, model: Folder | None, method: Method | None, settings: Mapping[str, Any]
-) -> None:
-    old, source = history.manifest, history.store.source
-    if old.has_own_method and method is None:
-        raise MiniclError(
-            f"{source} was saved with a {old.method} object, and holds no code. "
-            f"Pass a new one as method=, or name it with --method FILE.py:{old.method}."
-        )
-    if model is None and os.path.isabs(old.model) and not os.path.isdir(old.model):
-        raise MiniclError(
-            f"The run's base model is no longer at {old.model}. Give its place with --model."
-        )
-    for name in names_of(Settings, "fixed"):
-        trained_with = getattr(old.settings, name)
-        if settings[name] != trained_with:
-            raise MiniclError(
-                f"{source} was trained with {name} {trained_with}, which cannot be changed."
-            )

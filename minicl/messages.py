@@ -3,12 +3,13 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 log = logging.getLogger(__package__)
+MAX_NAMED = 3
 
 
 class MiniclError(ValueError):
@@ -29,6 +30,14 @@ class MiniclWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, MiniclWarning, stacklevel=2)
+
+
+def join_first(items: Sequence[str], limit: int = MAX_NAMED) -> str:
+    """Join the first items and count the rest, as in "a, b, c and 2 more"."""
+    text = ", ".join(items[:limit])
+    if len(items) > limit:
+        text += f" and {len(items) - limit} more"
+    return text
 
 
 def progress(items: Iterable[Any] | None = None, description: str = "", **options: Any) -> tqdm:

@@ -21,11 +21,10 @@ from .drift import base_network, measure_drift
 from .engine.network import Network
 from .evaluation.labels import count_confusions, recalls_of
 from .evaluation.matrix import is_no_better
-from .evaluation.text import join_first
 from .generation.calibration import FEWEST_ROWS, fit_temperature
 from .generation.documents import loss_per_token
 from .generation.generate import GREEDY
-from .messages import log, warn
+from .messages import join_first, log, warn
 from .settings import Decoding
 from .utils.seeds import sample
 

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..messages import MiniclError, warn
+from ..messages import MiniclError, join_first, warn
 from ..settings import RULES
 from .benchmarks import LABELS_FILE
 from .text import FOREIGN_SUFFIXES
@@ -212,8 +212,7 @@ def spelling_hint(name: str, known: list[str]) -> str:
             close.append(other)
     if close:
         return f"Did you mean {', '.join(close[:5])}?"
-    more = f" and {len(known) - 20} more" if len(known) > 20 else ""
-    return f"It has {', '.join(known[:20]) or 'no tasks'}{more}."
+    return f"It has {join_first(known, 20) or 'no tasks'}."
 
 
 def find_task(name: str, data: Path | None) -> Path:

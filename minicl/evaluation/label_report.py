@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from ..messages import join_first
 from .charts import escape
 from .page import collapsible, section, table
 from .results import Results
-from .text import format_number, join_first
+from .text import format_number
 
 MOST_CHANGES = 12  # stages, for each task
 MOST_LABELS_NAMED = 6

@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from ..messages import MAX_NAMED, join_first
 from .text import (
     MAX_NAME_WIDTH,
-    MAX_NAMED,
     display_width,
     format_number,
     format_table,
-    join_first,
     shorten,
 )
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 MAX_NAME_WIDTH = 24  # with 15 tasks, a line of the matrix then fits in 120 columns
-MAX_NAMED = 3
 # Unicode categories: control characters, surrogates, and line and paragraph separators.
 UNPRINTABLE = ("Cc", "Cs", "Zl", "Zp")
 # Bidirectional marks, which reorder the text after them, and two code points that XML forbids.
@@ -63,14 +62,6 @@ def shorten(name: str, width: int = MAX_NAME_WIDTH) -> str:
     while display_width(f"{head}..{tail}") > width:
         head = head[:-1]
     return f"{head}..{tail}"
-
-
-def join_first(items: Sequence[str], limit: int = MAX_NAMED) -> str:
-    """Join the first items and count the rest, as in "a, b, c and 2 more"."""
-    text = ", ".join(items[:limit])
-    if len(items) > limit:
-        text += f" and {len(items) - limit} more"
-    return text
 
 
 def format_table(rows: Sequence[Sequence[str]], gap: int = 2) -> str:

@@ -11,8 +11,7 @@ from ..checkpoint.records import with_changed_rows
 from ..checkpoint.weights import reload_weights
 from ..data.example import Example, normalized
 from ..engine.network import Network
-from ..evaluation.text import join_first
-from ..messages import warn
+from ..messages import join_first, warn
 from ..models.tokens import Pair
 from ..scoring import rescore_earlier
 from .matching import Matcher, Wanted

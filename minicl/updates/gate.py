@@ -8,8 +8,7 @@ from ..checkpoint.history import History
 from ..checkpoint.standing import Standing, changes, last_changes, standing
 from ..engine.network import Network
 from ..evaluation.matrix import weighted_mean
-from ..evaluation.text import join_first
-from ..messages import UpdateRejected, warn
+from ..messages import UpdateRejected, join_first, warn
 from ..scoring import score_all
 
 
