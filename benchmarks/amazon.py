@@ -2,8 +2,9 @@
 
     python -m benchmarks.amazon STANDARD_CL OUT --seed 42
 
-The scores are written to OUT/results.json. With --peft, transformers + peft then take the same
-steps: they start from the same weights and get the same batches, but draw their own dropout masks.
+The scores are written to OUT/results.json, and repeating the command resumes it. With --peft,
+transformers + peft then take the same steps: they start from the same weights and get the same
+batches, but draw their own dropout masks.
 """
 
 import argparse
@@ -19,11 +20,13 @@ from peft import LoraConfig
 
 from benchmarks import peer
 from minicl import Learner, Task, load_task
+from minicl.checkpoint.folder import RunFolder
+from minicl.data.example import fingerprint
 from minicl.experiment.presets import olora
 from minicl.generation.generate import generate
 from minicl.models.tokens import Pair
 from minicl.training.trainer import Trainer
-from minicl.utils.files import write_file
+from minicl.utils.files import read_json, write_file
 
 SCORE_EVERY = 16  # steps
 PRESET, _ = olora(is_t5=True, tasks=[], order=None, are_added=False)
@@ -62,6 +65,18 @@ class PeerOLoRA(peer.Trainer):
         pairs = [(list(pair.prompt), list(pair.answer)) for pair in batch]
         self.step(sorted(pairs, key=lambda pair: len(pair[0])))  # for less padding
 
+    def save(self, path: Path, step: int) -> None:
+        unfinished = path.with_suffix(".tmp")
+        torch.save((step, self.weights, self.optimizer.state_dict()), unfinished)
+        unfinished.replace(path)
+
+    def load(self, path: Path) -> int:
+        step, weights, state = torch.load(path, self.model.device)
+        for own, saved in zip(self.weights, weights, strict=True):
+            own.detach().copy_(saved.detach())
+        self.optimizer.load_state_dict(state)
+        return step
+
     def answers(self, pairs: list[Pair]) -> list[list[int]]:
         self.model.eval()
         prompts, answers = [list(pair.prompt) for pair in pairs], []
@@ -70,49 +85,92 @@ class PeerOLoRA(peer.Trainer):
         return [ids[1 : [*ids, 1].index(1)] for ids in answers]  # between T5's start and end tokens
 
 
-def curve(steps: int, take_step: Callable[[int], Any], score: Callable[[], float]) -> dict:
-    scores = {}
-    for step in range(1, steps + 1):
-        take_step(step)
+class Curves:
+    """The scores so far. Each is written at once, so that a stopped command loses none."""
+
+    def __init__(self, out: Path, inputs: list[Any]) -> None:
+        self.out, self.file = out, out / "results.json"
+        out.mkdir(parents=True, exist_ok=True)
+        self.found = read_json(self.file) if self.file.exists() else {"inputs": inputs}
+        if self.found["inputs"] != inputs:
+            raise SystemExit(f"{out} was begun with another model, seed or data.")
+        self.write()
+
+    def write(self) -> None:
+        write_file(self.file, json.dumps(self.found))
+
+    def after_step(self, side: str, step: int, steps: int, score: Callable[[], float]) -> None:
         if step % SCORE_EVERY == 0 or step == steps:
-            scores[step] = score()
-            print(f"step {step}: {scores[step]:.1f}", flush=True)
-    return scores
+            value = self.found.setdefault(side, {})[str(step)] = score()
+            self.write()
+            print(f"{side}, step {step}: {value:.1f}", flush=True)
 
 
-def follow(learner: Learner, first: Task, second: Task, with_peft: bool) -> dict:
-    learner.learn(first, **TRAINING)
-    found: dict[str, Any] = {"first": learner.evaluate(first)}
-    scratch = tempfile.TemporaryDirectory()
-    adapter = Path(scratch.name, "adapter")
-    if with_peft:
-        learner.export_peft(adapter)
-
-    # `Learner` scores nothing in the middle of a task, so this drives the trainer itself.
-    network, prepared = learner.network, learner.prepare(second, **TRAINING)
-    trainer, tokenizer = Trainer(network, prepared), prepared.tokenizer
-    other = PeerOLoRA(learner, trainer, adapter) if with_peft else None
-    scratch.cleanup()
+def follow_minicl(learner: Learner, first: Task, second: Task, curves: Curves) -> None:
+    run, prepared = curves.out / "run", learner.prepare(second, **TRAINING)
+    test = prepared.tokenizer.encode(second.test, None)
     definition = learner.describe(second, prepared.settings).definition
-    test, batches = tokenizer.encode(second.test, None), []
+    steps = 0
 
-    def take_step(step: int) -> None:
-        batches.append(trainer.next_batch())
-        trainer.take_step()
+    def score() -> float:  # `evaluate` refuses in the middle of a task
+        return definition.mean_score(second.test, generate(learner.network, test, None))
 
-    def our_score() -> float:
-        return definition.mean_score(second.test, generate(network, test, None))
+    def callback(event: dict[str, Any]) -> None:
+        nonlocal steps
+        steps = event.get("steps", steps)
+        if event["event"] == "step":
+            if event["task"] == second.name:
+                curves.after_step("minicl", event["step"], steps, score)
+            learner.checkpoint(run)
 
-    found["minicl"] = curve(trainer.total_steps, take_step, our_score)
-    if other:
-        found["peft"] = curve(
-            len(batches),
-            lambda step: other.learn(batches[step - 1]),
-            lambda: definition.mean_score(
-                second.test, [*map(tokenizer.decode, other.answers(test))]
-            ),
-        )
-    return found
+    if not learner.tasks:
+        learner.learn(first, callback, **TRAINING)
+        learner.save(run)
+    if "first" not in curves.found:
+        curves.found["first"] = learner.evaluate(first)
+        curves.write()
+    if second.name not in learner.tasks:
+        learner.learn(prepared, callback)
+        learner.save(run)
+
+
+def follow_peft(second: Task, curves: Curves) -> None:
+    learner, saved = Learner.load(curves.out / "run", after=1), curves.out / "peft.pt"
+    prepared = learner.prepare(second, **TRAINING)
+    with tempfile.TemporaryDirectory() as scratch:
+        learner.export_peft(Path(scratch, "adapter"))
+        trainer = Trainer(learner.network, prepared)  # only for its start and its batches
+        other = PeerOLoRA(learner, trainer, Path(scratch, "adapter"))
+    test = prepared.tokenizer.encode(second.test, None)
+    definition = learner.describe(second, prepared.settings).definition
+
+    def score() -> float:
+        answers = [prepared.tokenizer.decode(ids) for ids in other.answers(test)]
+        return definition.mean_score(second.test, answers)
+
+    at = trainer.at
+    if saved.exists():
+        at.step = other.load(saved)
+    while at.step < trainer.total_steps:
+        torch.manual_seed(at.step)  # so that a stop does not change the dropout masks
+        other.learn(trainer.next_batch())
+        at.step += 1
+        curves.after_step("peft", at.step, trainer.total_steps, score)
+        other.save(saved, at.step)
+
+
+def follow(model: str, seed: int, tasks: list[Task], out: Path, with_peft: bool) -> dict[str, Any]:
+    curves = Curves(out, [model, seed, *(fingerprint(x.train + x.test) for x in tasks)])
+    if RunFolder(out / "run").has_run:
+        learner = Learner.load(out / "run", resume=True)
+    else:
+        learner = Learner(model, "olora", seed=seed, precision="fp32", **SETTINGS)
+    first, second = tasks
+    follow_minicl(learner, first, second, curves)
+    del learner  # the peft side loads two more copies of the model
+    if with_peft:
+        follow_peft(second, curves)
+    return curves.found
 
 
 def main() -> None:
@@ -127,10 +185,7 @@ def main() -> None:
     flags = parser.parse_args()
     warnings.simplefilter("ignore")
     tasks = [load_task(flags.data / x, benchmark="olora") for x in ("TC/dbpedia", "SC/amazon")]
-    learner = Learner(flags.model, "olora", seed=flags.seed, precision="fp32", **SETTINGS)
-    flags.out.mkdir(parents=True, exist_ok=True)
-    found = follow(learner, *tasks, flags.peft)
-    write_file(flags.out / "results.json", json.dumps(found))
+    follow(flags.model, flags.seed, tasks, flags.out, flags.peft)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python -m benchmarks.results --data CL_Benchmark --four-tasks FOLDER --standard-cl FOLDER
 
-It can be stopped at any time, since the runs of train.py resume. To measure everything again,
+It can be stopped at any time, since every run resumes. To measure everything again,
 delete scores.json and the --runs folder.
 """
 

@@ -50,7 +50,7 @@ FOUR_TASKS = (
 )
 WATCHED, GENERAL = "t5_mnli", "t5_prompts.json"  # t5_prompts.py writes these
 SWEEPS = {"lambdas": "four_tasks", "small_run": "CL_Benchmark"}  # the data of each NAME.toml
-AMAZON = {42: "--seed 42 --peft", 1: "--seed 1"}  # the flags of amazon.py
+AMAZON = {42: "--seed 42", 1: "--seed 1"}  # the flags of amazon.py
 LONG4 = ",".join(task for task in ORDERS["long4"] if task != "yahoo")
 SUITES = {
     "t5_large": Suite(

@@ -1,5 +1,9 @@
 """benchmarks/amazon.py takes the same steps in minicl and in peft."""
 
+import contextlib
+import itertools
+
+import pytest
 import torch
 from tiny import make_model, make_task
 
@@ -25,11 +29,40 @@ def test_without_dropout_both_sides_learn_the_same_branch(tmp_path):
         torch.testing.assert_close(layer.lora_B["new"].weight, branches.B, atol=1e-4, rtol=0)
 
 
-def test_without_dropout_both_sides_get_the_same_scores(tmp_path, monkeypatch):
+@pytest.fixture
+def two_tasks(monkeypatch):
     monkeypatch.setattr(amazon, "TRAINING", {"epochs": 6, "batch_size": 20, "lr": 3e-2})
     monkeypatch.setattr(amazon, "SCORE_EVERY", 2)
-    model = make_model(tmp_path / "t5", "t5", dropout_rate=0.0)
-    tasks = make_task("pets"), make_task("farm")
+    tasks = [make_task("pets"), make_task("farm")]
     tasks[1].metric = "edit_similarity"
-    found = follow(Learner(model, "olora"), *tasks, with_peft=True)
+    return tasks
+
+
+def test_without_dropout_both_sides_get_the_same_scores(tmp_path, monkeypatch, two_tasks):
+    monkeypatch.setattr(amazon, "SETTINGS", {})
+    model = make_model(tmp_path / "t5", "t5", dropout_rate=0.0)
+    found = follow(str(model), 0, two_tasks, tmp_path / "out", with_peft=True)
     assert found["minicl"] == found["peft"] and len(set(found["peft"].values())) > 1
+
+
+def test_a_command_that_is_stopped_again_and_again_gives_the_same(
+    t5, tmp_path, monkeypatch, two_tasks
+):
+    expected = follow(str(t5), 0, two_tasks, tmp_path / "whole", with_peft=True)
+    calls, next_batch = itertools.count(1), Trainer.next_batch
+
+    def stop_at_times(trainer):
+        if next(calls) % 5 == 0:
+            raise KeyboardInterrupt
+        return next_batch(trainer)
+
+    monkeypatch.setattr(Trainer, "next_batch", stop_at_times)
+    found = None
+    for _ in range(10):
+        with contextlib.suppress(KeyboardInterrupt):
+            found = found or follow(str(t5), 0, two_tasks, tmp_path / "stopped", with_peft=True)
+    assert found == expected
+    weights = [torch.load(tmp_path / name / "peft.pt")[1] for name in ("whole", "stopped")]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    with pytest.raises(SystemExit, match="another model, seed or data"):
+        follow(str(t5), 1, two_tasks, tmp_path / "stopped", with_peft=False)
