@@ -80,9 +80,10 @@ def versus_table(versus: str, by_method: Runs) -> str:
     for method, by_seed in by_method.items():
         seeds = [[differences(by_seed[x], baseline[x])] for x in by_seed if x in baseline]
         paired = ["", ""]
-        if method != versus and len(seeds) > 1:
+        if method != versus and seeds:
             mean, half = paired_interval(seeds)
-            paired = [f"{mean:+.1f}", f"{mean - half:+.1f} to {mean + half:+.1f}"]
+            interval = "one seed" if half is None else f"{mean - half:+.1f} to {mean + half:+.1f}"
+            paired = [f"{mean:+.1f}", interval]
         costs = [run["cost"] for run in by_seed.values()]
         cost = {name: fmean(each[name] for each in costs) for name in costs[0]}
         counts = [f"{cost[x]:,.0f}" for x in ("trained_parameters", "stored_parameters", "seconds")]

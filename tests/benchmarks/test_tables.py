@@ -24,6 +24,10 @@ def test_recorded_scores_give_the_interval_of_versus(t5, tasks, tmp_path, capsys
     expected = f"{row['difference']:+.1f} | {row['low']:+.1f} to {row['high']:+.1f}"
     assert row["low"] < row["high"] and expected in versus_table("olora", recorded)
 
+    del recorded["seqlora"][1]
+    difference = recorded["seqlora"][0]["ap"] - recorded["olora"][0]["ap"]
+    assert f"{difference:+.1f} | one seed" in versus_table("olora", recorded)
+
 
 def test_the_four_task_runs_use_the_values_that_did_best_on_validation_data():
     best = {}
