@@ -84,8 +84,7 @@ def versus_table(versus: str, by_method: Runs) -> str:
             mean, half = paired_interval(seeds)
             interval = "one seed" if half is None else f"{mean - half:+.1f} to {mean + half:+.1f}"
             paired = [f"{mean:+.1f}", interval]
-        costs = [run["cost"] for run in by_seed.values()]
-        cost = {name: fmean(each[name] for each in costs) for name in costs[0]}
+        cost = next(iter(by_seed.values()))["cost"]  # later seeds may run on other machines
         counts = [f"{cost[x]:,.0f}" for x in ("trained_parameters", "stored_parameters", "seconds")]
         rows.append([f"`{method}`", *paired, *counts, f"{cost['peak_bytes'] / 2**30:.1f}"])
     head = ["method", f"AP minus `{short_name(versus)}`", "95% interval"]
