@@ -136,9 +136,8 @@ def write_page(page: Path, scores: Scores) -> None:
         tables["routing"] = markdown(["model", *HEAD], scores["routing"])
 
     curves = {}
-    for name in ("official", "four_tasks"):
-        for method, runs in runs_of(SUITES[name], scores).items():
-            curves[short_name(method)] = [run["matrix"] for run in runs.values()]
+    for method, runs in runs_of(SUITES["four_tasks"], scores).items():
+        curves[short_name(method)] = [run["matrix"] for run in runs.values()]
     write_file(page.with_name("four_tasks.svg"), figure({"": curves}))
 
     text = page.read_text(encoding="utf-8")
