@@ -138,7 +138,8 @@ def test_a_server_in_its_own_process(program, routed, tmp_path):
     command = [sys.executable, "-m", program, *arguments]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
-            port = next(x[1] for line in process.stderr if (x := re.search(r"1:(\d+)", line)))
+            address = re.compile(r"127\.0\.0\.1:(\d+)")  # in full, since lines also hold the time
+            port = next(x[1] for line in process.stderr if (x := address.search(line)))
             with closing((server := Served(None, int(port))).client):
                 found = [server.complete("the cat", stream=stream) for stream in (False, True)]
             assert server.send(TEXT, b"{")[0] == 400
