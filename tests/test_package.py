@@ -38,8 +38,8 @@ def run(*command, cwd, **variables):
 LAYERS = [
     "version", "messages", "utils", "metrics", "hub", "tokenizers", "models", "adapters", "methods",
     "settings", "data", "attach", "engine", "generation", "head", "training", "evaluation",
-    "checkpoint", "routing", "answering", "drift", "scoring", "updates", "learner", "experiment",
-    "serving", "cli",
+    "checkpoint", "routing", "answering", "drift", "scoring", "updates", "opening", "learner",
+    "experiment", "serving", "cli",
 ]  # fmt: skip
 
 
