@@ -8,7 +8,6 @@ batches, but draw their own dropout masks.
 """
 
 import argparse
-import json
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -26,7 +25,7 @@ from minicl.experiment.presets import olora
 from minicl.generation.generate import generate
 from minicl.models.tokens import Pair
 from minicl.training.trainer import Trainer
-from minicl.utils.files import read_json, write_file
+from minicl.utils.files import atomic, read_json, write_json
 
 SCORE_EVERY = 16  # steps
 PRESET, _ = olora(is_t5=True, tasks=[], order=None, are_added=False)
@@ -66,9 +65,8 @@ class PeerOLoRA(peer.Trainer):
         self.step(sorted(pairs, key=lambda pair: len(pair[0])))  # for less padding
 
     def save(self, path: Path, step: int) -> None:
-        unfinished = path.with_suffix(".tmp")
-        torch.save((step, self.weights, self.optimizer.state_dict()), unfinished)
-        unfinished.replace(path)
+        with atomic(path) as unfinished:
+            torch.save((step, self.weights, self.optimizer.state_dict()), unfinished)
 
     def load(self, path: Path) -> int:
         step, weights, state = torch.load(path, self.model.device)
@@ -97,7 +95,7 @@ class Curves:
         self.write()
 
     def write(self) -> None:
-        write_file(self.file, json.dumps(self.found))
+        write_json(self.file, self.found)
 
     def after_step(self, side: str, step: int, steps: int, score: Callable[[], float]) -> None:
         if step % SCORE_EVERY == 0 or step == steps:
