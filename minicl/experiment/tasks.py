@@ -99,7 +99,10 @@ class Reader:
         task = self.open_begun(request, record, is_learned)
         if task is None:
             return ResolvedTask(self.old.task(record), request, record, is_learned)
-        if self.plan.add and is_learned and resume.is_other_data(self.old, request, record, task):
+        # A private task has no fingerprints, so its name alone would pass for its data.
+        is_named_privately = self.plan.tasks and self.plan.name and not record.fingerprints
+        must_be_same = (self.plan.add and is_learned) or is_named_privately
+        if must_be_same and resume.is_other_data(self.old, request, record, task):
             raise resume.name_is_taken(self.folder, record.name)
         resume.refuse_other_task(self.folder, number, record, task, is_learned)
         if resume.is_other_private_data(self.old, request, record, task):

@@ -93,6 +93,15 @@ def test_a_name_does_not_pass_for_private_data(t5, tasks, tmp_path, capsys):
     assert "--into intents" in run_cli(capsys, *flags, tasks / "farm", status=1)[1]
 
 
+def test_named_private_data_that_is_replaced_in_place_is_refused(t5, tasks, tmp_path, capsys):
+    flags = ["train", "--model", t5, "--out", tmp_path / "run", "--method", "olora"]
+    flags += ["--dp-epsilon", 8, "--epochs", 1, "--name", "intents", "--tasks", tmp_path / "month"]
+    shutil.copytree(tasks / "pets", tmp_path / "month")
+    run_cli(capsys, *flags)
+    shutil.copytree(tasks / "farm", tmp_path / "month", dirs_exist_ok=True)
+    assert "--into intents" in run_cli(capsys, *flags, status=1)[1]
+
+
 @pytest.mark.parametrize(
     "copied, to, status", [("pets", "pets", 0), ("farm", "pets", 1), ("pets", "march", 1)]
 )
