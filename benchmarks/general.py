@@ -83,14 +83,16 @@ def main() -> None:
     data, is_t5, general = arguments.data, "t5" in arguments.model, General()
     settings = {"seed": arguments.seed, "chat": "off" if is_t5 else "on", "max_target_length": 8}
     if not arguments.methods:
-        print(json.dumps(general_scores(Learner(arguments.model, "seqlora", **settings), data)))
+        scores = general_scores(Learner(arguments.model, "seqlora", **settings), data)
+        print(json.dumps({"model": arguments.model} | scores))
     for method, base_kl in product(arguments.methods, arguments.base_kl):
         learner = Learner(arguments.model, method, **settings)
         learner.history.set_general(general)  # each run of a seed would write the same ones
         if is_t5:
             others = read(data / "intents/clinc150_out_of_scope_test.csv")
             learner.keep_base([row[0] for row in others[::6]])
-        figures = {"method": method, "base_kl": base_kl, "seed": arguments.seed}
+        figures = {"model": arguments.model, "method": method}
+        figures |= {"base_kl": base_kl, "seed": arguments.seed}
         figures |= learn(learner, data, base_kl, arguments.on_train)
         if not arguments.on_train:
             figures |= general_scores(learner, data)

@@ -2,8 +2,8 @@
 
     python -m benchmarks.results --data CL_Benchmark --four-tasks FOLDER --standard-cl FOLDER
 
-It can be stopped at any time, since every run resumes. To measure everything again,
-delete scores.json and the --runs folder.
+It can be stopped at any time, since finished runs are kept and training resumes. To measure
+everything again, delete scores.json and the --runs folder.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple
 
-from benchmarks.routing import routing_rows
+from benchmarks.features import FEATURES
 from benchmarks.suites import (
     AMAZON,
     GENERAL,
@@ -43,14 +43,22 @@ from minicl.utils.files import read_json, write_file
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
 SCORES = ROOT / "benchmarks" / "scores.json"
-ROUTERS = ("google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M")
 
 
 class Job(NamedTuple):
     name: str  # of its folder
     key: str  # in scores.json: a run's flags, so that old scores are ignored once the flags change
     command: list[Any]
-    read: Callable[[Path], Any]  # returns the folder's entry for scores.json
+    read: Callable[[Path], Any] | None  # the folder's entry for scores.json, unless it is printed
+
+    def run(self, runs: Path) -> Any:
+        command = [sys.executable, *self.command]
+        if self.read is None:
+            printed = subprocess.check_output(command)
+            return [json.loads(line) for line in printed.splitlines()]
+        # train.py refuses a folder with other settings, so its success vouches for the scores.
+        subprocess.run(command, check=True)
+        return self.read(runs / self.name)
 
 
 def read_scores() -> dict[str, Any]:
@@ -110,6 +118,12 @@ def all_jobs(folders: dict[str, Path], runs: Path) -> Iterator[Job]:
             words = [runs / word if word in (WATCHED, GENERAL) else word for word in flags.split()]
             command = [train, *words, "--data", folders[suite.data], "--out", runs / name]
             yield Job(name, flags, command, read_run)
+    for feature_name, feature in FEATURES.items():
+        for number, command in enumerate(feature.commands, 1):
+            name = f"{feature_name}/{number}"
+            paths = folders | {"OUT": runs / name}
+            module, *words = [paths.get(word, word) for word in command.split()]
+            yield Job(name, command, ["-m", f"benchmarks.{module}", *words], None)
 
 
 def main() -> None:
@@ -124,10 +138,16 @@ def main() -> None:
         "--standard-cl", type=Path, default="standard_cl", help="see docs/results.md"
     )
     parser.add_argument(
+        "--feature-data",
+        type=Path,
+        default=".",
+        help="holds CL_Benchmark/, intents/ and general/arc_easy.jsonl",
+    )
+    parser.add_argument(
         "--runs", type=Path, default=ROOT / "benchmarks" / "runs", help="where the runs are kept"
     )
     parser.add_argument(
-        "--only", default="*", help="run only these, such as 'four_tasks/olora-*'; '' for none"
+        "--only", default="*", help="run only these, such as long4 or '*/olora-*'; '' for none"
     )
     parser.add_argument(
         "--jobs",
@@ -142,26 +162,25 @@ def main() -> None:
         "CL_Benchmark": args.data,
         "four_tasks": args.four_tasks,
         "standard_cl": args.standard_cl,
+        "DATA": args.feature_data,
+        "intents": args.feature_data / "intents",
     }
 
     def run_and_record(job: Job) -> None:
-        # train.py refuses a folder with other settings, so its success vouches for the scores.
-        subprocess.run([sys.executable, *job.command], check=True)
+        entry = job.run(args.runs)
         with scores_lock:
-            record(job.key, job.read(args.runs / job.name))
+            record(job.key, entry)
 
     write_watched(args.data, args.runs / WATCHED)
     write_general(args.data, args.runs / GENERAL)
     known = read_scores()
     missing = [job for job in all_jobs(folders, args.runs) if job.key not in known]
-    wanted = [job for job in missing if fnmatch.fnmatch(job.name, args.only)]
+    patterns = (args.only, f"{args.only}/*")
+    wanted = [job for job in missing if any(fnmatch.fnmatch(job.name, x) for x in patterns)]
     with ThreadPoolExecutor(args.jobs) as pool:
         jobs = [pool.submit(run_and_record, job) for job in wanted]
     for job in jobs:
         job.result()  # only now, so that a failed run does not cancel the others
-    if "routing" not in known and fnmatch.fnmatch("routing", args.only):
-        rows = [[f"`{x}`", *row] for x in ROUTERS for row in routing_rows(x, args.data)]
-        record("routing", rows)
     write_page(PAGE, read_scores())
 
 

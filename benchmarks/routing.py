@@ -1,9 +1,12 @@
-"""Measure the error rates of routed_lora's router. It needs no training, and takes a minute.
+"""Measure the error rates of routed_lora's router. It needs no training.
 
 python -m benchmarks.routing BENCHMARK_FOLDER [--model ID] [--on-train]
+
+Each case prints one line of JSON.
 """
 
 import argparse
+import json
 import warnings
 from functools import cache
 from pathlib import Path
@@ -17,14 +20,8 @@ from minicl.data.loading import TaskNotFound, find_task, load_task
 from minicl.data.task import Example, Task
 from minicl.training.passes import task_data
 
-HEAD = [
-    "learned",
-    "prompts",
-    "right branch",
-    "wrong branch",
-    "sent to the base model",
-    "foreign given a branch",
-]
+from .features import ROUTES
+
 # For each case: whether prompts have no instruction, and whether --keep-base is used.
 CASES = {
     "with instructions": (False, False),
@@ -50,10 +47,8 @@ def load_order(order: str, data: Path, bare: bool, on_train: bool) -> list[Task]
     return tasks
 
 
-def routing_row(
-    model: str, data: Path, order: str, other: str, case: str, on_train: bool
-) -> list[str]:
-    """Fit the router to the tasks of `order`, and return a table row of its error rates.
+def measure(model: str, data: Path, order: str, other: str, case: str, on_train: bool) -> dict:
+    """Fit the router to the tasks of `order`, and return its error rates.
 
     The tasks of `other` supply the foreign prompts. With --keep-base, half of those tasks are
     shown to the router, and only the rest are tested.
@@ -83,12 +78,8 @@ def routing_row(
         [routes(task.test) >= 0 for task in foreign],
     ]
     means = [100 * fmean(each.double().mean() for each in per_task) for per_task in shares]
-    return [f"`{order}`, {len(tasks)} tasks", case, *(f"{mean:.1f}%" for mean in means)]
-
-
-def routing_rows(model: str, data: Path, on_train: bool = False) -> list[list[str]]:
-    pairs = (("superni1", "long3"), ("long3", "superni1"))
-    return [routing_row(model, data, *pair, case, on_train) for pair in pairs for case in CASES]
+    figures = {"model": model, "order": order, "tasks": len(tasks), "case": case}
+    return figures | dict(zip(ROUTES, means))
 
 
 if __name__ == "__main__":
@@ -100,5 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("--on-train", action="store_true")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    for row in (HEAD, *routing_rows(args.model, args.data, args.on_train)):
-        print(f"| {' | '.join(row)} |")
+    for orders in (("superni1", "long3"), ("long3", "superni1")):
+        for case in CASES:
+            figures = measure(args.model, args.data, *orders, case, args.on_train)
+            print(json.dumps(figures), flush=True)

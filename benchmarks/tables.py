@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.routing import HEAD
+from benchmarks.features import FEATURES
 from benchmarks.suites import AMAZON, SUITES, SWEEPS, Suite, short_name, sweep_key
 from minicl.evaluation.intervals import Differences, paired_interval
 from minicl.evaluation.plot import figure
@@ -132,8 +132,10 @@ def write_page(page: Path, scores: Scores) -> None:
         rows = scores.get(sweep_key(name))
         tables[name] = sweep_table(rows) if rows else "**Not run.**"
     tables["amazon"] = amazon_table(scores)
-    if "routing" in scores:
-        tables["routing"] = markdown(["model", *HEAD], scores["routing"])
+    for name, feature in FEATURES.items():
+        if all(command in scores for command in feature.commands):
+            lines = [line for command in feature.commands for line in scores[command]]
+            tables[name] = markdown(feature.head, feature.rows(lines))
 
     curves = {}
     for method, runs in runs_of(SUITES["four_tasks"], scores).items():

@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 
 from tiny import run_cli, train_flags
 
-from benchmarks.results import read_run, read_scores
-from benchmarks.suites import SUITES, sweep_key
-from benchmarks.tables import versus_table
+from benchmarks.features import FEATURES, T5
+from benchmarks.results import PAGE, ROOT, all_jobs, read_run, read_scores
+from benchmarks.suites import SUITES, SWEEPS, sweep_key
+from benchmarks.tables import versus_table, write_page
 from minicl.utils.options import flag
 
 
@@ -38,3 +40,45 @@ def test_the_four_task_runs_use_the_values_that_did_best_on_validation_data():
     assert {row[0] for row in rows} == best.keys()
     for method, name, value, *_ in rows:
         assert (name, float(value)) == best[method]
+
+
+def test_the_page_shows_the_recorded_scores(tmp_path):
+    page = shutil.copy(PAGE, tmp_path / PAGE.name)
+    write_page(page, read_scores())
+    text = PAGE.read_text(encoding="utf-8")
+    assert page.read_text(encoding="utf-8") == text
+    assert set(re.findall(r"<!-- (\w+) -->", text)) == {
+        *SUITES,
+        *SWEEPS,
+        *FEATURES,
+        "amazon",
+        "end",
+    }
+
+
+def test_a_feature_table_is_the_mean_over_all_seeds(tmp_path):
+    page = tmp_path / "results.md"
+    page.write_text("<!-- general -->old<!-- end -->")
+    scores = read_scores() | {command: [] for command in FEATURES["general"].commands}
+    for seed in range(3):
+        line = {"model": T5, "method": "olora", "base_kl": 1.0, "learned": [seed, 10 * seed]}
+        line |= {"arc_easy": 40 + seed, "questions": 20 - seed, "drift": seed / 4}
+        scores[f"general DATA {T5} --seed {seed}"] = [line]
+    write_page(page, {key: scores[key] for key in scores if key != f"general DATA {T5} --seed 2"})
+    assert page.read_text() == "<!-- general -->old<!-- end -->"
+    write_page(page, scores)
+    assert "| flan-t5-small | `olora` | 1 | 1.0, 10.0 | 41.0 | 19.0 | 0.25 |" in page.read_text()
+
+
+def test_what_a_feature_benchmark_prints_becomes_a_row(t5, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    (tmp_path / "banking77").mkdir()
+    for split, words in (("train", ("cat", "dog", "cow")), ("test", ("pig",))):
+        rows = [f"{word} {number},label{number}" for number in range(28) for word in words]
+        (tmp_path / f"banking77/{split}.csv").write_text("\n".join(["text,label", *rows]))
+    folders = dict.fromkeys(("intents", "four_tasks", "standard_cl", "CL_Benchmark"), tmp_path)
+    jobs = all_jobs(folders | {T5: t5}, tmp_path)
+    (job,) = (job for job in jobs if "small-head" in job.key)
+    (row,) = FEATURES["updates"].rows(job.run(tmp_path))
+    ap = json.loads((tmp_path / job.name / "run/results.json").read_text())["ap"]
+    assert row[0] == "`small-head`" and row[2] == f"{ap:.1f}"
