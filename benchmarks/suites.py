@@ -99,12 +99,6 @@ SUITES = {
         ],
         seeds=(42, 1, 2),
         versus="olora --lambda1 5",
-    ),
-    "official": Suite(
-        "four_tasks",
-        f"{FOUR_TASKS} --precision fp32",
-        ["inflora", "gainlora_olora", "gainlora_inflora", "routed_lora"],
-        seeds=(42, 1, 2),
         elsewhere={
             "official InfLoRA, seed 42": (33.5, 3.4, [50.0, 49.7, 27.0, 7.2]),
             "official GainLoRA + InfLoRA, 3 seeds": (42.5, 0.6, [52.7, 78.0, 36.3, 3.1]),
@@ -113,6 +107,6 @@ SUITES = {
     "no_instruction": Suite(
         "four_tasks",
         f"{FOUR_TASKS} --precision fp32 --no-instruction",
-        ["gainlora_olora", "gainlora_inflora", "routed_lora"],
+        ["gainlora_olora --lambda1 0.05", "gainlora_inflora", "routed_lora"],
     ),
 }
