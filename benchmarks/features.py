@@ -24,9 +24,15 @@ OTHER_TURNS = {
     "small talk": "CLINC150's small talk",
     "out of scope": "CLINC150's out-of-scope requests",
 }
-UPDATES = [("banking77", model) for model in (T5, T5_BASE, SMOL)]
-UPDATES += [("clinc150", T5)]
-UPDATES += [(f"small-{kind}", T5) for kind in ("head", "plain", "rehearse", "at-once")]
+UPDATE_CASES = {
+    "banking77": "7 stages of 11 labels, `--head`",
+    "clinc150": "10 stages of 15 labels, `--head`",
+    "small-head": "28 Banking77 labels of 20 rows, in 4 stages, `--head`",
+    "small-plain": "the same with a branch",
+    "small-rehearse": "a branch with `--rehearse 140`",
+    "small-at-once": "a branch that learns all rows in one stage",
+}
+UPDATES = [("banking77", T5_BASE), ("banking77", SMOL), *((case, T5) for case in UPDATE_CASES)]
 
 
 @dataclass
@@ -59,10 +65,9 @@ def update_rows(lines: list[Line]) -> Rows:
     rows = []
     for line in lines:
         forgetting = "" if line["ft"] is None else f"{line['ft']:.1f}"
-        accepted = line.get("out of scope accepted")
+        case = f"`{line['case']}`: {UPDATE_CASES[line['case']]}"
         figures = [f"{line['ap']:.1f}", forgetting, f"{line['ece']:.3f}"]
-        figures.append("" if accepted is None else f"{accepted:.1f}%")
-        rows.append([f"`{line['case']}`", short(line["model"]), *figures])
+        rows.append([case, short(line["model"]), *figures])
     return rows
 
 
@@ -92,7 +97,7 @@ FEATURES = {
     "conversations": Feature(["conversations intents"], ["turns", "result"], conversation_rows),
     "updates": Feature(
         [f"updates intents OUT {case} --model {model}" for case, model in UPDATES],
-        ["case", "model", "accuracy", "forgetting", "ECE", "out of scope accepted"],
+        ["case", "model", "accuracy", "forgetting", "ECE"],
         update_rows,
     ),
     "general": Feature(

@@ -81,4 +81,4 @@ def test_what_a_feature_benchmark_prints_becomes_a_row(t5, tmp_path, monkeypatch
     (job,) = (job for job in jobs if "small-head" in job.key)
     (row,) = FEATURES["updates"].rows(job.run(tmp_path))
     ap = json.loads((tmp_path / job.name / "run/results.json").read_text())["ap"]
-    assert row[0] == "`small-head`" and row[2] == f"{ap:.1f}"
+    assert row[0].startswith("`small-head`") and row[2] == f"{ap:.1f}"
