@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from benchmarks.cells import per_task, with_spread
+
 Line = dict[str, Any]
 Rows = list[list[str]]
 
@@ -64,9 +66,8 @@ def conversation_rows(lines: list[Line]) -> Rows:
 def update_rows(lines: list[Line]) -> Rows:
     rows = []
     for line in lines:
-        forgetting = "" if line["ft"] is None else f"{line['ft']:.1f}"
         case = f"`{line['case']}`: {UPDATE_CASES[line['case']]}"
-        figures = [f"{line['ap']:.1f}", forgetting, f"{line['ece']:.3f}"]
+        figures = [with_spread([line["ap"]]), with_spread([line["ft"]]), f"{line['ece']:.3f}"]
         rows.append([case, short(line["model"]), *figures])
     return rows
 
@@ -82,7 +83,7 @@ def general_rows(lines: list[Line]) -> Rows:
         if method is None:
             rows.append([short(model), "untrained", "", "", *scores, ""])
             continue
-        learned = ", ".join(f"{fmean(x):.1f}" for x in zip(*(run["learned"] for run in runs)))
+        learned = per_task([run["learned"] for run in runs])
         drift = f"{fmean(run['drift'] for run in runs):.2f}"
         rows.append([short(model), f"`{method}`", f"{base_kl:g}", learned, *scores, drift])
     return rows

@@ -2,11 +2,12 @@
 
 import re
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from benchmarks.cells import markdown, per_task, with_spread
 from benchmarks.features import FEATURES
 from benchmarks.suites import AMAZON, SUITES, SWEEPS, Suite, short_name, sweep_key
 from minicl.evaluation.intervals import Differences, paired_interval
@@ -16,23 +17,6 @@ from minicl.utils.files import write_file
 Run = dict[str, Any]
 Scores = dict[str, Any]
 Runs = dict[str, dict[int, Run]]  # by method and then by seed
-
-
-def markdown(head: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
-
-
-def with_spread(values: list[float | None]) -> str:
-    if None in values:
-        return ""
-    text = f"{round(fmean(values), 1) + 0:.1f}"  # adding 0 turns -0.0 into 0.0
-    if len(values) > 1:
-        text += f" ± {stdev(values):.1f}"
-    return text
-
-
-def per_task(rows: list[list[float]]) -> str:
-    return ", ".join(f"{fmean(column):.1f}" for column in zip(*rows))
 
 
 def runs_of(suite: Suite, scores: Scores) -> Runs:
