@@ -66,9 +66,11 @@ def is_same_path(request: Request, record: TaskRecord) -> bool:
     return os.path.abspath(request.asked_as) == os.path.abspath(record.asked_as or "")
 
 
-def is_same_test(history: History, record: TaskRecord, task: Task) -> bool:
-    prompts = [row[0] for row in history.store.get_json(record.test)]
-    return json.dumps(prompts) == json.dumps([example.prompt for example in task.test])
+def stored_and_given_tests(
+    history: History, record: TaskRecord, task: Task
+) -> tuple[list[str], list[str]]:
+    stored = [json.dumps(row[0]) for row in history.store.get_json(record.test)]
+    return stored, [json.dumps(example.prompt) for example in task.test]
 
 
 def is_other_data(history: History, request: Request, record: TaskRecord, task: Task) -> bool:
@@ -76,17 +78,21 @@ def is_other_data(history: History, request: Request, record: TaskRecord, task: 
     if record.fingerprints:
         return changed_split(record, task) is not None
     # Of a private task, the run knows only the path and the test split.
-    return not (is_same_path(request, record) and is_same_test(history, record, task))
+    stored, given = stored_and_given_tests(history, record, task)
+    return not is_same_path(request, record) or stored != given
 
 
 def is_other_private_data(
     history: History, request: Request, record: TaskRecord, task: Task
 ) -> bool:
-    """Return whether a private task's new path holds other data, rather than the moved files."""
-    if not record.training.is_private or is_same_path(request, record):
+    """Return whether a private task's files were replaced, rather than kept or moved."""
+    if not record.training.is_private:
         return False
+    stored, given = stored_and_given_tests(history, record, task)
+    if is_same_path(request, record):
+        return not set(stored) <= set(given)  # --forget-rows may have removed some
     is_other_file = stem_of(request.asked_as) != stem_of(record.asked_as or request.asked_as)
-    return bool(request.name and is_other_file) or not is_same_test(history, record, task)
+    return bool(request.name and is_other_file) or stored != given
 
 
 def refuse_other_task(

@@ -93,13 +93,25 @@ def test_a_name_does_not_pass_for_private_data(t5, tasks, tmp_path, capsys):
     assert "--into intents" in run_cli(capsys, *flags, tasks / "farm", status=1)[1]
 
 
-def test_named_private_data_that_is_replaced_in_place_is_refused(t5, tasks, tmp_path, capsys):
+@pytest.mark.parametrize("name", [["--name", "month"], []])
+def test_private_data_that_is_replaced_in_place_is_refused(t5, tasks, tmp_path, capsys, name):
     flags = ["train", "--model", t5, "--out", tmp_path / "run", "--method", "olora"]
-    flags += ["--dp-epsilon", 8, "--epochs", 1, "--name", "intents", "--tasks", tmp_path / "month"]
+    flags += ["--dp-epsilon", 8, "--epochs", 1, *name, "--tasks", tmp_path / "month"]
     shutil.copytree(tasks / "pets", tmp_path / "month")
     run_cli(capsys, *flags)
     shutil.copytree(tasks / "farm", tmp_path / "month", dirs_exist_ok=True)
-    assert "--into intents" in run_cli(capsys, *flags, status=1)[1]
+    assert "--into month" in run_cli(capsys, *flags, status=1)[1]
+
+
+def test_a_private_command_can_be_repeated_after_rows_are_forgotten(t5, tasks, tmp_path, capsys):
+    run = tmp_path / "run"
+    flags = ["train", "--model", t5, "--out", run, "--method", "olora"]
+    flags += ["--dp-epsilon", 8, "--epochs", 1, "--tasks", tasks / "pets"]
+    run_cli(capsys, *flags)
+    learner, first = Learner.load(run), minicl.load_task(tasks / "pets").test[0]
+    assert learner.forget_rows([first.prompt])["test rows"]
+    learner.save(run)
+    assert "already learned" in "".join(run_cli(capsys, *flags))
 
 
 @pytest.mark.parametrize(
