@@ -89,9 +89,11 @@ class Curves:
     def __init__(self, out: Path, inputs: list[Any]) -> None:
         self.out, self.file = out, out / "results.json"
         out.mkdir(parents=True, exist_ok=True)
+        if RunFolder(out / "run").has_run and not self.file.exists():
+            raise SystemExit(f"{self.file} is missing. To start again, delete {out}.")
         self.found = read_json(self.file) if self.file.exists() else {"inputs": inputs}
         if self.found["inputs"] != inputs:
-            raise SystemExit(f"{out} was begun with another model, seed or data.")
+            raise SystemExit(f"{out} was begun with another model, seed, data or settings.")
         self.write()
 
     def write(self) -> None:
@@ -158,7 +160,8 @@ def follow_peft(second: Task, curves: Curves) -> None:
 
 
 def follow(model: str, seed: int, tasks: list[Task], out: Path, with_peft: bool) -> dict[str, Any]:
-    curves = Curves(out, [model, seed, *(fingerprint(x.train + x.test) for x in tasks)])
+    data = [fingerprint(task.train + task.test) for task in tasks]
+    curves = Curves(out, [model, seed, data, SETTINGS, TRAINING, SCORE_EVERY])
     if RunFolder(out / "run").has_run:
         learner = Learner.load(out / "run", resume=True)
     else:

@@ -64,5 +64,18 @@ def test_a_command_that_is_stopped_again_and_again_gives_the_same(
     assert found == expected
     weights = [torch.load(tmp_path / name / "peft.pt")[1] for name in ("whole", "stopped")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
-    with pytest.raises(SystemExit, match="another model, seed or data"):
-        follow(str(t5), 1, two_tasks, tmp_path / "stopped", with_peft=False)
+
+
+def test_a_folder_of_another_run_is_refused(t5, tmp_path, two_tasks):
+    def refusal(seed):
+        with pytest.raises(SystemExit) as stopped:
+            follow(str(t5), seed, two_tasks, tmp_path, with_peft=False)
+        return str(stopped.value)
+
+    amazon.TRAINING["epochs"] = 1
+    follow(str(t5), 0, two_tasks, tmp_path, with_peft=False)
+    assert "another model, seed" in refusal(seed=1)
+    amazon.TRAINING["lr"] = 1e-2
+    assert "or settings" in refusal(seed=0)
+    (tmp_path / "results.json").unlink()
+    assert "results.json is missing" in refusal(seed=1)
