@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1500, help="Training rows of each skill.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    learner = Learner(arguments.model, "routed_lora")
+    learner = Learner(arguments.model, "routed_lora", precision="fp32")
     for name, intents in DOMAINS.items():
         teach_router(learner, name, texts(arguments.data, "train", intents)[: arguments.rows])
     print(json.dumps(measure(learner, arguments.data, arguments.split)))

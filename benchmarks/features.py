@@ -72,9 +72,13 @@ def update_rows(lines: list[Line]) -> Rows:
     return rows
 
 
+def in_table_order(line: Line) -> tuple:
+    return line["model"], "method" in line, line.get("method") == "olora", line.get("base_kl")
+
+
 def general_rows(lines: list[Line]) -> Rows:
     by_setup: dict[tuple, list[Line]] = {}  # one line for each seed
-    for line in lines:
+    for line in sorted(lines, key=in_table_order):
         setup = line["model"], line.get("method"), line.get("base_kl")
         by_setup.setdefault(setup, []).append(line)
     rows = []

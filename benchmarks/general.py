@@ -82,6 +82,7 @@ def main() -> None:
 
     data, is_t5, general = arguments.data, "t5" in arguments.model, General()
     settings = {"seed": arguments.seed, "chat": "off" if is_t5 else "on", "max_target_length": 8}
+    settings["precision"] = "fp32"
     if not arguments.methods:
         scores = general_scores(Learner(arguments.model, "seqlora", **settings), data)
         print(json.dumps({"model": arguments.model} | scores))

@@ -1,6 +1,7 @@
 """Train the runs missing from benchmarks/scores.json, then write the tables of docs/results.md.
 
-    python -m benchmarks.results --data CL_Benchmark --four-tasks FOLDER --standard-cl FOLDER
+    python -m benchmarks.results --data CL_Benchmark --four-tasks FOLDER --standard-cl FOLDER \\
+        --feature-data FOLDER
 
 It can be stopped at any time, since finished runs are kept and training resumes. To measure
 everything again, delete scores.json and the --runs folder.
@@ -49,7 +50,7 @@ class Job(NamedTuple):
     name: str  # of its folder
     key: str  # in scores.json: a run's flags, so that old scores are ignored once the flags change
     command: list[Any]
-    read: Callable[[Path], Any] | None  # the folder's entry for scores.json, unless it is printed
+    read: Callable[[Path], Any] | None  # makes the entry; None if the command prints its entry
 
     def run(self, runs: Path) -> Any:
         command = [sys.executable, *self.command]
@@ -126,6 +127,15 @@ def all_jobs(folders: dict[str, Path], runs: Path) -> Iterator[Job]:
             yield Job(name, command, ["-m", f"benchmarks.{module}", *words], None)
 
 
+def matching(jobs: list[Job], only: str) -> list[Job]:
+    patterns = (only, f"{only}/*")
+    found = [job for job in jobs if any(fnmatch.fnmatch(job.name, x) for x in patterns)]
+    if only and not found:
+        tables = dict.fromkeys(job.name.split("/")[0] for job in jobs)
+        raise SystemExit(f"--only {only} matches no run. The tables are {', '.join(tables)}.")
+    return found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -171,14 +181,14 @@ def main() -> None:
         with scores_lock:
             record(job.key, entry)
 
-    write_watched(args.data, args.runs / WATCHED)
-    write_general(args.data, args.runs / GENERAL)
     known = read_scores()
-    missing = [job for job in all_jobs(folders, args.runs) if job.key not in known]
-    patterns = (args.only, f"{args.only}/*")
-    wanted = [job for job in missing if any(fnmatch.fnmatch(job.name, x) for x in patterns)]
+    wanted = matching(list(all_jobs(folders, args.runs)), args.only)
+    missing = [job for job in wanted if job.key not in known]
+    if any(WATCHED in job.key for job in missing):
+        write_watched(args.data, args.runs / WATCHED)
+        write_general(args.data, args.runs / GENERAL)
     with ThreadPoolExecutor(args.jobs) as pool:
-        jobs = [pool.submit(run_and_record, job) for job in wanted]
+        jobs = [pool.submit(run_and_record, job) for job in missing]
     for job in jobs:
         job.result()  # only now, so that a failed run does not cancel the others
     write_page(PAGE, read_scores())

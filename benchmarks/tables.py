@@ -103,8 +103,8 @@ def amazon_table(scores: Scores) -> str:
     for seed, flags in AMAZON.items():
         run = scores.get(f"amazon {flags}", {})
         for side in [side for side in ("minicl", "peft") if side in run]:
-            steps = [f"step {step}" for step in run[side]]
-            curve = [f"{score:.1f}" for score in run[side].values()]
+            steps = [f"step {step}" for step in run["minicl"]]
+            curve = [with_spread([run[side].get(step)]) for step in run["minicl"]]
             first = f"{run['first']:.1f}" if side == "minicl" else ""
             rows.append([side, str(seed), first, *curve])
     return markdown(["trained by", "seed", "dbpedia", *steps], rows) if rows else "**Not run.**"

@@ -74,7 +74,7 @@ def learn(out: Path, groups: list[list[str]], train: Rows, test: Rows, **flags) 
 
 def predict(out: Path, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     """Return the labels and confidences of `eval.py --predict`, with the router."""
-    predictor = Predictor(Learner.load(out / "run"), None, "own", Decoding())
+    predictor = Predictor(Learner.load(out / "run", precision="fp32"), None, "own", Decoding())
     found = predictor.predict(as_prompts([row[0] for row in rows]))
     return np.array([x.text for x in found]), np.array([x.confidence for x in found])
 
@@ -98,6 +98,7 @@ def main() -> None:
 
     groups, train, test = split(arguments.data, arguments.case, arguments.on_train)
     out, flags = arguments.out, CASES[arguments.case][4] | {"model": arguments.model}
+    flags["precision"] = "fp32"
     started = time.perf_counter()
     results = learn(out, groups, train, test, **flags)
     figures = {"case": arguments.case, "model": arguments.model}

@@ -4,12 +4,13 @@ import json
 import re
 import shutil
 
+import pytest
 from tiny import run_cli, train_flags
 
 from benchmarks.features import FEATURES, T5
-from benchmarks.results import PAGE, ROOT, all_jobs, read_run, read_scores
+from benchmarks.results import PAGE, ROOT, all_jobs, matching, read_run, read_scores
 from benchmarks.suites import SUITES, SWEEPS, sweep_key
-from benchmarks.tables import versus_table, write_page
+from benchmarks.tables import amazon_table, versus_table, write_page
 from minicl.utils.options import flag
 
 
@@ -80,5 +81,23 @@ def test_what_a_feature_benchmark_prints_becomes_a_row(t5, tmp_path, monkeypatch
     jobs = all_jobs(folders | {T5: t5}, tmp_path)
     (job,) = (job for job in jobs if "small-head" in job.key)
     (row,) = FEATURES["updates"].rows(job.run(tmp_path))
-    ap = json.loads((tmp_path / job.name / "run/results.json").read_text())["ap"]
-    assert row[0].startswith("`small-head`") and row[2] == f"{ap:.1f}"
+    run = json.loads((tmp_path / job.name / "run/results.json").read_text())
+    assert row[0].startswith("`small-head`")
+    assert row[2:4] == [f"{run['ap']:.1f}", f"{run['ft']:.1f}"]
+
+
+def test_an_unfinished_peft_curve_leaves_its_later_steps_blank():
+    run = {"first": 97, "minicl": {"16": 40, "32": 50}, "peft": {"16": 41}}
+    head, _, *rows = amazon_table({"amazon --seed 42": run}).splitlines()
+    assert head == "| trained by | seed | dbpedia | step 16 | step 32 |"
+    assert rows == ["| minicl | 42 | 97.0 | 40.0 | 50.0 |", "| peft | 42 |  | 41.0 |  |"]
+
+
+def test_only_names_a_table_or_runs(tmp_path):
+    folders = dict.fromkeys(("four_tasks", "standard_cl", "CL_Benchmark"), tmp_path)
+    jobs = list(all_jobs(folders, tmp_path))
+    assert [job.name for job in matching(jobs, "amazon")] == ["amazon/42", "amazon/1"]
+    assert [job.name for job in matching(jobs, "t5*/olora-*")] == ["t5_large/olora-42"]
+    assert matching(jobs, "") == []
+    with pytest.raises(SystemExit, match=r"lnog4 matches no run.*long4"):
+        matching(jobs, "lnog4")
