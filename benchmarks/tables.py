@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.cells import markdown, per_task, with_spread
-from benchmarks.features import FEATURES
+from benchmarks.features import FEATURES, Feature
 from benchmarks.suites import AMAZON, SUITES, SWEEPS, Suite, short_name, sweep_key
 from minicl.evaluation.intervals import Differences, paired_interval
 from minicl.evaluation.plot import figure
@@ -110,6 +110,14 @@ def amazon_table(scores: Scores) -> str:
     return markdown(["trained by", "seed", "dbpedia", *steps], rows) if rows else "**Not run.**"
 
 
+def feature_table(feature: Feature, scores: Scores) -> str:
+    # A part of the runs would pass for the mean over all seeds.
+    if not_run := [f"`{command}`" for command in feature.commands if command not in scores]:
+        return f"**Not run:** {', '.join(not_run)}."
+    lines = [line for command in feature.commands for line in scores[command]]
+    return markdown(feature.head, feature.rows(lines))
+
+
 def write_page(page: Path, scores: Scores) -> None:
     tables = {name: suite_section(suite, scores) for name, suite in SUITES.items()}
     for name in SWEEPS:
@@ -117,9 +125,7 @@ def write_page(page: Path, scores: Scores) -> None:
         tables[name] = sweep_table(rows) if rows else "**Not run.**"
     tables["amazon"] = amazon_table(scores)
     for name, feature in FEATURES.items():
-        if all(command in scores for command in feature.commands):
-            lines = [line for command in feature.commands for line in scores[command]]
-            tables[name] = markdown(feature.head, feature.rows(lines))
+        tables[name] = feature_table(feature, scores)
 
     curves = {}
     for method, runs in runs_of(SUITES["four_tasks"], scores).items():

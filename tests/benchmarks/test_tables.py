@@ -66,7 +66,7 @@ def test_a_feature_table_is_the_mean_over_all_seeds(tmp_path):
         line |= {"arc_easy": 40 + seed, "questions": 20 - seed, "drift": seed / 4}
         scores[f"general DATA {T5} --seed {seed}"] = [line]
     write_page(page, {key: scores[key] for key in scores if key != f"general DATA {T5} --seed 2"})
-    assert page.read_text() == "<!-- general -->old<!-- end -->"
+    assert page.read_text().split("\n\n")[1] == f"**Not run:** `general DATA {T5} --seed 2`."
     write_page(page, scores)
     assert "| flan-t5-small | `olora` | 1 | 1.0, 10.0 | 41.0 | 19.0 | 0.25 |" in page.read_text()
 
