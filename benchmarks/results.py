@@ -44,6 +44,14 @@ from minicl.utils.files import read_json, write_file
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
 SCORES = ROOT / "benchmarks" / "scores.json"
+TABLES = ", ".join([*SWEEPS, "amazon", *SUITES, *FEATURES])
+FLAGS = {
+    "CL_Benchmark": "--data",
+    "four_tasks": "--four-tasks",
+    "standard_cl": "--standard-cl",
+    "DATA": "--feature-data",
+    "intents": "--feature-data",
+}
 
 
 class Job(NamedTuple):
@@ -131,9 +139,14 @@ def matching(jobs: list[Job], only: str) -> list[Job]:
     patterns = (only, f"{only}/*")
     found = [job for job in jobs if any(fnmatch.fnmatch(job.name, x) for x in patterns)]
     if only and not found:
-        tables = dict.fromkeys(job.name.split("/")[0] for job in jobs)
-        raise SystemExit(f"--only {only} matches no run. The tables are {', '.join(tables)}.")
+        raise SystemExit(f"--only {only} matches no run. The tables are {TABLES}.")
     return found
+
+
+def check_folders(jobs: list[Job], folders: dict[str, Path]) -> None:
+    for job, (name, folder) in product(jobs, folders.items()):
+        if folder in job.command and not folder.is_dir():
+            raise SystemExit(f"{job.name} needs the folder {folder}. Check {FLAGS[name]}.")
 
 
 def main() -> None:
@@ -157,7 +170,9 @@ def main() -> None:
         "--runs", type=Path, default=ROOT / "benchmarks" / "runs", help="where the runs are kept"
     )
     parser.add_argument(
-        "--only", default="*", help="run only these, such as long4 or '*/olora-*'; '' for none"
+        "--only",
+        default="*",
+        help=f"one table, a pattern such as '*/olora-*', or '' for none; the tables are\n{TABLES}",
     )
     parser.add_argument(
         "--jobs",
@@ -184,6 +199,7 @@ def main() -> None:
     known = read_scores()
     wanted = matching(list(all_jobs(folders, args.runs)), args.only)
     missing = [job for job in wanted if job.key not in known]
+    check_folders(missing, folders)
     if any(WATCHED in job.key for job in missing):
         write_watched(args.data, args.runs / WATCHED)
         write_general(args.data, args.runs / GENERAL)

@@ -8,7 +8,7 @@ import pytest
 from tiny import run_cli, train_flags
 
 from benchmarks.features import FEATURES, T5
-from benchmarks.results import PAGE, ROOT, all_jobs, matching, read_run, read_scores
+from benchmarks.results import PAGE, ROOT, all_jobs, check_folders, matching, read_run, read_scores
 from benchmarks.suites import SUITES, SWEEPS, sweep_key
 from benchmarks.tables import amazon_table, versus_table, write_page
 from minicl.utils.options import flag
@@ -101,3 +101,12 @@ def test_only_names_a_table_or_runs(tmp_path):
     assert matching(jobs, "") == []
     with pytest.raises(SystemExit, match=r"lnog4 matches no run.*long4"):
         matching(jobs, "lnog4")
+
+
+def test_only_the_folders_of_the_wanted_runs_must_exist(tmp_path):
+    folders = dict.fromkeys(("four_tasks", "CL_Benchmark"), tmp_path)
+    folders["standard_cl"] = tmp_path / "gone"
+    jobs = list(all_jobs(folders, tmp_path / "runs"))
+    check_folders(matching(jobs, "long4"), folders)
+    with pytest.raises(SystemExit, match=r"amazon/42 needs .*gone\. Check --standard-cl"):
+        check_folders(jobs, folders)
