@@ -3,8 +3,8 @@
     python -m benchmarks.results --data CL_Benchmark --four-tasks FOLDER --standard-cl FOLDER \\
         --feature-data FOLDER
 
-It can be stopped at any time, since finished runs are kept and training resumes. To measure
-everything again, delete scores.json and the --runs folder.
+It can be stopped at any time, since finished runs are kept and training resumes. A run that fails
+does not stop the others. To measure everything again, delete scores.json and the --runs folder.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -149,6 +149,33 @@ def check_folders(jobs: list[Job], folders: dict[str, Path]) -> None:
             raise SystemExit(f"{job.name} needs the folder {folder}. Check {FLAGS[name]}.")
 
 
+def run_and_record(jobs: list[Job], runs: Path, at_a_time: int) -> None:
+    """Record each run as it ends, and keep the page in step with the scores."""
+    lock, failed = Lock(), []
+
+    def run(job: Job) -> None:
+        try:
+            entry = job.run(runs)
+        except subprocess.CalledProcessError:  # the run has printed its own error
+            failed.append(job.name)
+            return
+        with lock:
+            record(job.key, entry)
+            write_page(PAGE, read_scores())
+
+    write_page(PAGE, read_scores())
+    pool = ThreadPoolExecutor(at_a_time)
+    futures = [pool.submit(run, job) for job in jobs]
+    try:
+        wait(futures)
+    finally:
+        pool.shutdown(cancel_futures=True)  # or the next run would start after Ctrl-C
+    for future in futures:
+        future.result()  # only now, so that an error does not cancel the other runs
+    if failed:
+        raise SystemExit(f"These runs failed, with the errors above: {', '.join(failed)}.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -182,7 +209,6 @@ def main() -> None:
     )
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    scores_lock = Lock()
     folders = {
         "CL_Benchmark": args.data,
         "four_tasks": args.four_tasks,
@@ -191,11 +217,6 @@ def main() -> None:
         "intents": args.feature_data / "intents",
     }
 
-    def run_and_record(job: Job) -> None:
-        entry = job.run(args.runs)
-        with scores_lock:
-            record(job.key, entry)
-
     known = read_scores()
     wanted = matching(list(all_jobs(folders, args.runs)), args.only)
     missing = [job for job in wanted if job.key not in known]
@@ -203,11 +224,7 @@ def main() -> None:
     if any(WATCHED in job.key for job in missing):
         write_watched(args.data, args.runs / WATCHED)
         write_general(args.data, args.runs / GENERAL)
-    with ThreadPoolExecutor(args.jobs) as pool:
-        jobs = [pool.submit(run_and_record, job) for job in missing]
-    for job in jobs:
-        job.result()  # only now, so that a failed run does not cancel the others
-    write_page(PAGE, read_scores())
+    run_and_record(missing, args.runs, args.jobs)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,10 @@ from minicl.utils.files import read_json, write_file
 
 
 def examples_of(data: Path, task: str, split: str) -> list[dict[str, str]]:
-    return read_json(data / "Long_Sequence" / task / f"{split}.json")["Instances"]
+    path = data / "Long_Sequence" / task / f"{split}.json"
+    if not path.is_file():
+        raise SystemExit(f"The four-task runs need the file {path}. Check --data.")
+    return read_json(path)["Instances"]
 
 
 def write_watched(data: Path, folder: Path) -> None:

@@ -95,7 +95,7 @@ def figure(panels: Mapping[str, Mapping[str, Sequence[Matrix]]]) -> str:
         parts.append(f'<path d="M{legend_left} {y}h28" {style(number)}/>')
         parts.append(label(legend_left + 34, y, name, "start", INK))
 
-    width = legend_left + 44 + 7 * max(map(display_width, names))
+    width = legend_left + 44 + 7 * max(map(display_width, names), default=0)
     height = TOP + max(HEIGHT + 46, 19 * len(names))
     drawing = svg(width, height, "Mean score by method", parts)
     return drawing.replace("<svg ", '<svg xmlns="http://www.w3.org/2000/svg" ', 1) + "\n"

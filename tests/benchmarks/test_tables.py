@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
+from unittest.mock import Mock
 
 import pytest
 from tiny import run_cli, train_flags
 
+from benchmarks import results
 from benchmarks.features import FEATURES, T5
 from benchmarks.results import PAGE, ROOT, all_jobs, check_folders, matching, read_run, read_scores
 from benchmarks.suites import SUITES, SWEEPS, sweep_key
@@ -110,3 +112,37 @@ def test_only_the_folders_of_the_wanted_runs_must_exist(tmp_path):
     check_folders(matching(jobs, "long4"), folders)
     with pytest.raises(SystemExit, match=r"amazon/42 needs .*gone\. Check --standard-cl"):
         check_folders(jobs, folders)
+
+
+@pytest.fixture
+def no_scores(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "SCORES", tmp_path / "scores.json")
+    monkeypatch.setattr(results, "PAGE", tmp_path / "results.md")
+    results.PAGE.write_text("<!-- amazon -->old<!-- end -->")
+
+
+def test_a_failed_run_is_named_and_the_others_reach_the_page(no_scores, tmp_path):
+    entry = {"first": 97, "minicl": {"16": 40}}
+    jobs = [
+        results.Job("amazon/42", "amazon --seed 42", ["-c", "exit(1)"], lambda _: entry),
+        results.Job("amazon/1", "amazon --seed 1", ["-c", ""], lambda _: entry),
+    ]
+    with pytest.raises(SystemExit, match=r"failed.*: amazon/42\.$"):
+        results.run_and_record(jobs, tmp_path, 1)
+    assert read_scores() == {"amazon --seed 1": entry}
+    assert "| minicl | 1 | 97.0 | 40.0 |" in results.PAGE.read_text()
+
+
+def test_no_run_starts_after_ctrl_c(no_scores, tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "wait", Mock(side_effect=KeyboardInterrupt))
+    jobs = [results.Job(name, name, ["-c", "import time; time.sleep(1)"], None) for name in "ab"]
+    with pytest.raises(KeyboardInterrupt):
+        results.run_and_record(jobs, tmp_path, 1)
+    assert "b" not in read_scores()
+
+
+def test_a_wrong_data_folder_is_named_before_the_four_task_runs(no_scores, tmp_path, monkeypatch):
+    flags = [f"--{name}={tmp_path}" for name in ("data", "four-tasks", "runs")]
+    monkeypatch.setattr("sys.argv", ["results", *flags, "--only=four_tasks"])
+    with pytest.raises(SystemExit, match=r"mnli.train\.json\. Check --data"):
+        results.main()
