@@ -265,7 +265,7 @@ class Learner:
         record = TaskRecord(task.name, definition, task.options, settings.training, test)
         record = replace(record, deliveries=(Delivery(len(task.test), task.held_out),))
         if settings.training.is_private:
-            return record
+            return replace(record, test_fingerprint=splits["test"])
         fingerprints = splits | {"held_out": task.held_out}
         return replace(record, baseline=task.baseline(), fingerprints=fingerprints)
 

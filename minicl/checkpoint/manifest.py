@@ -45,6 +45,7 @@ class TaskRecord:
     untrained: float | None = None  # the base model's score
     deliveries: tuple[Delivery, ...] = ()
     head: HeadFiles | None = None
+    test_fingerprint: str | None = None  # for a private task, whose test split is public
 
     @property
     def settings(self) -> TaskSettings:

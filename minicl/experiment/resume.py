@@ -1,6 +1,5 @@
 """Check that a command matches the saved run."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +24,15 @@ def name_is_taken(folder: RunFolder, name: str) -> MiniclError:
     return MiniclError(
         f"{folder.path} already has a task {name!r}, from other data. To train it further, "
         f"add --into {name}. For a new task, give another name with --name."
+    )
+
+
+def other_data(folder: RunFolder, name: str, is_finished: bool) -> MiniclError:
+    if is_finished:
+        return name_is_taken(folder, name)
+    return MiniclError(
+        f"{folder.path} began the task {name!r} with other files or another test split. "
+        "Restore them to resume it."
     )
 
 
@@ -66,11 +74,12 @@ def is_same_path(request: Request, record: TaskRecord) -> bool:
     return os.path.abspath(request.asked_as) == os.path.abspath(record.asked_as or "")
 
 
-def stored_and_given_tests(
-    history: History, record: TaskRecord, task: Task
-) -> tuple[list[str], list[str]]:
-    stored = [json.dumps(row[0]) for row in history.store.get_json(record.test)]
-    return stored, [json.dumps(example.prompt) for example in task.test]
+def has_other_test(history: History, record: TaskRecord, task: Task) -> bool:
+    # The stored rows change with --forget-rows, but older formats have nothing else.
+    if record.test_fingerprint:
+        return record.test_fingerprint != fingerprint(task.test)
+    stored = history.store.get_examples(record.test)
+    return [x.prompt for x in stored] != [x.prompt for x in task.test]
 
 
 def is_other_data(history: History, request: Request, record: TaskRecord, task: Task) -> bool:
@@ -78,8 +87,7 @@ def is_other_data(history: History, request: Request, record: TaskRecord, task: 
     if record.fingerprints:
         return changed_split(record, task) is not None
     # Of a private task, the run knows only the path and the test split.
-    stored, given = stored_and_given_tests(history, record, task)
-    return not is_same_path(request, record) or stored != given
+    return not is_same_path(request, record) or has_other_test(history, record, task)
 
 
 def is_other_private_data(
@@ -88,11 +96,10 @@ def is_other_private_data(
     """Return whether a private task's files were replaced, rather than kept or moved."""
     if not record.training.is_private:
         return False
-    stored, given = stored_and_given_tests(history, record, task)
-    if is_same_path(request, record):
-        return not set(stored) <= set(given)  # --forget-rows may have removed some
     is_other_file = stem_of(request.asked_as) != stem_of(record.asked_as or request.asked_as)
-    return bool(request.name and is_other_file) or stored != given
+    if request.name and is_other_file and not is_same_path(request, record):
+        return True
+    return has_other_test(history, record, task)
 
 
 def refuse_other_task(

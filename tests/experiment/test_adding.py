@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from unittest.mock import Mock
 
 import pytest
 from run_folders import before_step, results, sheet, state
@@ -16,7 +17,7 @@ from tiny import (
 )
 
 import minicl
-from minicl import Learner, MiniclWarning
+from minicl import Learner, MiniclError, MiniclWarning
 
 
 @pytest.mark.parametrize("method", ["routed_lora", "gainlora_inflora", "replay", "finetune"])
@@ -103,15 +104,50 @@ def test_private_data_that_is_replaced_in_place_is_refused(t5, tasks, tmp_path, 
     assert "--into month" in run_cli(capsys, *flags, status=1)[1]
 
 
-def test_a_private_command_can_be_repeated_after_rows_are_forgotten(t5, tasks, tmp_path, capsys):
-    run = tmp_path / "run"
-    flags = ["train", "--model", t5, "--out", run, "--method", "olora"]
-    flags += ["--dp-epsilon", 8, "--epochs", 1, "--tasks", tasks / "pets"]
+@pytest.mark.parametrize("change", ["more rows", "other answers"])
+def test_any_change_to_a_private_test_split_is_refused(t5, tmp_path, capsys, monkeypatch, change):
+    def write(split, rows):
+        lines = [json.dumps({"input": prompt, "output": answer}) for prompt, answer in rows]
+        (tmp_path / f"month/{split}.jsonl").write_text("\n".join(lines))
+
+    (tmp_path / "month").mkdir()
+    train, test = make_pairs("pets", 8), make_pairs("pets", 4, seed=1)
+    changed = test + train[:1] if change == "more rows" else [(x, f"{y} on") for x, y in test]
+    write("train", train)
+    write("test", test)
+    flags = ["train", "--model", t5, "--out", tmp_path / "run", "--method", "olora"]
+    flags += ["--dp-epsilon", 8, "--epochs", 1, "--batch-size", 4, "--tasks", tmp_path / "month"]
+    before_step(monkeypatch, "month", 2, Mock(side_effect=MiniclError("crash")))
+    assert "crash" in run_cli(capsys, *flags, status=1)[1]
+    monkeypatch.undo()
+    for advice in ("Restore them to resume", "add --into month"):  # unfinished, then finished
+        write("test", changed)
+        assert advice in run_cli(capsys, *flags, status=1)[1]
+        write("test", test)
+        run_cli(capsys, *flags)
+
+
+def test_an_older_private_run_compares_its_test_prompts(t5, tasks, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("minicl.learner.fingerprint", lambda examples: None)
+    flags = ["train", "--model", t5, "--out", tmp_path / "run", "--method", "olora"]
+    flags += ["--dp-epsilon", 8, "--epochs", 1, "--tasks", tmp_path / "month"]
+    shutil.copytree(tasks / "pets", tmp_path / "month")
     run_cli(capsys, *flags)
+    run_cli(capsys, *flags)
+    shutil.copytree(tasks / "farm", tmp_path / "month", dirs_exist_ok=True)
+    assert "--into month" in run_cli(capsys, *flags, status=1)[1]
+
+
+def test_a_private_command_can_be_repeated_after_rows_are_forgotten(t5, tasks, tmp_path, capsys):
+    run, moved = tmp_path / "run", shutil.copytree(tasks / "pets", tmp_path / "pets")
+    flags = ["train", "--model", t5, "--out", run, "--method", "olora"]
+    flags += ["--dp-epsilon", 8, "--epochs", 1]
+    run_cli(capsys, *flags, "--tasks", tasks / "pets")
     learner, first = Learner.load(run), minicl.load_task(tasks / "pets").test[0]
     assert learner.forget_rows([first.prompt])["test rows"]
     learner.save(run)
-    assert "already learned" in "".join(run_cli(capsys, *flags))
+    for more in ([tasks / "pets"], [tasks / "pets", "--name", "pets"], [moved]):
+        assert "already learned" in "".join(run_cli(capsys, *flags, "--tasks", *more))
 
 
 @pytest.mark.parametrize(
