@@ -53,6 +53,8 @@ FLAGS = {
     "intents": "--feature-data",
 }
 
+DATA_PARTS = ["CL_Benchmark", "intents", "general/arc_easy.jsonl"]
+
 
 class Job(NamedTuple):
     name: str  # of its folder
@@ -98,7 +100,7 @@ def read_sweep(name: str, folder: Path) -> list[dict[str, Any]]:
     commands = sweep_runs({"config": sweep_file(name), "out": folder})
     summaries, notes = compare([Path(command["out"]) for command in commands])
     if notes:
-        raise SystemExit(f"{folder}: {notes[0]}")
+        raise ValueError(f"{folder}: {notes[0]}")
     rows = []
     for row in summaries:
         runs = [read_results(Path(path)) for path in row["runs"]]
@@ -145,8 +147,10 @@ def matching(jobs: list[Job], only: str) -> list[Job]:
 
 def check_folders(jobs: list[Job], folders: dict[str, Path]) -> None:
     for job, (name, folder) in product(jobs, folders.items()):
-        if folder in job.command and not folder.is_dir():
-            raise SystemExit(f"{job.name} needs the folder {folder}. Check {FLAGS[name]}.")
+        parts = DATA_PARTS if name == "DATA" and "DATA" in job.key else [""]
+        for path in [folder / part for part in parts]:
+            if folder in job.command and not path.exists():
+                raise SystemExit(f"{job.name} needs {path}, which is missing. Check {FLAGS[name]}.")
 
 
 def run_and_record(jobs: list[Job], runs: Path, at_a_time: int) -> None:
@@ -156,12 +160,12 @@ def run_and_record(jobs: list[Job], runs: Path, at_a_time: int) -> None:
     def run(job: Job) -> None:
         try:
             entry = job.run(runs)
-        except subprocess.CalledProcessError:  # the run has printed its own error
+            with lock:
+                record(job.key, entry)
+                write_page(PAGE, read_scores())
+        except Exception as error:
+            print(f"{job.name} failed. {type(error).__name__}: {error}", file=sys.stderr)
             failed.append(job.name)
-            return
-        with lock:
-            record(job.key, entry)
-            write_page(PAGE, read_scores())
 
     write_page(PAGE, read_scores())
     pool = ThreadPoolExecutor(at_a_time)
@@ -170,8 +174,6 @@ def run_and_record(jobs: list[Job], runs: Path, at_a_time: int) -> None:
         wait(futures)
     finally:
         pool.shutdown(cancel_futures=True)  # or the next run would start after Ctrl-C
-    for future in futures:
-        future.result()  # only now, so that an error does not cancel the other runs
     if failed:
         raise SystemExit(f"These runs failed, with the errors above: {', '.join(failed)}.")
 

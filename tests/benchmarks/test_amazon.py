@@ -66,7 +66,7 @@ def test_a_command_that_is_stopped_again_and_again_gives_the_same(
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
-def test_a_folder_of_another_run_is_refused(t5, tmp_path, two_tasks):
+def test_a_folder_of_another_run_is_refused(t5, tmp_path, two_tasks, monkeypatch):
     def refusal(seed):
         with pytest.raises(SystemExit) as stopped:
             follow(str(t5), seed, two_tasks, tmp_path, with_peft=False)
@@ -75,7 +75,10 @@ def test_a_folder_of_another_run_is_refused(t5, tmp_path, two_tasks):
     amazon.TRAINING["epochs"] = 1
     follow(str(t5), 0, two_tasks, tmp_path, with_peft=False)
     assert "another model, seed" in refusal(seed=1)
-    amazon.TRAINING["lr"] = 1e-2
-    assert "or settings" in refusal(seed=0)
+    changes = {"TRAINING": amazon.TRAINING | {"lr": 1e-2}, "SETTINGS": {}, "SCORE_EVERY": 3}
+    for name, value in changes.items():
+        with monkeypatch.context() as patch:
+            patch.setattr(amazon, name, value)
+            assert "or settings" in refusal(seed=0)
     (tmp_path / "results.json").unlink()
     assert "results.json is missing" in refusal(seed=1)

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from unittest.mock import Mock
+import time
 
 import pytest
 from tiny import run_cli, train_flags
@@ -110,7 +110,9 @@ def test_only_the_folders_of_the_wanted_runs_must_exist(tmp_path):
     folders["standard_cl"] = tmp_path / "gone"
     jobs = list(all_jobs(folders, tmp_path / "runs"))
     check_folders(matching(jobs, "long4"), folders)
-    with pytest.raises(SystemExit, match=r"amazon/42 needs .*gone\. Check --standard-cl"):
+    with pytest.raises(
+        SystemExit, match=r"amazon/42 needs .*gone, which is missing\. Check --standard-cl"
+    ):
         check_folders(jobs, folders)
 
 
@@ -125,24 +127,38 @@ def test_a_failed_run_is_named_and_the_others_reach_the_page(no_scores, tmp_path
     entry = {"first": 97, "minicl": {"16": 40}}
     jobs = [
         results.Job("amazon/42", "amazon --seed 42", ["-c", "exit(1)"], lambda _: entry),
+        results.Job("routing/1", "routing", ["-c", "print('no JSON')"], None),
         results.Job("amazon/1", "amazon --seed 1", ["-c", ""], lambda _: entry),
     ]
-    with pytest.raises(SystemExit, match=r"failed.*: amazon/42\.$"):
+    with pytest.raises(SystemExit, match=r"failed.*: amazon/42, routing/1\.$"):
         results.run_and_record(jobs, tmp_path, 1)
     assert read_scores() == {"amazon --seed 1": entry}
     assert "| minicl | 1 | 97.0 | 40.0 |" in results.PAGE.read_text()
 
 
 def test_no_run_starts_after_ctrl_c(no_scores, tmp_path, monkeypatch):
-    monkeypatch.setattr(results, "wait", Mock(side_effect=KeyboardInterrupt))
+    def interrupt_the_first(futures):
+        while not (futures[0].running() or futures[0].done()):
+            time.sleep(0.01)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(results, "wait", interrupt_the_first)
     jobs = [results.Job(name, name, ["-c", "import time; time.sleep(1)"], None) for name in "ab"]
     with pytest.raises(KeyboardInterrupt):
         results.run_and_record(jobs, tmp_path, 1)
-    assert "b" not in read_scores()
+    assert list(read_scores()) == ["a"]
 
 
-def test_a_wrong_data_folder_is_named_before_the_four_task_runs(no_scores, tmp_path, monkeypatch):
-    flags = [f"--{name}={tmp_path}" for name in ("data", "four-tasks", "runs")]
-    monkeypatch.setattr("sys.argv", ["results", *flags, "--only=four_tasks"])
-    with pytest.raises(SystemExit, match=r"mnli.train\.json\. Check --data"):
+@pytest.mark.parametrize(
+    "table, message",
+    [
+        ("four_tasks", r"mnli.train\.json\. Check --data"),
+        ("general", r"CL_Benchmark, which is missing\. Check --feature-data"),
+    ],
+)
+def test_a_wrong_data_folder_is_named_first(no_scores, tmp_path, monkeypatch, table, message):
+    flags = [f"--{name}={tmp_path}" for name in ("data", "four-tasks", "feature-data", "runs")]
+    monkeypatch.setattr("sys.argv", ["results", *flags, "--only", table])
+    monkeypatch.setattr(results, "run_and_record", None)
+    with pytest.raises(SystemExit, match=message):
         results.main()
