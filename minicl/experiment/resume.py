@@ -27,12 +27,20 @@ def name_is_taken(folder: RunFolder, name: str) -> MiniclError:
     )
 
 
-def other_data(folder: RunFolder, name: str, is_finished: bool) -> MiniclError:
-    if is_finished:
+def other_data(folder: RunFolder, record: TaskRecord, is_finished: bool) -> MiniclError:
+    name = record.name
+    if is_finished and not record.training.is_private:
         return name_is_taken(folder, name)
+    advice = "Restore them to resume it."
+    if is_finished:
+        advice = (
+            f"If the training data is new, use --add PATH --into {name}, which spends more of the "
+            "privacy budget, or give a new task another name with --name. To only score another "
+            f"test split, use eval.py with --tasks FILE --task {name}."
+        )
     return MiniclError(
-        f"{folder.path} began the task {name!r} with other files or another test split. "
-        "Restore them to resume it."
+        f"{folder.path} already has a task {name!r}, from other data: the files or the test split "
+        f"differ. {advice}"
     )
 
 
@@ -75,11 +83,10 @@ def is_same_path(request: Request, record: TaskRecord) -> bool:
 
 
 def has_other_test(history: History, record: TaskRecord, task: Task) -> bool:
-    # The stored rows change with --forget-rows, but older formats have nothing else.
-    if record.test_fingerprint:
-        return record.test_fingerprint != fingerprint(task.test)
     stored = history.store.get_examples(record.test)
-    return [x.prompt for x in stored] != [x.prompt for x in task.test]
+    if record.test_fingerprint:  # after --forget-rows, the file may have or lack the removed rows
+        return fingerprint(task.test) not in (record.test_fingerprint, fingerprint(stored))
+    return [x.prompt for x in stored] != [x.prompt for x in task.test]  # of an older format
 
 
 def is_other_data(history: History, request: Request, record: TaskRecord, task: Task) -> bool:

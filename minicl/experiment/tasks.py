@@ -103,10 +103,10 @@ class Reader:
         is_named_privately = self.plan.tasks and self.plan.name and not record.fingerprints
         must_be_same = (self.plan.add and is_learned) or is_named_privately
         if must_be_same and resume.is_other_data(self.old, request, record, task):
-            raise resume.other_data(self.folder, record.name, is_learned)
+            raise resume.other_data(self.folder, record, is_learned)
         resume.refuse_other_task(self.folder, number, record, task, is_learned)
         if resume.is_other_private_data(self.old, request, record, task):
-            raise resume.other_data(self.folder, record.name, is_learned)
+            raise resume.other_data(self.folder, record, is_learned)
         return ResolvedTask(task, request, record, is_learned)
 
     def begun(

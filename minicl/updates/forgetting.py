@@ -124,4 +124,6 @@ def what_they_trained(manifest: Manifest) -> str:
             f" For stage {', '.join(unknown)}, the run cannot be sure: it does not store those "
             "rows, and recognises at most their complete prompts."
         )
+    if any(stage.training.is_private for stage in manifest.stages):
+        text += " The run stores nothing about private training rows, so it never finds those."
     return text

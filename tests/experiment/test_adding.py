@@ -120,7 +120,7 @@ def test_any_change_to_a_private_test_split_is_refused(t5, tmp_path, capsys, mon
     before_step(monkeypatch, "month", 2, Mock(side_effect=MiniclError("crash")))
     assert "crash" in run_cli(capsys, *flags, status=1)[1]
     monkeypatch.undo()
-    for advice in ("Restore them to resume", "add --into month"):  # unfinished, then finished
+    for advice in ("Restore them to resume", "more of the privacy budget"):  # then finished
         write("test", changed)
         assert advice in run_cli(capsys, *flags, status=1)[1]
         write("test", test)
@@ -143,9 +143,11 @@ def test_a_private_command_can_be_repeated_after_rows_are_forgotten(t5, tasks, t
     flags = ["train", "--model", t5, "--out", run, "--method", "olora"]
     flags += ["--dp-epsilon", 8, "--epochs", 1]
     run_cli(capsys, *flags, "--tasks", tasks / "pets")
-    learner, first = Learner.load(run), minicl.load_task(tasks / "pets").test[0]
-    assert learner.forget_rows([first.prompt])["test rows"]
-    learner.save(run)
+    first, *others = (moved / "test.jsonl").read_text().splitlines()
+    (tmp_path / "rows.jsonl").write_text(first)
+    errors = run_cli(capsys, "train", "--out", run, "--forget-rows", tmp_path / "rows.jsonl")[1]
+    assert "private training rows" in errors and "not found" not in errors
+    (moved / "test.jsonl").write_text("\n".join(others))
     for more in ([tasks / "pets"], [tasks / "pets", "--name", "pets"], [moved]):
         assert "already learned" in "".join(run_cli(capsys, *flags, "--tasks", *more))
 
