@@ -1,10 +1,11 @@
 """Follow the score on amazon while O-LoRA learns it after dbpedia, with --preset olora's settings.
 
-    python -m benchmarks.amazon STANDARD_CL OUT --seed 42
+    python -m benchmarks.amazon STANDARD_CL OUT --seed 42 --agnews
 
-The scores are written to OUT/results.json, and repeating the command resumes it. With --peft,
-transformers + peft then take the same steps: they start from the same weights and get the same
-batches, but draw their own dropout masks.
+The scores are written to OUT/results.json, and repeating the command resumes it. With --agnews,
+that task is learned third, and then all three are scored. With --peft, transformers + peft take
+the same steps on amazon: they start from the same weights and get the same batches, but draw
+their own dropout masks.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from minicl.models.tokens import Pair
 from minicl.training.trainer import Trainer
 from minicl.utils.files import atomic, read_json, write_json
 
+TASKS = ("TC/dbpedia", "SC/amazon", "TC/agnews")
 SCORE_EVERY = 16  # steps
 PRESET, _ = olora(is_t5=True, tasks=[], order=None, are_added=False)
 TRAINING = {name: PRESET[name] for name in ("epochs", "batch_size", "lr")}
@@ -91,9 +93,12 @@ class Curves:
         out.mkdir(parents=True, exist_ok=True)
         if RunFolder(out / "run").has_run and not self.file.exists():
             raise SystemExit(f"{self.file} is missing. To start again, delete {out}.")
-        self.found = read_json(self.file) if self.file.exists() else {"inputs": inputs}
-        if self.found["inputs"] != inputs:
-            raise SystemExit(f"{out} was begun with another model, seed, data or settings.")
+        self.found = read_json(self.file) if self.file.exists() else {}
+        self.require("inputs", inputs)
+
+    def require(self, key: str, inputs: list[Any]) -> None:
+        if self.found.setdefault(key, inputs) != inputs:
+            raise SystemExit(f"{self.out} was begun with another model, seed, data or settings.")
         self.write()
 
     def write(self) -> None:
@@ -106,7 +111,8 @@ class Curves:
             print(f"{side}, step {step}: {value:.1f}", flush=True)
 
 
-def follow_minicl(learner: Learner, first: Task, second: Task, curves: Curves) -> None:
+def follow_minicl(learner: Learner, tasks: list[Task], curves: Curves) -> None:
+    first, second, *later = tasks
     run, prepared = curves.out / "run", learner.prepare(second, **TRAINING)
     test = prepared.tokenizer.encode(second.test, None)
     definition = learner.describe(second, prepared.settings).definition
@@ -132,6 +138,13 @@ def follow_minicl(learner: Learner, first: Task, second: Task, curves: Curves) -
     if second.name not in learner.tasks:
         learner.learn(prepared, callback)
         learner.save(run)
+    for task in later:
+        if task.name not in learner.tasks:
+            learner.learn(task, callback, **TRAINING)
+            learner.save(run)
+    if later and "final" not in curves.found:
+        curves.found["final"] = [learner.evaluate(task) for task in tasks]
+        curves.write()
 
 
 def follow_peft(second: Task, curves: Curves) -> None:
@@ -159,18 +172,21 @@ def follow_peft(second: Task, curves: Curves) -> None:
         other.save(saved, at.step)
 
 
-def follow(model: str, seed: int, tasks: list[Task], out: Path, with_peft: bool) -> dict[str, Any]:
+def follow(
+    model: str, seed: int, tasks: list[Task], out: Path, with_peft: bool, precision: str = "fp32"
+) -> dict[str, Any]:
     data = [fingerprint(task.train + task.test) for task in tasks]
-    curves = Curves(out, [model, seed, data, SETTINGS, TRAINING, SCORE_EVERY])
+    curves = Curves(out, [model, seed, precision, data[:2], SETTINGS, TRAINING, SCORE_EVERY])
+    if data[2:]:  # kept apart, so that --agnews can be added to a finished run
+        curves.require("later_inputs", data[2:])
     if RunFolder(out / "run").has_run:
         learner = Learner.load(out / "run", resume=True)
     else:
-        learner = Learner(model, "olora", seed=seed, precision="fp32", **SETTINGS)
-    first, second = tasks
-    follow_minicl(learner, first, second, curves)
+        learner = Learner(model, "olora", seed=seed, precision=precision, **SETTINGS)
+    follow_minicl(learner, tasks, curves)
     del learner  # the peft side loads two more copies of the model
     if with_peft:
-        follow_peft(second, curves)
+        follow_peft(tasks[1], curves)
     return curves.found
 
 
@@ -182,11 +198,14 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", default="google-t5/t5-large")
     parser.add_argument("--seed", type=int, default=42)
+    parser.add_argument("--precision", default="fp32", help="of minicl; peft always uses fp32")
+    parser.add_argument("--agnews", action="store_true")
     parser.add_argument("--peft", action="store_true")
     flags = parser.parse_args()
     warnings.simplefilter("ignore")
-    tasks = [load_task(flags.data / x, benchmark="olora") for x in ("TC/dbpedia", "SC/amazon")]
-    follow(flags.model, flags.seed, tasks, flags.out, flags.peft)
+    names = TASKS if flags.agnews else TASKS[:2]
+    tasks = [load_task(flags.data / name, benchmark="olora") for name in names]
+    follow(flags.model, flags.seed, tasks, flags.out, flags.peft, flags.precision)
 
 
 if __name__ == "__main__":

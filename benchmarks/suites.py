@@ -50,18 +50,18 @@ FOUR_TASKS = (
 )
 WATCHED, GENERAL = "t5_mnli", "t5_prompts.json"  # t5_prompts.py writes these
 SWEEPS = {"lambdas": "four_tasks", "small_run": "CL_Benchmark"}  # the data of each NAME.toml
-AMAZON = {42: "--seed 42", 1: "--seed 1"}  # the flags of amazon.py
+AMAZON = {  # the flags of amazon.py
+    42: "--seed 42 --precision bf16 --agnews",
+    1: "--seed 1 --precision bf16",
+}
 LONG4 = ",".join(task for task in ORDERS["long4"] if task != "yahoo")
 SUITES = {
     "t5_large": Suite(
         "standard_cl",
         "--model google-t5/t5-large --preset olora --tasks dbpedia,amazon,agnews "
-        "--skip-untrained --precision fp32",
-        ["olora", "inclora"],
-        elsewhere={
-            "O-LoRA's log": final(97.7, 56.1, 88.6),
-            "its log for IncLoRA": final(79.5, 40.8, 90.0),
-        },
+        "--skip-untrained --precision bf16",
+        ["inclora"],  # amazon.py runs olora
+        elsewhere={"O-LoRA's log for IncLoRA": final(79.5, 40.8, 90.0)},
     ),
     "long4": Suite(
         "CL_Benchmark",

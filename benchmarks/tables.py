@@ -99,15 +99,22 @@ def sweep_table(rows: list[dict[str, Any]]) -> str:
 
 
 def amazon_table(scores: Scores) -> str:
-    rows, steps = [], []
+    rows, steps, not_run = [], [], []
     for seed, flags in AMAZON.items():
         run = scores.get(f"amazon {flags}", {})
+        if not run:
+            not_run.append(f"`{flags}`")
         for side in [side for side in ("minicl", "peft") if side in run]:
             steps = [f"step {step}" for step in run["minicl"]]
             curve = [with_spread([run[side].get(step)]) for step in run["minicl"]]
-            first = f"{run['first']:.1f}" if side == "minicl" else ""
-            rows.append([side, str(seed), first, *curve])
-    return markdown(["trained by", "seed", "dbpedia", *steps], rows) if rows else "**Not run.**"
+            own = run if side == "minicl" else {}  # peft learns only amazon
+            final = per_task([own["final"]]) if "final" in own else ""
+            rows.append([side, str(seed), with_spread([own.get("first")]), *curve, final])
+    head = ["trained by", "seed", "dbpedia", *steps, "final scores"]
+    paragraphs = [markdown(head, rows)] if rows else []
+    if not_run:
+        paragraphs.append(f"**Not run:** {', '.join(not_run)}.")
+    return "\n\n".join(paragraphs)
 
 
 def feature_table(feature: Feature, scores: Scores) -> str:

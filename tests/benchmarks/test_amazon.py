@@ -66,15 +66,35 @@ def test_a_command_that_is_stopped_again_and_again_gives_the_same(
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_third_task_added_later_ends_as_in_an_ordinary_run(t5, tmp_path, two_tasks, precision):
+    tasks = [*two_tasks, make_task("yard")]
+    plain = Learner(t5, "olora", seed=3, precision=precision, **amazon.SETTINGS)
+    for task in tasks:
+        plain.learn(task, **amazon.TRAINING)
+
+    assert "final" not in follow(str(t5), 3, two_tasks, tmp_path, False, precision)
+    found = follow(str(t5), 3, tasks, tmp_path, False, precision)
+    assert found["final"] == [plain.evaluate(task) for task in tasks]
+    prompts, choices = ["a cat", "a cow"], ["cat", "cow"]
+    own = Learner.load(tmp_path / "run").classify(prompts, choices)
+    torch.testing.assert_close(own, plain.classify(prompts, choices), atol=0, rtol=0)
+
+    tasks[2].train.pop()
+    with pytest.raises(SystemExit, match="data or settings"):
+        follow(str(t5), 3, tasks, tmp_path, False, precision)
+
+
 def test_a_folder_of_another_run_is_refused(t5, tmp_path, two_tasks, monkeypatch):
-    def refusal(seed):
+    def refusal(seed, precision="fp32"):
         with pytest.raises(SystemExit) as stopped:
-            follow(str(t5), seed, two_tasks, tmp_path, with_peft=False)
+            follow(str(t5), seed, two_tasks, tmp_path, False, precision)
         return str(stopped.value)
 
     amazon.TRAINING["epochs"] = 1
     follow(str(t5), 0, two_tasks, tmp_path, with_peft=False)
     assert "another model, seed" in refusal(seed=1)
+    assert "or settings" in refusal(seed=0, precision="bf16")
     changes = {"TRAINING": amazon.TRAINING | {"lr": 1e-2}, "SETTINGS": {}, "SCORE_EVERY": 3}
     for name, value in changes.items():
         with monkeypatch.context() as patch:

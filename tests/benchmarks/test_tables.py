@@ -11,7 +11,7 @@ from tiny import run_cli, train_flags
 from benchmarks import results
 from benchmarks.features import FEATURES, T5
 from benchmarks.results import PAGE, ROOT, all_jobs, check_folders, matching, read_run, read_scores
-from benchmarks.suites import SUITES, SWEEPS, sweep_key
+from benchmarks.suites import AMAZON, SUITES, SWEEPS, sweep_key
 from benchmarks.tables import amazon_table, versus_table, write_page
 from minicl.utils.options import flag
 
@@ -90,16 +90,19 @@ def test_what_a_feature_benchmark_prints_becomes_a_row(t5, tmp_path, monkeypatch
 
 def test_an_unfinished_peft_curve_leaves_its_later_steps_blank():
     run = {"first": 97, "minicl": {"16": 40, "32": 50}, "peft": {"16": 41}}
-    head, _, *rows = amazon_table({"amazon --seed 42": run}).splitlines()
-    assert head == "| trained by | seed | dbpedia | step 16 | step 32 |"
-    assert rows == ["| minicl | 42 | 97.0 | 40.0 | 50.0 |", "| peft | 42 |  | 41.0 |  |"]
+    table = amazon_table({f"amazon {AMAZON[42]}": run | {"final": [96, 49, 88]}})
+    head, _, own, peft, _, not_run = table.splitlines()
+    assert head == "| trained by | seed | dbpedia | step 16 | step 32 | final scores |"
+    assert own == "| minicl | 42 | 97.0 | 40.0 | 50.0 | 96.0, 49.0, 88.0 |"
+    assert peft == "| peft | 42 |  | 41.0 |  |  |"
+    assert not_run == f"**Not run:** `{AMAZON[1]}`."
 
 
 def test_only_names_a_table_or_runs(tmp_path):
     folders = dict.fromkeys(("four_tasks", "standard_cl", "CL_Benchmark"), tmp_path)
     jobs = list(all_jobs(folders, tmp_path))
     assert [job.name for job in matching(jobs, "amazon")] == ["amazon/42", "amazon/1"]
-    assert [job.name for job in matching(jobs, "t5*/olora-*")] == ["t5_large/olora-42"]
+    assert [job.name for job in matching(jobs, "t5*/inclora-*")] == ["t5_large/inclora-42"]
     assert matching(jobs, "") == []
     with pytest.raises(SystemExit, match=r"lnog4 matches no run.*long4"):
         matching(jobs, "lnog4")
@@ -126,13 +129,13 @@ def no_scores(tmp_path, monkeypatch):
 def test_a_failed_run_is_named_and_the_others_reach_the_page(no_scores, tmp_path):
     entry = {"first": 97, "minicl": {"16": 40}}
     jobs = [
-        results.Job("amazon/42", "amazon --seed 42", ["-c", "exit(1)"], lambda _: entry),
+        results.Job("amazon/42", f"amazon {AMAZON[42]}", ["-c", "exit(1)"], lambda _: entry),
         results.Job("routing/1", "routing", ["-c", "print('no JSON')"], None),
-        results.Job("amazon/1", "amazon --seed 1", ["-c", ""], lambda _: entry),
+        results.Job("amazon/1", f"amazon {AMAZON[1]}", ["-c", ""], lambda _: entry),
     ]
     with pytest.raises(SystemExit, match=r"failed.*: amazon/42, routing/1\.$"):
         results.run_and_record(jobs, tmp_path, 1)
-    assert read_scores() == {"amazon --seed 1": entry}
+    assert read_scores() == {f"amazon {AMAZON[1]}": entry}
     assert "| minicl | 1 | 97.0 | 40.0 |" in results.PAGE.read_text()
 
 
