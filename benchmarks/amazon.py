@@ -24,6 +24,7 @@ from minicl.checkpoint.folder import RunFolder
 from minicl.data.example import fingerprint
 from minicl.experiment.presets import olora
 from minicl.generation.generate import generate
+from minicl.models.placement import DTYPES
 from minicl.models.tokens import Pair
 from minicl.training.trainer import Trainer
 from minicl.utils.files import atomic, read_json, write_json
@@ -198,7 +199,9 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", default="google-t5/t5-large")
     parser.add_argument("--seed", type=int, default=42)
-    parser.add_argument("--precision", default="fp32", help="of minicl; peft always uses fp32")
+    parser.add_argument(
+        "--precision", default="fp32", choices=DTYPES, help="of minicl; peft always uses fp32"
+    )
     parser.add_argument("--agnews", action="store_true")
     parser.add_argument("--peft", action="store_true")
     flags = parser.parse_args()

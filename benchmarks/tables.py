@@ -105,12 +105,12 @@ def amazon_table(scores: Scores) -> str:
         if not run:
             not_run.append(f"`{flags}`")
         for side in [side for side in ("minicl", "peft") if side in run]:
-            steps = [f"step {step}" for step in run["minicl"]]
+            steps = [f"amazon, step {step}" for step in run["minicl"]]
             curve = [with_spread([run[side].get(step)]) for step in run["minicl"]]
             own = run if side == "minicl" else {}  # peft learns only amazon
             final = per_task([own["final"]]) if "final" in own else ""
             rows.append([side, str(seed), with_spread([own.get("first")]), *curve, final])
-    head = ["trained by", "seed", "dbpedia", *steps, "final scores"]
+    head = ["trained by", "seed", "dbpedia, just learned", *steps, "final scores"]
     paragraphs = [markdown(head, rows)] if rows else []
     if not_run:
         paragraphs.append(f"**Not run:** {', '.join(not_run)}.")

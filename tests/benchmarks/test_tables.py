@@ -92,7 +92,8 @@ def test_an_unfinished_peft_curve_leaves_its_later_steps_blank():
     run = {"first": 97, "minicl": {"16": 40, "32": 50}, "peft": {"16": 41}}
     table = amazon_table({f"amazon {AMAZON[42]}": run | {"final": [96, 49, 88]}})
     head, _, own, peft, _, not_run = table.splitlines()
-    assert head == "| trained by | seed | dbpedia | step 16 | step 32 | final scores |"
+    steps = "amazon, step 16 | amazon, step 32"
+    assert head == f"| trained by | seed | dbpedia, just learned | {steps} | final scores |"
     assert own == "| minicl | 42 | 97.0 | 40.0 | 50.0 | 96.0, 49.0, 88.0 |"
     assert peft == "| peft | 42 |  | 41.0 |  |  |"
     assert not_run == f"**Not run:** `{AMAZON[1]}`."
