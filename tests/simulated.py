@@ -167,3 +167,5 @@ def install(patch):
     module["device"] = lambda *device: nullcontext()
     vars(torch.sim).update(module)
     torch.autograd.set_multithreading_enabled(False)
+    # On CUDA, `Module.to` keeps each `Parameter` object, and changes what it holds.
+    torch.__future__.set_swap_module_params_on_conversion(True)

@@ -1,6 +1,7 @@
 """Tests on the simulated device. `test_simulated.py` runs this file, and so can `pytest FILE`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from torch import nn
 from minicl import Adapters, Learner, Task
 from minicl.data.example import Example
 from minicl.head.features import Features
+from minicl.learner import DEFAULT_MODEL
 from minicl.methods import METHODS
 from minicl.models import nf4
 from minicl.serving.batching import Engine
@@ -135,9 +137,22 @@ def test_decoding_waits_once_a_token(model, options, tmp_path):
     assert counts[2] - counts[1] == 4, waits
 
 
-def test_every_command(tmp_path, capsys, monkeypatch):
+def test_the_main_commands_with_no_optional_flag(model, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model = make_model(chat_model(tmp_path / "model"), "llama", vocab_size=340, num_hidden_layers=1)
+    monkeypatch.setattr("minicl.data.builtin.TRAIN_SIZE", 3)
+    monkeypatch.setattr("minicl.data.builtin.TEST_SIZE", 2)
+    shutil.copytree(model, DEFAULT_MODEL)  # a folder takes precedence over the hub
+    run_cli(capsys, "train", "--method", "gainlora_olora")
+    assert "AP" in run_cli(capsys, "eval", "ckpt/")[0]
+
+
+@pytest.mark.parametrize("family", ["t5", "llama"])
+def test_every_command(family, t5, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = t5
+    if family == "llama":
+        model = chat_model(tmp_path / "model")
+        make_model(model, "llama", vocab_size=340, num_hidden_layers=1)
     for name in ("pets", "farm", "yard"):
         write(f"{name}.csv", [("text", "label"), *texts(name, 22)])
     write("more.csv", [("text", "label"), *texts("pets", 9, 1)])
