@@ -40,8 +40,10 @@ class Snapshot:
 
         self.lora.task_count = self.task_count
         self.lora.reopened = self.reopened
-        for branches, stack in zip(self.lora, self.stacks):
-            branches.old_A, branches.old_B, branches.A, branches.B = stack
+        for branches, (old_A, old_B, A, B) in zip(self.lora, self.stacks):
+            branches.A, branches.B = A, B
+            # `Module.to` may have moved the parameters in place since.
+            branches.old_A, branches.old_B = old_A.to(A.device), old_B.to(B.device)
 
         for weight, value, requires_grad in zip(self.weights, self.values, self.requires_grad):
             weight.detach().copy_(value)

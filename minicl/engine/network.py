@@ -124,6 +124,7 @@ class Network:
             fused.joined()  # later, it would leave the method's views of the weights behind
         self.base_weights = BaseWeights(backbone, self._reload, is_watched, self.is_sharded)
         self.adapters = Adapters(backbone, method, feature_width=backbone.width, **options)
+        self.adapters.follow_model()
         self.adapters.lora.fuse = fuse
 
         copies = 1 / dist.size if self.is_sharded else 1

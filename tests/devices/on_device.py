@@ -15,7 +15,7 @@ from simulated import DEVICE, limits, waits
 from tiny import losses, make_model, make_pairs, make_task, run_cli, trained
 from torch import nn
 
-from minicl import Adapters, Learner, Task
+from minicl import Adapters, Learner, MiniclError, Task
 from minicl.data.example import Example
 from minicl.head.features import Features
 from minicl.learner import DEFAULT_MODEL
@@ -163,7 +163,7 @@ def test_every_command(family, t5, tmp_path, capsys, monkeypatch):
     for command in (
         f"train --out run {start} --tasks pets.csv --rehearse all --keep-base yard.csv",
         "train --out run --add farm.csv --head --max-drop 100",
-        "train --out run --add more.csv --into pets --base-kl 1 --select best",
+        "train --out run --add more.csv --into pets --base-kl 1 --keep-base yard.csv --select best",
         "train --out run --into farm --rename-label quick=slow",
         "train --out run --undo",
         "train --out run --forget-rows more.csv",
@@ -177,7 +177,8 @@ def test_every_command(family, t5, tmp_path, capsys, monkeypatch):
         "train --out run --forget pets",
         "eval run --after 1",
     ):
-        run_cli(capsys, *command.split())
+        is_refused = family == "t5" and "--documents" in command
+        run_cli(capsys, *command.split(), status=int(is_refused))
     task = Task("a", test=[Example("a", (x,), choices=("b", "c d")) for x in ("b", "c d")])
     assert Learner.load("run").evaluate(task) == 50
 
@@ -251,6 +252,15 @@ def test_a_general_gradient_that_is_repeated_counts_once(t5, small_memory):
         return learner.adapters.state_dict()
 
     torch.testing.assert_close(small_memory(state), state(), atol=1e-4, rtol=1e-2)
+
+
+def test_adapters_roll_back_on_a_model_that_has_moved():
+    model, x = nn.Sequential(nn.Linear(8, 8)), torch.ones(2, 8, device=DEVICE)
+    adapters = Adapters(model, "inflora", targets=["0"])
+    model.to(DEVICE)
+    with pytest.raises(MiniclError, match="never ran"):
+        adapters.begin_task([])
+    assert {weight.device for weight in adapters.begin_task([x])} == {DEVICE}
 
 
 class Split(nn.Sequential):
