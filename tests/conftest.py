@@ -7,8 +7,15 @@ import pytest
 import torch
 from tiny import make_model, write_tasks
 
-pytest.register_assert_rewrite("naive", "processes")
+pytest.register_assert_rewrite("naive", "processes", "readme")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and lose much when a core is busy
+
+
+def pytest_configure(config):
+    """Hide the GPUs, unless test_cuda.py runs alone. Other tests expect the CPU's defaults."""
+    if not all("test_cuda.py" in argument for argument in config.args):
+        os.environ.setdefault("MINICL_HIDDEN_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_finish():

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import openai
+import pytest
 
 from minicl.serving import App
 from minicl.serving.server import Server
@@ -24,6 +24,7 @@ def running(server):
 
 
 def client_of(port, key="none"):
+    openai = pytest.importorskip("openai")
     return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0)
 
 

@@ -1,4 +1,4 @@
-"""The GPU against the CPU, on tiny models."""
+"""The GPU against the CPU, on tiny models. This file sees the GPUs only when it is run alone."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from processes import ENVIRONMENT, torchrun
+from readme import run_readme_on
 from tiny import (
     PAPER_METHODS,
     losses,
@@ -29,6 +30,12 @@ PROMPTS, ANSWERS = zip(*make_pairs("pets", 3), *make_pairs("farm", 3))
 def t5(tmp_path_factory):
     """The fused attention kernels need a head size that is a multiple of 8."""
     return make_model(tmp_path_factory.mktemp("t5"), "t5", d_kv=8)
+
+
+def test_the_readme_runs_on_the_gpu(t5, tmp_path):
+    assert run_readme_on(t5, tmp_path) == []
+    versions = json.loads((tmp_path / "ckpt/results.json").read_text())["versions"]
+    assert torch.cuda.get_device_name() in versions["device"]
 
 
 @pytest.mark.parametrize("method", [*PAPER_METHODS, "routed_lora", "finetune"])

@@ -7,7 +7,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
-import openai
 import pytest
 import torch
 from chats import chat_model, turns
@@ -21,6 +20,7 @@ from minicl.generation.steps import Steps
 from minicl.methods import METHODS
 from minicl.serving import batching
 
+openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
 PROMPTS = [prompt for name in ("pets", "farm", "yard") for prompt, _ in make_pairs(name, 11, 5)]
 FARM = "quick brown fox jumps over a lazy fox\n\n{text}"

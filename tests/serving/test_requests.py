@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from threading import Event
 
-import openai
 import pytest
 from chats import turns
 from served import Served, client_of, served, until
@@ -19,6 +18,7 @@ from tiny import ROOT, run_cli
 from minicl import Learner
 from minicl.generation.steps import Steps
 
+openai = pytest.importorskip("openai")
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": turns("a")}
 

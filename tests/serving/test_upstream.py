@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import openai
 import pytest
 from chats import TEMPLATE, chat_model, turns
 from routed_run import PETS, texts, write
@@ -17,6 +16,7 @@ from tiny import run_cli, trained
 
 from minicl import Learner, MiniclError, Task
 
+openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
 PROMPT = PETS.format(text="the cat")
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": {"type": "object"}}}]
