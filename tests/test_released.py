@@ -6,7 +6,7 @@ from itertools import chain
 import pytest
 from released import record
 
-RELEASES = ["57a2a35", "f35f64c"]
+RELEASES = ["57a2a35", "f35f64c", "22d9f1f"]
 
 
 def pinned(release, name):
