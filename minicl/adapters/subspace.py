@@ -48,9 +48,12 @@ class Memory(nn.Module):
                 f"The input of {self.label} is not finite. "
                 "Check the model, or use a higher precision."
             )
-        vectors, values, _ = torch.linalg.svd(self.outside(C.T).T)
-        is_signal = values > NOISE_FLOOR * C.norm()
-        return vectors[:, is_signal], (values[is_signal] / C.norm()).square()
+        # R R^T has the same vectors and the squared values, and is much faster to decompose.
+        residual = self.outside(C.T).T
+        squares, vectors = (x.flip(-1) for x in torch.linalg.eigh(residual @ residual.T))
+        energy = C.norm().square()
+        is_signal = squares > NOISE_FLOOR**2 * energy
+        return vectors[:, is_signal], squares[is_signal] / energy
 
     def _orthonormal(self, vectors: Tensor) -> Tensor:
         """Remove what rounding left inside M, and make each vector's largest entry positive."""

@@ -30,3 +30,19 @@ def test_new_directions_are_those_that_the_data_uses_most():
         .new_directions(C, 2, torch.Generator())
         .allclose(torch.eye(4).double()[[1, 3]])
     )
+
+
+def test_the_directions_and_shares_are_those_of_an_svd_down_to_the_noise_floor():
+    generator = torch.Generator().manual_seed(0)
+    axes = torch.linalg.qr(torch.randn(24, 24, generator=generator).double()).Q
+    C = axes * torch.logspace(0, -7, 24).double() @ axes.T
+    memory = Memory(24, "x")
+    memory.basis = torch.linalg.qr(torch.randn(24, 3, generator=generator).double()).Q
+    expected, values, _ = torch.linalg.svd(C - memory.basis @ memory.basis.T @ C)
+    count = int((values > 1e-5 * C.norm()).sum())
+    vectors, shares = memory._residual(C)
+    assert 10 < count < 21
+    assert_close(shares, (values[:count] / C.norm()).square(), rtol=1e-5, atol=0)
+    assert_close(
+        (vectors.T @ expected[:, :count]).abs(), torch.eye(count).double(), atol=1e-5, rtol=0
+    )
