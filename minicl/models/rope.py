@@ -20,11 +20,15 @@ YARN_KEYS = {
 class Rotation:
     """Rotates queries or keys by the angles of their positions."""
 
-    cos: Tensor  # [tokens, 1, head size]
-    sin: Tensor  # [tokens, 1, head size], with the first half negated
+    cos: Tensor  # [tokens, 1, head size / 2]
+    sin: Tensor
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
+        # `roll` would need fewer operations, but compiles to a very slow kernel.
+        first, second = x.chunk(2, -1)
+        rotated_first = torch.addcmul(first * self.cos, second, self.sin, value=-1)
+        rotated_second = torch.addcmul(second * self.cos, first, self.sin)
+        return torch.cat([rotated_first, rotated_second], -1)
 
 
 @dataclass(eq=False)
@@ -39,8 +43,7 @@ class Rope:
         cos, sin = angles.cos(), angles.sin()
         if self.scale != 1:
             cos, sin = cos * self.scale, sin * self.scale
-        cos, sin = cos.to(dtype), sin.to(dtype)
-        return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+        return Rotation(cos.to(dtype), sin.to(dtype))
 
 
 def make_rope(settings: dict[str, Any], head_size: int, context: int) -> Rope:
