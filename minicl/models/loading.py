@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..hub import weight_files
+from ..hub.hashes import remembered_sha256
 from ..messages import MiniclError, warn
 from ..utils.files import read_json, sha256
 from ..utils.seeds import derive_seed
@@ -128,7 +129,8 @@ class ModelFiles:
         Call this when loading, since the files may have been replaced by the time of a save.
         """
         small = [self.folder / name for name in SMALL_FILES]
-        return sha256(*self.paths), {path.name: sha256(path) for path in small if path.is_file()}
+        others = {path.name: sha256(path) for path in small if path.is_file()}
+        return remembered_sha256(self.paths), others
 
     def mapped(self, name: str) -> Tensor:
         """Returns the tensor as stored. It is memory-mapped, so it is read only when used."""

@@ -1,0 +1,40 @@
+"""Remember the hash of a model's weights, so that each command need not read them all again."""
+
+import hashlib
+import re
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..messages import MiniclError
+from ..utils.files import sha256, write_file
+from .repository import getenv
+
+FEWEST_BYTES = 1 << 24  # less is hashed in a few milliseconds
+# File systems round their timestamps, so a file that is younger could change again unnoticed.
+SETTLED_NANOSECONDS = 2 * 10**9
+
+
+def identity(paths: Sequence[Path]) -> list[tuple[str, int, int, int, int]]:
+    """Returns what changes when a file does. Unlike `mtime`, `ctime` cannot be set back."""
+    stats = {str(path.absolute()): path.stat() for path in paths}
+    return [(name, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in stats.items()]
+
+
+def remembered_sha256(paths: Sequence[Path]) -> str:
+    """Returns `sha256(*paths)`. Without a usable cache folder, it is computed every time."""
+    files = identity(paths)
+    name = hashlib.sha256(ascii(files).encode()).hexdigest()
+    entry = Path(getenv("XDG_CACHE_HOME") or "~/.cache", "minicl", "hashes", name)
+    with suppress(OSError, RuntimeError, ValueError):
+        if re.fullmatch("[0-9a-f]{64}", digest := entry.expanduser().read_text()):
+            return digest
+
+    is_large = sum(size for _, _, size, _, _ in files) >= FEWEST_BYTES
+    is_settled = all(time.time_ns() - ctime > SETTLED_NANOSECONDS for *_, ctime in files)
+    digest = sha256(*paths)
+    if is_large and is_settled and identity(paths) == files:
+        with suppress(MiniclError, RuntimeError):
+            write_file(entry.expanduser(), digest)
+    return digest
