@@ -77,8 +77,7 @@ def useful_flops(trainer: Trainer) -> float:
 
     layers = [layer for layer in backbone.modules() if isinstance(layer, Linear)]
     hooks = [layer.register_forward_pre_hook(count) for layer in layers]
-    plain = patch.object(trainer, "compiles", False)
-    with plain, patch("minicl.models.t5.bucket", int), patch("minicl.models.llama.bucket", int):
+    with patch("minicl.models.packing.bucket", lambda count, *steps: count):
         for _ in range(trainer.steps_per_epoch):
             trainer.take_step()
     for hook in hooks:

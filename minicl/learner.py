@@ -219,6 +219,7 @@ class Learner:
                     callback(event)
 
         score_missing(self.network, self.history, is_last=False)
+        self.network.tuning.fast.used.clear()
         stage = self._new_stage(prepared)
         branch = None if stage.is_new else self.tasks.index(stage.name)
         general = None
@@ -249,6 +250,7 @@ class Learner:
                 record = self.describe(each, prepared.settings)
                 records.append(record_after(self.history, record, each, prepared, head))
             self.history.add_stage(stage, lines, records)
+            self.history.add_fast_paths(self.network.tuning.fast.used)
         notify({"event": "task_end", "task": stage.name})
 
     def check_general_prompts(self, training: Training) -> None:

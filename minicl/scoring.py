@@ -160,6 +160,8 @@ def add_scores(network: Network, history: History, records: Sequence[TaskRecord]
             if name in stage.tasks or not network.adapters.method.uses_one_branch:
                 found["calibrations"][name] = calibration_of(network, history, record)
     history.add_scores(found, answers)
+    if found["scores"]:
+        history.add_fast_paths(network.tuning.fast.used)
 
 
 def calibration_of(

@@ -88,14 +88,22 @@ class Settings(AdapterSettings):
     token_budget: int | None = option(
         None, int, "Tokens per micro-batch. The default suits the device.", POSITIVE, local=True
     )
-    compile: bool = option(
-        False, bool, "Train with torch.compile. The first step takes minutes.", local=True
+    compile: bool | None = option(
+        None,
+        bool,
+        "Whether to train with torch.compile. By default, minicl compiles on a GPU if the task is "
+        "long enough to repay it.",
+        local=True,
     )
-    cuda_graphs: bool = option(
-        False, bool, "Decode with CUDA graphs. This is untested on GPUs.", local=True
+    cuda_graphs: bool | None = option(
+        None,
+        bool,
+        "Whether to train and decode with CUDA graphs. By default, minicl uses them if the work "
+        "is long enough to repay them.",
+        local=True,
     )
-    flash_prefix: bool = option(
-        False, bool, "Use flash attention after a shared prefix. Untested on GPUs.", local=True
+    no_triton: bool = option(
+        False, bool, "On a GPU, use none of minicl's own Triton kernels.", local=True
     )
     thinking: str = option(
         "auto",

@@ -7,7 +7,7 @@ import pytest
 import torch
 from tiny import make_model, write_tasks
 
-pytest.register_assert_rewrite("naive", "processes", "readme")
+pytest.register_assert_rewrite("naive", "processes", "readme", "short_run")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and lose much when a core is busy
 
 

@@ -1,32 +1,51 @@
 """A simulated accelerator, `sim`, whose tensors keep their numbers in a hidden CPU tensor.
 
-It refuses what CUDA refuses, counts the host's waits for it, and can run out of memory. It cannot
-show anything about kernels, graphs or NCCL. Importing this changes torch for the whole process.
+It refuses what CUDA refuses, counts the host's waits for it, and can run out of memory. It runs
+Triton's kernels in the interpreter, and has graphs that replay operations on the same buffers. It
+cannot show anything about speed, streams or NCCL. Importing this changes torch for the process.
 """
 
+import os
+import random
 import traceback
+import warnings
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from minicl.engine.distributed import Distributed
+from minicl.serving.batching import Engine
 
+os.environ["TRITON_INTERPRET"] = "1"
 _setup_privateuseone_for_python_backend("sim")
 DEVICE = torch.device("sim", 0)
 # Their result, or its shape, depends on values, which the host must first fetch.
 READING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "allclose", "bincount"}
 READING |= {"is_nonzero", "_unique2", "unique_dim", "_linalg_check_errors"}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+EMPTY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
+# These add with atomics on CUDA, in any order. The values are the places of their terms.
+ATOMIC = {"index_add": (2, 3), "index_add_": (2, 3), "embedding_dense_backward": (0, 1)}
 waits = Counter()  # by the line of minicl
 limits = SimpleNamespace(elements=None, failures=0)  # the largest tensor that fits
+state = SimpleNamespace(capture=None, sync_mode=0, is_random_broken=False, captures=0, replays=0)
 
 
 def count_wait():
+    if state.capture:
+        state.capture.is_invalid = True
+        raise RuntimeError("operation not permitted when stream is capturing")
+    if state.sync_mode in (1, "warn"):
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
     frames = (frame for frame, _ in traceback.walk_stack(None))
     own = next((x for x in frames if "/minicl/" in x.f_code.co_filename), None)
     waits[own and f"{own.f_code.co_filename.rpartition('/minicl/')[2]}:{own.f_lineno}"] += 1
@@ -111,6 +130,110 @@ def must_wait(operation, arguments, keywords, tensors, to_device):
     return name in READING or (name == "segment_reduce" and not keywords.get("unsafe"))
 
 
+def compute(operation, arguments, keywords):
+    name = operation.overloadpacket.__name__
+    if name in ATOMIC and not torch.are_deterministic_algorithms_enabled():
+        count = len(arguments[ATOMIC[name][0]])
+        order = random.SystemRandom().sample(range(count), count)
+        arguments = [x[order] if i in ATOMIC[name] else x for i, x in enumerate(arguments)]
+    result = operation(*arguments, **keywords)
+    if name in EMPTY and result.is_floating_point():
+        result.fill_(torch.nan)
+    return result
+
+
+def tensors_in(value):
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def address(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
+class Graph:
+    """As in CUDA, a capture changes no tensor, and a replay runs no Python of the model."""
+
+    def __init__(self):
+        self.steps, self.made, self.is_invalid = [], {}, False
+
+    def record(self, operation, arguments, keywords):
+        inputs = tensors_in((arguments, keywords))
+        if operation.is_view or torch.Tag.inplace_view in operation.tags:
+            return operation(*arguments, **keywords)
+        if operation._schema.is_mutable:
+            self.steps.append(partial(compute, operation, arguments, keywords))
+            if address(inputs[0]) not in self.made:
+                return arguments[0] if operation._schema.returns else None
+            return operation(*arguments, **keywords)
+        result = compute(operation, arguments, keywords)
+        outputs = [x.detach() for x in tensors_in(result)]
+        self.made |= {address(x): x for x in outputs if address(x) not in map(address, inputs)}
+
+        def step():
+            for own, new in zip(outputs, tensors_in(compute(operation, arguments, keywords))):
+                own.copy_(new)
+
+        self.steps.append(step)
+        return result
+
+    def replay(self):
+        state.replays += 1
+        with _disable_current_modes(), torch.no_grad():
+            for step in self.steps:
+                step()
+
+
+@contextmanager
+def capturing(graph, *arguments):
+    state.capture, generator = graph, torch.get_rng_state()
+    state.captures += 1
+    try:
+        yield
+    finally:
+        state.capture, state.is_random_broken = None, graph.is_invalid
+        torch.set_rng_state(generator)
+        for tensor in graph.made.values():
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+        if graph.is_invalid:
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+
+def get_rng_state(*device):
+    """In a capture, the state is relative to that of each replay."""
+    found = torch.get_rng_state()
+    if state.capture:
+        state.capture.steps.append(lambda: found.copy_(torch.get_rng_state()))
+    return found
+
+
+def set_rng_state(new, *device):
+    torch.set_rng_state(new)
+    if state.capture:
+        state.capture.steps.append(partial(torch.set_rng_state, new))
+
+
+def launch(interpret, kernel, *arguments, **keywords):
+    """Run a Triton kernel. The interpreter cannot compute in bf16, so it gets copies in fp32."""
+    if not all(map(is_remote, tensors_in(arguments))):
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+    arguments = [x.numbers if is_remote(x) else x for x in arguments]
+
+    def step():
+        wide = list(arguments)
+        for place, x in enumerate(arguments):
+            if getattr(x, "dtype", None) is torch.bfloat16:
+                wide[place] = torch.empty_strided(x.shape, x.stride()).copy_(x)
+        interpret(kernel, *wide, **keywords)
+        for own, copy in zip(arguments, wide):
+            if own is not copy:
+                own.copy_(copy)
+
+    if state.capture:
+        return state.capture.steps.append(step)
+    with _disable_current_modes(), torch.no_grad():
+        step()
+
+
 def simulate(operation, arguments, keywords):
     leaves, structure = pytree.tree_flatten((arguments, keywords))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -118,11 +241,19 @@ def simulate(operation, arguments, keywords):
     to_device = has_remote if target is None else target.type == "sim"
     if not (has_remote or to_device):
         return operation(*arguments, **keywords)
+    name = operation.overloadpacket.__name__
+    is_upload = name in ("_to_copy", "copy_") and not is_remote(arguments[name == "copy_"])
+    if state.capture and is_upload:
+        raise RuntimeError("Cannot copy from the host during a capture.")
     if must_wait(operation, arguments, keywords, tensors, to_device):
         count_wait()
+    is_random = torch.Tag.nondeterministic_seeded in operation.tags
+    if is_random and state.is_random_broken and not state.capture:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
     leaves = [leaf.numbers if is_remote(leaf) else leaf for leaf in leaves]
     arguments, keywords = pytree.tree_unflatten(leaves, structure)
-    result = operation(*arguments, **keywords | ({"device": "cpu"} if target else {}))
+    keywords |= {"device": "cpu"} if target else {}
+    result = (state.capture.record if state.capture else compute)(operation, arguments, keywords)
     originals = {id(x.numbers if is_remote(x) else x): x for x in tensors}
 
     def returned(numbers):
@@ -157,15 +288,46 @@ def install(patch):
     answers |= {
         "memory_allocated": 0,
         "max_memory_allocated": 1 << 20,
-        "get_device_properties": SimpleNamespace(total_memory=1 << 30),
+        "get_device_properties": SimpleNamespace(
+            total_memory=1 << 30, shared_memory_per_block_optin=227 * 1024
+        ),
+        **dict.fromkeys(("Stream", "current_stream", "graph_pool_handle"), "a handle"),
+        **dict.fromkeys(("device", "stream"), nullcontext()),
     }
     for name, answer in answers.items():
         patch.setattr(torch.cuda, name, lambda *x, answer=answer, **y: answer)
+    patch.setattr(torch.cuda, "CUDAGraph", Graph)
+    patch.setattr(torch.cuda, "graph", capturing)
+    patch.setattr(torch.cuda, "get_sync_debug_mode", lambda: state.sync_mode)
+    patch.setattr(torch.cuda, "set_sync_debug_mode", partial(setattr, state, "sync_mode"))
+    if find_spec("triton"):
+        from triton.runtime.interpreter import GridExecutor, interpreter_builder
+
+        options = replace(interpreter_builder.options, sanitize_overflow=False)  # for speed
+        patch.setattr(interpreter_builder, "options", options)
+        interpret = GridExecutor.__call__
+        patch.setattr(GridExecutor, "__call__", lambda *x, **y: launch(interpret, *x, **y))
     module = {"get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16]}
-    module["get_rng_state"] = lambda *device: torch.get_rng_state()
-    module["set_rng_state"] = lambda state, *device: torch.set_rng_state(state)
+    module |= {"get_rng_state": get_rng_state, "set_rng_state": set_rng_state, "_initialized": True}
     module["device"] = lambda *device: nullcontext()
     vars(torch.sim).update(module)
     torch.autograd.set_multithreading_enabled(False)
     # On CUDA, `Module.to` keeps each `Parameter` object, and changes what it holds.
     torch.__future__.set_swap_module_params_on_conversion(True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def device():
+    with pytest.MonkeyPatch.context() as patch, Factories():
+        install(patch)
+        patch.setattr("minicl.training.general.OWN_PROMPTS", 12)
+        patch.setattr("minicl.training.general.PROMPT_TOKENS", 4)
+        patch.setattr("minicl.training.general.ANSWER_TOKENS", 3)
+        loop = Engine.loop
+
+        def loop_on_device(engine):  # a mode holds for one thread
+            with Factories():
+                loop(engine)
+
+        patch.setattr(Engine, "loop", loop_on_device)
+        yield patch

@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 from processes import ENVIRONMENT, torchrun
 from readme import run_readme_on
+from short_run import GRAPHS, KERNEL, PLAIN, WITHOUT_GRAPHS, Run, assert_as_plain
 from tiny import (
     PAPER_METHODS,
+    assert_same_state,
     losses,
     make_model,
     make_pairs,
@@ -20,6 +22,7 @@ from tiny import (
 )
 
 from minicl import Learner
+from minicl.methods import METHODS
 from minicl.models.placement import shard
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -32,10 +35,17 @@ def t5(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("t5"), "t5", d_kv=8)
 
 
+@pytest.fixture(autouse=True)
+def no_fast_path_fails(caplog):
+    yield
+    assert [x.message for x in caplog.get_records("call") if "takes over" in x.message] == []
+
+
 def test_the_readme_runs_on_the_gpu(t5, tmp_path):
     assert run_readme_on(t5, tmp_path) == []
-    versions = json.loads((tmp_path / "ckpt/results.json").read_text())["versions"]
-    assert torch.cuda.get_device_name() in versions["device"]
+    results = json.loads((tmp_path / "ckpt/results.json").read_text())
+    assert torch.cuda.get_device_name() in results["versions"]["device"]
+    assert results["fast_paths"] == [["decoding_graphs", GRAPHS, KERNEL]] * 3
 
 
 @pytest.mark.parametrize("method", [*PAPER_METHODS, "routed_lora", "finetune"])
@@ -105,6 +115,8 @@ def test_sharded_blocks_give_the_same_results_over_nccl(model, precision):
     dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:
         shard(sharded.network.backbone.cpu(), sharded.network.device, 1)
+        sharded.network.is_sharded = True
+        sharded.network.tuning.fast.allowed &= {KERNEL}
         for learner in (whole, sharded):
             learner.learn(make_task("farm"), epochs=1, batch_size=5)
         tolerance = 1e-3 if precision == "fp32" else 0.05
@@ -116,15 +128,34 @@ def test_sharded_blocks_give_the_same_results_over_nccl(model, precision):
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("flag", ["compile", "cuda_graphs", "flash_prefix"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_the_fast_paths_change_nothing(model, flag, precision):
-    options = {"device": "cuda", "precision": precision, "dropout": 0}
-    (plain, expected), (fast, found) = (
-        losses(model, **options, **{flag: on}) for on in (False, True)
-    )
-    assert found == pytest.approx(expected, rel=1e-3 if precision == "fp32" else 0.05)
-    assert precision == "bf16" or fast.generate(PROMPTS) == plain.generate(PROMPTS)
+@pytest.mark.parametrize("method", METHODS)
+def test_a_resumed_run_on_the_tuned_path_has_the_plain_losses(model, method, tmp_path):
+    run = Run(model, method, tmp_path).train()
+    assert_as_plain(run, model, method)
+    assert (GRAPHS in run.paths[-1]) == (method not in WITHOUT_GRAPHS)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compile": True},
+        {"grad_checkpointing": True},
+        {"quantize": "nf4"},
+        {"learn": {"base_kl": 1.0}},
+    ],
+)
+def test_options_on_the_tuned_path_have_the_plain_losses(model, options):
+    run = Run(model, "gainlora_olora", **options).train()
+    assert_as_plain(run, model, "gainlora_olora", **options)
+    assert run.paths[-1] >= {KERNEL, GRAPHS, *options.keys() & {"compile"}}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("options", [{}, {"compile": True}, {"grad_checkpointing": True}, PLAIN])
+def test_a_resumed_run_has_the_same_bits(model, precision, options, tmp_path):
+    options = options | {"precision": precision, "dropout": 0.2}
+    whole, resumed = (Run(model, "gainlora_olora", x, **options).train() for x in (None, tmp_path))
+    assert_same_state(resumed.state(), whole.state())
 
 
 @pytest.mark.parametrize("method", ["olora", "gainlora_inflora", "routed_lora", "finetune"])
@@ -134,11 +165,10 @@ def test_replayed_steps_give_the_same_long_answers(model, method, monkeypatch):
     learner = trained(model, method, device="cuda", precision="fp32", cuda_graphs=True)
     options = {"max_new_tokens": 20, "temperature": 2.0, "batch_size": 4}
     found = learner.generate(PROMPTS, **options)
-    learner.network.uses_graphs = False
+    learner.network.tuning.fast.allowed.clear()
     assert replays and found == learner.generate(PROMPTS, **options)
 
 
-@pytest.mark.filterwarnings("error:The Triton kernel")
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_nf4_agrees_with_the_cpu(model, precision):
     options = {"quantize": "nf4", "dropout": 0}

@@ -7,6 +7,7 @@ import pytest
 from released import record
 
 RELEASES = ["57a2a35", "f35f64c", "22d9f1f"]
+REMOVED = {"--flash-prefix", "flash_prefix"}  # docs/changelog.md has the upgrade step
 
 
 def pinned(release, name):
@@ -28,7 +29,7 @@ def test_each_steps_loss_and_penalty_are_as_released(request, case):
 def test_released_flags_remain(release):
     now = record.flags()
     for command, flags in pinned(release, "flags.json").items():
-        assert flags.items() <= now[command].items()
+        assert {x: flags[x] for x in flags.keys() - REMOVED}.items() <= now[command].items()
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -42,6 +43,8 @@ def test_released_names_take_their_released_arguments(release):
         if then is None or then[0][1] == "VAR_POSITIONAL":
             continue
         now = {entry[0]: entry for entry in record.parameters(thing)}
+        if removed := [place for place, entry in enumerate(then) if entry[0] in REMOVED]:
+            del then[removed[0]], now[list(now)[removed[0]]]  # a new parameter has its place
         positional = [entry[0] for entry in then if entry[1] == "POSITIONAL_OR_KEYWORD"]
         assert list(now)[: len(positional)] == positional, name
         for parameter, kind, default in then:

@@ -271,6 +271,12 @@ class History:
         answers = {**self.store.get_json(self.manifest.answers, {}), **answers}
         self._change(answers=self.store.put_json("answers", dict(sorted(answers.items()))))
 
+    def add_fast_paths(self, names: Iterable[str]) -> None:
+        """Record fast paths that trained or scored the last stage."""
+        cost = self.manifest.stages[-1].cost
+        if paths := sorted({*cost.get("fast_paths", ()), *names}):
+            self._change_last_stage(cost=cost | {"fast_paths": paths})
+
     def set_drift(self, drift: float | None) -> None:
         self._change_last_stage(drift=drift)
 

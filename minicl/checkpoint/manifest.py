@@ -84,7 +84,8 @@ class Stage:
     # These two name only the tasks for which they changed. `Manifest.latest` gives all.
     recalls: dict[str, dict[str, float]] = field(default_factory=dict)  # by label
     calibrations: dict[str, dict[str, float] | None] = field(default_factory=dict)
-    cost: dict[str, float | None] = field(default_factory=dict)  # with the keys of `results.json`
+    # The keys of `cost` in `results.json`, and "fast_paths".
+    cost: dict[str, Any] = field(default_factory=dict)
     code: str | None = None  # the fingerprint of a user's method
 
 

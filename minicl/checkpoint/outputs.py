@@ -75,6 +75,7 @@ def make_results(history: History) -> Results:
         "settings": settings,
         "task_settings": own_settings(manifest, settings),
         "cost": describe_cost(history),
+        "fast_paths": [stage.cost.get("fast_paths", []) for stage in manifest.stages],
         "versions": manifest.versions,
         "fingerprints": {
             "model": manifest.model_fingerprint,

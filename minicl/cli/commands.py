@@ -84,7 +84,7 @@ def serve(values: Values, dist: Distributed) -> None:
     if dist.size > 1:
         raise MiniclError("serve runs in one process. To use several GPUs, give --upstream.")
     if "upstream" in values:
-        idle = ("batch_size", "precision", "device", "token_budget")
+        idle = ("batch_size", "precision", "device", "token_budget", "cuda_graphs", "no_triton")
         warn_no_effect(values, idle, "with --upstream, which runs the model")
     (run,) = values.pop("runs")
     serving.serve(run, **values | {"method": own_method(RunFolder(run), values)})

@@ -45,9 +45,12 @@ UPDATING = (
 )
 EVAL_SETTINGS = (
     *("precision", "device", "shard", "token_budget", "lora_alpha", "reject_margin"),
-    *("max_source_length", "max_target_length", "chat"),
+    *("max_source_length", "max_target_length", "chat", "cuda_graphs", "no_triton"),
 )
-SERVE_SETTINGS = ("precision", "device", "token_budget", "reject_margin", "max_source_length")
+SERVE_SETTINGS = (
+    *("precision", "device", "token_budget", "reject_margin", "max_source_length"),
+    *("cuda_graphs", "no_triton"),
+)
 METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
@@ -92,7 +95,8 @@ def add_option(
     about = entry.metadata
     kind, text = about["kind"], about["help"].replace("%", "%%")
     if kind is bool:
-        action = argparse.BooleanOptionalAction if negatable else "store_true"
+        has_both = negatable or entry.default is None
+        action = argparse.BooleanOptionalAction if has_both else "store_true"
         group.add_argument(flag(entry.name), action=action, help=text)
         return
     metavar = about.get("metavar", METAVARS[kind])

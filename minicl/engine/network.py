@@ -25,7 +25,7 @@ from ..methods.base import hook_of
 from ..methods.baselines import Separate
 from ..methods.registry import KEYWORDS
 from ..methods.settings import AdapterSettings
-from ..models.compiling import has_compiler
+from ..models.fast_paths import FastPaths
 from ..models.kernels import token_losses
 from ..models.layers import Backbone
 from ..models.loading import (
@@ -36,13 +36,19 @@ from ..models.loading import (
     load_backbone,
 )
 from ..models.packing import group_by_length, upload
-from ..models.placement import DTYPES, choose_precision, default_token_budget, shard
+from ..models.placement import (
+    DTYPES,
+    cache_budget,
+    choose_precision,
+    default_token_budget,
+    shard,
+)
 from ..models.tokens import Pair, Sequences
 from ..settings import Settings
 from ..tokenizers import load_tokenizer
-from ..utils.options import warn_no_effect
 from .base_weights import BaseWeights
 from .distributed import Distributed
+from .tuning import Tuning, allowed_paths
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
@@ -96,7 +102,7 @@ class Network:
             files, DTYPES[self.precision], home, method.trains_backbone, settings.quantize
         )
         backbone.checkpointing = settings.grad_checkpointing
-        backbone.flash_prefix = settings.flash_prefix
+        backbone.allow(FastPaths(allowed_paths(settings, method, self.device, self.is_sharded)))
         self.own_dropout = backbone.dropout
 
         self.tokenizer = load_tokenizer(files.folder)
@@ -135,28 +141,8 @@ class Network:
         )
         self.token_limit = math.inf  # of any batch, while a pass is repeated with less memory
         self.largest_batch = 0  # in tokens, among those of the current pass that can be split
-        self.compiles = settings.compile and self._allows("--compile") and has_compiler(self.device)
-        self.uses_graphs = settings.cuda_graphs and self._allows("--cuda-graphs")
-        if self.device.type == "cpu":
-            given = [name for name in ("cuda_graphs", "flash_prefix") if getattr(settings, name)]
-            warn_no_effect(given, given, "without a GPU")
-            self.uses_graphs = backbone.flash_prefix = False
-        elif settings.flash_prefix and backbone.is_encoder_decoder:
-            warn("--flash-prefix has no effect on T5, which shares no prefix.")
-
-    def _allows(self, flag: str) -> bool:
-        """Compiled code and graphs need weights that stay in place, and no hooks in the layers."""
-        method = self.adapters.method
-        conflicts = {
-            "--shard": self.is_sharded,
-            "--quantize": self.settings.quantize,
-            "this method": hook_of(method, "adapt_layer") or hook_of(method, "observe_layer"),
-        }
-        for cause, is_present in conflicts.items():
-            if is_present:
-                warn(f"{flag} does not work with {cause}. Going on without {flag}.")
-                return False
-        return True
+        self.cache_budget = cache_budget(backbone, self.device, copies)
+        self.tuning = Tuning(backbone, self.adapters.lora, self.device)
 
     def _reload(self) -> Backbone:
         # The files are opened again, since a change to a weight also shows in their memory map.
@@ -349,17 +335,21 @@ class Network:
         The pass must not communicate, so that one process can repeat it while the others wait.
         """
         limit, largest = self.token_limit, self.largest_batch
+        is_first = True
         try:
             while True:
                 self.largest_batch = 0
                 try:
                     return compute()
                 except torch.OutOfMemoryError:
+                    may_fit_now = self.tuning.make_room() and is_first
                     # Sharded passes run in lockstep, and a single example cannot be split.
-                    if self.is_sharded or not self.largest_batch:
+                    if self.is_sharded or not (self.largest_batch or may_fit_now):
                         raise
-                self.token_limit = self.largest_batch // 2
-                warn("Out of memory. Repeating a pass with smaller batches.")
+                is_first = False
+                if not may_fit_now:
+                    self.token_limit = self.largest_batch // 2
+                    warn("Out of memory. Repeating a pass with smaller batches.")
         finally:
             self.token_limit, self.largest_batch = limit, largest
 

@@ -14,7 +14,7 @@ from ..messages import MiniclError, warn
 from ..models.kernels import token_losses
 from ..models.packing import Tree, upload
 from ..models.tokens import Pair, Sequences
-from .generate import DEFAULT_BATCH_SIZE, cache_budget, prefill, require_finite
+from .generate import DEFAULT_BATCH_SIZE, prefill, require_finite
 
 TREE_NODES = 256
 MAX_NODES = 8192  # tokens of all choices together, counting shared prefixes once
@@ -80,7 +80,7 @@ def own_choice_scores(
         return [totals[order.index(index)].tolist() for index in indices]
 
     sizes = [length * len(each) for length, each in zip(longest, choices)]
-    found = network.map_batches(score, sizes, cache_budget(network), "ranking", DEFAULT_BATCH_SIZE)
+    found = network.map_batches(score, sizes, network.cache_budget, "ranking", DEFAULT_BATCH_SIZE)
     return [require_finite(torch.tensor(each)) for each in found]
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,10 +19,9 @@ from ..settings import Decoding
 from ..utils.options import as_list
 from ..utils.seeds import derive_seed
 from .search import BeamSearch, SinglePath
-from .steps import GraphedSteps, Steps
+from .steps import ROOM, Steps, joined
 
 DEFAULT_BATCH_SIZE = 128
-CPU_CACHE_BYTES = 1 << 30
 GREEDY = Decoding()
 
 
@@ -41,6 +41,7 @@ def generate(
     return [tokenizer.decode(ids) for ids in answers]
 
 
+@torch.inference_mode(False)  # a kept cache from that mode could not be used outside it
 @torch.no_grad()
 def generate_ids(
     network: Network,
@@ -63,7 +64,7 @@ def generate_ids(
 
     lengths = [decoding.num_beams * (len(prompt) + steps) for prompt in prompts]
     batch_size = decoding.batch_size or DEFAULT_BATCH_SIZE
-    return network.map_batches(answer, lengths, cache_budget(network), "generating", batch_size)
+    return network.map_batches(answer, lengths, network.cache_budget, "generating", batch_size)
 
 
 def sampling_seeds(prompts: Sequences, decoding: Decoding) -> list[int]:
@@ -78,27 +79,18 @@ def sampling_seeds(prompts: Sequences, decoding: Decoding) -> list[int]:
     return seeds
 
 
-def cache_budget(network: Network) -> int:
-    """Return how many tokens the key-value cache may hold."""
-    cache_bytes = CPU_CACHE_BYTES
-    if (device := network.device).type != "cpu":
-        free, _ = torch.cuda.mem_get_info(device)
-        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        cache_bytes = (free + reusable) // 3
-    backbone = network.backbone
-    bytes_per_token = backbone.cached_per_token * backbone.embedding.compute_dtype.itemsize
-    return cache_bytes // bytes_per_token
-
-
 def prefill(
-    network: Network, prompts: Sequences, task: int | None, steps: int, is_graphed: bool = False
+    network: Network, prompts: Sequences, task: int | None, steps: int
 ) -> tuple[Steps, Tensor]:
     """Cache prompts, sorted longest first. Return what decodes them, and its first input."""
     backbone = network.backbone
     gates = network.adapters.per_rank(network.gates(prompts, task))
     prompts = network.with_learned(prompts, task)
     contexts, histories = zip(*(backbone.split_prompt(list(prompt)) for prompt in prompts))
-    cache = Cache(list(map(len, contexts)), steps, network.device, is_fixed=is_graphed)
+    places = np.zeros((2, len(prompts)), np.int64)
+    places[int(backbone.is_encoder_decoder)] = list(map(len, contexts))
+    position, source_length = places.max(1).tolist()
+    cache = Cache(len(prompts), position + min(steps, ROOM), source_length, network.device)
     shared = backbone.shareable(prompts, gates)
     groups = network.groups([len(prompt) - shared for prompt in prompts], network.token_budget)
     for group, _ in network.padded_for_sync(groups, groups[-1]):
@@ -106,7 +98,7 @@ def prefill(
         part_gates = None if gates is None else gates[part]
         backbone.prefill(contexts[part], part_gates, cache, part)
     tokens = upload([history[-1] for history in histories], network.device)
-    return (GraphedSteps if is_graphed else Steps)(backbone, gates, cache), tokens
+    return Steps(network, gates, cache, places), tokens
 
 
 def generate_batch(
@@ -119,8 +111,9 @@ def generate_batch(
 ) -> list[list[int]]:
     """Generate up to `steps` tokens for one batch of prompts, sorted longest first."""
     device, head = network.device, network.backbone.head
-    is_graphed = network.uses_graphs and decoding.num_beams == 1
-    stepper, tokens = prefill(network, prompts, task, steps, is_graphed)
+    stepper, tokens = prefill(network, prompts, task, steps)
+    if decoding.num_beams == 1:
+        stepper = joined(network, [stepper])
 
     seen = None
     if decoding.repetition_penalty != 1:

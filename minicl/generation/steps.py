@@ -1,84 +1,134 @@
-"""Run the decoding steps of a batch whose prompts are already in the cache."""
+"""Run the decoding steps of sequences whose prompts are already in a cache."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ..engine.network import Network
+from ..engine.tuning import tokens_of
 from ..models.cache import Cache
-from ..models.layers import Backbone
-from ..models.packing import upload
+from ..models.fast_paths import DECODING_GRAPHS
+from ..models.packing import bucket, upload
 
-# Capturing a graph costs several steps, which short answers such as labels would not earn back.
+ROOM = 64  # the steps after which a cache must grow
+# Capturing a graph costs several steps, which one short answer would not earn back.
 STEPS_BEFORE_CAPTURE = 4
+SMALL_CACHE_BYTES = 1 << 28  # reading this much at each step takes less time than another graph
 
 
 class Steps:
-    """Runs decoding steps eagerly, and removes finished rows from the batch."""
+    """Runs decoding steps eagerly, in a cache that has one row for each sequence.
 
-    def __init__(self, backbone: Backbone, gates: Tensor | None, cache: Cache) -> None:
-        self.backbone = backbone
-        self.gates = gates
-        self.cache = cache
+    `places`, [2, sequences], has each one's next position, and the length of its encoder's input.
+    """
+
+    def __init__(
+        self, network: Network, gates: Tensor | None, cache: Cache, places: np.ndarray
+    ) -> None:
+        self.network, self.gates, self.cache, self.places = network, gates, cache, places
+
+    def __len__(self) -> int:
+        return self.places.shape[1]
 
     def take(self, tokens: Tensor) -> Tensor:
-        """Decodes one token per row: [rows] -> [rows, width]."""
-        hidden = self.backbone.step(tokens, self.gates, self.cache)
-        self.cache.steps += 1
+        """Decodes one token per sequence: [sequences] -> [sequences, width]."""
+        if self.places[0].max() >= self.cache.columns:
+            self.join([])
+        hidden = self.step(tokens)
+        self.places = self.places + np.array([[1], [0]])
         return hidden
 
+    def step(self, tokens: Tensor) -> Tensor:
+        self.cache.end = int(self.places[0].max()) + 1
+        places = upload(self.places, self.network.device)
+        return self.network.backbone.step(tokens, places, self.gates, self.cache)
+
     def select(self, rows: list[int]) -> None:
-        if rows != list(range(len(self.cache.lengths))):
-            indices = self.cache.select(rows)
-            self.gates = None if self.gates is None else self.gates[indices]
+        """Makes the sequence `rows[i]` the new sequence i."""
+        if rows != list(range(len(self))):
+            self.places = self.places[:, rows]
+            if self.gates is not None:
+                self.gates = self.gates[upload(rows, self.network.device)]
+            self.select_in_cache(rows)
+
+    def select_in_cache(self, rows: list[int]) -> None:
+        self.cache.select(rows)
+
+    def join(self, others: Sequence["Steps"]) -> None:
+        """Takes over the sequences of `others`, and makes room for more steps."""
+        parts = [self, *others]
+        places = np.concatenate([part.places for part in parts], 1)
+        position, source_length = places.max(1).tolist()
+        cache, first = self.cache_for(places.shape[1], position, source_length), 0
+        for part in parts:
+            if len(part) and part.cache is not cache:
+                cache.copy_from(part.cache, len(part), first, empties_it=type(part) is Steps)
+            first += len(part)
+        gates = [part.gates for part in parts if part.gates is not None]
+        self.cache, self.places, self.gates = cache, places, torch.cat(gates) if gates else None
+
+    def cache_for(self, rows: int, position: int, source_length: int) -> Cache:
+        return Cache(rows, position + ROOM, source_length, self.network.device)
 
 
 class GraphedSteps(Steps):
-    """Replays the decoding step as a CUDA graph.
+    """Replays the decoding step as a CUDA graph, which later batches of a similar size reuse.
 
-    Shapes and addresses must not change, so finished rows keep running and are ignored.
+    The caches have a few fixed sizes. The rows past the last sequence run too, and are ignored.
     """
 
-    def __init__(self, backbone: Backbone, gates: Tensor | None, cache: Cache) -> None:
-        super().__init__(backbone, gates, cache)
-        self.tokens = torch.zeros_like(cache.lengths)
-        self.alive = torch.arange(len(self.tokens), device=self.tokens.device)
-        self.step: Callable[[], Tensor] = partial(backbone.step, self.tokens, gates, cache)
-        self.taken = 0  # as `cache.steps`, which is on the device
+    def __init__(self, network: Network) -> None:
+        super().__init__(network, None, Cache(0, 0, 0, network.device), np.zeros((2, 0), np.int64))
 
-    def take(self, tokens: Tensor) -> Tensor:
-        self.tokens[self.alive] = tokens
-        if self.taken == STEPS_BEFORE_CAPTURE:
-            self.step = capture_graph(self.step, tokens.device)
-        hidden = self.step()[self.alive]
-        self.cache.steps += 1
-        self.taken += 1
-        return hidden
+    def cache_for(self, rows: int, position: int, source_length: int) -> Cache:
+        own_rows, columns, source_columns = self.cache.size
+        fits = rows <= own_rows and position < columns and source_length <= source_columns
+        if fits and not self.is_too_large_for(rows):
+            return self.cache
+        size = fixed_size(rows, position, source_length)
+        return self.network.tuning.borrow_cache(self, size, self.network.cache_budget)
 
-    def select(self, rows: list[int]) -> None:
-        self.alive = self.alive[upload(rows, self.alive.device)]
+    def is_too_large_for(self, rows: int) -> bool:
+        used = sum(storage.nbytes for storage in self.cache.layers.values())
+        return 4 * rows <= len(self.cache.rows) and used > SMALL_CACHE_BYTES
+
+    def select_in_cache(self, rows: list[int]) -> None:
+        self.cache.move(rows)
+        if self.is_too_large_for(len(rows)):
+            self.join([])
+
+    def step(self, tokens: Tensor) -> Tensor:
+        network, cache, lora = self.network, self.cache, self.network.adapters.lora
+        idle = len(cache.rows) - len(self)
+        tokens = F.pad(tokens, (0, idle))
+        places = upload(np.hstack([self.places, np.tile([[0], [1]], idle)]), network.device)
+        gates = None if self.gates is None else F.pad(self.gates, (0, 0, 0, idle))
+
+        def work() -> list[Tensor]:
+            with lora.unchanging():  # in the graph, so that it follows the weights as they train
+                return [network.backbone.step(tokens, places, gates, cache)]
+
+        inputs = [tokens, places] if gates is None else [tokens, places, gates]
+        key = cache, len(inputs), lora.is_on
+        warm_ups = 1 if network.settings.cuda_graphs else STEPS_BEFORE_CAPTURE
+        return network.tuning.decoding.run(key, work, inputs, warm_ups)[0][: len(self)]
 
 
-def capture_graph(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """Returns a function that replays `work` as a CUDA graph, or `work` on other devices."""
-    if device.type != "cuda":
-        return work
-    with torch.cuda.device(device):
-        stream = torch.cuda.Stream()
-        graph = torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            # Warm up, so that one-time allocations happen before the capture. The first replay
-            # overwrites what this writes to the cache.
-            work()
-        torch.cuda.current_stream().wait_stream(stream)
-        # The caller's other threads may use the GPU meanwhile.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            output = work()
+def fixed_size(rows: int, position: int, source_length: int) -> tuple[int, int, int]:
+    return bucket(rows, 1, 2), bucket(position + ROOM, 64, 4), bucket(source_length, 64, 4)
 
-    def replay() -> Tensor:
-        graph.replay()
-        return output
 
-    return replay
+def joined(network: Network, parts: Sequence[Steps]) -> Steps:
+    """Returns the fastest steps for all these sequences, of which none may be copied later."""
+    tuning, places = network.tuning, np.concatenate([part.places for part in parts], 1)
+    size = fixed_size(places.shape[1], *places.max(1).tolist())
+    # A cache that fills its budget takes longer to read than the host needs for a step.
+    is_graphed = tuning.fast.is_on(DECODING_GRAPHS) and tokens_of(size) <= network.cache_budget
+    if is_graphed and tuning.is_plain_model(tuning.footprint()):
+        parts = [GraphedSteps(network), *parts]
+    if len(parts) > 1:
+        parts[0].join(parts[1:])
+    return parts[0]

@@ -26,7 +26,7 @@ USERS_FILES: set[str | None] = set()
 YIELDING_FLAGS = {
     *("base_kl", "choices_field", "cost", "documents", "drop_label", "forget_rows", "head"),
     *("keep_test", "labels", "max_drop", "min_confidence", "rebuild", "rehearse", "rename_label"),
-    *("thinking", "undo", "validate", "versus", "weight_decay"),
+    *("no_triton", "thinking", "undo", "validate", "versus", "weight_decay"),
 }
 
 

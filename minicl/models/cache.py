@@ -1,94 +1,97 @@
-"""The key/value cache of one generation batch."""
+"""The key/value cache of a batch that is being decoded."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
-from .packing import upload
+from .packing import Packed, upload
 
 
 class Cache:
     """Keys and values, stored for each layer as [rows, 2, heads, columns, head size].
 
-    The columns hold the padded prompts, followed by one column per generated token. With
-    `is_fixed`, every step reads all columns and `steps` is a tensor, so all steps run the same
-    operations and a CUDA graph can replay them.
+    A token's column is its position. An encoder's tokens, the *source*, are stored apart. Unused
+    columns hold zeros, since masking could not hide a NaN.
     """
 
-    def __init__(
-        self, lengths: Sequence[int], max_steps: int, device: torch.device, is_fixed: bool = False
+    def __init__(self, rows: int, columns: int, source_columns: int, device: torch.device) -> None:
+        self.rows = torch.arange(rows, device=device)
+        self.columns = columns
+        self.source_columns = source_columns
+        self.end = columns  # a step reads the columns before this one
+        self.layers: dict[tuple[Hashable, bool], Tensor] = {}
+
+    @property
+    def size(self) -> tuple[int, int, int]:
+        return len(self.rows), self.columns, self.source_columns
+
+    def storage(self, layer: Hashable, is_source: bool, like: Tensor) -> Tensor:
+        """like: [any, heads, head size]"""
+        if (layer, is_source) not in self.layers:
+            columns = self.source_columns if is_source else self.columns
+            shape = len(self.rows), 2, like.shape[1], columns, like.shape[2]
+            self.layers[layer, is_source] = like.new_zeros(shape)
+        return self.layers[layer, is_source]
+
+    def fill(
+        self,
+        layer: Hashable,
+        rows: slice,
+        tokens: Packed,
+        k: Tensor,
+        v: Tensor,
+        is_source: bool = False,
     ) -> None:
-        self.lengths = upload(list(lengths), device)
-        self.width = max(1, *lengths)  # the number of prompt columns
-        self.max_steps = max_steps
-        self.is_fixed = is_fixed
-        self.steps: Any = self.lengths.new_zeros(1) if is_fixed else 0
-        self.layers: dict[Hashable, Tensor] = {}
-        self.kinds: dict[Hashable, tuple[bool, bool]] = {}  # whether it has prompts, and answers
+        """Stores the prompts of some rows. k, v: [tokens, heads, head size]"""
+        prefix, own = slice(tokens.prefix_length), slice(tokens.prefix_length, tokens.count)
+        for storage, x in zip(self.storage(layer, is_source, k)[rows].unbind(1), (k, v)):
+            if tokens.prefix_length:
+                storage[:, :, prefix] = x[prefix].transpose(0, 1)
+            storage[tokens.owner[own], :, tokens.positions[own]] = x[own]
 
-    def _storage(self, layer: Hashable, like: Tensor, columns: int) -> Tensor:
-        if layer not in self.layers:
-            shape = (len(self.lengths), 2, like.shape[1], columns, like.shape[3])
-            if self.is_fixed:
-                self.layers[layer] = like.new_zeros(shape)
-            else:
-                self.layers[layer] = like.new_empty(shape)
-        return self.layers[layer]
+    def read(self, layer: Hashable, is_source: bool = False) -> tuple[Tensor, ...]:
+        return self.layers[layer, is_source].unbind(1)
 
-    def fill(self, layer: Hashable, rows: slice, k: Tensor, v: Tensor, will_grow: bool) -> None:
-        """Stores the prompts of some rows. k, v: [rows, heads, keys, head size]"""
-        self.kinds[layer] = True, will_grow
-        columns = self.width
-        if will_grow:
-            columns += self.max_steps
-        storage = self._storage(layer, k, columns)[rows]
-        keys = k.shape[2]
-        storage[:, 0, :, :keys] = k
-        storage[:, 1, :, :keys] = v
-        # Masking cannot hide a NaN, which uninitialised padding might contain.
-        storage[:, :, :, keys : self.width] = 0
+    def append(
+        self, layer: Hashable, positions: Tensor, k: Tensor, v: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Stores a step's k, v: [rows, heads, head size]. Returns all keys and values."""
+        storage = self.storage(layer, False, k)
+        storage[self.rows, :, :, positions] = torch.stack([k, v], 1)
+        return storage[:, :, :, : self.end].unbind(1)
 
-    def read(self, layer: Hashable) -> tuple[Tensor, ...]:
-        return self.layers[layer].unbind(1)
+    def distances(self, positions: Tensor) -> Tensor:
+        """Returns how far each column lies before each row's position: [rows, end]."""
+        return positions[:, None] - torch.arange(self.end, device=positions.device)
 
-    def append(self, layer: Hashable, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-        """Stores this step's k, v: [rows, heads, 1, head size]. Returns all keys and values."""
-        self.kinds.setdefault(layer, (False, True))
-        storage = self._storage(layer, k, self.max_steps)
-        end = storage.shape[3] - self.max_steps + self.steps + 1
-        if self.is_fixed:
-            return storage.index_copy_(3, end - 1, torch.stack([k, v], 1)).unbind(1)
-        storage[:, 0, :, end - 1 : end] = k
-        storage[:, 1, :, end - 1 : end] = v
-        return storage[:, :, :, :end].unbind(1)
+    def copy_from(self, other: "Cache", count: int, first: int, empties_it: bool) -> None:
+        """Overwrites `count` rows, from `first` on, with the first rows of another cache."""
+        rows = slice(first, first + count)
+        for name in self.layers.keys() - other.layers.keys():
+            self.layers[name][rows].zero_()
+        for name in list(other.layers):
+            # Each layer is freed in turn, so that memory never holds two entire caches.
+            old = other.layers.pop(name) if empties_it else other.layers[name]
+            new = self.storage(*name, old[:, 0, :, 0])[rows]
+            columns = min(old.shape[3], new.shape[3])
+            new[:, :, :, :columns] = old[:count, :, :, :columns]
+            new[:, :, :, columns:].zero_()
 
-    def prompt_mask(self) -> Tensor:
-        """Returns [rows, prompt columns], which is False for padding."""
-        return torch.arange(self.width, device=self.lengths.device) < self.lengths[:, None]
-
-    def positions(self) -> Tensor:
-        """Returns the position of each row's current token, for a decoder-only model."""
-        return self.lengths + self.steps
-
-    def answer_distances(self) -> Tensor:
-        """Returns how far each generated column lies before the current token: [1, columns]."""
-        columns = self.max_steps if self.is_fixed else self.steps + 1
-        return self.steps - torch.arange(columns, device=self.lengths.device)[None]
-
-    def select(self, rows: list[int]) -> Tensor:
-        """Makes the old row `rows[i]` the new row i, and returns `rows` on the device."""
-        device, grows = self.lengths.device, len(rows) > len(self.lengths)
-        indices = upload(rows, device)
-        self.lengths = self.lengths[indices]
-        moves = [(new, old) for new, old in enumerate(rows) if new != old]  # only these are copied
-        targets, sources = upload(moves or [(0, 0)], device).T
-        for layer, storage in self.layers.items():
-            if grows:
-                self.layers[layer] = storage.index_select(0, indices)
-                continue
-            if moves:
+    def move(self, rows: list[int]) -> None:
+        """Copies the row `rows[i]` to the row i."""
+        if moves := [(new, old) for new, old in enumerate(rows) if new != old]:
+            targets, sources = upload(moves, self.rows.device).T
+            for storage in self.layers.values():
                 storage.index_copy_(0, targets, storage.index_select(0, sources))
-            self.layers[layer] = storage[: len(rows)]
-        return indices
+
+    def select(self, rows: list[int]) -> None:
+        """Like `move`, but the cache then has exactly that many rows."""
+        if len(rows) > len(self.rows):
+            indices = upload(rows, self.rows.device)
+            for name, storage in self.layers.items():
+                self.layers[name] = storage.index_select(0, indices)
+        else:
+            self.move(rows)
+            self.layers = {name: storage[: len(rows)] for name, storage in self.layers.items()}
+        self.rows = torch.arange(len(rows), device=self.rows.device)

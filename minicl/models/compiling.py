@@ -1,4 +1,4 @@
-"""Support for `--compile`.
+"""Support for `torch.compile`.
 
 Attention is not compiled, so the only dynamic sizes are the numbers of tokens and of branches.
 """
@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..messages import warn
 from .layers import Backbone
 from .tokens import Routing
 
@@ -19,17 +18,8 @@ Part = TypeVar("Part", bound=Callable[..., Any])
 
 @cache
 def compiled(part: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(part, dynamic=True)
-
-
-def has_compiler(device: torch.device) -> bool:
-    try:
-        compiled(torch.sin)(torch.ones(2, device=device))
-    except RuntimeError as error:
-        cause = str(error).splitlines()[0]
-        warn(f"torch cannot compile here, so training goes on without --compile. {cause}")
-        return False
-    return True
+    # Otherwise the compiler chooses among kernels that round differently by timing them.
+    return torch.compile(part, dynamic=True, options={"deterministic": True})
 
 
 @contextmanager
@@ -44,8 +34,8 @@ def compiled_passes(backbone: Backbone, is_on: bool) -> Iterator[None]:
     backbone.is_compiled = True
     try:
         with (
-            # Floats such as eps are constants.
-            dynamo_config.patch(specialize_float=True),
+            # Floats such as eps are constants. A process may train many models and methods.
+            dynamo_config.patch(specialize_float=True, recompile_limit=64),
             # Sizes that happen to be equal in one batch may differ in the next.
             fx_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):

@@ -1,7 +1,7 @@
 """Faster or more memory-efficient equivalents of standard PyTorch operations."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -109,12 +109,17 @@ def attend(
     if repeats > 1 and (cpu_dropout or not q.is_cpu):
         k = k.repeat_interleave(repeats, 1)
         v = v.repeat_interleave(repeats, 1)
+    if not q.is_cpu:
+        modes: list[int] = []
+        if q.requires_grad or k.requires_grad or v.requires_grad:
+            q, k, v = _Deterministic.apply(modes, False, q, k, v)
+        with without_cudnn_attention():
+            output = F.scaled_dot_product_attention(q, k, v, bias, rate, causal, scale=scale)
+        return _Deterministic.apply(modes, True, output)[0] if q.requires_grad else output
     if not cpu_dropout:
-        shared_heads = q.shape[1] != k.shape[1]
-        with nullcontext() if q.is_cpu else without_cudnn_attention():
-            return F.scaled_dot_product_attention(
-                q, k, v, bias, rate, causal, scale=scale, enable_gqa=shared_heads
-            )
+        return F.scaled_dot_product_attention(
+            q, k, v, bias, rate, causal, scale=scale, enable_gqa=repeats > 1
+        )
     if causal:
         bias = causal_bias(q.shape[2], k.shape[2], q.device)
     if scale != 1:
@@ -135,6 +140,28 @@ def without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+class _Deterministic(torch.autograd.Function):
+    """An identity, whose backward pass starts or ends torch's deterministic mode.
+
+    Without that mode, the backward pass of CUDA's attention adds in a random order. With it
+    everywhere, other operations would be slower or refused.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, modes: list[int], starts: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.modes, ctx.starts = modes, starts
+        return tuple(x.view_as(x) for x in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.starts:
+            ctx.modes.append(torch.get_deterministic_debug_mode())
+            torch.set_deterministic_debug_mode("error")
+        elif ctx.modes:
+            torch.set_deterministic_debug_mode(ctx.modes.pop())
+        return None, None, *grads
 
 
 class _DroppedAttention(torch.autograd.Function):
@@ -190,6 +217,17 @@ def aligned(bias: Tensor) -> Tensor:
 def padding_bias(real: Tensor, dtype: torch.dtype) -> Tensor:
     """Turns a mask of real tokens, [rows, keys], into a bias, [rows, 1, 1, keys]."""
     return torch.zeros_like(real, dtype=dtype).masked_fill_(~real, -torch.inf)[:, None, None]
+
+
+def distance_bias(distances: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+    """Returns an attention bias, given how far each key lies before each query.
+
+    Keys outside the window are masked, and so are keys with a negative distance.
+    """
+    is_masked = distances < 0
+    if window is not None:
+        is_masked = is_masked | (distances >= window)
+    return aligned(torch.zeros_like(distances, dtype=dtype).masked_fill_(is_masked, -torch.inf))
 
 
 def token_losses(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:

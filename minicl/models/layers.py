@@ -7,15 +7,15 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import kernels
 from .cache import Cache
+from .fast_paths import FastPaths
 from .matmul import cast, linear
 from .nf4 import NF4Product
-from .packing import Tree
-from .tokens import Routing, Sequences
+from .packing import Inputs, Sizes, Tree
+from .tokens import Routing, Sequences, rows_at
 
 
 def placeholder(*shape: int) -> nn.Parameter:
@@ -29,6 +29,8 @@ class Layer(nn.Module):
 
 
 class Linear(Layer):
+    fast = FastPaths()
+
     def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
         super().__init__()
         self.in_features = in_features
@@ -42,7 +44,8 @@ class Linear(Layer):
         if self.absmax is None:
             y = linear(x, cast(self.weight, self.compute_dtype))
         else:
-            y = NF4Product.apply(x, self.weight, self.absmax, (self.out_features, self.in_features))
+            shape = self.out_features, self.in_features
+            y = NF4Product.apply(x, self.weight, self.absmax, shape, self.fast)
         if self.bias is not None:
             y = y + self.bias.to(y.dtype)
         return y
@@ -59,7 +62,7 @@ class Embedding(Layer):
 
     def forward(self, ids: Tensor) -> Tensor:
         (learned,) = self.learned
-        tokens = F.embedding(ids if learned is None else ids.clamp(min=0), self.weight).float()
+        tokens = rows_at(self.weight, ids if learned is None else ids.clamp(min=0)).float()
         if self.scale != 1:
             tokens = tokens * self.scale
         if learned is None:
@@ -100,7 +103,7 @@ class Backbone(nn.Module):
     dropout: float
     lm_head: Embedding | None
     checkpointing = False
-    flash_prefix = False
+    fast = FastPaths()
     is_compiled = False
 
     @property
@@ -120,6 +123,11 @@ class Backbone(nn.Module):
     @property
     def dropout_rate(self) -> float:
         return self.dropout if self.training else 0.0
+
+    def allow(self, fast: FastPaths) -> None:
+        for module in self.modules():
+            if isinstance(module, Backbone | Linear):
+                module.fast = fast
 
     def run_block(self, block: nn.Module, x: Tensor, *arguments: Any) -> Tensor:
         if self.is_compiled and not x.requires_grad:
@@ -151,6 +159,18 @@ class Backbone(nn.Module):
 
         With `all_tokens`, every projection sees every token of every example, and no filler.
         """
+        prefix_length = 0 if all_tokens else self.shareable(prompts, gates)
+        inputs = self.pack(prompts, answers, "exact" if all_tokens else "bucketed", prefix_length)
+        return self.states(inputs, gates)[: sum(map(len, answers))]
+
+    def pack(
+        self, prompts: Sequences, answers: Sequences, sizes: Sizes, prefix_length: int
+    ) -> Inputs:
+        """Describes examples in tensors. `prefix_length` is at most `shareable`."""
+        raise NotImplementedError
+
+    def states(self, inputs: Inputs, gates: Tensor | None) -> Tensor:
+        """The forward pass. Returns [inputs.outputs, width]."""
         raise NotImplementedError
 
     def prompt_states(self, prompts: Sequences) -> Tensor:
@@ -175,6 +195,9 @@ class Backbone(nn.Module):
         """Stores the prompts' keys and values in `rows` of the cache."""
         raise NotImplementedError
 
-    def step(self, tokens: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
-        """Decodes one token per row: [rows] -> [rows, width]."""
+    def step(self, tokens: Tensor, places: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
+        """Decodes one token per row: [rows] -> [rows, width].
+
+        `places`, [2, rows], has each token's position, and the length of its encoder's input.
+        """
         raise NotImplementedError

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..messages import MiniclError
+from .attention import SequenceAttention
 from .cache import Cache
 from .compiling import compilable
 from .config import Config
@@ -19,7 +19,7 @@ from .fused import Fused
 from .layers import Backbone, Embedding, Linear, RMSNorm
 from .layouts import Layout, SequenceLayout, StepLayout, TreeLayout
 from .matmul import cast
-from .packing import Packed, Tree, bucket, shared_prefix, upload
+from .packing import Inputs, Packed, Sizes, Tree, filled, shared_prefix, upload
 from .rope import Rope, Rotation, make_rope
 from .tokens import Routing, Sequences
 
@@ -167,6 +167,7 @@ class LLaMA(Backbone):
         config = LLaMAConfig.of(values | self.config_overrides(values))
         self.width = config.hidden_size
         self.dropout = config.attention_dropout
+        self.attention_scale = config.head_dim**-0.5
         self.ropes = self.layer_ropes(config, values)
         self.context_length = min(rope.context_length for rope in self.ropes)
         self.cached_per_token = (
@@ -211,44 +212,35 @@ class LLaMA(Backbone):
         x = self.run_block(last_block, x, routing, rotations[self.ropes[-1]], layout, wanted)
         return self.model.norm(x)
 
-    def _run_sequences(
-        self,
-        sequences: Sequences,
-        first_wanted: list[int],
-        prefix_length: int,
-        gates: Tensor | None,
-        all_tokens: bool = False,
-        store: tuple[Cache, slice] | None = None,
+    def _pack(
+        self, sequences: Sequences, counts: list[int], sizes: Sizes, prefix_length: int
+    ) -> Inputs:
+        """The states of each sequence's last `counts` tokens are wanted."""
+        tokens = Packed(sequences, self.device, sizes, prefix_length)
+        ends = prefix_length + tokens.lengths.cumsum()
+        wanted = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, counts)])
+        fillers = filled(len(wanted), sizes, self.device, are_answers=True) - len(wanted)
+        indices = upload(np.pad(wanted, (0, fillers)), self.device)
+        return Inputs(tokens, wanted=indices, all_tokens=sizes == "exact")
+
+    def pack(
+        self, prompts: Sequences, answers: Sequences, sizes: Sizes, prefix_length: int
+    ) -> Inputs:
+        sequences = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers)]
+        return self._pack(sequences, list(map(len, answers)), sizes, prefix_length)
+
+    def states(
+        self, inputs: Inputs, gates: Tensor | None, store: tuple[Cache, slice] | None = None
     ) -> Tensor:
-        """Returns the hidden states of each sequence, from its position in `first_wanted` on.
-
-        The first `prefix_length` tokens are the same in all sequences, and are computed once.
-        """
-        device = self.device
-        tails = [sequence[prefix_length:] for sequence in sequences]
-        starts = list(accumulate(map(len, tails), initial=prefix_length))
-        fillers = 0 if all_tokens else bucket(starts[-1]) - starts[-1]
-        suffixes = Packed(tails, device, fillers)
-
-        prefix = np.array(sequences[0][:prefix_length], np.int64)
-        ids = torch.cat([upload(prefix, device), suffixes.ids])
-        prefix_positions = torch.arange(prefix_length, device=device)
-        positions = torch.cat([prefix_positions, suffixes.positions + prefix_length])
-        routing = Routing.of(F.pad(suffixes.owner, (prefix_length, 0)), gates, self.is_compiled)
-        layout = SequenceLayout(
-            suffixes, prefix_length, self.dropout_rate, store, self.flash_prefix
+        tokens = inputs.tokens
+        routing = Routing.of(tokens.owner, gates, self.is_compiled)
+        attention = SequenceAttention(
+            tokens, tokens, self.fast, self.attention_scale, self.dropout_rate, is_causal=True
         )
-
-        spans = [
-            np.arange(start + first - prefix_length, end)
-            for start, first, end in zip(starts, first_wanted, starts[1:])
-        ]
-        wanted = np.concatenate(spans)
-        if all_tokens:
-            return self._run(ids, positions, routing, layout, None)[upload(wanted, device)]
-        count = len(wanted)
-        wanted = np.pad(wanted, (0, bucket(count) - count))
-        return self._run(ids, positions, routing, layout, upload(wanted, device))[:count]
+        layout = SequenceLayout(attention, store)
+        if inputs.all_tokens:
+            return self._run(tokens.ids, tokens.positions, routing, layout, None)[inputs.wanted]
+        return self._run(tokens.ids, tokens.positions, routing, layout, inputs.wanted)
 
     def shareable(self, prompts: Sequences, gates: Tensor | None) -> int:
         # Equal tokens have equal states only under equal gates and without dropout.
@@ -261,24 +253,18 @@ class LLaMA(Backbone):
             return 0
         return shared_prefix(prompts)
 
-    def forward(
-        self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False
-    ) -> Tensor:
-        sequences = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers)]
-        first_wanted = [len(prompt) - 1 for prompt in prompts]
-        prefix_length = 0 if all_tokens else self.shareable(prompts, gates)
-        return self._run_sequences(sequences, first_wanted, prefix_length, gates, all_tokens)
-
     def prompt_states(self, prompts: Sequences) -> Tensor:
-        return self._run_sequences(prompts, [0] * len(prompts), 0, None)
+        lengths = list(map(len, prompts))
+        return self.states(self._pack(prompts, lengths, "bucketed", 0), None)[: sum(lengths)]
 
     def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
         contexts = [list(prompt[:-1]) for prompt in prompts]
-        cache = Cache(list(map(len, contexts)), 0, self.device)
+        lengths = list(map(len, contexts))
+        cache = Cache(len(prompts), max(1, *lengths), 0, self.device)
         self.prefill(contexts, gates, cache, slice(None))
         tokens = Packed([[prompt[-1], *tree.tokens] for prompt in prompts], self.device)
-        positions = cache.lengths[:, None] + tree.depths  # [prompts, nodes]
-        layout = TreeLayout(tokens, cache, positions, tree.attention_mask)
+        positions = upload(lengths, self.device)[:, None] + tree.depths  # [prompts, nodes]
+        layout = TreeLayout(tokens, cache, positions, tree.attention_mask, self.attention_scale)
         routing = Routing.of(tokens.owner, gates)
         states = self._run(tokens.ids, positions.flatten(), routing, layout, None)
         return states.unflatten(0, (len(prompts), -1))
@@ -287,15 +273,15 @@ class LLaMA(Backbone):
         return prompt[:-1], prompt
 
     def prefill(self, prompts: Sequences, gates: Tensor | None, cache: Cache, rows: slice) -> None:
-        # An empty prompt gets a dummy token, which the cache masks.
+        # An empty prompt gets a dummy token, which is masked or overwritten.
         prompts = [prompt or [0] for prompt in prompts]
-        ends = [len(prompt) for prompt in prompts]  # no hidden states are needed
-        prefix_length = self.shareable(prompts, gates)
-        self._run_sequences(prompts, ends, prefix_length, gates, store=(cache, rows))
+        counts = [0] * len(prompts)  # no hidden states are needed
+        inputs = self._pack(prompts, counts, "bucketed", self.shareable(prompts, gates))
+        self.states(inputs, gates, (cache, rows))
 
-    def step(self, tokens: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
-        routing = Routing(torch.arange(len(tokens), device=self.device), gates)
-        return self._run(tokens, cache.positions(), routing, StepLayout(cache), None)
+    def step(self, tokens: Tensor, places: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
+        layout = StepLayout(cache, places[0], self.attention_scale)
+        return self._run(tokens, places[0], Routing(cache.rows, gates), layout, None)
 
 
 class Mistral(LLaMA):

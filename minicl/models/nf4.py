@@ -3,16 +3,14 @@
 A block of 64 weights is stored as its largest magnitude and a 4-bit level for each weight.
 """
 
-from collections.abc import Callable
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..messages import warn
+from .fast_paths import NF4, FastPaths
 from .matmul import product
 
 BLOCK = 64
@@ -28,7 +26,6 @@ def normal_levels() -> Tensor:
 
 LEVELS = normal_levels()
 PAIRS = torch.cartesian_prod(LEVELS, LEVELS)  # [256, 2]: the two levels that each byte encodes
-KERNELS: dict[tuple[Any, ...], Callable[..., Tensor] | None] = {}
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,15 +47,19 @@ def tables_on(device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def dequantize(
-    packed: Tensor, absmax: Tensor, shape: tuple[int, int], dtype: torch.dtype
+    packed: Tensor, absmax: Tensor, shape: tuple[int, int], dtype: torch.dtype, fast: FastPaths
 ) -> Tensor:
+    def by_kernel() -> Tensor:
+        from .nf4_kernel import expand  # Triton may not be installed
+
+        return expand(packed, absmax, tables_on(packed.device)[0], shape, dtype)
+
+    def plainly() -> Tensor:
+        return expand_plainly(packed, absmax, shape, dtype)
+
     # Triton compiles a kernel for each type, and for whether sizes are multiples of 16.
-    key = packed.device, dtype, shape
-    if not packed.is_cpu and key not in KERNELS:
-        KERNELS[key] = checked_kernel(packed, absmax, shape, dtype)
-    if kernel := KERNELS.get(key):
-        return kernel(packed, absmax, tables_on(packed.device)[0], shape, dtype)
-    return expand_plainly(packed, absmax, shape, dtype)
+    uses_kernel = fast.uses_kernel(NF4, (dtype, shape), lambda: by_kernel().equal(plainly()))
+    return by_kernel() if uses_kernel else plainly()
 
 
 def expand_plainly(
@@ -68,36 +69,16 @@ def expand_plainly(
     return blocks.flatten()[: shape[0] * shape[1]].view(shape).to(dtype)
 
 
-def checked_kernel(
-    packed: Tensor, absmax: Tensor, shape: tuple[int, int], dtype: torch.dtype
-) -> Callable[..., Tensor] | None:
-    """Returns the Triton kernel, if there is one and it expands this weight correctly."""
-    if not find_spec("triton"):
-        return None
-    expected, cause = expand_plainly(packed, absmax, shape, dtype), "gives other values"
-    try:
-        from .nf4_kernel import expand
-
-        if expand(packed, absmax, tables_on(packed.device)[0], shape, dtype).equal(expected):
-            return expand
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        cause = f"fails ({error!s:.200})"
-    warn(f"The Triton kernel for NF4 {cause}, so a slower way is used.")
-    return None
-
-
 class NF4Product(torch.autograd.Function):
     """Computes `x @ weight.T`. Backward dequantises again instead of saving the full weight."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, packed: Tensor, absmax: Tensor, shape: tuple[int, int]
+        ctx: Any, x: Tensor, packed: Tensor, absmax: Tensor, shape: tuple[int, int], fast: FastPaths
     ) -> Tensor:
-        ctx.weight = packed, absmax, shape, x.dtype
+        ctx.weight = packed, absmax, shape, x.dtype, fast
         return product(x, dequantize(*ctx.weight))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return product(grad, dequantize(*ctx.weight).T), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return product(grad, dequantize(*ctx.weight).T), None, None, None, None

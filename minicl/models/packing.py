@@ -1,9 +1,10 @@
-"""Packed batches: sequences are concatenated without padding, and only attention pads them."""
+"""Packed batches: sequences are concatenated without padding."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,61 +12,92 @@ from torch import Tensor
 
 from .tokens import Pair, Routing, Sequences  # noqa: F401 (users' methods import these from here)
 
+# How many filler tokens a batch gets: none, a few, or enough that many batches share their shapes.
+Sizes = Literal["exact", "bucketed", "fixed"]
+
 
 def upload(values: Any, device: torch.device) -> Tensor:
     """Copies numbers or an array to `device`, without waiting for the GPU's queued work."""
     return torch.from_numpy(np.asarray(values)).to(device, non_blocking=True)
 
 
-def bucket(count: int) -> int:
-    """Rounds `count` up to one of a few fixed sizes.
-
-    Each new shape would compile a kernel and fragment the heap.
-    """
-    step = max(8, 1 << max(0, count.bit_length() - 5))
+def bucket(count: int, least_step: int = 8, per_doubling: int = 16) -> int:
+    """Rounds `count` up to one of a few sizes: `per_doubling` of them between two powers of 2."""
+    step = max(least_step, (1 << count.bit_length()) // (2 * per_doubling))
     return count + -count % step
 
 
-class Packed:
-    """Concatenated sequences, with the indices that convert to and from a padded [rows, width].
+def filled(count: int, sizes: Sizes, device: torch.device, are_answers: bool = False) -> int:
+    """Returns a number of tokens together with their fillers."""
+    if sizes == "exact":
+        return count
+    if sizes == "fixed":  # each new shape would need a CUDA graph
+        return bucket(count, 256 if are_answers else 128, 8)
+    # Each new shape would fragment the heap, and on a CPU it would compile a kernel too.
+    return bucket(count) if device.type == "cpu" else min(bucket(count), count + -count % 64)
 
-    The `count` real tokens are followed by `fillers` copies of the first, whose outputs are unused.
+
+class Packed:
+    """A prefix that all sequences share, the rest of each sequence, and then fillers.
+
+    Fillers are copies of a real token that belong to no sequence, and whose outputs are unused.
     """
 
-    def __init__(self, sequences: Sequences, device: torch.device, fillers: int = 0) -> None:
-        lengths = np.array([len(sequence) for sequence in sequences])
-        self.rows = len(lengths)
-        self.width = int(lengths.max())
-        self.count = int(lengths.sum())
-        self.is_full = bool(lengths.min() == self.width) and not fillers
-        real = np.arange(self.width) < lengths[:, None]  # [rows, width]
-        ids = np.fromiter(chain.from_iterable(sequences), np.int64, self.count)
-        owner, positions = real.nonzero()
-        cells = real.ravel().nonzero()[0]
-        tokens = np.stack([ids, owner, positions, cells])  # stacked, to need only one upload
-        tokens = np.concatenate([tokens, tokens[:, :1].repeat(fillers, 1)], 1)
-        self.ids, self.owner, self.positions, self.cell_of_token = upload(tokens, device)
-        self.real = upload(real, device)
-        # A padding cell repeats the last token of its row.
-        self.token_of_cell = upload(real.cumsum() - 1, device)
+    def __init__(
+        self,
+        sequences: Sequences,
+        device: torch.device,
+        sizes: Sizes = "exact",
+        prefix_length: int = 0,
+        are_answers: bool = False,
+    ) -> None:
+        parts = [sequences[0][:prefix_length], *(x[prefix_length:] for x in sequences)]
+        lengths = np.array([len(part) for part in parts])
+        starts = np.append(0, lengths.cumsum())
+        self.prefix_length = prefix_length
+        self.lengths = lengths[1:]  # of each row, without the prefix
+        self.count = int(starts[-1])
+        self.bound = bucket(max(map(len, sequences)), 128, 2)  # no whole sequence is longer
+        self.width = self.bound if sizes == "fixed" else int(self.lengths.max())
 
-    def pad(self, x: Tensor, size: int) -> Tensor:
-        """[tokens, heads * size] -> [rows, heads, width, size]. The caller must mask padding."""
-        if not self.is_full:
-            x = x.index_select(0, self.token_of_cell)
-        return x.view(self.rows, self.width, -1, size).transpose(1, 2)
+        ids = np.fromiter(chain.from_iterable(parts), np.int64, self.count)
+        part = np.arange(len(parts)).repeat(lengths)
+        positions = np.arange(self.count) - starts[part] + prefix_length * (part > 0)
+        tokens = np.stack([ids, np.maximum(part - 1, 0), positions])  # to need only one upload
+        fillers = filled(self.count, sizes, device, are_answers) - self.count
+        self.may_have_fillers = fillers > 0 or sizes == "fixed"
+        tokens = np.concatenate([tokens, tokens[:, prefix_length, None].repeat(fillers, 1)], 1)
+        self.tokens = upload(tokens, device)
+        self.ids, self.owner, self.positions = self.tokens
+        self.starts = upload(starts.astype(np.int32), device)  # of the prefix and rows, and the end
 
-    def pad_apart(self, x: Tensor, count: int, size: int) -> list[Tensor]:
-        """Pads `count` tensors that lie side by side in x, as `pad` does."""
-        if not self.is_full:
-            x = x.index_select(0, self.token_of_cell)
-        parts = x.view(self.rows, self.width, count, -1, size).unbind(2)
-        return [part.transpose(1, 2) for part in parts]
 
-    def unpad(self, x: Tensor) -> Tensor:
-        """[rows, heads, width, size] -> [tokens, heads * size]"""
-        x = x.transpose(1, 2).reshape(self.rows * self.width, -1)
-        return x if self.is_full else x.index_select(0, self.cell_of_token)
+@dataclass
+class Inputs:
+    """A batch as a backbone takes it.
+
+    With fixed sizes, a pass that uses the attention kernel depends only on `tensors` and `shapes`.
+    """
+
+    tokens: Packed
+    source: Packed | None = None  # an encoder's tokens
+    wanted: Tensor | None = None  # the indices of the tokens whose states are returned
+    all_tokens: bool = False  # whether even the last block must compute the others
+
+    @property
+    def outputs(self) -> int:
+        """The number of states that a pass returns, of which the last may be fillers."""
+        return len(self.tokens.ids if self.wanted is None else self.wanted)
+
+    def tensors(self) -> list[Tensor]:
+        found = [] if self.wanted is None else [self.wanted]
+        for packed in filter(None, (self.tokens, self.source)):
+            found += [packed.tokens, packed.starts]
+        return found
+
+    def shapes(self) -> tuple[Any, ...]:
+        bounds = [packed.bound for packed in (self.tokens, self.source) if packed]
+        return *bounds, *(tensor.shape for tensor in self.tensors())
 
 
 class Tree:

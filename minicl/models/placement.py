@@ -8,6 +8,7 @@ from .loading import ModelFiles
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CPU_TOKEN_BUDGET = 1024  # the activations fit the CPU's cache
+CPU_CACHE_BYTES = 1 << 30
 # Elements saved for backward per output of a linear layer. LLaMA measures 1.8, and T5 0.7.
 SAVED_PER_OUTPUT = 2
 
@@ -39,12 +40,27 @@ def default_token_budget(backbone: Backbone, device: torch.device, weight_copies
             # The decoder sees only answer tokens, and needs enough to amortise reading its weights.
             return CPU_TOKEN_BUDGET * 3 // 2
         return CPU_TOKEN_BUDGET
-    weight_bytes = sum(weight.numel() * weight.element_size() for weight in backbone.parameters())
-    total_bytes = torch.cuda.get_device_properties(device).total_memory
-    free_bytes = total_bytes - weight_copies * weight_bytes
     outputs = sum(layer.out_features for layer in backbone.modules() if isinstance(layer, Linear))
     bytes_per_token = SAVED_PER_OUTPUT * outputs * backbone.embedding.compute_dtype.itemsize
-    return max(512, int(free_bytes / 2 / bytes_per_token))
+    return max(512, int(spare_bytes(backbone, device, weight_copies) / 2 / bytes_per_token))
+
+
+def cache_budget(backbone: Backbone, device: torch.device, weight_copies: float) -> int:
+    """Returns how many tokens the key/value cache may hold."""
+    cache_bytes: float = CPU_CACHE_BYTES
+    if device.type != "cpu":
+        cache_bytes = spare_bytes(backbone, device, weight_copies) / 3
+    bytes_per_token = backbone.cached_per_token * backbone.embedding.compute_dtype.itemsize
+    return max(512, int(cache_bytes / bytes_per_token))
+
+
+def spare_bytes(backbone: Backbone, device: torch.device, weight_copies: float) -> float:
+    """Returns the GPU's memory beyond the weights.
+
+    What is free at the moment would make the batches, and so the rounding, differ between runs.
+    """
+    weight_bytes = sum(weight.numel() * weight.element_size() for weight in backbone.parameters())
+    return torch.cuda.get_device_properties(device).total_memory - weight_copies * weight_bytes
 
 
 def shard(backbone: Backbone, device: torch.device, processes: int) -> None:

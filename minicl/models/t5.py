@@ -11,14 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..messages import MiniclError
+from .attention import SequenceAttention
 from .cache import Cache
 from .compiling import compilable
 from .config import Config
 from .fused import Fused
-from .kernels import aligned, attend, dropout, padding_bias
+from .kernels import dropout
 from .layers import Backbone, Embedding, Linear, RMSNorm
+from .layouts import Layout, SequenceLayout, SourceLayout, StepLayout
 from .matmul import cast
-from .packing import Packed, Tree, bucket
+from .packing import Inputs, Packed, Sizes, Tree
 from .tokens import Routing, Sequences
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -27,6 +29,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
 }
+SCALE = 1.0  # T5 does not scale its attention scores
 
 
 @dataclass(kw_only=True)
@@ -68,31 +71,11 @@ class T5Config(Config):
 
 @dataclass
 class StackInput:
-    """The packing, routing, attention bias and dropout rate of an encoder or decoder input."""
+    """The routing of an encoder's or a decoder's tokens, and how a block attends to them."""
 
-    tokens: Packed | None  # None in a decoding step, where each row is one token
     routing: Routing
-    bias: Tensor  # added to the scores of attention to these tokens
-    rate: float = 0.0
-
-    def pad(self, x: Tensor, size: int) -> Tensor:
-        """[tokens, heads * size] -> [rows, heads, width, size]"""
-        if self.tokens is None:
-            return x.view(len(x), -1, 1, size)
-        return self.tokens.pad(x, size)
-
-    def pad_apart(self, x: Tensor, count: int, size: int) -> Sequence[Tensor]:
-        """Pads `count` tensors that lie side by side in x."""
-        if self.tokens is None:
-            return x.view(x.shape[0], count, -1, 1, size).unbind(1)
-        return self.tokens.pad_apart(x, count, size)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        """Attends from padded queries to padded keys and values. Returns [tokens, heads * size]."""
-        attended = attend(q, k, v, bias, scale=1.0, rate=self.rate)  # T5 does not scale its scores
-        if self.tokens is None:
-            return attended.flatten(1)
-        return self.tokens.unpad(attended)
+    layout: Layout
+    rate: float = 0.0  # of dropout
 
 
 class Attention(nn.Module):
@@ -152,26 +135,23 @@ class Block(nn.Module):
         self.head_size = config.d_kv
 
     def forward(
-        self,
-        x: Tensor,
-        batch: StackInput,
-        encoded: Tensor | None,
-        source: StackInput | None,
-        cache: Cache | None,
+        self, x: Tensor, batch: StackInput, encoded: Tensor | None, source: StackInput | None
     ) -> Tensor:
-        """x: [tokens, width]. A decoder block also attends to `encoded`, the states of `source`."""
-        k, v, q = batch.pad_apart(self.before_attention(batch.routing, x), 3, self.head_size)
-        if cache is not None:
-            k, v = cache.append(self, k, v)
-        attended = batch.attend(q, k, v, batch.bias)
+        """x: [tokens, width]. A decoder block also attends to the tokens of `source`.
+
+        Their states are `encoded`, or None if their keys and values are in a cache.
+        """
+        k, v, q = self.heads_of(self.before_attention(batch.routing, x), 3)
+        attended = batch.layout.attend(self, q, k, v)
         if source is not None:
             x, q = self.between_attentions(batch.routing, x, attended, batch.rate)
-            if cache is None:
-                k, v = self.cross_attention_kv(encoded, source)
-            else:
-                k, v = cache.read((self, "source"))
-            attended = batch.attend(batch.pad(q, self.head_size), k, v, source.bias)
+            kv = (None, None) if encoded is None else self.source_kv(encoded, source.routing)
+            attended = source.layout.attend(self, q.view(len(q), -1, self.head_size), *kv)
         return self.after_attention(batch.routing, x, attended, batch.rate)
+
+    def heads_of(self, x: Tensor, count: int) -> Sequence[Tensor]:
+        """Splits `count` projections that lie side by side into [tokens, heads, head size]."""
+        return x.view(len(x), count, -1, self.head_size).unbind(1)
 
     @compilable
     def before_attention(self, routing: Routing, x: Tensor) -> Tensor:
@@ -194,16 +174,16 @@ class Block(nn.Module):
         x = dropout(attention.o(attended, routing), rate, plus=x)
         return dropout(feed_forward(norm(x), routing, rate), rate, plus=x)
 
-    def cross_attention_kv(self, encoded: Tensor | None, source: StackInput) -> Sequence[Tensor]:
+    def source_kv(self, encoded: Tensor, routing: Routing) -> Sequence[Tensor]:
         _, attention = self.last_attention
-        return source.pad_apart(attention.fused(encoded, source.routing), 2, self.head_size)
+        return self.heads_of(attention.fused(encoded, routing), 2)
 
     def cache_cross_attention(
-        self, encoded: Tensor, source: StackInput, cache: Cache, rows: slice
+        self, encoded: Tensor, routing: Routing, source: Packed, cache: Cache, rows: slice
     ) -> None:
         """Stores the keys and values of cross-attention, so that decoding computes them once."""
-        k, v = self.cross_attention_kv(encoded, source)
-        cache.fill((self, "source"), rows, k, v, will_grow=False)
+        k, v = self.source_kv(encoded, routing)
+        cache.fill(self, rows, source, k, v, is_source=True)
 
 
 def make_norm(config: T5Config) -> RMSNorm:
@@ -245,9 +225,9 @@ class Stack(nn.Module):
         return bias.to(table.compute_dtype).contiguous()
 
     def position_bias(self, width: int) -> Tensor:
-        """Returns the bias for `width` queries and keys: [1, heads, queries, keys]."""
+        """Returns the bias for `width` queries and keys: [heads, queries, keys]."""
         offset = torch.arange(1 - width, width, device=self.final_layer_norm.weight.device)
-        return self.bias_at(offset).unfold(1, width, 1).flip(1).contiguous()[None]
+        return self.bias_at(offset).unfold(1, width, 1).flip(1).contiguous()
 
 
 class T5(Backbone):
@@ -281,73 +261,75 @@ class T5(Backbone):
     def blocks(self) -> Iterable[nn.Module]:
         return [*self.encoder.block, *self.decoder.block]
 
-    def _run(self, stack: Stack, ids: Tensor, batch: StackInput, *context: Any) -> Tensor:
+    def _run(
+        self,
+        stack: Stack,
+        ids: Tensor,
+        batch: StackInput,
+        encoded: Tensor | None = None,
+        source: StackInput | None = None,
+    ) -> Tensor:
         x = dropout(self.shared(ids), batch.rate)
         for block in stack.block:
-            x = self.run_block(block, x, batch, *context)
+            x = self.run_block(block, x, batch, encoded, source)
         return dropout(stack.final_layer_norm(x), batch.rate)
 
-    def _pack(
-        self, sequences: Sequences, gates: Tensor | None, use_fillers: bool
-    ) -> tuple[Packed, Routing]:
-        count = sum(map(len, sequences))
-        fillers = bucket(count) - count if use_fillers else 0
-        tokens = Packed(sequences, self.device, fillers)
-        return tokens, Routing.of(tokens.owner, gates, self.is_compiled)
+    def _layout(self, queries: Packed, keys: Packed, bias: Tensor | None = None) -> Layout:
+        attention = SequenceAttention(queries, keys, self.fast, SCALE, self.dropout_rate, bias)
+        return SequenceLayout(attention)
 
-    def _encode(
-        self, prompts: Sequences, gates: Tensor | None, use_fillers: bool = True
-    ) -> tuple[Tensor, StackInput]:
-        """Returns the encoder's states, and the `source` argument of the decoder's blocks."""
-        tokens, routing = self._pack(prompts, gates, use_fillers)
-        padding = padding_bias(tokens.real, self.shared.compute_dtype)
-        bias = self.encoder.position_bias(tokens.width)
-        if tokens.count != tokens.rows * tokens.width:
-            bias = bias + padding
-        bias = aligned(bias)
-        batch = StackInput(tokens, routing, bias, self.dropout_rate)
-        encoded = self._run(self.encoder, tokens.ids, batch, None, None, None)
-        return encoded, StackInput(tokens, routing, aligned(padding))
+    def _encode(self, source: Packed, gates: Tensor | None) -> tuple[Tensor, Routing]:
+        routing = Routing.of(source.owner, gates, self.is_compiled)
+        layout = self._layout(source, source, self.encoder.position_bias(source.width))
+        batch = StackInput(routing, layout, self.dropout_rate)
+        return self._run(self.encoder, source.ids, batch), routing
 
-    def forward(
-        self, prompts: Sequences, answers: Sequences, gates: Tensor | None, all_tokens: bool = False
-    ) -> Tensor:
-        encoded, source = self._encode(prompts, gates, use_fillers=not all_tokens)
-        inputs = [[self.start_id, *answer[:-1]] for answer in answers]
-        tokens, routing = self._pack(inputs, gates, use_fillers=not all_tokens)
-        bias = self.decoder.position_bias(tokens.width)  # its causal mask hides the padding too
-        batch = StackInput(tokens, routing, aligned(bias), self.dropout_rate)
-        states = self._run(self.decoder, tokens.ids, batch, encoded, source, None)
-        return states[: tokens.count] * self.output_scale
+    def pack(
+        self, prompts: Sequences, answers: Sequences, sizes: Sizes, prefix_length: int
+    ) -> Inputs:
+        shifted = [[self.start_id, *answer[:-1]] for answer in answers]
+        tokens = Packed(shifted, self.device, sizes, are_answers=True)
+        return Inputs(tokens, source=Packed(prompts, self.device, sizes))
+
+    def states(self, inputs: Inputs, gates: Tensor | None, bias: Tensor | None = None) -> Tensor:
+        """`bias` replaces the decoder's position bias and causal mask."""
+        assert inputs.source is not None
+        tokens = inputs.tokens
+        encoded, source_routing = self._encode(inputs.source, gates)
+        source = StackInput(source_routing, self._layout(tokens, inputs.source))
+        if bias is None:
+            bias = self.decoder.position_bias(tokens.width)
+        routing = Routing.of(tokens.owner, gates, self.is_compiled)
+        batch = StackInput(routing, self._layout(tokens, tokens, bias), self.dropout_rate)
+        return self._run(self.decoder, tokens.ids, batch, encoded, source) * self.output_scale
 
     def prompt_states(self, prompts: Sequences) -> Tensor:
-        encoded, _ = self._encode(prompts, None)
-        return encoded[: sum(map(len, prompts))]
+        source = Packed(prompts, self.device, "bucketed")
+        return self._encode(source, None)[0][: source.count]
 
     def tree_states(self, prompts: Sequences, tree: Tree, gates: Tensor | None) -> Tensor:
-        encoded, source = self._encode(prompts, gates)
         tokens = Packed([[self.start_id, *tree.tokens]] * len(prompts), self.device)
-        bias = self.decoder.position_bias(tree.depth)[:, :, tree.depths[:, None], tree.depths]
-        routing = Routing.of(tokens.owner, gates)
-        batch = StackInput(tokens, routing, bias.masked_fill(~tree.attention_mask, -torch.inf))
-        states = self._run(self.decoder, tokens.ids, batch, encoded, source, None)
-        return (states * self.output_scale).unflatten(0, (len(prompts), -1))
+        inputs = Inputs(tokens, source=Packed(prompts, self.device, "bucketed"))
+        bias = self.decoder.position_bias(tree.depth)[:, tree.depths[:, None], tree.depths]
+        states = self.states(inputs, gates, bias.masked_fill(~tree.attention_mask, -torch.inf))
+        return states.unflatten(0, (len(prompts), -1))
 
     def split_prompt(self, prompt: list[int]) -> tuple[list[int], list[int]]:
         return prompt, [self.start_id]
 
     def prefill(self, prompts: Sequences, gates: Tensor | None, cache: Cache, rows: slice) -> None:
-        encoded, source = self._encode(prompts, gates)
+        source = Packed(prompts, self.device, "bucketed")
+        encoded, routing = self._encode(source, gates)
         for block in self.decoder.block:
-            block.cache_cross_attention(encoded, source, cache, rows)
+            block.cache_cross_attention(encoded, routing, source, cache, rows)
 
-    def step(self, tokens: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
-        routing = Routing(torch.arange(len(tokens), device=self.device), gates)
-        bias = self.decoder.bias_at(-cache.answer_distances()).transpose(0, 1)[:, :, None]
-        batch = StackInput(None, routing, aligned(bias))
-        padding = padding_bias(cache.prompt_mask(), self.shared.compute_dtype)
-        source = StackInput(None, routing, aligned(padding))
-        return self._run(self.decoder, tokens, batch, None, source, cache) * self.output_scale
+    def step(self, tokens: Tensor, places: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
+        positions, lengths = places
+        routing = Routing(cache.rows, gates)
+        bias = self.decoder.bias_at(-cache.distances(positions)).transpose(0, 1)[:, :, None]
+        batch = StackInput(routing, StepLayout(cache, positions, SCALE, bias))
+        source = StackInput(routing, SourceLayout(cache, lengths, SCALE, bias.dtype))
+        return self._run(self.decoder, tokens, batch, None, source) * self.output_scale
 
 
 class MT5(T5):

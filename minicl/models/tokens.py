@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Sequences = Sequence[Sequence[int]]
@@ -26,6 +27,17 @@ class PromptIds(array):
     opening: Sequence[int] = ()  # of a piece of a document, whose prompt is only one token
 
 
+def rows_at(table: Tensor, indices: Tensor) -> Tensor:
+    """Returns `table[indices]`, with a gradient whose bits are the same in every run.
+
+    The backward pass of indexing adds in a fixed order only on a GPU, and that of `embedding` only
+    on a CPU.
+    """
+    if table.requires_grad and not table.is_cpu:
+        return table[indices]
+    return F.embedding(indices, table)
+
+
 @dataclass
 class Routing:
     """Per-token data that the backbone passes to every projection, for the adapters to read."""
@@ -41,7 +53,7 @@ class Routing:
         cls, owner: Tensor, example_gates: Tensor | None, is_compiled: bool = False
     ) -> "Routing":
         """Gives each token the gates of its example. example_gates: [examples, any width]"""
-        gates = None if example_gates is None else example_gates.index_select(0, owner)
+        gates = None if example_gates is None else rows_at(example_gates, owner)
         return cls(owner, gates, is_compiled)
 
     def repeated_gates(self, count: int) -> Tensor:

@@ -1,28 +1,25 @@
 """Continuous batching. One thread owns the model, and requests join its batch between steps."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from threading import Event, Thread
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..engine.network import Network
 from ..generation.generate import prefill
 from ..generation.search import refilled, sample
-from ..generation.steps import Steps
-from ..models.cache import Cache
+from ..generation.steps import ROOM, joined
 from ..models.matmul import product
 from ..models.packing import upload
 from ..routing import group_places
 from ..settings import Decoding
 
-ROOM = 64  # the steps after which the cache must grow
 BASE = -1  # as a branch
 
 
@@ -39,47 +36,6 @@ class Job:
     output: SimpleQueue = field(default_factory=SimpleQueue)  # ids, then a reason or an error
 
 
-class RollingCache(Cache):
-    """The rows of several caches. A row's answer begins at its own column, `starts`."""
-
-    def __init__(self, caches: Sequence[Cache]) -> None:
-        starts = [getattr(x, "starts", torch.zeros_like(x.lengths)) for x in caches]
-        used = [cache.steps - int(each.min()) for cache, each in zip(caches, starts)]
-        lengths = torch.cat([cache.lengths for cache in caches])
-        super().__init__(lengths.tolist(), max(used) + ROOM, lengths.device)
-        self.steps = max(used)
-        self.starts = torch.cat([x + self.steps - cache.steps for cache, x in zip(caches, starts)])
-        first = 0
-        for cache, count in zip(caches, used):
-            rows = slice(first, first + len(cache.lengths))
-            first = rows.stop
-            while cache.layers:  # one at a time, so that memory never holds two entire caches
-                self.copy(cache, *cache.layers.popitem(), rows, count)
-
-    def copy(self, cache: Cache, layer: Hashable, old: Tensor, rows: slice, count: int) -> None:
-        has_prompt, grows = self.kinds[layer] = cache.kinds[layer]
-        width, old_width = self.width * has_prompt, cache.width * has_prompt
-        end, old_end = width + self.steps * grows, old_width + cache.steps
-        if layer not in self.layers:
-            self._storage(layer, old[:, 0], width + self.max_steps * grows)[:, :, :, :end] = 0
-        new, kept = self.layers[layer][rows], min(width, old_width)
-        new[:, :, :, :kept] = old[:, :, :, :kept]
-        if grows:
-            new[:, :, :, end - count : end] = old[:, :, :, old_end - count : old_end]
-
-    def positions(self) -> Tensor:
-        return super().positions() - self.starts
-
-    def answer_distances(self) -> Tensor:
-        distances = super().answer_distances()
-        return torch.where(distances <= self.steps - self.starts[:, None], distances, -1)
-
-    def select(self, rows: list[int]) -> Tensor:
-        indices = super().select(rows)
-        self.starts = self.starts[indices]
-        return indices
-
-
 class Engine:
     """Runs all work on the model. Only `call` and `close` are for other threads."""
 
@@ -90,6 +46,7 @@ class Engine:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.stepper: Any = None
+        self.busy = ExitStack()  # no weight changes while jobs are running
         self.tokens: list[int] = []  # each running job's next input
         self.is_closed = False
         self.thread = Thread(target=self.loop, daemon=True)
@@ -115,6 +72,7 @@ class Engine:
                 except Exception as error:
                     future.set_exception(error)
             self.advance()
+        self.busy.close()
 
     def finish_all(self) -> None:
         while (self.waiting or self.running) and not self.is_closed:
@@ -127,11 +85,14 @@ class Engine:
                 self.running.append(job)
         try:
             if self.running:
-                with self.network.adapters.lora.unchanging():
-                    self.admit(old)
-                    self.decode()
+                if not old:
+                    self.busy.enter_context(self.network.adapters.lora.unchanging())
+                self.admit(old)
+                self.decode()
         except Exception as error:
             jobs, self.running = self.running, []
+            if isinstance(error, torch.OutOfMemoryError):
+                self.network.tuning.make_room()
             if len(jobs) > 1:  # the batch is too large, or one job is at fault
                 self.room = len(jobs) // 2  # they start again, and repeat the tokens that they sent
                 self.waiting.extendleft(reversed(jobs))
@@ -140,29 +101,32 @@ class Engine:
                 jobs[0].output.put(error)
         if not self.running:
             self.stepper, self.tokens = None, []
+            self.busy.close()
             self.room = self.room if self.waiting else self.batch_size
 
     def admit(self, old: int) -> None:
         """Cache the prompts of the running jobs from the index `old` on, and join all caches."""
         network, lora = self.network, self.network.adapters.lora
         new = sorted(self.running[old:], key=lambda job: -len(job.prompt))
-        if not new and self.stepper.cache.steps < self.stepper.cache.max_steps:
+        if not new:
             return
-        parts, jobs = [self.stepper] if old else [], self.running[:old]
+        parts, jobs = [], self.running[:old]
         for branch, places in group_places([job.branch for job in new]).items():
             for place in places:
                 new[place].step = 0
                 jobs.append(new[place])
             with network.adapters.switched_off() if branch == BASE else nullcontext():
-                part, tokens = prefill(network, [new[x].prompt for x in places], branch, 0)
+                part, tokens = prefill(network, [new[x].prompt for x in places], branch, ROOM)
             if part.gates is None:
                 shape = len(places), lora.branch_count * lora.rank
                 part.gates = torch.full(shape, float(branch != BASE), device=network.device)
             parts.append(part)
             self.tokens += tokens.tolist()
-        gates = torch.cat([part.gates for part in parts])
         self.running = jobs
-        self.stepper = Steps(network.backbone, gates, RollingCache([x.cache for x in parts]))
+        if old:
+            self.stepper.join(parts)
+        else:
+            self.stepper = joined(network, parts)
 
     def decode(self) -> None:
         jobs, device = self.running, self.network.device

@@ -110,9 +110,8 @@ class PrivateTrainer(Trainer):
     ) -> None:
         self.budget = plan_budget(network, prepared)
         super().__init__(network, prepared, saved, into, general)
-        if self.compiles:
+        if network.settings.compile:
             warn("--compile does not work with private training. Going on without --compile.")
-            self.compiles = False
 
     def next_batch(self) -> list[Pair]:
         sample_rate = self.budget["sample_rate"]

@@ -4,7 +4,7 @@ import math
 import time
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -18,9 +18,10 @@ from ..engine.network import STAND_IN, Network
 from ..generation.choices import best_choices
 from ..generation.documents import document_answers
 from ..generation.generate import generate
-from ..messages import MiniclError, log, progress, warn
+from ..messages import MiniclError, progress, warn
 from ..methods.base import hook_of
 from ..models.compiling import compiled_passes
+from ..models.fast_paths import COMPILE
 from ..models.tokens import Pair
 from ..utils.seeds import derive_seed, seeded, shuffled
 from .diagnosis import check_before_task, checksum, first_bad_tensor, first_not_finite
@@ -29,6 +30,7 @@ from .handle import Model
 from .optimizers import OPTIMIZERS, rate_at
 from .passes import task_data
 from .prepare import PreparedTask
+from .tuned import TunedPasses
 
 FIRST_LOSS_SCALE = 1024.0
 STEPS_TO_DOUBLE_SCALE = 500
@@ -72,6 +74,7 @@ class Trainer:
         self.prepared = prepared
         self.training = prepared.training
         self.name = prepared.name
+        network.tuning.release()
 
         if into is not None:
             self.task = into
@@ -107,12 +110,17 @@ class Trainer:
         loss_scale = FIRST_LOSS_SCALE if network.precision == "fp16" else 1.0
         self.at = Position(checksum(self.optimizer.weights), loss_scale)
         self.best: dict[str, Tensor] = {}  # the weights with the best dev score
-        self.compiles = network.compiles
         self.in_flight: Sequence[Pair] = []  # the latest micro-batch
         self.order: list[int] = []  # the shuffled example indices of epoch `order_epoch`
         self.order_epoch = -1
         if saved is not None:
             self.load_state(saved)
+        weights = list(self.weights.values())
+        self.tuned = TunedPasses(network, self.task, weights, self.needs_all_tokens)
+        if self.at.step < self.total_steps and not self.training.is_private:
+            self.tuned.begin_step(self.total_steps - self.at.step)
+            with self.training_mode("compile"):
+                self.tuned.prepare_compiler(self.pairs, self.training.epochs)
 
     def state(self) -> TrainerState:
         """Return what is needed to resume, apart from the adapters' weights."""
@@ -135,9 +143,6 @@ class Trainer:
         with progress(None, self.name[:30], total=self.total_steps, initial=first) as bar:
             while self.at.step < self.total_steps:
                 record = self.take_step()
-                if self.compiles and self.at.step == first + 1:
-                    log.info(f"The first step took {record['seconds']:.0f} s, with any compiling.")
-
                 epochs, is_mid_epoch = divmod(self.at.step, self.steps_per_epoch)
                 is_due = epochs % self.training.dev_every == 0 or epochs == self.training.epochs
                 if self.prepared.dev and is_due and not is_mid_epoch:
@@ -161,7 +166,6 @@ class Trainer:
         elif is_loss_finite and self.network.precision == "fp16":
             self.skip_step()  # scaled fp16 gradients are expected to overflow now and then
         else:
-            self.compiles = False  # the diagnosis cannot hook into compiled layers
             tensor = first_bad_tensor(self.network, lambda: self.compute_gradient(batch))
             raise self.not_finite_error(tensor, at.step + 1)
 
@@ -230,14 +234,29 @@ class Trainer:
         total = self.optimizer.gradient.new_zeros(1)
         tokens = sum(len(pair.answer) for pair in batch)  # of the full batch, however it is split
         micro_batches = network.micro_batches(batch, self.task, self.needs_all_tokens)
-        for (_, pairs), is_real in network.padded_for_sync(micro_batches, ([], [STAND_IN])):
+        padded = network.padded_for_sync(micro_batches, ([], [STAND_IN]))
+        tuned, loss_scale = self.tuned, self.at.loss_scale
+        tuned.begin_step(self.total_steps - self.at.step)
+        for index, ((_, pairs), is_real) in enumerate(padded):
             self.adapters.is_observing = is_real
             self.in_flight = pairs
-            with self.adapters.lora.unchanging(), compiled_passes(network.backbone, self.compiles):
-                loss = self.summed_loss(pairs) * (is_real / tokens)  # padding has weight 0
-                (loss * self.at.loss_scale).backward()
-            total += loss.detach()
+            # On a GPU, a pass's masks must not depend on whether the one before was a graph.
+            seed = derive_seed(self.dropout_seed(self.at.step), index)
+            with nullcontext() if network.device.type == "cpu" else seeded(seed, network.device):
+                if is_real and tuned.is_fixed(pairs):
+                    loss = tuned.fixed_pass(pairs, loss_scale / tokens, self.optimizer.gradient)
+                    total += loss / loss_scale
+                else:
+                    total += self.plain_pass(pairs, is_real / tokens)  # padding has weight 0
         return total
+
+    def plain_pass(self, pairs: Sequence[Pair], weight: float) -> Tensor:
+        """Return `weight` times the summed loss, and add its gradient to the step's."""
+        backbone = self.network.backbone
+        with self.adapters.lora.unchanging(), compiled_passes(backbone, self.tuned.compiles):
+            loss = self.summed_loss(pairs) * weight
+            (loss * self.at.loss_scale).backward()
+        return loss.detach()
 
     def summed_loss(self, pairs: Sequence[Pair]) -> Tensor:
         """Return the cross-entropy summed over answer tokens, as the method's hooks change it."""
@@ -318,6 +337,7 @@ class Trainer:
 
     def finish(self) -> dict[str, Any] | None:
         """Restore the best weights and end the task. Return the privacy budget spent, if any."""
+        self.network.tuning.release()
         self.require_finite_weights()
         for name, weight in self.weights.items():
             weight.grad = None
@@ -347,7 +367,7 @@ class Trainer:
 
         Unsharded passes do not communicate, so one process can retry while the others wait.
         """
-        network = self.network
+        network, is_first = self.network, True
         while True:
             self.optimizer.gradient.zero_()
             self.adapters.observed = {}
@@ -355,9 +375,18 @@ class Trainer:
                 with self.training_mode(self.at.step):
                     return compute()
             except torch.OutOfMemoryError:
+                may_fit_now = network.tuning.make_room() and is_first
                 # Sharded passes run in lockstep, and a single example cannot be split.
-                if network.is_sharded or len(self.in_flight) < 2:
+                if network.is_sharded or not (len(self.in_flight) > 1 or may_fit_now):
                     raise
+            except Exception as error:
+                if not self.tuned.compiles:
+                    raise
+                network.tuning.fast.give_up(COMPILE, error)  # any other cause will raise again
+                continue
+            is_first = False
+            if may_fit_now:
+                continue
             longest = max(len(pair.prompt) + len(pair.answer) for pair in self.in_flight)
             tokens = len(self.in_flight) * longest
             network.token_budget = max(1, min(network.token_budget, tokens) // 2)

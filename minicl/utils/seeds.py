@@ -34,15 +34,29 @@ def sample(count: int, limit: int | None, *purpose: int | str) -> list[int]:
     return sorted(shuffled(count, *purpose)[:limit])
 
 
+def gpus_of(device: torch.device) -> list[int]:
+    return [device.index] if device.type == "cuda" else []
+
+
+@contextmanager
+def forked(device: torch.device) -> Iterator[None]:
+    """Keep other threads from torch's global generators, and restore them on exit."""
+    with _generators_in_use, torch.random.fork_rng(gpus_of(device)):
+        mode = torch.get_deterministic_debug_mode()  # an error in attention can leave it on
+        try:
+            yield
+        finally:
+            torch.set_deterministic_debug_mode(mode)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators of torch, numpy and Python, and restore them on exit."""
-    gpus = [device.index] if device.type == "cuda" else []
-    with _generators_in_use, torch.random.fork_rng(gpus):
+    with forked(device):
         python_state = random.getstate()
         numpy_state = np.random.get_state()
         torch.default_generator.manual_seed(seed)
-        for index in gpus:
+        for index in gpus_of(device):
             torch.cuda.default_generators[index].manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)

@@ -77,6 +77,8 @@ BOTH = {
     "--precision": Try("bf16", calls=PASSES),
     "--device": Try("cuda:99", no_effect="It needs a GPU."),
     "--shard": Try(no_effect="It needs several processes."),
+    "--cuda-graphs": Try(no_effect="It needs a GPU."),
+    "--no-triton": Try(no_effect="It needs a GPU."),
     "--token-budget": Try("8", calls=PASSES),
     "--reject-margin": Try("0.001"),
     "--lora-alpha": Try("64"),
@@ -156,8 +158,6 @@ TRAIN = BOTH | {
     "--dropout": Try("0.5"),
     "--grad-checkpointing": Try(calls="torch.utils.checkpoint:checkpoint"),
     "--compile": Try(calls="minicl.models.compiling:compiled"),
-    "--cuda-graphs": Try(no_effect="It needs a GPU."),
-    "--flash-prefix": Try(no_effect="It needs a GPU."),
     "--lambda1": Try("50", needs="--method olora"),
     "--lambda2": Try("50", needs="--method olora"),
     "--memory-eps": Try("0.5", needs="--method inflora"),
@@ -369,7 +369,6 @@ def bench(tmp_path_factory):
         patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(flags, "make_parser", cache(flags.make_parser))
         patch.setattr("minicl.checkpoint.outputs.write_report", lambda folder, results: None)
-        patch.setattr("minicl.engine.network.has_compiler", lambda device: True)
         patch.setattr("minicl.models.compiling.compiled", lambda part: part)
         yield Bench(tmp_path_factory.mktemp("flags"))
 

@@ -1,27 +1,27 @@
 """Tests on the simulated device. `test_simulated.py` runs this file, and so can `pytest FILE`."""
 
 import json
-import shutil
+from dataclasses import replace
 from pathlib import Path
+from threading import Event
 
 import pytest
-import simulated
 import torch
 from chats import chat_model, turns
 from handle_methods import AGEM, ProgressivePrompts
 from routed_run import texts, write
 from served import served
-from simulated import DEVICE, limits, waits
+from simulated import DEVICE, device, limits, state, waits  # noqa: F401
 from tiny import losses, make_model, make_pairs, make_task, run_cli, trained
 from torch import nn
 
 from minicl import Adapters, Learner, MiniclError, Task
 from minicl.data.example import Example
+from minicl.engine.tuning import tokens_of
 from minicl.head.features import Features
-from minicl.learner import DEFAULT_MODEL
 from minicl.methods import METHODS
-from minicl.models import nf4
-from minicl.serving.batching import Engine
+from minicl.serving.batching import BASE, Engine, Job
+from minicl.settings import Decoding
 
 pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
 PROMPTS, ANSWERS = zip(*make_pairs("pets", 2), *make_pairs("farm", 2))
@@ -30,14 +30,9 @@ SHORT = {"learn": {"batch_size": 7}, "max_target_length": 3}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def device():
-    with pytest.MonkeyPatch.context() as patch, simulated.Factories():
-        simulated.install(patch)
-        patch.setattr(nf4, "find_spec", lambda name: None)
-        patch.setattr("minicl.training.general.OWN_PROMPTS", 12)
-        patch.setattr("minicl.training.general.PROMPT_TOKENS", 4)
-        patch.setattr("minicl.training.general.ANSWER_TOKENS", 3)
-        yield
+def without_triton(device):  # noqa: F811
+    """The interpreter is slow, so only `tuned.py` uses it."""
+    device.setattr("minicl.engine.tuning.find_spec", lambda name: None)
 
 
 @pytest.fixture(scope="module")
@@ -129,21 +124,12 @@ def test_decoding_waits_once_a_token(model, options, tmp_path):
     on_cpu.save(tmp_path)
     graphs = options.pop("cuda_graphs", False)
     learner = Learner.load(tmp_path, precision="fp32", cuda_graphs=graphs)
-    for count in (1, 2, 6):  # the first call fills caches
+    for count in (6, 2, 6):  # the first call fills caches, and captures a graph
         waits.clear()
         answers = learner.generate(PROMPTS, max_new_tokens=count, **options)
         counts.append(waits.total())
     assert answers == on_cpu.generate(PROMPTS, max_new_tokens=6, **options)
     assert counts[2] - counts[1] == 4, waits
-
-
-def test_the_main_commands_with_no_optional_flag(model, tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("minicl.data.builtin.TRAIN_SIZE", 3)
-    monkeypatch.setattr("minicl.data.builtin.TEST_SIZE", 2)
-    shutil.copytree(model, DEFAULT_MODEL)  # a folder takes precedence over the hub
-    run_cli(capsys, "train", "--method", "gainlora_olora")
-    assert "AP" in run_cli(capsys, "eval", "ckpt/")[0]
 
 
 @pytest.mark.parametrize("family", ["t5", "llama"])
@@ -183,17 +169,11 @@ def test_every_command(family, t5, tmp_path, capsys, monkeypatch):
     assert Learner.load("run").evaluate(task) == 50
 
 
-def test_the_server_waits_once_a_token(model, tmp_path, monkeypatch):
+def test_the_server_waits_once_a_token(model, tmp_path):
     (on_cpu := trained(model, "routed_lora", ["pets"], **SHORT)).save(tmp_path)
-    loop, counts = Engine.loop, []
-
-    def loop_on_device(engine):  # a mode holds for one thread
-        with simulated.Factories():
-            loop(engine)
-
-    monkeypatch.setattr(Engine, "loop", loop_on_device)
+    counts = []
     with served(tmp_path, device="cuda", precision="fp32") as server:
-        for count in (1, 2, 6):
+        for count in (6, 2, 6):  # the first request captures a graph
             waits.clear()
             answer = server.complete(PROMPTS[0], max_tokens=count, temperature=1, seed=0)
             counts.append(waits.total())
@@ -221,12 +201,12 @@ LONG = [(" ".join([prompt] * 2), answer) for prompt, answer in make_pairs("pets"
 
 @pytest.mark.parametrize("method", ["ewc", "inflora"])
 def test_training_and_its_statistics_survive_a_lack_of_memory(t5, method, small_memory):
-    def state():
+    def learned():
         learner = Learner(t5, method, **ON_DEVICE)
         learner.learn(Task("pets", LONG), epochs=1, batch_size=2)
         return learner.adapters.state_dict()
 
-    torch.testing.assert_close(small_memory(state), state(), atol=1e-4, rtol=1e-2)
+    torch.testing.assert_close(small_memory(learned), learned(), atol=1e-4, rtol=1e-2)
 
 
 def test_answering_survives_a_lack_of_memory(t5, small_memory):
@@ -245,13 +225,13 @@ def test_answering_survives_a_lack_of_memory(t5, small_memory):
 
 
 def test_a_general_gradient_that_is_repeated_counts_once(t5, small_memory):
-    def state():
+    def learned():
         learner = Learner(t5, "seqlora", **ON_DEVICE)
         learner.keep_base([prompt for prompt, _ in LONG])
         learner.learn(make_task(train=2), epochs=3, batch_size=40, base_kl=100)
         return learner.adapters.state_dict()
 
-    torch.testing.assert_close(small_memory(state), state(), atol=1e-4, rtol=1e-2)
+    torch.testing.assert_close(small_memory(learned), learned(), atol=1e-4, rtol=1e-2)
 
 
 def test_adapters_roll_back_on_a_model_that_has_moved():
@@ -295,3 +275,110 @@ def test_adapters_on_a_model_that_is_split_over_two_devices(method):
             return model(x)
 
     torch.testing.assert_close(outputs(DEVICE), outputs("cpu"), atol=1e-4, rtol=1e-3)
+
+
+# Decoding graphs
+
+
+def without_graphs(learner, prompts, **options):
+    fast = learner.network.tuning.fast
+    allowed, fast.allowed = fast.allowed, set()
+    try:
+        return learner.generate(prompts, **options)
+    finally:
+        fast.allowed = allowed
+
+
+HOT = {"temperature": 2.0, "max_new_tokens": 8}
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [("gainlora_olora", {}), ("routed_lora", {"quantize": "nf4"}), ("finetune", {})],
+)
+def test_a_decoding_graph_serves_later_batches_and_follows_the_weights(model, method, options):
+    learner = trained(model, method, ["pets"], **SHORT | ON_DEVICE | options)
+    state.captures = state.replays = 0
+    for prompts in (PROMPTS, PROMPTS[::-1], [f"a {prompt}" for prompt in PROMPTS]):
+        assert learner.generate(prompts, **HOT) == without_graphs(learner, prompts, **HOT)
+        for weight in learner.adapters.trainable().values():
+            weight.detach().mul_(1.5)
+    assert (state.captures, state.replays > 16) == (1, True)
+    with learner.adapters.switched_off():
+        assert learner.generate(PROMPTS, **HOT) == without_graphs(learner, PROMPTS, **HOT)
+    learner.learn(make_task("farm"), epochs=1, lr=0.03)
+    with torch.inference_mode():
+        assert learner.generate(PROMPTS, **HOT) == without_graphs(learner, PROMPTS, **HOT)
+    assert learner.generate(PROMPTS, **HOT) == without_graphs(learner, PROMPTS, **HOT)
+    assert not learner.network.tuning.fast.failed
+
+
+def test_a_decoding_graph_is_dropped_when_a_weight_is_replaced(model):
+    learner = trained(model, "olora", **SHORT | ON_DEVICE)
+    before = learner.generate(PROMPTS, **HOT)
+    for branches in learner.adapters.lora:
+        branches.old_B = 50 * branches.old_B
+    assert before != learner.generate(PROMPTS, **HOT) == without_graphs(learner, PROMPTS, **HOT)
+
+
+def test_answers_move_between_kept_caches_as_they_grow_and_end(model, monkeypatch):
+    monkeypatch.setattr("minicl.generation.steps.SMALL_CACHE_BYTES", 0)
+    monkeypatch.setattr("minicl.generation.steps.fixed_size", lambda x, y, z: (x, y + 5, z))
+    learner = trained(model, "gainlora_olora", ["pets"], **SHORT | ON_DEVICE)
+    prompts = [prompt for prompt, _ in make_pairs("pets", 9)]
+    options = HOT | {"max_new_tokens": 16, "stop_ids": list(range(0, 160, 5))}
+    assert learner.generate(prompts, **options) == without_graphs(learner, prompts, **options)
+    rows, columns, _ = zip(*(cache.size for cache in learner.network.tuning.caches))
+    assert min(rows) < max(rows)
+    assert min(columns) < max(columns)
+
+
+def test_kept_caches_stay_within_their_budget(llama):
+    learner = Learner(llama, **ON_DEVICE)
+    network, sizes = learner.network, []
+    network.cache_budget = 600
+    for count in (1, 2, 3, 4, 1, 8):
+        learner.generate(PROMPTS[:1] * count, **HOT)
+        sizes.append(sum(tokens_of(cache.size) for cache in network.tuning.caches))
+    assert sizes == [128, 384, 384, 512, 128, 128]
+
+
+def test_a_batch_that_is_not_finite_does_not_spoil_the_next(model):
+    learner = trained(model, "seqlora", ["pets"], **SHORT | ON_DEVICE)
+    expected = learner.generate(PROMPTS, **HOT)
+    weights = [x.detach() for x in learner.adapters.trainable().values()]
+    values = [weight.clone() for weight in weights]
+    torch._foreach_mul_(weights, torch.nan)
+    with pytest.raises(MiniclError, match="not finite"):
+        learner.generate(PROMPTS, **HOT)
+    torch._foreach_copy_(weights, values)
+    assert learner.generate(PROMPTS, **HOT) == expected
+
+
+def test_the_server_replays_graphs_while_requests_come_and_go(model):
+    learner = trained(model, "routed_lora", **SHORT | ON_DEVICE)
+    prompts = [pair.prompt for pair in learner._encode(PROMPTS)]
+    engine, jobs = Engine(learner.network, 4), []
+    engine.close()  # its steps are taken here
+    state.replays = 0
+    with torch.no_grad():
+        for number, count in enumerate([20, 3, 9, 14, 2, 7]):
+            decoding = Decoding(max_new_tokens=count, temperature=2.0)
+            branch = [0, 1, BASE][number % 3]
+            jobs.append(Job(prompts[number % 4], branch, decoding, [], number, Event()))
+            engine.waiting.append(jobs[-1])
+            for _ in range(3):
+                engine.advance()
+            # Other work, such as /v1/predict, must not take the cache that is in use.
+            learner.generate(PROMPTS[: len(engine.running)], task="pets", max_new_tokens=2)
+        while engine.running:
+            engine.advance()
+        assert state.replays > 8
+        learner.network.tuning.fast.allowed = set()
+        for job in jobs:
+            alone = replace(job, ids=[])
+            engine.waiting.append(alone)
+            for _ in range(job.decoding.max_new_tokens):
+                engine.advance()
+            assert job.ids == alone.ids
+            assert len(job.ids) == job.decoding.max_new_tokens

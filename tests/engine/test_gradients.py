@@ -131,14 +131,6 @@ def test_a_shared_prefix_is_computed_once(llama):
     assert tokens[0] < tokens[1] / 2
 
 
-def test_a_shared_prefix_needs_no_mask_of_ours(llama):
-    learner = trained(llama, "olora")
-    pairs = learner._encode(*zip(*make_pairs("pets", 5)))
-    expected = gradients(learner, pairs)
-    learner.network.backbone.flash_prefix = True
-    assert_close(gradients(learner, pairs), expected)
-
-
 def test_filler_tokens_and_factors_made_once_change_nothing(model):
     learner = trained(model, "gainlora_olora")
     pairs, weights = (

@@ -3,8 +3,6 @@
 The quick tests trace and differentiate, and leave out only the C++ compiler.
 """
 
-from functools import partial
-
 import pytest
 import torch
 from tiny import losses, make_task, trained
@@ -24,7 +22,10 @@ def graphs(monkeypatch):
         found.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    monkeypatch.setattr(torch, "compile", partial(real, backend=backend, fullgraph=True))
+    def without_inductor(part, options, **others):
+        return real(part, backend=backend, fullgraph=True, **others)
+
+    monkeypatch.setattr(torch, "compile", without_inductor)
     yield found
     compiling.compiled.cache_clear()
     torch.compiler.reset()
@@ -43,14 +44,15 @@ def assert_as_plain(model, **options):
         for on in (False, True)
     ]
     (plain_loss, plain), (loss, compiled) = (gradient_of(learner, "yard") for learner in pair)
+    assert pair[1].results()["fast_paths"] == [["compile"]] * 2
     assert loss == pytest.approx(plain_loss, abs=1e-3)
     assert (compiled - plain).norm() < 1e-2 * plain.norm()
 
 
-@pytest.mark.parametrize(("family", "count"), [("t5", 4), ("llama", 3)])
+@pytest.mark.parametrize(("family", "count"), [("t5", 3), ("llama", 2)])
 def test_three_tasks_of_many_shapes_share_a_few_graphs(request, graphs, family, count):
     assert_as_plain(request.getfixturevalue(family), grad_checkpointing=family == "llama")
-    assert len(graphs) == count  # one is the check for a compiler
+    assert len(graphs) == count
 
 
 @pytest.mark.slow
@@ -65,18 +67,41 @@ def test_with_the_real_compiler(model, checkpointing):
     torch.compiler.reset()
 
 
-def test_without_a_compiler_training_goes_on(t5, monkeypatch):
-    def fail(*arguments):
-        raise RuntimeError("No working C++ compiler found")
-
-    monkeypatch.setattr(compiling, "compiled", lambda part: fail)
-    with pytest.warns(MiniclWarning, match="goes on without --compile. No working"):
-        assert losses(t5, compile=True)[1] == losses(t5)[1]
+def no_compiler(part):
+    raise RuntimeError("No working C++ compiler found")
 
 
-@pytest.mark.parametrize("flag", ["compile", "cuda_graphs"])
-def test_what_rules_it_out_is_named(t5, flag):
-    with pytest.warns(MiniclWarning, match="does not work with --quantize"):
-        Learner(t5, quantize="nf4", **{flag: True})
-    with pytest.warns(MiniclWarning, match="does not work with this method"):
-        Learner(t5, "migu", **{flag: True})
+def wrong_gradient(part):
+    def run(block, routing, x, *arguments):
+        return part(block, routing, 3 * x - 2 * x.detach(), *arguments)
+
+    return run
+
+
+def failing_later(part):
+    def run(block, routing, x, *arguments):
+        if len(set(routing.owner.tolist())) == 5:  # the checks have smaller batches
+            raise RuntimeError("Cannot compile again")
+        return part(block, routing, x, *arguments)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("compiled", "cause"),
+    [(no_compiler, "No working"), (wrong_gradient, "other values"), (failing_later, "again")],
+)
+def test_training_goes_on_without_a_compiler_that_is_at_fault(
+    t5, compiled, cause, monkeypatch, caplog
+):
+    monkeypatch.setattr(compiling, "compiled", compiled)
+    assert losses(t5, compile=True)[1] == losses(t5)[1]
+    (line,) = caplog.messages
+    assert cause in line
+
+
+def test_what_rules_it_out_is_named(t5):
+    with pytest.warns(MiniclWarning, match="--compile does not work with --quantize"):
+        Learner(t5, quantize="nf4", compile=True)
+    with pytest.warns(MiniclWarning, match="--compile does not work with this method"):
+        Learner(t5, "migu", compile=True)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from tiny import ROOT, trained
 
 from minicl.models import divergence, kernels, matmul, nf4
+from minicl.models.fast_paths import FastPaths
 from minicl.training import passes
 
 ALLOWED = 1.3
@@ -122,9 +123,9 @@ def test_attention_with_dropout(dtype):
 
 def test_nf4(dtype):
     packed, absmax = nf4.quantize(randn(150, 130, seed=1))
-    weight = nf4.dequantize(packed, absmax, (150, 130), torch.float64)
+    weight = nf4.expand_plainly(packed, absmax, (150, 130), torch.float64)
     assert_as_accurate(
-        lambda x: nf4.NF4Product.apply(x, packed, absmax, (150, 130)),
+        lambda x: nf4.NF4Product.apply(x, packed, absmax, (150, 130), FastPaths()),
         lambda x: F.linear(x, weight.to(x.dtype)),
         [randn(40, 130)],
         dtype,
@@ -160,4 +161,6 @@ def test_this_file_covers_every_custom_backward_pass(dtype):
         "_Tap",
         "_Overlap",
         "_SummedKL",
+        "PackedAttention",  # these two need a device, and are in tests/devices/kernels.py
+        "_Deterministic",
     }

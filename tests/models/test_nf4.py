@@ -18,7 +18,7 @@ def test_nf4_equals_bitsandbytes():
     theirs, state = functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
     packed, absmax = nf4.quantize(weight)
     assert packed.flatten().equal(theirs.flatten()) and absmax.flatten().equal(state.absmax)
-    ours = nf4.dequantize(packed, absmax, weight.shape, torch.float32)
+    ours = nf4.expand_plainly(packed, absmax, weight.shape, torch.float32)
     assert ours.allclose(functional.dequantize_4bit(theirs, state), atol=1e-5)
 
 
@@ -34,7 +34,7 @@ def test_nf4_trains_as_the_rounded_model_does_and_keeps_no_whole_weight(model, t
     def to_nf4(weights):
         for name in layers:
             weight = weights[f"{name}.weight"]
-            weight.copy_(nf4.dequantize(*nf4.quantize(weight), weight.shape, weight.dtype))
+            weight.copy_(nf4.expand_plainly(*nf4.quantize(weight), weight.shape, weight.dtype))
 
     edit_weights(rounded, to_nf4)
     prompts, answers = zip(*EXAMPLES[:4])

@@ -18,5 +18,5 @@ def test_the_last_block_is_filled_with_zeros(shape, blocks):
     assert torch.equal(packed, expected_packed)
     assert torch.equal(absmax, expected_absmax)
 
-    error = nf4.dequantize(packed, absmax, shape, torch.float32) - weight
+    error = nf4.expand_plainly(packed, absmax, shape, torch.float32) - weight
     assert error.abs().max() <= absmax.max() * nf4.LEVELS.diff().max() / 2
