@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(RUN) eval.py ckpt/
 
 test: .venv/installed-for-tests
-	$(RUN) -m pytest -n 2 --dist loadfile $(ARGS)
+	$(RUN) -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-for-tests
 	$(RUN) -m ruff check .

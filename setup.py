@@ -21,7 +21,7 @@ ORACLES = [
     "gunicorn",
     "triton; platform_system == 'Linux'",
 ]
-TOOLS = ["pytest", "pytest-xdist", "ruff", "mypy", "types-tqdm", "setuptools>=70.1"]
+TOOLS = ["pytest", "pytest-xdist>=3.8", "ruff", "mypy", "types-tqdm", "setuptools>=70.1"]
 
 setup(
     name="minicl",

@@ -1,42 +1,56 @@
-"""Compare minicl with transformers + peft on one GPU, in bf16, at the paper's model sizes.
+"""Compare minicl with transformers + peft on one GPU, in bf16 and with default flags.
 
     python -m benchmarks.gpu
 
 It needs 80 GB of GPU memory, and writes 15 GB to the temporary folder. Nothing is downloaded. The
 weights are random, so nearly every answer reaches the limit of 50 tokens. The examples are random
-token ids with the lengths of SuperNI's.
+token ids with the lengths of SuperNI's, and every step has a new batch. If Liger Kernel is
+installed, the decoders are also compared with peft on it.
 """
 
 import argparse
 import gc
+import logging
 import random
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import transformers
-from torch.profiler import ProfilerActivity, profile
+from transformers.models.llama import modeling_llama
 
-from benchmarks import host, peer
-from benchmarks.ours import start_training, timed, useful_flops
+from benchmarks import gpu_commands, host, peer
+from benchmarks.ours import start_training, timed
 from benchmarks.random_models import write_model
-from benchmarks.speed import print_head, print_rows
 from minicl import Learner, Task
 from minicl.generation.generate import GREEDY, generate_ids
 from minicl.models.tokens import Pair
 
-BATCH = 32
 CONFIGS: dict[str, Any] = {
     "T5-large": transformers.T5Config(
         d_model=1024, d_ff=4096, num_layers=24, num_heads=16, decoder_start_token_id=0
     ),
     "Llama-2-7B": transformers.LlamaConfig(max_position_embeddings=4096),
+    "Llama-3.2-1B": transformers.LlamaConfig(
+        vocab_size=128_256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    ),
 }
+FIRST_STEPS, FIRST_SECONDS = 24, 4  # whichever ends first. They include the captures.
+TIMED_STEPS = 5
+FLAGS = ("compile", "cuda_graphs", "no_triton")
 
 
 class Shape(NamedTuple):
@@ -84,116 +98,164 @@ def examples(task: str, count: int) -> list[Any]:
     return pairs
 
 
-def seconds(work: Callable[[], Any]) -> float:
-    """Return the shorter of two timings. The first run also warms up the kernels."""
-    return min(timed(work), timed(work))
+def free_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
-def busy_share(work: Callable[[], Any], wall_seconds: float) -> float:
-    """Return the kernels' time as a fraction of `wall_seconds`, the time without the profiler."""
-    if not torch.cuda.is_available():
-        return float("nan")
-    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-        timed(work)
-    events = recorded.profiler.kineto_results.events()  # type: ignore[union-attr]
-    kernels = [event for event in events if event.device_type().name == "CUDA"]
-    return sum(kernel.duration_ns() for kernel in kernels) / 1e9 / wall_seconds
+def peak() -> str:
+    return (
+        f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GiB" if torch.cuda.is_available() else "-"
+    )
 
 
-def matrix_peak(device: str) -> float:
-    """Return the FLOP/s of a large bf16 matrix product."""
-    size = 8192 if device == "cuda" else 256
-    x = torch.randn(size, size, device=device, dtype=torch.bfloat16)
-    return 20 * 2 * len(x) ** 3 / seconds(lambda: [x @ x for _ in range(20)])
-
-
-def peer_step(model: Any, pairs: list[Any]) -> tuple[float, Callable[[], Any]]:
-    """Return the time and the step function of the peer's fastest micro-batch size that fits."""
-    steps = []
-    for size in (4, 8, 16, 32):
-        step = partial(peer.Trainer(model, size).step, pairs)
+def peer_step(model: Any, batches: Iterator[list[Pair]]) -> float:
+    """Return the seconds of a step with the peer's fastest micro-batch size that fits."""
+    first, found = next(batches), []
+    for size in (8, 16, 32):
+        trainer = peer.Trainer(model, size)
         try:
-            steps.append((seconds(step), step))
+            timed(partial(trainer.step, first))  # to warm up
+            found.append((timed(partial(trainer.step, first)), size))
         except torch.OutOfMemoryError:
             break
     model.zero_grad()
-    gc.collect()
-    return min(steps, key=lambda found: found[0])
+    free_memory()
+    trainer = peer.Trainer(model, min(found)[1] if found else 4)
+    return median(timed(partial(trainer.step, next(batches))) for _ in range(TIMED_STEPS))
 
 
-def check_agreement(learner: Learner, other: Any, pairs: list[Any]) -> None:
-    with torch.no_grad():
-        losses = [peer.loss_of(other, [pair]).item() for pair in pairs]
-    our_losses = learner.network.nll(pairs, None)
-    gap = max(abs(ours / theirs - 1) for ours, theirs in zip(our_losses, losses))
-    if not gap <= 0.02:  # bf16 keeps three digits, and the peer rounds its residual stream too
-        raise SystemExit(f"The two sides compute different things: a loss is {gap:.1%} off.")
+class Comparison:
+    """The measurements of one model. Only one side is in memory at a time."""
 
+    def __init__(self, name: str, folder: Path, flags: argparse.Namespace) -> None:
+        self.name, self.folder, self.tasks = name, folder, flags.tasks
+        self.label = f"a tiny {name}" if flags.tiny else name
+        self.batch_size, count = (2, 16) if flags.tiny else (32, 1000)
+        self.examples = {task: examples(task, count) for task in self.tasks}
+        self.options = {"device": flags.device, "precision": "bf16", "quantize": flags.quantize}
+        self.options |= {name: x for name in FLAGS if (x := getattr(flags, name)) is not None}
+        first, last = self.examples[self.tasks[0]], self.examples[self.tasks[-1]]
+        size = self.batch_size
+        self.prompts = {  # two batches of each, of which the second is timed
+            f"{size} prompts of {self.tasks[0]}": [first[:size], first[size : 2 * size]],
+            f"1 prompt of {self.tasks[0]}": [first[:1], first[1:2]],
+            f"{size} prompts of {self.tasks[-1]}": [last[:size], last[size : 2 * size]],
+        }
+        self.probe = first[:4]
+        self.peers: dict[str, dict[str, float]] = {}  # seconds, by work and then by peer
 
-def answering(learner: Learner, pairs: list[Pair]) -> Callable[[], Any]:
-    network = learner.network
-    return partial(generate_ids, network, pairs, None, GREEDY, network.example_tokenizer)
+    def report(self, what: str, figure: str) -> None:
+        print(f"| {self.label} | {what} | {figure} |", flush=True)
 
+    def report_time(self, side: str, work: str, seconds: float) -> None:
+        peers = self.peers.setdefault(work, {})
+        ratios = [
+            f"{theirs / seconds:.1f} times as fast as {name}" for name, theirs in peers.items()
+        ]
+        self.report(f"{side}: {work}", ", ".join([f"{seconds:.3f} s", peak(), *ratios]))
+        if side.startswith("peft"):
+            peers[side] = seconds
 
-def compare(
-    folder: Path, options: dict[str, Any], tasks: list[str], count: int
-) -> Iterator[tuple[str, float]]:
-    """Yield the name and value of each measurement, for one task after another."""
-    plain = Learner(folder, "olora", **options)
-    gated = Learner(folder, "gainlora_olora", **options)
-    for learner in (plain, gated):
+    def save_run(self) -> list[float]:
+        """Write a run and its adapter, and return its losses on some examples."""
+        learner = Learner(self.folder, "olora", **self.options)
         learner.learn(Task("any", train=[("a b", "c")]), epochs=1)
-    plain.export_peft(folder / "adapter")
-    job = {
-        "model": folder,
-        "adapter": folder / "adapter",
-        "device": options["device"],
-        "dtype": torch.bfloat16,
-        "quantize": options.get("quantize"),
-    }
-    other = peer.load(job)
-    peak = matrix_peak(options["device"])
-    work = {task: examples(task, count) for task in tasks}
-    for pairs in work.values():
-        check_agreement(plain, other, pairs[:4])
-        ours = seconds(answering(plain, pairs))
-        theirs = seconds(partial(peer.answers_of, other, [pair.prompt for pair in pairs]))
-        yield "generation, times the peer's speed", theirs / ours
-        yield "generation, GPU busy", busy_share(answering(plain, pairs), ours)
-    trainers = {
-        "olora": start_training(plain, pairs),
-        "gainlora_olora": start_training(gated, pairs),
-    }
-    for pairs in work.values():
-        theirs, step = peer_step(other, pairs)
-        yield "training, the peer, GPU busy", busy_share(step, theirs)
-        by_length = sorted(pairs, key=lambda pair: len(pair.prompt) + len(pair.answer))
-        in_order, _ = peer_step(other, by_length)
-        for method, trainer in trainers.items():
-            trainer.pairs = pairs
-            ours = seconds(trainer.take_step)
-            yield f"training, {method}, examples/s", count / ours
-            yield f"training, {method}, times the peer's speed", theirs / ours
-            yield f"training, {method}, times the peer's speed with sorted batches", in_order / ours
-            yield f"training, {method}, GPU busy", busy_share(trainer.take_step, ours)
-            utilisation = useful_flops(trainer) / ours / peak
-            yield f"training, {method}, useful FLOP/s against the matrix peak", utilisation
+        learner.save(self.folder / "run")
+        learner.export_peft(self.folder / "adapter")
+        return learner.network.nll(self.probe, None)
+
+    def measure_peer(self, our_losses: list[float], uses_liger: bool) -> None:
+        side = "peft with Liger Kernel" if uses_liger else "peft"
+        job = {"model": self.folder, "adapter": self.folder / "adapter", "dtype": torch.bfloat16}
+        model = peer.load(job | self.options)
+        if uses_liger:
+            from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+            apply_liger_kernel_to_llama(model=model.get_base_model())
+        with torch.no_grad():
+            losses = [peer.loss_of(model, [pair]).item() for pair in self.probe]
+        gap = max(abs(ours / theirs - 1) for ours, theirs in zip(our_losses, losses))
+        if not gap <= 0.02:  # bf16 keeps three digits, and the peer rounds its residual stream too
+            raise SystemExit(
+                f"minicl and {side} compute different things: a loss is {gap:.1%} off."
+            )
+
+        for work, batches in {} if uses_liger else self.prompts.items():
+            free_memory()
+            first, second = ([pair.prompt for pair in batch] for batch in batches)
+            peer.answers_of(model, first, new_tokens=4)
+            self.report_time(side, work, timed(partial(peer.answers_of, model, second)))
+        for task, pairs in self.examples.items():
+            starts = range(0, len(pairs), self.batch_size)
+            batches = (sorted(pairs[x : x + self.batch_size], key=length_of) for x in starts)
+            self.report_time(side, f"a step on {task}", peer_step(model, batches))
+
+    def measure_generation(self) -> None:
+        started = time.perf_counter()
+        network = Learner.load(self.folder / "run", **self.options).network
+        self.report("minicl: opening the run again", f"{time.perf_counter() - started:.1f} s")
+        answer = partial(
+            generate_ids, network, task=None, decoding=GREEDY, tokenizer=network.example_tokenizer
+        )
+        for work, batches in self.prompts.items():
+            free_memory()
+            first, second = (timed(partial(answer, batch)) for batch in batches)
+            self.report(f"minicl: {work}, the first time", f"{first:.3f} s")
+            self.report_time("minicl", work, second)
+        self.report("minicl: fast paths in generation", paths_of(network))
+
+    def measure_training(self, method: str) -> None:
+        learner = Learner(self.folder, method, **self.options)
+        for task, pairs in self.examples.items():
+            learner.network.tuning.release()
+            free_memory()
+            started = time.perf_counter()
+            trainer = start_training(learner, pairs, batch_size=self.batch_size)
+            first = [timed(trainer.take_step)]  # which may compile
+            while len(first) < FIRST_STEPS and sum(first[1:]) < FIRST_SECONDS:
+                first.append(timed(trainer.take_step))
+            work = f"setting up, and the first {len(first)} steps on {task}"
+            self.report(f"{method}: {work}", f"{time.perf_counter() - started:.1f} s")
+            seconds = median(timed(trainer.take_step) for _ in range(TIMED_STEPS))
+            self.report_time(method, f"a step on {task}", seconds)
+        self.report(f"{method}: fast paths", paths_of(learner.network))
+
+    def measure(self, is_encoder_decoder: bool, is_tiny: bool) -> None:
+        losses = self.save_run()
+        parts = [partial(self.measure_peer, losses, False)]
+        if find_spec("liger_kernel") and not is_encoder_decoder and torch.cuda.is_available():
+            parts.append(partial(self.measure_peer, losses, True))
+        parts += [self.measure_generation, partial(self.measure_training, "olora")]
+        if self.name != "Llama-3.2-1B":
+            parts.append(partial(self.measure_training, "gainlora_olora"))
+        for part in parts:
+            free_memory()
+            with patch.dict(vars(modeling_llama)):  # which Liger Kernel changes
+                part()
+        free_memory()
+        rows, options = (8 if is_tiny else 1000), self.options
+        if self.name == "Llama-2-7B":
+            speed = gpu_commands.serving_speed(self.folder / "run", options)
+            self.report("minicl serve, one client", f"{speed:.0f} tokens a second")
+        if is_encoder_decoder:
+            seconds = gpu_commands.train_seconds(self.folder, rows // 4, options)
+            self.report(
+                f"train.py, gainlora_olora on two tasks of {rows // 4} rows", f"{seconds:.0f} s"
+            )
+            seconds, share = gpu_commands.decompositions(self.folder, rows, options)
+            figure = f"{seconds:.0f} s, of which {share:.0%} in decompositions"
+            self.report(f"gainlora_inflora, one epoch on two tasks of {rows} rows", figure)
 
 
-def paper_hours(folder: Path, options: dict[str, Any], count: int) -> float:
-    """Estimate the hours that the paper's protocol takes, with 100 epochs per task.
+def length_of(pair: Pair) -> int:
+    return len(pair.prompt) + len(pair.answer)
 
-    A task's dev split is scored after every fifth epoch. Its test split is scored before the run,
-    after the task itself and after each later task.
-    """
-    learner = Learner(folder, "gainlora_olora", **options)
-    total = 0.0
-    for number, (task, shape) in enumerate(SUPERNI1.items()):
-        trainer = start_training(learner, examples(task, count))
-        total += 100 * shape.train / count * seconds(trainer.take_step)
-        scoring = timed(answering(learner, examples(task, shape.test * count // BATCH)))
-        total += (20 + 1 + len(SUPERNI1) - number) * scoring
-    return total / 3600
+
+def paths_of(network: Any) -> str:
+    return ", ".join(sorted(network.tuning.fast.used)) or "none"
 
 
 def main() -> None:
@@ -203,41 +265,36 @@ def main() -> None:
     parser.add_argument("--only", choices=CONFIGS)
     parser.add_argument("--tasks", nargs="+", default=TASKS, choices=SUPERNI1)
     parser.add_argument("--quantize", choices=["nf4"], help="the baseline then uses bitsandbytes")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--no-triton", action="store_true", default=None)
     parser.add_argument(
-        "--on", nargs="+", default=[], choices=("compile", "cuda_graphs", "flash_prefix")
-    )
-    parser.add_argument(
-        "--tiny", action="store_true", help="tiny widths, to try this command without a GPU"
+        "--tiny", action="store_true", help="tiny models, to try this command without a GPU"
     )
     flags = parser.parse_args()
     started = time.perf_counter()
     has_gpu = torch.cuda.is_available()
     if not (has_gpu or flags.tiny):
         parser.error("torch sees no GPU")
+    flags.device = "cuda" if has_gpu else "cpu"
     warnings.simplefilter("ignore")
+    logging.getLogger("minicl").addHandler(logging.StreamHandler())  # for a fast path that fails
     # cuDNN's attention compiles for each new shape, which would slow the peer down.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    device = "cuda" if has_gpu else "cpu"
-    options = {"device": device, "precision": "bf16", "quantize": flags.quantize}
-    options |= dict.fromkeys(flags.on, True)
-    configs, count = CONFIGS, BATCH
-    if flags.tiny:
-        configs, count = dict(zip(CONFIGS, host.CONFIGS.values())), 4
 
-    card = torch.cuda.get_device_name() if has_gpu else "no GPU"
-    print(f"{card}, {matrix_peak(device) / 1e12:.0f} TFLOP/s, torch {torch.__version__}\n")
-    print_head(flags.tasks)
+    print(f"{torch.cuda.get_device_name() if has_gpu else 'No GPU'}, torch {torch.__version__}\n")
+    print("| model | work | time, and peak memory |\n|---|---|---|", flush=True)
     for name in [flags.only] if flags.only else CONFIGS:
+        config = CONFIGS[name]
+        if flags.tiny and config.is_encoder_decoder:
+            config = transformers.T5Config(**host.T5 | {"num_layers": 2, "vocab_size": 256})
+        elif flags.tiny:
+            sizes = host.LLAMA | {"num_hidden_layers": 2, "vocab_size": 256}
+            config = transformers.LlamaConfig(**sizes)
         with tempfile.TemporaryDirectory() as scratch:
-            write_model(configs[name], Path(scratch), device, torch.bfloat16)
-            rows: dict[str, list[float]] = {}
-            for label, value in compare(Path(scratch), options, flags.tasks, count):
-                rows.setdefault(f"{name} {label}", []).append(value)
-            if name == "T5-large":
-                hours = paper_hours(Path(scratch), options, count)
-                rows["T5-large on superni1, --preset paper, hours"] = [hours]
-            print_rows(rows, len(flags.tasks))
-        gc.collect()
+            write_model(config, Path(scratch), flags.device, torch.bfloat16)
+            time.sleep(2)  # the hash of a file that was just written is not remembered
+            Comparison(name, Path(scratch), flags).measure(config.is_encoder_decoder, flags.tiny)
     print(f"\nThis took {time.perf_counter() - started:.0f} s.")
 
 

@@ -104,6 +104,8 @@ class Graphs:
             self.release()
 
     def capture(self, work: Work) -> tuple[Any, Sequence[Tensor]]:
+        if torch.is_grad_enabled() and not self.count:
+            gc.collect()  # a dead autograd graph would tie the weights to the usual stream
         # The stream is set again on exit, which a capture that fails does not do.
         with torch.cuda.device(self.device), torch.cuda.stream(torch.cuda.current_stream()):
             self.stream = self.stream or torch.cuda.Stream()

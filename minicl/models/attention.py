@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .fast_paths import ATTENTION, FastPaths, are_finite, distance
-from .kernels import aligned, attend, distance_bias, padding_bias
 from .packing import Packed, upload
+from .padded_attention import aligned, attend, distance_bias, padding_bias
 
 MOST_SEQUENCES = 65_535  # CUDA's limit on the third dimension of a grid
 
@@ -197,4 +197,5 @@ class SequenceAttention:
         output, _, _, grad_v = results(self.by_kernel, dtype, rate=self.dropout, seed=seed)
         forward = output.float() * grad[: len(output)]
         backward = grad_v.float() * inputs[2].detach()
-        return distance(forward.sum(), backward.sum()) <= tolerance * float(forward.norm())
+        size = max(float(forward.norm()), float(backward.norm()))
+        return distance(forward.sum(), backward.sum()) <= tolerance * size

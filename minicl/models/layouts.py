@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .attention import Padding, SequenceAttention
 from .cache import Cache
-from .kernels import aligned, attend, distance_bias, padding_bias
 from .packing import Packed
+from .padded_attention import aligned, attend, distance_bias, padding_bias
 
 
 class Layout(Protocol):

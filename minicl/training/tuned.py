@@ -73,7 +73,9 @@ class TunedPasses:
         try:
             with forked(self.network.device):
                 # Kernels are tuned to the first sizes that the compiler sees, so those are fixed.
-                self.gradient([Pair([row] * 110, [row] * 18) for row in range(4)], True)
+                self.gradient(
+                    [Pair([row] * (110 + row), [row] * (9 + row)) for row in range(4)], True
+                )
                 if not is_checked and not self.compiler_agrees(pairs):
                     return self.fast.give_up(COMPILE, DIFFERS)
             self.fast.verdicts[COMPILE] = True

@@ -6,7 +6,7 @@ import pytest
 import torch
 from simulated import DEVICE, device  # noqa: F401
 
-from minicl.models import kernels, nf4
+from minicl.models import nf4, padded_attention
 from minicl.models.attention import SequenceAttention
 from minicl.models.fast_paths import ATTENTION, NF4, FastPaths
 from minicl.models.packing import Packed
@@ -180,10 +180,10 @@ def test_plain_attention_is_deterministic_in_its_own_backward_pass_only(monkeypa
         return x
 
     monkeypatch.setattr(
-        kernels.F, "scaled_dot_product_attention", lambda *x, **y: watched(real(*x, **y))
+        padded_attention.F, "scaled_dot_product_attention", lambda *x, **y: watched(real(*x, **y))
     )
     x = torch.ones(1, 1, 2, 8, device=DEVICE, requires_grad=True)
-    watched(kernels.attend(watched(2 * x), x, x, None, 1.0)).sum().backward()
+    watched(padded_attention.attend(watched(2 * x), x, x, None, 1.0)).sum().backward()
     assert modes == [False, True, False]
 
 

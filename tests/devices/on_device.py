@@ -313,6 +313,13 @@ def test_a_decoding_graph_serves_later_batches_and_follows_the_weights(model, me
     assert not learner.network.tuning.fast.failed
 
 
+@pytest.mark.parametrize(("tokens", "captures"), [(4, 0), (5, 1), (12, 1)])
+def test_one_short_answer_captures_no_graph(llama, tokens, captures):
+    state.captures = 0
+    Learner(llama).generate(PROMPTS, max_new_tokens=tokens)
+    assert state.captures == captures
+
+
 def test_a_decoding_graph_is_dropped_when_a_weight_is_replaced(model):
     learner = trained(model, "olora", **SHORT | ON_DEVICE)
     before = learner.generate(PROMPTS, **HOT)

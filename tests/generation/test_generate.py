@@ -167,25 +167,11 @@ def test_empty_and_wrong_input(model):
             call()
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"temperature": 1.0, "repetition_penalty": 1.3}, {"num_beams": 2}]
-)
-def test_the_fixed_shapes_of_a_cuda_graph_give_the_same_answers(model, options):
+def test_an_answer_goes_on_unchanged_when_its_cache_grows(model, monkeypatch):
     learner = trained(model, "gainlora_olora", learn={"lr": 1e-3})
-    options = options | {"stop_ids": frequent_tokens(learner)[1:3]}
-    expected = learner.generate(PROMPTS, **options)
-    learner.network.uses_graphs = True
-    assert learner.generate(PROMPTS, **options) == expected
-    assert len(set(map(len, expected))) > 1  # rows finish at different steps
-
-
-@pytest.mark.parametrize("tokens, captures", [(4, 0), (5, 1), (12, 1)])
-def test_a_graph_is_captured_once_and_only_for_long_answers(llama, monkeypatch, tokens, captures):
-    captured = []
-    monkeypatch.setattr(
-        "minicl.generation.steps.capture_graph", lambda work, _: captured.append(work) or work
-    )
-    learner = Learner(llama)
-    learner.network.uses_graphs = True
-    learner.generate(PROMPTS, max_new_tokens=tokens)
-    assert len(captured) == captures
+    for options in ({"temperature": 1.0}, {"num_beams": 2}):
+        expected = learner.generate(PROMPTS, **options)
+        with monkeypatch.context() as patch:
+            for module in ("steps", "generate"):
+                patch.setattr(f"minicl.generation.{module}.ROOM", 2)
+            assert learner.generate(PROMPTS, **options) == expected

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from tiny import ROOT, trained
 
-from minicl.models import divergence, kernels, matmul, nf4
+from minicl.models import divergence, kernels, matmul, nf4, padded_attention
 from minicl.models.fast_paths import FastPaths
 from minicl.training import passes
 
@@ -118,7 +118,9 @@ def test_attention_with_dropout(dtype):
 
     shapes = [(3, 4, 20, 16), (3, 4, 30, 16), (3, 4, 30, 16), (1, 4, 20, 30)]
     inputs = [randn(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-    assert_as_accurate(lambda *given: kernels.attend(*given, 0.3, rate=0.1), plain, inputs, dtype)
+    assert_as_accurate(
+        lambda *given: padded_attention.attend(*given, 0.3, rate=0.1), plain, inputs, dtype
+    )
 
 
 def test_nf4(dtype):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from minicl.models import kernels, matmul
+from minicl.models import kernels, matmul, padded_attention
 from minicl.models.matmul import linear
 
 
@@ -52,7 +52,9 @@ def test_attention_with_dropout():
         return weights * keep * factor @ v.repeat_interleave(2, 1)
 
     shapes = (3, 4, 5, 6), (3, 2, 7, 6), (3, 2, 7, 6), (1, 4, 5, 7)
-    assert_same_function(lambda *inputs: kernels.attend(*inputs, 0.5, rate=0.3), stock, *shapes)
+    assert_same_function(
+        lambda *inputs: padded_attention.attend(*inputs, 0.5, rate=0.3), stock, *shapes
+    )
 
 
 def test_dropout_has_the_rate_the_mean_and_the_gradient():
@@ -96,11 +98,11 @@ def test_a_cpu_without_bf16_multiplies_in_fp32_and_rounds(monkeypatch):
 def test_attention_runs_without_cudnn_and_restores_the_setting(monkeypatch):
     is_on, q = torch.backends.cuda.cudnn_sdp_enabled, torch.randn(1, 2, 3, 4, device="meta")
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *arguments, **options: is_on())
-    assert kernels.attend(q, q, q, None, 1.0) is False and is_on()
+    assert padded_attention.attend(q, q, q, None, 1.0) is False and is_on()
 
 
 def test_an_aligned_bias_has_the_same_shape():
-    bias = kernels.aligned(torch.empty(2, 3, 5, 21, device="meta"))
+    bias = padded_attention.aligned(torch.empty(2, 3, 5, 21, device="meta"))
     assert bias.shape == (2, 3, 5, 21) and bias.stride() == (480, 160, 32, 1)
 
 

@@ -1,5 +1,6 @@
 """The server answers as `Learner.generate` and `eval.py --predict` do."""
 
+import itertools
 import json
 import logging
 import random
@@ -160,10 +161,10 @@ def test_conversations_get_their_tasks_system_turn(tmp_path):
 
 def test_a_batch_that_runs_out_of_memory_is_split(routed, monkeypatch):
     expected, take = Learner.load(routed).generate(PROMPTS[:8], max_new_tokens=20), Steps.take
-    failures = []
+    failures, calls = [], itertools.count()
 
     def take_few(steps, tokens):
-        if len(tokens) > 2 and steps.cache.steps > 3:
+        if len(tokens) > 2 and next(calls) > 3:
             failures.append(len(tokens))
             raise torch.OutOfMemoryError
         return take(steps, tokens)
