@@ -311,6 +311,13 @@ def install(patch):
     module |= {"get_rng_state": get_rng_state, "set_rng_state": set_rng_state, "_initialized": True}
     module["device"] = lambda *device: nullcontext()
     vars(torch.sim).update(module)
+    loop = Engine.loop
+
+    def loop_on_device(engine):  # a mode holds for one thread
+        with Factories():
+            loop(engine)
+
+    patch.setattr(Engine, "loop", loop_on_device)
     torch.autograd.set_multithreading_enabled(False)
     # On CUDA, `Module.to` keeps each `Parameter` object, and changes what it holds.
     torch.__future__.set_swap_module_params_on_conversion(True)
@@ -323,11 +330,4 @@ def device():
         patch.setattr("minicl.training.general.OWN_PROMPTS", 12)
         patch.setattr("minicl.training.general.PROMPT_TOKENS", 4)
         patch.setattr("minicl.training.general.ANSWER_TOKENS", 3)
-        loop = Engine.loop
-
-        def loop_on_device(engine):  # a mode holds for one thread
-            with Factories():
-                loop(engine)
-
-        patch.setattr(Engine, "loop", loop_on_device)
         yield patch
