@@ -210,7 +210,7 @@ SMALL_TILES = Tile(16, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)
 def tiles_for(size: int, dtype: torch.dtype, shared_bytes: int) -> tuple[Tile, Tile, Tile]:
     """Returns the largest tiles that fit a card's shared memory."""
     rows = shared_bytes // (size * dtype.itemsize)
-    if rows >= (512 if dtype is torch.float32 else 384):
+    if size <= 128 and rows >= (512 if dtype is torch.float32 else 384):
         return LARGE_TILES
     return MEDIUM_TILES if rows >= 256 else SMALL_TILES
 
