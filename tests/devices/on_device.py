@@ -294,7 +294,7 @@ HOT = {"temperature": 2.0, "max_new_tokens": 8}
 
 @pytest.mark.parametrize(
     ("method", "options"),
-    [("gainlora_olora", {}), ("routed_lora", {"quantize": "nf4"}), ("finetune", {})],
+    [("gainlora_olora", {}), ("olora", {"quantize": "nf4"}), ("finetune", {})],
 )
 def test_a_decoding_graph_serves_later_batches_and_follows_the_weights(model, method, options):
     learner = trained(model, method, ["pets"], **SHORT | ON_DEVICE | options)
@@ -357,7 +357,7 @@ def test_a_batch_that_is_not_finite_does_not_spoil_the_next(model):
     values = [weight.clone() for weight in weights]
     torch._foreach_mul_(weights, torch.nan)
     with pytest.raises(MiniclError, match="not finite"):
-        learner.generate(PROMPTS, **HOT)
+        learner.generate(PROMPTS, max_new_tokens=20)  # past the columns of the next batch
     torch._foreach_copy_(weights, values)
     assert learner.generate(PROMPTS, **HOT) == expected
 
