@@ -6,6 +6,9 @@ It needs 80 GB of GPU memory, and writes 15 GB to the temporary folder. Nothing 
 weights are random, so nearly every answer reaches the limit of 50 tokens. The examples are random
 token ids with the lengths of SuperNI's, and every step has a new batch. If Liger Kernel is
 installed, the decoders are also compared with peft on it.
+
+Steps are timed as part of the papers' 100 epochs on 1,000 examples, which minicl compiles. No
+measurement starts after 7 minutes; use --only for a model that is left out.
 """
 
 import argparse
@@ -15,7 +18,7 @@ import random
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -49,7 +52,8 @@ CONFIGS: dict[str, Any] = {
     ),
 }
 FIRST_STEPS, FIRST_SECONDS = 24, 4  # whichever ends first. They include the captures.
-TIMED_STEPS = 5
+TIMED_STEPS = 7
+LAST_START = 420  # seconds
 FLAGS = ("compile", "cuda_graphs", "no_triton")
 
 
@@ -106,9 +110,11 @@ def free_memory() -> None:
 
 
 def peak() -> str:
-    return (
-        f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GiB" if torch.cuda.is_available() else "-"
-    )
+    """Return the peak memory. Only the reserved one has the unused blocks of a graph."""
+    if not torch.cuda.is_available():
+        return "-"
+    tensors, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    return f"{tensors / 2**30:.1f} GiB ({reserved / 2**30:.1f} reserved)"
 
 
 def peer_step(model: Any, batches: Iterator[list[Pair]]) -> float:
@@ -133,8 +139,8 @@ class Comparison:
     def __init__(self, name: str, folder: Path, flags: argparse.Namespace) -> None:
         self.name, self.folder, self.tasks = name, folder, flags.tasks
         self.label = f"a tiny {name}" if flags.tiny else name
-        self.batch_size, count = (2, 16) if flags.tiny else (32, 1000)
-        self.examples = {task: examples(task, count) for task in self.tasks}
+        self.batch_size, self.count = (2, 20) if flags.tiny else (32, 1000)
+        self.examples = {task: examples(task, self.count) for task in self.tasks}
         self.options = {"device": flags.device, "precision": "bf16", "quantize": flags.quantize}
         self.options |= {name: x for name in FLAGS if (x := getattr(flags, name)) is not None}
         first, last = self.examples[self.tasks[0]], self.examples[self.tasks[-1]]
@@ -223,31 +229,37 @@ class Comparison:
             self.report_time(method, f"a step on {task}", seconds)
         self.report(f"{method}: fast paths", paths_of(learner.network))
 
-    def measure(self, is_encoder_decoder: bool, is_tiny: bool) -> None:
+    def measure_server(self) -> None:
+        speed = gpu_commands.serving_speed(self.folder / "run", self.options)
+        self.report("minicl serve, one client", f"{speed:.0f} tokens a second")
+
+    def measure_command(self) -> None:
+        rows = self.count // 4
+        seconds = gpu_commands.train_seconds(self.folder, rows, self.options)
+        self.report(f"train.py, gainlora_olora on two tasks of {rows} rows", f"{seconds:.0f} s")
+
+    def measure_inflora(self) -> None:
+        seconds, share = gpu_commands.decompositions(self.folder, self.count, self.options)
+        figure = f"{seconds:.0f} s, of which {share:.0%} in decompositions"
+        self.report(f"gainlora_inflora, one epoch on two tasks of {self.count} rows", figure)
+
+    def measure(self, deadline: float) -> None:
         losses = self.save_run()
-        parts = [partial(self.measure_peer, losses, False)]
-        if find_spec("liger_kernel") and not is_encoder_decoder and torch.cuda.is_available():
+        parts: list[Callable[[], None]] = [partial(self.measure_peer, losses, False)]
+        if find_spec("liger_kernel") and self.name != "T5-large" and torch.cuda.is_available():
             parts.append(partial(self.measure_peer, losses, True))
         parts += [self.measure_generation, partial(self.measure_training, "olora")]
-        if self.name != "Llama-3.2-1B":
-            parts.append(partial(self.measure_training, "gainlora_olora"))
+        gated = partial(self.measure_training, "gainlora_olora")
+        if self.name == "T5-large":
+            parts += [gated, self.measure_command, self.measure_inflora]
+        elif self.name == "Llama-2-7B":
+            parts += [self.measure_server, gated]
         for part in parts:
-            free_memory()
+            if time.perf_counter() > deadline:
+                return self.report("the rest", "left out, for lack of time")
             with patch.dict(vars(modeling_llama)):  # which Liger Kernel changes
+                free_memory()
                 part()
-        free_memory()
-        rows, options = (8 if is_tiny else 1000), self.options
-        if self.name == "Llama-2-7B":
-            speed = gpu_commands.serving_speed(self.folder / "run", options)
-            self.report("minicl serve, one client", f"{speed:.0f} tokens a second")
-        if is_encoder_decoder:
-            seconds = gpu_commands.train_seconds(self.folder, rows // 4, options)
-            self.report(
-                f"train.py, gainlora_olora on two tasks of {rows // 4} rows", f"{seconds:.0f} s"
-            )
-            seconds, share = gpu_commands.decompositions(self.folder, rows, options)
-            figure = f"{seconds:.0f} s, of which {share:.0%} in decompositions"
-            self.report(f"gainlora_inflora, one epoch on two tasks of {rows} rows", figure)
 
 
 def length_of(pair: Pair) -> int:
@@ -282,7 +294,8 @@ def main() -> None:
     # cuDNN's attention compiles for each new shape, which would slow the peer down.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
-    print(f"{torch.cuda.get_device_name() if has_gpu else 'No GPU'}, torch {torch.__version__}\n")
+    print(f"{torch.cuda.get_device_name() if has_gpu else 'No GPU'}, torch {torch.__version__}")
+    print("Steps are those of a task of 100 epochs, and train.py takes its default of 6.\n")
     print("| model | work | time, and peak memory |\n|---|---|---|", flush=True)
     for name in [flags.only] if flags.only else CONFIGS:
         config = CONFIGS[name]
@@ -291,10 +304,11 @@ def main() -> None:
         elif flags.tiny:
             sizes = host.LLAMA | {"num_hidden_layers": 2, "vocab_size": 256}
             config = transformers.LlamaConfig(**sizes)
+        free_memory()
         with tempfile.TemporaryDirectory() as scratch:
             write_model(config, Path(scratch), flags.device, torch.bfloat16)
             time.sleep(2)  # the hash of a file that was just written is not remembered
-            Comparison(name, Path(scratch), flags).measure(config.is_encoder_decoder, flags.tiny)
+            Comparison(name, Path(scratch), flags).measure(started + LAST_START)
     print(f"\nThis took {time.perf_counter() - started:.0f} s.")
 
 

@@ -16,7 +16,7 @@ from ..utils.seeds import forked
 
 Work = Callable[[], Sequence[Tensor]]
 MOST_GRAPHS = 24
-MOST_MEMORY = 0.25  # of the card. Once the graphs hold this share, no more are captured.
+MOST_MEMORY = 0.25  # of the card. Once the graphs hold this share, no larger pass is captured.
 
 
 @dataclass
@@ -28,6 +28,10 @@ class Shape:
     passes: int = 0
     graph: Any = None
     outputs: Sequence[Tensor] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.numel() for tensor in self.inputs)
 
     def replay(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         for own, new in zip(self.inputs, inputs):
@@ -65,16 +69,19 @@ class Graphs:
             return work()
         shape = self.shapes.setdefault(key, Shape(work, inputs))
         shape.passes += 1
-        if shape.graph is None and shape.passes > warm_ups and self.has_room():
+        if shape.graph is None and shape.passes > warm_ups and self.has_room(shape):
             self.try_capture(shape, work, inputs)
         if shape.graph is None:
             return work()
         self.fast.used.add(self.name)
         return shape.replay(inputs)
 
-    def has_room(self) -> bool:
-        total = torch.cuda.get_device_properties(self.device).total_memory
-        return self.count < MOST_GRAPHS and self.bytes < MOST_MEMORY * total
+    def has_room(self, shape: Shape) -> bool:
+        share = self.bytes / torch.cuda.get_device_properties(self.device).total_memory
+        largest = max((x.size for x in self.shapes.values() if x.graph), default=0)
+        # A pass that is no larger than one before mostly reuses that one's memory.
+        limit = MOST_MEMORY if shape.size > largest else 2 * MOST_MEMORY
+        return self.count < MOST_GRAPHS and share < limit
 
     def try_capture(self, shape: Shape, work: Work, inputs: Sequence[Tensor]) -> None:
         """Capture the shape's first pass, and check it on this one, to show any frozen value."""

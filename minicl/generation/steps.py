@@ -16,7 +16,8 @@ from ..models.packing import bucket, upload
 ROOM = 64  # the steps after which a cache must grow
 # Capturing a graph costs several steps, which one short answer would not earn back.
 STEPS_BEFORE_CAPTURE = 4
-SMALL_CACHE_BYTES = 1 << 28  # reading this much at each step takes less time than another graph
+# A GPU reads this many bytes in the time that moving to a smaller cache and its graph takes.
+MOST_WASTED_BYTES = 3e11
 
 
 class Steps:
@@ -65,7 +66,8 @@ class Steps:
         cache, first = self.cache_for(places.shape[1], position, source_length), 0
         for part in parts:
             if len(part) and part.cache is not cache:
-                cache.copy_from(part.cache, len(part), first, empties_it=type(part) is Steps)
+                is_kept = part.cache in self.network.tuning.caches
+                cache.copy_from(part.cache, len(part), first, empties_it=not is_kept)
             first += len(part)
         gates = [part.gates for part in parts if part.gates is not None]
         self.cache, self.places, self.gates = cache, places, torch.cat(gates) if gates else None
@@ -78,29 +80,45 @@ class GraphedSteps(Steps):
     """Replays the decoding step as a CUDA graph, which later batches of a similar size reuse.
 
     The caches have a few fixed sizes. The rows past the last sequence run too, and are ignored.
+    A size follows from the batch alone, so earlier batches cannot change its rounding.
     """
 
     def __init__(self, network: Network) -> None:
         super().__init__(network, None, Cache(0, 0, 0, network.device), np.zeros((2, 0), np.int64))
+        self.is_fixed = False  # false also while a fixed size would exceed the cache's budget
+        self.wasted_bytes = 0  # that steps have read, since a cache of half the size would do
 
     def cache_for(self, rows: int, position: int, source_length: int) -> Cache:
         own_rows, columns, source_columns = self.cache.size
         fits = rows <= own_rows and position < columns and source_length <= source_columns
-        if fits and not self.is_too_large_for(rows):
+        if self.is_fixed and fits and self.wasted_bytes <= MOST_WASTED_BYTES:
             return self.cache
+        tuning, budget = self.network.tuning, self.network.cache_budget
         size = fixed_size(rows, position, source_length)
-        return self.network.tuning.borrow_cache(self, size, self.network.cache_budget)
-
-    def is_too_large_for(self, rows: int) -> bool:
-        used = sum(storage.nbytes for storage in self.cache.layers.values())
-        return 4 * rows <= len(self.cache.rows) and used > SMALL_CACHE_BYTES
+        self.is_fixed, self.wasted_bytes = tokens_of(size) <= budget, 0
+        if self.is_fixed:
+            return tuning.borrow_cache(self, size, budget)
+        tuning.release_decoding()
+        return super().cache_for(rows, position, source_length)
 
     def select_in_cache(self, rows: list[int]) -> None:
-        self.cache.move(rows)
-        if self.is_too_large_for(len(rows)):
-            self.join([])
+        if self.is_fixed:
+            self.cache.move(rows)
+        else:
+            self.cache.select(rows)
+
+    def take(self, tokens: Tensor) -> Tensor:
+        held = tokens_of(self.cache.size)
+        needed = tokens_of(fixed_size(len(self), *self.places.max(1).tolist()))
+        if self.is_fixed and 2 * needed <= held:
+            self.wasted_bytes += (held - needed) * self.network.backbone.cached_bytes
+            if self.wasted_bytes > MOST_WASTED_BYTES:
+                self.join([])
+        return super().take(tokens)
 
     def step(self, tokens: Tensor) -> Tensor:
+        if not self.is_fixed:
+            return super().step(tokens)
         network, cache, lora = self.network, self.cache, self.network.adapters.lora
         idle = len(cache.rows) - len(self)
         tokens = F.pad(tokens, (0, idle))
@@ -122,12 +140,9 @@ def fixed_size(rows: int, position: int, source_length: int) -> tuple[int, int, 
 
 
 def joined(network: Network, parts: Sequence[Steps]) -> Steps:
-    """Returns the fastest steps for all these sequences, of which none may be copied later."""
-    tuning, places = network.tuning, np.concatenate([part.places for part in parts], 1)
-    size = fixed_size(places.shape[1], *places.max(1).tolist())
-    # A cache that fills its budget takes longer to read than the host needs for a step.
-    is_graphed = tuning.fast.is_on(DECODING_GRAPHS) and tokens_of(size) <= network.cache_budget
-    if is_graphed and tuning.is_plain_model(tuning.footprint()):
+    """Joins sequences in the fastest kind of steps. `select` may then not repeat a row."""
+    tuning = network.tuning
+    if tuning.fast.is_on(DECODING_GRAPHS) and tuning.is_plain_model(tuning.footprint()):
         parts = [GraphedSteps(network), *parts]
     if len(parts) > 1:
         parts[0].join(parts[1:])

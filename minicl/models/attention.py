@@ -21,7 +21,7 @@ class Padding:
 
     def __init__(self, tokens: Packed) -> None:
         device = tokens.ids.device
-        self.rows, self.width = len(tokens.lengths), tokens.width
+        self.rows, self.width = len(tokens.lengths), int(tokens.lengths.max())
         fillers = len(tokens.ids) - tokens.count
         real = np.arange(self.width) < tokens.lengths[:, None]  # [rows, width]
         self.is_ragged = not real.all()
@@ -109,7 +109,8 @@ class SequenceAttention:
         if dtype not in self.masks:
             mask = padding_bias(self.key_rows.real, dtype)
             if self.bias is not None:
-                bias = self.bias[None].to(dtype)
+                width = self.key_rows.width
+                bias = self.bias[None, :, :width, :width].to(dtype)
                 mask = bias + mask if self.key_rows.is_ragged else bias
             self.masks[dtype] = aligned(mask)
         return self.masks[dtype]
@@ -149,7 +150,7 @@ class SequenceAttention:
         return packed_attention(q, k, v, pattern, rate, seed)
 
     def uses_kernel(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> bool:
-        if ATTENTION not in self.fast.allowed or len(self.keys.lengths) >= MOST_SEQUENCES:
+        if ATTENTION not in self.fast.allowed or len(self.keys.starts) > MOST_SEQUENCES:
             return False
         if self.bias is not None:
             is_too_large = len(self.bias) * self.keys.bound**2 >= 2**31  # for its int32 offsets

@@ -121,6 +121,11 @@ class Backbone(nn.Module):
         return self.embedding.weight.device
 
     @property
+    def cached_bytes(self) -> int:
+        """The size of one token in the key/value cache."""
+        return self.cached_per_token * self.embedding.compute_dtype.itemsize
+
+    @property
     def dropout_rate(self) -> float:
         return self.dropout if self.training else 0.0
 
@@ -164,9 +169,17 @@ class Backbone(nn.Module):
         return self.states(inputs, gates)[: sum(map(len, answers))]
 
     def pack(
-        self, prompts: Sequences, answers: Sequences, sizes: Sizes, prefix_length: int
+        self,
+        prompts: Sequences,
+        answers: Sequences,
+        sizes: Sizes,
+        prefix_length: int,
+        longest: tuple[int, int] = (0, 0),
     ) -> Inputs:
-        """Describes examples in tensors. `prefix_length` is at most `shareable`."""
+        """Describes examples in tensors. `prefix_length` is at most `shareable`.
+
+        Batches whose prompts and answers are within the lengths `longest` can share their shapes.
+        """
         raise NotImplementedError
 
     def states(self, inputs: Inputs, gates: Tensor | None) -> Tensor:

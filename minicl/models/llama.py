@@ -213,10 +213,15 @@ class LLaMA(Backbone):
         return self.model.norm(x)
 
     def _pack(
-        self, sequences: Sequences, counts: list[int], sizes: Sizes, prefix_length: int
+        self,
+        sequences: Sequences,
+        counts: list[int],
+        sizes: Sizes,
+        prefix_length: int,
+        longest: int = 0,
     ) -> Inputs:
         """The states of each sequence's last `counts` tokens are wanted."""
-        tokens = Packed(sequences, self.device, sizes, prefix_length)
+        tokens = Packed(sequences, self.device, sizes, prefix_length, longest=longest)
         ends = prefix_length + tokens.lengths.cumsum()
         wanted = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, counts)])
         fillers = filled(len(wanted), sizes, self.device, are_answers=True) - len(wanted)
@@ -224,10 +229,15 @@ class LLaMA(Backbone):
         return Inputs(tokens, wanted=indices, all_tokens=sizes == "exact")
 
     def pack(
-        self, prompts: Sequences, answers: Sequences, sizes: Sizes, prefix_length: int
+        self,
+        prompts: Sequences,
+        answers: Sequences,
+        sizes: Sizes,
+        prefix_length: int,
+        longest: tuple[int, int] = (0, 0),
     ) -> Inputs:
         sequences = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers)]
-        return self._pack(sequences, list(map(len, answers)), sizes, prefix_length)
+        return self._pack(sequences, list(map(len, answers)), sizes, prefix_length, sum(longest))
 
     def states(
         self, inputs: Inputs, gates: Tensor | None, store: tuple[Cache, slice] | None = None

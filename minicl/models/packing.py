@@ -14,6 +14,7 @@ from .tokens import Pair, Routing, Sequences  # noqa: F401 (users' methods impor
 
 # How many filler tokens a batch gets: none, a few, or enough that many batches share their shapes.
 Sizes = Literal["exact", "bucketed", "fixed"]
+FIXED_ROWS = 8  # with fixed sizes, the number of rows is a multiple of this
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
@@ -50,15 +51,17 @@ class Packed:
         sizes: Sizes = "exact",
         prefix_length: int = 0,
         are_answers: bool = False,
+        longest: int = 0,
     ) -> None:
+        """With fixed sizes, `longest` is the length of a sequence that other batches may have."""
         parts = [sequences[0][:prefix_length], *(x[prefix_length:] for x in sequences)]
         lengths = np.array([len(part) for part in parts])
         starts = np.append(0, lengths.cumsum())
         self.prefix_length = prefix_length
         self.lengths = lengths[1:]  # of each row, without the prefix
         self.count = int(starts[-1])
-        self.bound = bucket(max(map(len, sequences)), 128, 2)  # no whole sequence is longer
-        self.width = self.bound if sizes == "fixed" else int(self.lengths.max())
+        self.bound = bucket(max(longest, *map(len, sequences)), 128, 2)  # on a sequence's length
+        self.width = self.bound if sizes == "fixed" else int(self.lengths.max())  # of a bias
 
         ids = np.fromiter(chain.from_iterable(parts), np.int64, self.count)
         part = np.arange(len(parts)).repeat(lengths)
@@ -69,6 +72,8 @@ class Packed:
         tokens = np.concatenate([tokens, tokens[:, prefix_length, None].repeat(fillers, 1)], 1)
         self.tokens = upload(tokens, device)
         self.ids, self.owner, self.positions = self.tokens
+        if sizes == "fixed":  # the further rows are empty
+            starts = np.pad(starts, (0, -len(sequences) % FIXED_ROWS), "edge")
         self.starts = upload(starts.astype(np.int32), device)  # of the prefix and rows, and the end
 
 

@@ -50,8 +50,7 @@ def cache_budget(backbone: Backbone, device: torch.device, weight_copies: float)
     cache_bytes: float = CPU_CACHE_BYTES
     if device.type != "cpu":
         cache_bytes = spare_bytes(backbone, device, weight_copies) / 3
-    bytes_per_token = backbone.cached_per_token * backbone.embedding.compute_dtype.itemsize
-    return max(512, int(cache_bytes / bytes_per_token))
+    return max(512, int(cache_bytes / backbone.cached_bytes))
 
 
 def spare_bytes(backbone: Backbone, device: torch.device, weight_copies: float) -> float:

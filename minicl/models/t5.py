@@ -285,11 +285,16 @@ class T5(Backbone):
         return self._run(self.encoder, source.ids, batch), routing
 
     def pack(
-        self, prompts: Sequences, answers: Sequences, sizes: Sizes, prefix_length: int
+        self,
+        prompts: Sequences,
+        answers: Sequences,
+        sizes: Sizes,
+        prefix_length: int,
+        longest: tuple[int, int] = (0, 0),
     ) -> Inputs:
         shifted = [[self.start_id, *answer[:-1]] for answer in answers]
-        tokens = Packed(shifted, self.device, sizes, are_answers=True)
-        return Inputs(tokens, source=Packed(prompts, self.device, sizes))
+        tokens = Packed(shifted, self.device, sizes, are_answers=True, longest=longest[1])
+        return Inputs(tokens, source=Packed(prompts, self.device, sizes, longest=longest[0]))
 
     def states(self, inputs: Inputs, gates: Tensor | None, bias: Tensor | None = None) -> Tensor:
         """`bias` replaces the decoder's position bias and causal mask."""

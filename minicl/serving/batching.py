@@ -42,6 +42,7 @@ class Engine:
     def __init__(self, network: Network, batch_size: int) -> None:
         self.network, self.batch_size = network, batch_size
         self.room = batch_size  # lower after a failed step, until the engine is idle
+        self.has_freed = False  # whether graphs have given way since the engine was idle
         self.calls: SimpleQueue[tuple[Callable[[], Any], Future]] = SimpleQueue()
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
@@ -91,9 +92,13 @@ class Engine:
                 self.decode()
         except Exception as error:
             jobs, self.running = self.running, []
-            if isinstance(error, torch.OutOfMemoryError):
-                self.network.tuning.make_room()
-            if len(jobs) > 1:  # the batch is too large, or one job is at fault
+            has_freed = (
+                isinstance(error, torch.OutOfMemoryError) and self.network.tuning.make_room()
+            )
+            if has_freed and not self.has_freed:  # once, since the jobs will fill a cache again
+                self.has_freed = True
+                self.waiting.extendleft(reversed(jobs))
+            elif len(jobs) > 1:  # the batch is too large, or one job is at fault
                 self.room = len(jobs) // 2  # they start again, and repeat the tokens that they sent
                 self.waiting.extendleft(reversed(jobs))
             else:
@@ -102,7 +107,8 @@ class Engine:
         if not self.running:
             self.stepper, self.tokens = None, []
             self.busy.close()
-            self.room = self.room if self.waiting else self.batch_size
+            if not self.waiting:
+                self.room, self.has_freed = self.batch_size, False
 
     def admit(self, old: int) -> None:
         """Cache the prompts of the running jobs from the index `old` on, and join all caches."""

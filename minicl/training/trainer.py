@@ -116,11 +116,11 @@ class Trainer:
         if saved is not None:
             self.load_state(saved)
         weights = list(self.weights.values())
-        self.tuned = TunedPasses(network, self.task, weights, self.needs_all_tokens)
+        self.tuned = TunedPasses(network, self.task, weights, self.pairs, self.needs_all_tokens)
         if self.at.step < self.total_steps and not self.training.is_private:
             self.tuned.begin_step(self.total_steps - self.at.step)
             with self.training_mode("compile"):
-                self.tuned.prepare_compiler(self.pairs, self.training.epochs)
+                self.tuned.prepare_compiler(self.training.epochs)
 
     def state(self) -> TrainerState:
         """Return what is needed to resume, apart from the adapters' weights."""

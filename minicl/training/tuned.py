@@ -15,7 +15,7 @@ from ..models.compiling import compiled_passes
 from ..models.fast_paths import ATTENTION, COMPILE, DIFFERS, are_finite, is_near
 from ..models.kernels import token_losses
 from ..models.layers import Linear
-from ..models.packing import upload
+from ..models.packing import FIXED_ROWS, upload
 from ..models.tokens import Pair
 from ..utils.seeds import forked
 
@@ -24,6 +24,7 @@ WORK_TO_COMPILE = 5e15  # of a task. Compiling gains about a tenth, and later ta
 MOST_WORK_IN_A_GRAPH = 4e11  # of one block in one pass. Beyond it, the host keeps up anyway.
 STEPS_TO_CAPTURE = 16  # that must be left
 MOST_PROBES = 6
+MOST_SHARED_LENGTH = 1024  # T5's bias is quadratic, so longer sequences get graphs of their own
 
 
 class TunedPasses:
@@ -33,9 +34,17 @@ class TunedPasses:
     """
 
     def __init__(
-        self, network: Network, task: int, weights: Sequence[Tensor], all_tokens: bool
+        self,
+        network: Network,
+        task: int,
+        weights: Sequence[Tensor],
+        pairs: Sequence[Pair],
+        all_tokens: bool,
     ) -> None:
         self.network, self.task, self.weights, self.all_tokens = network, task, weights, all_tokens
+        self.pairs = pairs
+        prompts, answers = (min(max(map(len, each)), MOST_SHARED_LENGTH) for each in zip(*pairs))
+        self.longest = prompts, answers
         self.tuning, self.fast = network.tuning, network.tuning.fast
         backbone, method = network.backbone, network.adapters.method
         linears = [x for x in backbone.modules() if isinstance(x, Linear)]
@@ -60,9 +69,9 @@ class TunedPasses:
     def compiles(self) -> bool:
         return self.wants_compiler and self.is_plain_model and self.fast.is_on(COMPILE)
 
-    def prepare_compiler(self, pairs: Sequence[Pair], epochs: int) -> None:
+    def prepare_compiler(self, epochs: int) -> None:
         """Compile the blocks if this task repays it. Call this in training mode."""
-        tokens = epochs * sum(len(pair.prompt) + len(pair.answer) for pair in pairs)
+        tokens = epochs * sum(len(pair.prompt) + len(pair.answer) for pair in self.pairs)
         is_long = tokens * self.weight_count / self.network.dist.size >= WORK_TO_COMPILE
         self.wants_compiler = bool(self.network.settings.compile or is_long)
         if not self.compiles:
@@ -76,19 +85,19 @@ class TunedPasses:
                 self.gradient(
                     [Pair([row] * (110 + row), [row] * (9 + row)) for row in range(4)], True
                 )
-                if not is_checked and not self.compiler_agrees(pairs):
+                if not is_checked and not self.compiler_agrees():
                     return self.fast.give_up(COMPILE, DIFFERS)
             self.fast.verdicts[COMPILE] = True
             self.fast.used.add(COMPILE)
         except Exception as error:
             self.fast.give_up(COMPILE, error)
 
-    def compiler_agrees(self, pairs: Sequence[Pair]) -> bool:
+    def compiler_agrees(self) -> bool:
         """Compare without dropout, since compiled code draws other masks.
 
         In 16 bits, rounding alone moves some batches' gradients by half, so one must agree.
         """
-        network = self.network
+        network, pairs = self.network, self.pairs
         tolerances = (1e-4, 1e-3) if network.precision == "fp32" else (0.03, 0.25)
         with in_mode(False, network.backbone, network.adapters.method):
             for start in range(0, min(len(pairs), 2 * MOST_PROBES), 2):
@@ -124,10 +133,14 @@ class TunedPasses:
         prompts, answers = zip(*pairs)
         # The method's own code stays outside the graph, which only takes and gives tensors.
         gates = network.adapters.per_rank(network.gates(prompts, self.task))
-        own_gates = None if gates is None else gates.detach().contiguous().clone()
+        own_gates = None
+        if gates is not None:
+            own_gates = torch.cat(
+                [gates.detach(), gates.new_zeros(-len(gates) % FIXED_ROWS, gates.shape[1])]
+            )
         trains_gates = gates is not None and gates.requires_grad
         prefix_length = 0 if self.all_tokens else backbone.shareable(prompts, gates)
-        inputs = backbone.pack(prompts, answers, "fixed", prefix_length)
+        inputs = backbone.pack(prompts, answers, "fixed", prefix_length, self.longest)
         ids = np.concatenate(answers).astype(np.int64)
         fillers = 0, inputs.outputs - len(ids)
         labels = upload(np.pad(ids, fillers), network.device)
@@ -141,11 +154,11 @@ class TunedPasses:
                 return loss_and_gradient((losses * scales).sum(), self.weights, others)
 
         tensors = [*inputs.tensors(), labels, scales, *([] if own_gates is None else [own_gates])]
-        key = inputs.shapes(), getattr(gates, "shape", None), trains_gates, compiles
+        key = inputs.shapes(), getattr(own_gates, "shape", None), trains_gates, compiles
         loss, flat, *of_gates = self.tuning.training.run(key, work, tensors, self.warm_ups)
         gradient += flat
         if gates is not None and of_gates:
-            gates.backward(of_gates[0])
+            gates.backward(of_gates[0][: len(gates)])
         return loss
 
 

@@ -1,6 +1,7 @@
 """Tests on the simulated device. `test_simulated.py` runs this file, and so can `pytest FILE`."""
 
 import json
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
@@ -18,6 +19,7 @@ from torch import nn
 from minicl import Adapters, Learner, MiniclError, Task
 from minicl.data.example import Example
 from minicl.engine.tuning import tokens_of
+from minicl.generation.steps import GraphedSteps
 from minicl.head.features import Features
 from minicl.methods import METHODS
 from minicl.serving.batching import BASE, Engine, Job
@@ -329,7 +331,7 @@ def test_a_decoding_graph_is_dropped_when_a_weight_is_replaced(model):
 
 
 def test_answers_move_between_kept_caches_as_they_grow_and_end(model, monkeypatch):
-    monkeypatch.setattr("minicl.generation.steps.SMALL_CACHE_BYTES", 0)
+    monkeypatch.setattr("minicl.generation.steps.MOST_WASTED_BYTES", 0)
     monkeypatch.setattr("minicl.generation.steps.fixed_size", lambda x, y, z: (x, y + 5, z))
     learner = trained(model, "gainlora_olora", ["pets"], **SHORT | ON_DEVICE)
     prompts = [prompt for prompt, _ in make_pairs("pets", 9)]
@@ -347,7 +349,33 @@ def test_kept_caches_stay_within_their_budget(llama):
     for count in (1, 2, 3, 4, 1, 8):
         learner.generate(PROMPTS[:1] * count, **HOT)
         sizes.append(sum(tokens_of(cache.size) for cache in network.tuning.caches))
-    assert sizes == [128, 384, 384, 512, 128, 128]
+    assert sizes == [128, 384, 384, 512, 128, 0]
+
+
+def test_an_answer_that_outgrows_the_budget_goes_on_without_a_graph(llama):
+    learner, options = Learner(llama, **ON_DEVICE), HOT | {"max_new_tokens": 120}
+    learner.network.cache_budget, state.replays = 150, 0
+    assert learner.generate(PROMPTS[:1], **options) == without_graphs(
+        learner, PROMPTS[:1], **options
+    )
+    assert 90 < state.replays < 116
+    assert learner.network.tuning.caches == []
+
+
+def test_the_server_frees_its_graphs_before_it_fails_a_request(llama, monkeypatch):
+    learner, take = Learner(llama, **ON_DEVICE), GraphedSteps.take
+    learner.generate(PROMPTS, **HOT)
+
+    def take_if_alone(steps, tokens):
+        if len(learner.network.tuning.caches) > 1:
+            raise torch.OutOfMemoryError
+        return take(steps, tokens)
+
+    monkeypatch.setattr(GraphedSteps, "take", take_if_alone)
+    job = Job([5, 6], BASE, Decoding(max_new_tokens=1), [], 0, Event())
+    with closing(Engine(learner.network, 4)) as engine:
+        engine.call(lambda: engine.waiting.append(job))
+        assert isinstance(job.output.get(timeout=20), int)
 
 
 def test_a_batch_that_is_not_finite_does_not_spoil_the_next(model):

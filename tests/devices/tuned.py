@@ -9,13 +9,14 @@ import pytest
 import torch
 from handle_methods import AGEM, ProgressivePrompts
 from short_run import GRAPHS, KERNEL, PLAIN, WITHOUT_GRAPHS, Run, assert_as_plain
-from simulated import device, limits, state, waits  # noqa: F401
+from simulated import DEVICE, device, limits, state, waits  # noqa: F401
 from tiny import assert_same_state, make_model, make_pairs, run_cli
 
-from minicl import Learner, OLoRA, SeqLoRA
+from minicl import Learner, OLoRA, SeqLoRA, Task
 from minicl.engine import graphs
 from minicl.learner import DEFAULT_MODEL
 from minicl.methods import METHODS
+from minicl.models.fast_paths import FastPaths
 from minicl.models.llama import LLaMA
 
 pytest.importorskip("triton")
@@ -185,13 +186,42 @@ def test_graphs_give_way_before_the_batches_do(short, caplog):
     assert ["does not fit in memory" in line for line in caplog.messages] == [True]
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MOST_GRAPHS", 1), ("MOST_MEMORY", 1e-12)])
-def test_the_graphs_are_bounded(limit, value, short, monkeypatch):
+@pytest.mark.parametrize(
+    ("limit", "value", "sizes"),
+    [
+        ("MOST_GRAPHS", 24, [4, 2, 8, 3]),
+        ("MOST_GRAPHS", 2, [4, 2]),
+        ("MOST_MEMORY", 0.09, [4, 2]),  # the last is small, but the graphs hold twice the limit
+        ("MOST_MEMORY", 0.19, [4, 2, 3]),
+    ],
+)
+def test_the_graphs_are_bounded(limit, value, sizes, monkeypatch):
     monkeypatch.setattr(graphs, limit, value)
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda *x: int(not state.capture))
-    state.captures = 0
-    short(learn={"batch_size": 5, "epochs": 2}).train()  # steps of five and of three examples
-    assert state.captures == 1
+    tenth = torch.cuda.get_device_properties(DEVICE).total_memory // 10  # for each capture
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda *x: 0 if state.capture else tenth)
+    kept = graphs.Graphs(GRAPHS, FastPaths([GRAPHS]), DEVICE, 0)
+    for number, size in enumerate([4, 4, 2, 2, 8, 8, 3, 3, 4]):
+        x = torch.full((size,), number, device=DEVICE)
+        assert kept.run(size, lambda x=x: [x + 1], [x])[0].tolist() == [number + 1] * size
+    assert [size for size, shape in kept.shapes.items() if shape.graph] == sizes
+
+
+def test_batches_of_other_lengths_and_rows_share_a_graph(t5):
+    rows = [("the cat " * count, "a dog") for count in (2, 3, 4, 5)] + [("a " * 130, "dog")]
+    keys, state.captures = set(), 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "minicl.models.packing.filled",
+            lambda count, sizes, *x: 512 if sizes == "fixed" else count,
+        )
+        learner = Learner(t5, "gainlora_olora", cuda_graphs=True)
+        learner.learn(
+            Task("a", rows),
+            lambda _: keys.update(learner.network.tuning.training.shapes),
+            epochs=1,
+            batch_size=2,
+        )
+    assert (len(keys), state.captures) == (1, 1)
 
 
 def test_a_weight_that_is_replaced_between_steps_is_seen(llama):
