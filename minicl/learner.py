@@ -219,7 +219,8 @@ class Learner:
                     callback(event)
 
         score_missing(self.network, self.history, is_last=False)
-        self.network.tuning.fast.used.clear()
+        fast, progress = self.network.tuning.fast, self.history.manifest.progress
+        fast.used = set(progress.stage.cost.get("fast_paths", ()) if progress else ())
         stage = self._new_stage(prepared)
         branch = None if stage.is_new else self.tasks.index(stage.name)
         general = None
@@ -250,7 +251,7 @@ class Learner:
                 record = self.describe(each, prepared.settings)
                 records.append(record_after(self.history, record, each, prepared, head))
             self.history.add_stage(stage, lines, records)
-            self.history.add_fast_paths(self.network.tuning.fast.used)
+            self.history.add_fast_paths(fast.used)
         notify({"event": "task_end", "task": stage.name})
 
     def check_general_prompts(self, training: Training) -> None:
@@ -470,6 +471,8 @@ class Learner:
         weights, memory = put_state(self.network, history, history.manifest.stages)
         log_file = store.put_json("log", lines)
         stage = replace(stage, weights=weights, log=log_file, log_lines=len(lines))
+        if used := self.network.tuning.fast.used:
+            stage = replace(stage, cost={"fast_paths": sorted(used)})
         tokenization = trainer.prepared.tokenizer.settings
         trainer_file = store.put_tensors("trainer", tensors)
         history.set_progress(Progress(stage, tokenization, memory, trainer_file, position))

@@ -98,8 +98,8 @@ class Settings(AdapterSettings):
     cuda_graphs: bool | None = option(
         None,
         bool,
-        "Whether to train and decode with CUDA graphs. By default, minicl uses them if the work "
-        "is long enough to repay them.",
+        "Whether to use CUDA graphs. By default, minicl does if the work is long enough to repay "
+        "them.",
         local=True,
     )
     no_triton: bool = option(

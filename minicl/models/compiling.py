@@ -22,6 +22,12 @@ def compiled(part: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(part, dynamic=True, options={"deterministic": True})
 
 
+def can_trace() -> bool:
+    """Returns False if `torch.compile` would silently do nothing, as with TORCH_COMPILE_DISABLE."""
+    probe = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    return bool(probe(torch.zeros(())))
+
+
 @contextmanager
 def compiled_passes(backbone: Backbone, is_on: bool) -> Iterator[None]:
     """Makes the backbone run the compiled version of its `compilable` methods, if `is_on`."""

@@ -1,6 +1,7 @@
 """The record of which fast paths a model may take, and which have passed their checks."""
 
 from collections.abc import Callable, Hashable, Iterable
+from textwrap import shorten
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ DECODING_GRAPHS = "decoding_graphs"
 TITLES = {
     ATTENTION: "The Triton kernel for attention",
     NF4: "The Triton kernel for NF4",
-    COMPILE: "The compiled model",
+    COMPILE: "The compiler",
     TRAINING_GRAPHS: "The CUDA graph for training",
     DECODING_GRAPHS: "The CUDA graph for decoding",
 }
@@ -41,7 +42,8 @@ class FastPaths:
         if isinstance(cause, torch.OutOfMemoryError):
             cause = TOO_LARGE
         elif isinstance(cause, Exception):
-            cause = f"fails ({type(cause).__name__}: {' '.join(str(cause).split()):.200})"
+            paragraph = " ".join(str(cause).strip().partition("\n\n")[0].split())
+            cause = f"fails ({type(cause).__name__}: {shorten(paragraph, 300)})"
         if name not in self.failed:
             log.warning(f"{TITLES[name]} {cause}, so plain PyTorch takes over.")
         self.failed.add(name)

@@ -11,7 +11,7 @@ from ..engine.network import Network
 from ..engine.tuning import LOSS_HOOKS, MODEL_HOOKS, has_hooks
 from ..messages import log
 from ..methods.lifecycle import in_mode
-from ..models.compiling import compiled_passes
+from ..models.compiling import can_trace, compiled_passes
 from ..models.fast_paths import ATTENTION, COMPILE, DIFFERS, are_finite, is_near
 from ..models.kernels import token_losses
 from ..models.layers import Linear
@@ -77,9 +77,11 @@ class TunedPasses:
         if not self.compiles:
             return
         is_checked = COMPILE in self.fast.verdicts
-        if not is_checked:
-            log.info("Compiling the model, which takes up to a few minutes the first time.")
         try:
+            if not is_checked:
+                if not can_trace():
+                    return self.fast.give_up(COMPILE, "is switched off in torch")
+                log.info("Compiling the model, which takes up to a few minutes the first time.")
             with forked(self.network.device):
                 # Kernels are tuned to the first sizes that the compiler sees, so those are fixed.
                 self.gradient(

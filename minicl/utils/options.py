@@ -110,7 +110,9 @@ def refuse_unknown(given: Iterable[str], names: Sequence[str]) -> None:
     for name in given:
         if name not in names:
             hint = f"The options here are {', '.join(names)}."
-            if close := difflib.get_close_matches(name, names, 1):
+            if name.startswith("no_") and name[3:] in names:
+                hint = f"For {flag(name)}, set {name[3:]} to false."
+            elif close := difflib.get_close_matches(name, names, 1):
                 hint = f"Did you mean {close[0]}?"
             raise MiniclError(f"Unknown option {name!r}. {hint}")
 

@@ -136,6 +136,12 @@ def test_a_short_task_captures_nothing_by_default(short):
     assert short(cuda_graphs=None).train().paths == [{KERNEL}]
 
 
+def test_the_paths_before_a_stop_are_recorded_too(short, tmp_path):
+    run = short(folder=tmp_path)
+    run.local["no_triton"] = True  # for the resumed part
+    assert run.train().paths == [{KERNEL}]
+
+
 def test_a_large_pass_is_not_padded_for_a_graph(short, monkeypatch):
     monkeypatch.setattr("minicl.training.tuned.MOST_WORK_IN_A_GRAPH", 1000)
     assert short().train().paths == [{KERNEL}]
@@ -281,6 +287,7 @@ def test_a_users_hooks_mean_what_they_do_on_the_plain_path(method, llama):
 
 def test_a_long_task_is_compiled_by_default(short, monkeypatch):
     monkeypatch.setattr("minicl.models.compiling.compiled", lambda part: part)
+    monkeypatch.setattr("minicl.training.tuned.can_trace", lambda: True)
     assert "compile" not in short().train().paths[0]
     monkeypatch.setattr("minicl.training.tuned.WORK_TO_COMPILE", 1000)
     assert short().train().paths == [{KERNEL, GRAPHS, "compile"}]

@@ -8,7 +8,7 @@ import torch
 from tiny import losses, make_task, trained
 from torch.testing import assert_close
 
-from minicl import Learner, MiniclWarning
+from minicl import Learner, MiniclError, MiniclWarning
 from minicl.models import compiling
 from minicl.training.privacy import make_trainer
 
@@ -22,7 +22,9 @@ def graphs(monkeypatch):
         found.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    def without_inductor(part, options, **others):
+    def without_inductor(part, options=None, **others):
+        if options is None:  # the probe
+            return real(part, **others)
         return real(part, backend=backend, fullgraph=True, **others)
 
     monkeypatch.setattr(torch, "compile", without_inductor)
@@ -98,6 +100,18 @@ def test_training_goes_on_without_a_compiler_that_is_at_fault(
     assert losses(t5, compile=True)[1] == losses(t5)[1]
     (line,) = caplog.messages
     assert cause in line
+
+
+def test_a_compiler_that_is_switched_off_is_not_recorded(t5, caplog):
+    with torch.compiler.set_stance("force_eager"):
+        assert trained(t5, "olora", compile=True).results()["fast_paths"] == [[], []]
+    (line,) = caplog.messages
+    assert "switched off" in line
+
+
+def test_a_negative_keyword_is_explained(t5):
+    with pytest.raises(MiniclError, match="For --no-compile, set compile to false"):
+        Learner(t5, no_compile=True)
 
 
 def test_what_rules_it_out_is_named(t5):
