@@ -98,14 +98,14 @@ def test_training_goes_on_without_a_compiler_that_is_at_fault(
 ):
     monkeypatch.setattr(compiling, "compiled", compiled)
     assert losses(t5, compile=True)[1] == losses(t5)[1]
-    (line,) = caplog.messages
+    (line,) = [record.message for record in caplog.records if record.name == "minicl"]
     assert cause in line
 
 
 def test_a_compiler_that_is_switched_off_is_not_recorded(t5, caplog):
     with torch.compiler.set_stance("force_eager"):
         assert trained(t5, "olora", compile=True).results()["fast_paths"] == [[], []]
-    (line,) = caplog.messages
+    (line,) = [record.message for record in caplog.records if record.name == "minicl"]
     assert "switched off" in line
 
 
