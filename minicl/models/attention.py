@@ -33,9 +33,15 @@ class Padding:
 
     def pad(self, x: Tensor) -> Tensor:
         """[tokens, heads, size] -> [rows, heads, width, size]. The caller must mask padding."""
-        if not self.is_full:
-            x = x.index_select(0, self.token_of_cell)
-        return x.unflatten(0, (self.rows, self.width)).transpose(1, 2)
+        return self.gather(x).transpose(1, 2)
+
+    def pad_apart(self, x: Tensor) -> list[Tensor]:
+        """Pads the parts of [tokens, parts, heads, size], faster than one by one."""
+        return [part.transpose(1, 2) for part in self.gather(x).unbind(2)]
+
+    def gather(self, x: Tensor) -> Tensor:
+        cells = x if self.is_full else x.flatten(1).index_select(0, self.token_of_cell)
+        return cells.view(self.rows, self.width, *x.shape[1:])
 
     def unpad(self, x: Tensor) -> Tensor:
         """[rows, heads, width, size] -> [tokens, heads * size]"""
@@ -63,15 +69,23 @@ class SequenceAttention:
         self.scale, self.dropout, self.bias, self.is_causal = scale, dropout, bias, is_causal
         self.masks: dict[Any, Tensor] = {}
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None = None,
+        fused: Tensor | None = None,
+    ) -> Tensor:
         """Takes q, k, v: [tokens, heads, head size], and returns [tokens, heads * head size].
 
-        With a `window`, a token attends to that many tokens at most, including itself.
+        With a `window`, a token attends to that many tokens at most, including itself. `fused`
+        may be the tensor whose parts are k, v and perhaps q: [tokens, 2 or 3, heads, head size].
         """
         if window is not None and window >= self.keys.bound:
             window = None
         if not self.uses_kernel(q, k, v, window):
-            return self.plainly(q, k, v, window, self.dropout)
+            return self.plainly(q, k, v, window, self.dropout, fused)
         seed = torch.randint(2**31 - 1, (1,), device=q.device) if self.dropout else None
         return self.by_kernel(q, k, v, window, self.dropout, seed)
 
@@ -85,11 +99,21 @@ class SequenceAttention:
     def key_rows(self) -> Padding:
         return self.query_rows if self.keys is self.queries else Padding(self.keys)
 
-    def plainly(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, rate: float) -> Tensor:
+    def plainly(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None,
+        rate: float,
+        fused: Tensor | None = None,
+    ) -> Tensor:
         rows, prefix_length = self.query_rows, self.queries.prefix_length
         if not self.is_causal:
-            k, v = self.key_rows.pad(k), self.key_rows.pad(v)
-            return rows.unpad(attend(rows.pad(q), k, v, self.mask(q.dtype), self.scale, rate))
+            keys = self.key_rows
+            k, v, *own = map(keys.pad, (k, v)) if fused is None else keys.pad_apart(fused)
+            q = own[0] if own else rows.pad(q)
+            return rows.unpad(attend(q, k, v, self.mask(q.dtype), self.scale, rate))
         if not prefix_length:
             return rows.unpad(self.causal(rows.pad(q), rows.pad(k), rows.pad(v), window, rate))
 

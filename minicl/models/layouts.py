@@ -14,9 +14,18 @@ from .padded_attention import aligned, attend, distance_bias, padding_bias
 
 class Layout(Protocol):
     def attend(
-        self, layer: Hashable, q: Tensor, k: Any, v: Any, window: int | None = None
+        self,
+        layer: Hashable,
+        q: Tensor,
+        k: Any,
+        v: Any,
+        window: int | None = None,
+        fused: Tensor | None = None,
     ) -> Tensor:
-        """Takes q, k, v: [tokens, heads, head size], and returns [tokens, heads * head size]."""
+        """Takes q, k, v: [tokens, heads, head size], and returns [tokens, heads * head size].
+
+        The other arguments are as in `SequenceAttention`.
+        """
 
 
 class SequenceLayout:
@@ -27,12 +36,18 @@ class SequenceLayout:
         self.store = store
 
     def attend(
-        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None = None
+        self,
+        layer: Hashable,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None = None,
+        fused: Tensor | None = None,
     ) -> Tensor:
         if self.store:
             cache, rows = self.store
             cache.fill(layer, rows, self.attention.keys, k, v)
-        return self.attention(q, k, v, window)
+        return self.attention(q, k, v, window, fused)
 
 
 class StepLayout:
@@ -48,7 +63,13 @@ class StepLayout:
         self.biases: dict[int | None, Tensor] = {} if bias is None else {None: aligned(bias)}
 
     def attend(
-        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None = None
+        self,
+        layer: Hashable,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None = None,
+        fused: Tensor | None = None,
     ) -> Tensor:
         if window not in self.biases:
             distances = self.cache.distances(self.positions)[:, None, None]
@@ -68,7 +89,13 @@ class SourceLayout:
         self.bias = aligned(padding_bias(real, dtype))
 
     def attend(
-        self, layer: Hashable, q: Tensor, k: None, v: None, window: int | None = None
+        self,
+        layer: Hashable,
+        q: Tensor,
+        k: None,
+        v: None,
+        window: int | None = None,
+        fused: Tensor | None = None,
     ) -> Tensor:
         keys, values = self.cache.read(layer, is_source=True)
         return attend(q[:, :, None], keys, values, self.bias, self.scale).flatten(1)
@@ -89,7 +116,13 @@ class TreeLayout:
         self.distances = torch.cat([to_prompt, to_nodes], 2)[:, None]
 
     def attend(
-        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None = None
+        self,
+        layer: Hashable,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None = None,
+        fused: Tensor | None = None,
     ) -> Tensor:
         q, k, v = map(self.rows.pad, (q, k, v))
         prompt_k, prompt_v = self.cache.read(layer)

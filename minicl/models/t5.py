@@ -1,7 +1,7 @@
 """T5, original and v1.1 (Flan), and mT5."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -141,17 +141,19 @@ class Block(nn.Module):
 
         Their states are `encoded`, or None if their keys and values are in a cache.
         """
-        k, v, q = self.heads_of(self.before_attention(batch.routing, x), 3)
-        attended = batch.layout.attend(self, q, k, v)
+        fused = self.before_attention(batch.routing, x).view(len(x), 3, -1, self.head_size)
+        k, v, q = fused.unbind(1)
+        attended = batch.layout.attend(self, q, k, v, fused=fused)
         if source is not None:
             x, q = self.between_attentions(batch.routing, x, attended, batch.rate)
-            kv = (None, None) if encoded is None else self.source_kv(encoded, source.routing)
-            attended = source.layout.attend(self, q.view(len(q), -1, self.head_size), *kv)
+            q = q.view(len(q), -1, self.head_size)
+            if encoded is None:
+                attended = source.layout.attend(self, q, None, None)
+            else:
+                fused = self.source_kv(encoded, source.routing)
+                k, v = fused.unbind(1)
+                attended = source.layout.attend(self, q, k, v, fused=fused)
         return self.after_attention(batch.routing, x, attended, batch.rate)
-
-    def heads_of(self, x: Tensor, count: int) -> Sequence[Tensor]:
-        """Splits `count` projections that lie side by side into [tokens, heads, head size]."""
-        return x.view(len(x), count, -1, self.head_size).unbind(1)
 
     @compilable
     def before_attention(self, routing: Routing, x: Tensor) -> Tensor:
@@ -174,15 +176,15 @@ class Block(nn.Module):
         x = dropout(attention.o(attended, routing), rate, plus=x)
         return dropout(feed_forward(norm(x), routing, rate), rate, plus=x)
 
-    def source_kv(self, encoded: Tensor, routing: Routing) -> Sequence[Tensor]:
+    def source_kv(self, encoded: Tensor, routing: Routing) -> Tensor:
         _, attention = self.last_attention
-        return self.heads_of(attention.fused(encoded, routing), 2)
+        return attention.fused(encoded, routing).view(len(encoded), 2, -1, self.head_size)
 
     def cache_cross_attention(
         self, encoded: Tensor, routing: Routing, source: Packed, cache: Cache, rows: slice
     ) -> None:
         """Stores the keys and values of cross-attention, so that decoding computes them once."""
-        k, v = self.source_kv(encoded, routing)
+        k, v = self.source_kv(encoded, routing).unbind(1)
         cache.fill(self, rows, source, k, v, is_source=True)
 
 
