@@ -55,7 +55,11 @@ class Graphs:
         """Free all graphs. They go together, since one may use a workspace that another made."""
         self.shapes: dict[Hashable, Shape] = {}
         self.pool: Any = None
-        self.count = self.bytes = 0
+        self.bytes = 0
+
+    @property
+    def captured(self) -> list[Shape]:
+        return [shape for shape in self.shapes.values() if shape.graph]
 
     def run(
         self, key: Hashable, work: Work, inputs: Sequence[Tensor], warm_ups: float = 1
@@ -78,10 +82,10 @@ class Graphs:
 
     def has_room(self, shape: Shape) -> bool:
         share = self.bytes / torch.cuda.get_device_properties(self.device).total_memory
-        largest = max((x.size for x in self.shapes.values() if x.graph), default=0)
+        largest = max((x.size for x in self.captured), default=0)
         # A pass that is no larger than one before mostly reuses that one's memory.
         limit = MOST_MEMORY if shape.size > largest else 2 * MOST_MEMORY
-        return self.count < MOST_GRAPHS and share < limit
+        return len(self.captured) < MOST_GRAPHS and share < limit
 
     def try_capture(self, shape: Shape, work: Work, inputs: Sequence[Tensor]) -> None:
         """Capture the shape's first pass, and check it on this one, to show any frozen value."""
@@ -111,7 +115,7 @@ class Graphs:
             self.release()
 
     def capture(self, work: Work) -> tuple[Any, Sequence[Tensor]]:
-        if torch.is_grad_enabled() and not self.count:
+        if torch.is_grad_enabled() and not self.captured:
             gc.collect()  # a dead autograd graph would tie the weights to the usual stream
         # The stream is set again on exit, which a capture that fails does not do.
         with torch.cuda.device(self.device), torch.cuda.stream(torch.cuda.current_stream()):
@@ -124,7 +128,6 @@ class Graphs:
                 before = torch.cuda.memory_reserved(self.device)
                 outputs = work()
         self.bytes += torch.cuda.memory_reserved(self.device) - before
-        self.count += 1
         return graph, outputs
 
 

@@ -10,7 +10,7 @@ from torch.nn.modules import module as all_modules
 
 from ..adapters.lora import LoRA
 from ..messages import warn
-from ..methods.base import Method, hook_of
+from ..methods.base import Method, has_hooks
 from ..models.cache import Cache
 from ..models.fast_paths import (
     ATTENTION,
@@ -29,10 +29,6 @@ MODEL_HOOKS = ("adapt_layer", "observe_layer", "prompt_embeddings")
 LOSS_HOOKS = ("replace_loss", "batch_loss")
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 PACKAGE = __package__.rpartition(".")[0]
-
-
-def has_hooks(method: Method, names: tuple[str, ...]) -> bool:
-    return any(hook_of(method, name) for name in names)
 
 
 def allowed_paths(
@@ -137,8 +133,8 @@ class Tuning:
 
     def make_room(self) -> bool:
         """Free the graphs after running out of memory. Return whether there was anything."""
-        held = bool(self.training.count or self.caches)
-        self.shortages += bool(self.training.count)
+        held = bool(self.training.captured or self.caches)
+        self.shortages += bool(self.training.captured)
         if self.shortages > 1:
             self.fast.give_up(TRAINING_GRAPHS, TOO_LARGE)
         self.release()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..messages import MiniclError
 from ..utils.files import sha256, write_file
-from .repository import getenv
+from .repository import user_cache
 
 FEWEST_BYTES = 1 << 24  # less is hashed in a few milliseconds
 # File systems round their timestamps, so a file that is younger could change again unnoticed.
@@ -26,7 +26,7 @@ def remembered_sha256(paths: Sequence[Path]) -> str:
     """Returns `sha256(*paths)`. Without a usable cache folder, it is computed every time."""
     files = identity(paths)
     name = hashlib.sha256(ascii(files).encode()).hexdigest()
-    entry = Path(getenv("XDG_CACHE_HOME") or "~/.cache", "minicl", "hashes", name)
+    entry = user_cache() / "minicl" / "hashes" / name
     with suppress(OSError, RuntimeError, ValueError):
         if re.fullmatch("[0-9a-f]{64}", digest := entry.expanduser().read_text()):
             return digest

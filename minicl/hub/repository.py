@@ -157,8 +157,12 @@ def expand(path: str | Path) -> Path:
     return Path(os.path.expandvars(os.path.expanduser(path)))
 
 
+def user_cache() -> Path:
+    return Path(getenv("XDG_CACHE_HOME") or "~/.cache")
+
+
 def home_folder() -> Path:
-    default = Path(getenv("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    default = user_cache() / "huggingface"
     return expand(getenv("HF_HOME") or default)
 
 

@@ -140,3 +140,8 @@ def hook_of(method: Method, name: str) -> Any:
     if getattr(type(method), name) is not getattr(Method, name):
         return getattr(method, name)
     return hook_of(getattr(method, method._wraps), name) if method._wraps else None
+
+
+def has_hooks(method: Method, names: Sequence[str]) -> bool:
+    """Return whether the method overrides any of these hooks."""
+    return any(hook_of(method, name) for name in names)

@@ -29,10 +29,27 @@ def kept(row_keys, columns, threshold):
 
 
 @triton.jit
-def is_within(POSITIONS, i, q1, j, k1, window):
-    """Whether the keys j lie in the sliding windows of the queries i."""
-    query = tl.load(POSITIONS + i, mask=i < q1, other=0)
-    return query - tl.load(POSITIONS + j, mask=j < k1, other=0) < window
+def is_seen(i, q1, j, k1, POSITIONS, window, CAUSAL: tl.constexpr, SLIDING: tl.constexpr):
+    """Whether the queries i, which end at q1, attend to the keys j, which end at k1."""
+    seen = j < k1
+    if CAUSAL:
+        seen = seen & (j <= i)
+    if SLIDING:
+        query = tl.load(POSITIONS + i, mask=i < q1, other=0)
+        seen = seen & (query - tl.load(POSITIONS + j, mask=j < k1, other=0) < window)
+    return seen
+
+
+@triton.jit
+def key_range(KS, r, tile_end, OF_PREFIX: tl.constexpr, CAUSAL: tl.constexpr):
+    """The keys that a tile of sequence r's queries reads, in the prefix or in r itself."""
+    if OF_PREFIX:
+        k0, k1 = tl.load(KS), tl.load(KS + tl.minimum(r, 1))
+    else:
+        k0, k1 = tl.load(KS + r), tl.load(KS + r + 1)
+    if CAUSAL:
+        k1 = tl.minimum(k1, tile_end)
+    return k0, k1
 
 
 @triton.jit
@@ -67,12 +84,7 @@ def forward_kernel(
     total = tl.zeros([M], tl.float32)
     out = tl.zeros([M, D], tl.float32)
     for part in tl.static_range(1 - CAUSAL, 2):  # the prefix, and then the sequence's own keys
-        if part == 0:
-            k0, k1 = tl.load(KS), tl.load(KS + tl.minimum(r, 1))
-        else:
-            k0, k1 = tl.load(KS + r), tl.load(KS + r + 1)
-        if CAUSAL:
-            k1 = tl.minimum(k1, q0 + (block + 1) * M)
+        k0, k1 = key_range(KS, r, q0 + (block + 1) * M, part == 0, CAUSAL)
         for start in range(0, k1 - k0, N):
             columns = start + tl.arange(0, N)
             j = k0 + columns
@@ -80,11 +92,7 @@ def forward_kernel(
             s *= scale
             if HAS_BIAS:
                 s += tl.load(BIAS + (head * width + local[:, None]) * width + columns[None, :])
-            seen = j[None, :] < k1
-            if CAUSAL:
-                seen = seen & (j[None, :] <= i[:, None])
-            if SLIDING:
-                seen = seen & is_within(POSITIONS, i[:, None], q1, j[None, :], k1, window)
+            seen = is_seen(i[:, None], q1, j[None, :], k1, POSITIONS, window, CAUSAL, SLIDING)
             s = tl.where(seen, s, -float("inf"))
             new_top = tl.maximum(top, tl.max(s, 1))
             shrink, p = tl.exp(top - new_top), tl.exp(s - new_top[:, None])
@@ -119,12 +127,7 @@ def query_gradient_kernel(
         keys = tl.randint(tl.load(SEED), i * heads + head).to(tl.uint32)[:, None]
     dq = tl.zeros([M, D], tl.float32)
     for part in tl.static_range(1 - CAUSAL, 2):
-        if part == 0:
-            k0, k1 = tl.load(KS), tl.load(KS + tl.minimum(r, 1))
-        else:
-            k0, k1 = tl.load(KS + r), tl.load(KS + r + 1)
-        if CAUSAL:
-            k1 = tl.minimum(k1, q0 + (block + 1) * M)
+        k0, k1 = key_range(KS, r, q0 + (block + 1) * M, part == 0, CAUSAL)
         for start in range(0, k1 - k0, N):
             columns = start + tl.arange(0, N)
             j = k0 + columns
@@ -132,11 +135,7 @@ def query_gradient_kernel(
             s = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
             if HAS_BIAS:
                 s += tl.load(BIAS + (head * width + local[:, None]) * width + columns[None, :])
-            seen = j[None, :] < k1
-            if CAUSAL:
-                seen = seen & (j[None, :] <= i[:, None])
-            if SLIDING:
-                seen = seen & is_within(POSITIONS, i[:, None], q1, j[None, :], k1, window)
+            seen = is_seen(i[:, None], q1, j[None, :], k1, POSITIONS, window, CAUSAL, SLIDING)
             p = tl.where(seen, tl.exp(s - lse[:, None]), 0.0)
             dp = tl.dot(do, tl.trans(v), input_precision="ieee")
             if DROP:
@@ -176,11 +175,7 @@ def key_gradient_kernel(
             s = tl.dot(k, tl.trans(q), input_precision="ieee") * scale
             if HAS_BIAS:
                 s += tl.load(BIAS + (head * width + local[None, :]) * width + columns[:, None])
-            seen = j[:, None] < k1
-            if CAUSAL:
-                seen = seen & (j[:, None] <= i[None, :])
-            if SLIDING:
-                seen = seen & is_within(POSITIONS, i[None, :], q1, j[:, None], k1, window)
+            seen = is_seen(i[None, :], q1, j[:, None], k1, POSITIONS, window, CAUSAL, SLIDING)
             p = tl.where(seen, tl.exp(s - lse[None, :]), 0.0)
             dp = tl.dot(v, tl.trans(do), input_precision="ieee")
             dropped = p
@@ -201,7 +196,7 @@ class Tile(NamedTuple):
     num_stages: int
 
 
-# For the forward, query gradient and key gradient kernels. Only the first were timed on a GPU.
+# For the forward, query gradient and key gradient kernels. Only the large ones were timed.
 LARGE_TILES = Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(32, 64, 4, 2)
 MEDIUM_TILES = Tile(32, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 4, 2)
 SMALL_TILES = Tile(16, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..adapters.statistics import TaskData
 from ..engine.network import STAND_IN, Network
 from ..messages import MiniclError, warn
-from ..methods.base import hook_of
+from ..methods.base import has_hooks
 from ..models.tokens import Pair
 from .accountant import epsilon, find_noise
 from .general import General
@@ -54,7 +54,7 @@ def plan_budget(network: Network, prepared: PreparedTask) -> dict[str, Any]:
     method = network.adapters.method
     examples = len(prepared.train)
 
-    sees_data = method.reads_data or any(hook_of(method, name) for name in DATA_HOOKS)
+    sees_data = method.reads_data or has_hooks(method, DATA_HOOKS)
     if sees_data or method.has_gates or method.learns_jointly or list(method.parameters()):
         raise MiniclError(
             "Private training works with seqlora, inclora, olora, ella and nlora. "

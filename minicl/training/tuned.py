@@ -3,21 +3,21 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..engine.network import Network
-from ..engine.tuning import LOSS_HOOKS, MODEL_HOOKS, has_hooks
+from ..engine.tuning import LOSS_HOOKS, MODEL_HOOKS
 from ..messages import log
+from ..methods.base import has_hooks
 from ..methods.lifecycle import in_mode
 from ..models.compiling import can_trace, compiled_passes
 from ..models.fast_paths import ATTENTION, COMPILE, DIFFERS, are_finite, is_near
 from ..models.kernels import token_losses
 from ..models.layers import Linear
-from ..models.packing import FIXED_ROWS, upload
+from ..models.packing import FIXED_ROWS
 from ..models.tokens import Pair
-from ..utils.seeds import forked
 
 # Work is counted as tokens times the weights that they pass. An H100 does about 1e14 a second.
 WORK_TO_COMPILE = 5e15  # of a task. Compiling gains about a tenth, and later tasks gain too.
@@ -70,7 +70,7 @@ class TunedPasses:
         return self.wants_compiler and self.is_plain_model and self.fast.is_on(COMPILE)
 
     def prepare_compiler(self, epochs: int) -> None:
-        """Compile the blocks if this task repays it. Call this in training mode."""
+        """Compile the blocks if this task repays it. Call this in `Trainer.training_mode`."""
         tokens = epochs * sum(len(pair.prompt) + len(pair.answer) for pair in self.pairs)
         is_long = tokens * self.weight_count / self.network.dist.size >= WORK_TO_COMPILE
         self.wants_compiler = bool(self.network.settings.compile or is_long)
@@ -82,13 +82,10 @@ class TunedPasses:
                 if not can_trace():
                     return self.fast.give_up(COMPILE, "is switched off in torch")
                 log.info("Compiling the model, which takes up to a few minutes the first time.")
-            with forked(self.network.device):
-                # Kernels are tuned to the first sizes that the compiler sees, so those are fixed.
-                self.gradient(
-                    [Pair([row] * (110 + row), [row] * (9 + row)) for row in range(4)], True
-                )
-                if not is_checked and not self.compiler_agrees():
-                    return self.fast.give_up(COMPILE, DIFFERS)
+            # Kernels are tuned to the first sizes that the compiler sees, so those are fixed.
+            self.gradient([Pair([row] * (110 + row), [row] * (9 + row)) for row in range(4)], True)
+            if not is_checked and not self.compiler_agrees():
+                return self.fast.give_up(COMPILE, DIFFERS)
             self.fast.verdicts[COMPILE] = True
             self.fast.used.add(COMPILE)
         except Exception as error:
@@ -143,10 +140,10 @@ class TunedPasses:
         trains_gates = gates is not None and gates.requires_grad
         prefix_length = 0 if self.all_tokens else backbone.shareable(prompts, gates)
         inputs = backbone.pack(prompts, answers, "fixed", prefix_length, self.longest)
-        ids = np.concatenate(answers).astype(np.int64)
-        fillers = 0, inputs.outputs - len(ids)
-        labels = upload(np.pad(ids, fillers), network.device)
-        scales = upload(np.pad(np.full(len(ids), scale, np.float32), fillers), network.device)
+        labels = network.labels(pairs)
+        fillers = 0, inputs.outputs - len(labels)
+        scales = F.pad(torch.full_like(labels, scale, dtype=torch.float32), fillers)
+        labels = F.pad(labels, fillers)
 
         def work() -> list[Tensor]:
             leaf = None if own_gates is None else own_gates.detach().requires_grad_(trains_gates)
