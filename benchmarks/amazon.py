@@ -20,14 +20,14 @@ from peft import LoraConfig
 
 from benchmarks import peer
 from minicl import Learner, Task, load_task
-from minicl.checkpoint.folder import RunFolder
+from minicl.core.generation.generate import generate
+from minicl.core.models.placement import DTYPES
+from minicl.core.models.tokens import Pair
+from minicl.core.training.trainer import Trainer
+from minicl.core.utils.files import atomic, read_json, write_json
 from minicl.data.example import fingerprint
 from minicl.experiment.presets import olora
-from minicl.generation.generate import generate
-from minicl.models.placement import DTYPES
-from minicl.models.tokens import Pair
-from minicl.training.trainer import Trainer
-from minicl.utils.files import atomic, read_json, write_json
+from minicl.store.folder import RunFolder
 
 TASKS = ("TC/dbpedia", "SC/amazon", "TC/agnews")
 SCORE_EVERY = 16  # steps

@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import fmean
 
 from minicl import Learner, Task
+from minicl.core.training.passes import task_data
 from minicl.data.example import as_prompts
-from minicl.training.passes import task_data
 
 from .updates import read
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from statistics import fmean, median
 
 from minicl import Learner, Task, load_task
-from minicl.training.general import General
-from minicl.utils.seeds import shuffled
+from minicl.core.utils.seeds import shuffled
+from minicl.general.examples import General
 
 from .updates import Rows, read
 

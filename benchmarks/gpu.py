@@ -34,8 +34,8 @@ from benchmarks import gpu_commands, host, peer
 from benchmarks.ours import start_training, timed
 from benchmarks.random_models import write_model
 from minicl import Learner, Task
-from minicl.generation.generate import GREEDY, generate_ids
-from minicl.models.tokens import Pair
+from minicl.core.generation.generate import GREEDY, generate_ids
+from minicl.core.models.tokens import Pair
 
 CONFIGS: dict[str, Any] = {
     "T5-large": transformers.T5Config(

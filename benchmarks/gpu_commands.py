@@ -15,9 +15,9 @@ from unittest.mock import patch
 from benchmarks.ours import timed
 from benchmarks.serving import started
 from minicl import run
-from minicl.adapters.subspace import Memory
 from minicl.cli.flags import SERVE_SETTINGS
-from minicl.utils.options import flag
+from minicl.core.adapters.subspace import Memory
+from minicl.core.utils.options import flag
 
 Options = dict[str, Any]
 

@@ -21,7 +21,7 @@ from benchmarks import peer
 from benchmarks.ours import start_training, timed
 from benchmarks.random_models import write_model
 from minicl import Learner, Task
-from minicl.models.tokens import Pair
+from minicl.core.models.tokens import Pair
 
 T5 = {
     "d_model": 16,

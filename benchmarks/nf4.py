@@ -20,10 +20,10 @@ import torch
 from safetensors.torch import save_file
 
 from minicl import Learner, load_task
-from minicl.models.llama import LLaMA
-from minicl.models.tokens import Pair
-from minicl.training.prepare import PreparedTask
-from minicl.training.trainer import Trainer
+from minicl.core.models.llama import LLaMA
+from minicl.core.models.tokens import Pair
+from minicl.core.training.trainer import Trainer
+from minicl.preparing import PreparedTask
 
 LLAMA3_8B: dict = {
     "model_type": "llama",

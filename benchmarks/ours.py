@@ -9,12 +9,12 @@ from unittest.mock import patch
 import torch
 
 from minicl import Learner, Task
-from minicl.generation.generate import generate
-from minicl.models.layers import Linear
-from minicl.models.tokens import Pair
-from minicl.training.prepare import PreparedTask
-from minicl.training.privacy import make_trainer
-from minicl.training.trainer import Trainer
+from minicl.core.generation.generate import generate
+from minicl.core.models.layers import Linear
+from minicl.core.models.tokens import Pair
+from minicl.core.training.trainer import Trainer
+from minicl.preparing import PreparedTask
+from minicl.privacy.trainer import make_trainer
 
 Job = dict[str, Any]
 
@@ -77,7 +77,7 @@ def useful_flops(trainer: Trainer) -> float:
 
     layers = [layer for layer in backbone.modules() if isinstance(layer, Linear)]
     hooks = [layer.register_forward_pre_hook(count) for layer in layers]
-    with patch("minicl.models.packing.bucket", lambda count, *steps: count):
+    with patch("minicl.core.models.packing.bucket", lambda count, *steps: count):
         for _ in range(trainer.steps_per_epoch):
             trainer.take_step()
     for hook in hooks:

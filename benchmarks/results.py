@@ -35,11 +35,11 @@ from benchmarks.suites import (
 )
 from benchmarks.t5_prompts import write_general, write_watched
 from benchmarks.tables import write_page
+from minicl.core.utils.files import read_json, write_file
 from minicl.evaluation.compare import compare
 from minicl.evaluation.intervals import read_examples
 from minicl.evaluation.results import read_results
 from minicl.experiment.sweep import sweep_runs
-from minicl.utils.files import read_json, write_file
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"

@@ -15,10 +15,10 @@ from statistics import fmean
 import torch
 
 from minicl import Learner
-from minicl.data.benchmarks import ORDERS
+from minicl.core.training.passes import task_data
+from minicl.data.benchmarks.orders import ORDERS
 from minicl.data.loading import TaskNotFound, find_task, load_task
 from minicl.data.task import Example, Task
-from minicl.training.passes import task_data
 
 from .features import ROUTES
 

@@ -61,7 +61,7 @@ def best_product() -> float:
     import torch
 
     from benchmarks.ours import timed
-    from minicl.models.matmul import product
+    from minicl.core.models.matmul import product
 
     squares = [torch.randn(size, size) for size in (512, 1024, 2048)] * 8
     rates = []
@@ -72,8 +72,8 @@ def best_product() -> float:
 
 
 def shuffled_examples(task: str, data: Path) -> list[Any]:
+    from minicl.core.utils.seeds import shuffled
     from minicl.data.loading import DataOptions, find_task, load_task
-    from minicl.utils.seeds import shuffled
 
     train = load_task(find_task(task, data), DataOptions()).train
     return [train[index] for index in shuffled(len(train), "speed")]

@@ -5,7 +5,7 @@ from hashlib import sha256
 from pathlib import Path
 from statistics import fmean
 
-from minicl.data.benchmarks import ORDERS
+from minicl.data.benchmarks.orders import ORDERS
 from minicl.experiment.config import read_toml
 
 Figures = tuple[float, float | None, list[float]]  # AP, forgetting and the final scores

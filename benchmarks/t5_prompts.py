@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from minicl.utils.files import read_json, write_file
+from minicl.core.utils.files import read_json, write_file
 
 
 def examples_of(data: Path, task: str, split: str) -> list[dict[str, str]]:

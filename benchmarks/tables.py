@@ -10,9 +10,9 @@ import numpy as np
 from benchmarks.cells import markdown, per_task, with_spread
 from benchmarks.features import FEATURES, Feature
 from benchmarks.suites import AMAZON, SUITES, SWEEPS, Suite, short_name, sweep_key
+from minicl.core.utils.files import write_file
 from minicl.evaluation.intervals import Differences, paired_interval
 from minicl.evaluation.plot import figure
-from minicl.utils.files import write_file
 
 Run = dict[str, Any]
 Scores = dict[str, Any]

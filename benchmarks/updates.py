@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 
 from minicl import Learner, run
+from minicl.core.utils.seeds import shuffled
 from minicl.data.example import as_prompts
 from minicl.experiment.predict import Predictor
 from minicl.settings import Decoding
-from minicl.utils.seeds import shuffled
 
 Rows = list[list[str]]
 # The data set, its number of labels, the training rows for each, the stages, and the flags.

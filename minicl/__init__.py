@@ -13,13 +13,9 @@ from typing import TYPE_CHECKING, Any
 from .version import __version__
 
 if TYPE_CHECKING:
-    from .attach import Adapters
-    from .data.loading import load_task
-    from .data.task import Task
-    from .experiment.run import run
-    from .learner import Learner
-    from .messages import MiniclError, MiniclWarning, UpdateRejected
-    from .methods import (
+    from .core.attach import Adapters
+    from .core.messages import MiniclError, MiniclWarning, UpdateRejected
+    from .core.methods import (
         EWC,
         GainLoRA,
         IncLoRA,
@@ -31,9 +27,13 @@ if TYPE_CHECKING:
         RoutedLoRA,
         SeqLoRA,
     )
-    from .models.tokens import Pair
-    from .tokenizers import load_tokenizer
-    from .utils.keywords import Flag
+    from .core.models.tokens import Pair
+    from .core.utils.keywords import Flag
+    from .data.loading import load_task
+    from .data.task import Task
+    from .experiment.run import run
+    from .hub import load_tokenizer
+    from .learner import Learner
 
 __all__ = [
     "EWC",
@@ -61,26 +61,26 @@ __all__ = [
 ]
 
 _MODULE_OF = {
-    "Adapters": ".attach",
-    "EWC": ".methods",
-    "Flag": ".utils.keywords",
-    "GainLoRA": ".methods",
-    "IncLoRA": ".methods",
-    "InfLoRA": ".methods",
+    "Adapters": ".core.attach",
+    "EWC": ".core.methods",
+    "Flag": ".core.utils.keywords",
+    "GainLoRA": ".core.methods",
+    "IncLoRA": ".core.methods",
+    "InfLoRA": ".core.methods",
     "Learner": ".learner",
-    "LwF": ".methods",
-    "Method": ".methods",
-    "MiniclError": ".messages",
-    "MiniclWarning": ".messages",
-    "OLoRA": ".methods",
-    "Pair": ".models.tokens",
-    "Replay": ".methods",
-    "RoutedLoRA": ".methods",
-    "SeqLoRA": ".methods",
+    "LwF": ".core.methods",
+    "Method": ".core.methods",
+    "MiniclError": ".core.messages",
+    "MiniclWarning": ".core.messages",
+    "OLoRA": ".core.methods",
+    "Pair": ".core.models.tokens",
+    "Replay": ".core.methods",
+    "RoutedLoRA": ".core.methods",
+    "SeqLoRA": ".core.methods",
     "Task": ".data.task",
-    "UpdateRejected": ".messages",
+    "UpdateRejected": ".core.messages",
     "load_task": ".data.loading",
-    "load_tokenizer": ".tokenizers",
+    "load_tokenizer": ".hub",
     "run": ".experiment.run",
 }
 

@@ -10,14 +10,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .answering import Answerer
-from .checkpoint import export
-from .checkpoint.folder import RunFolder
-from .checkpoint.history import History
-from .checkpoint.manifest import Delivery, Manifest, Progress, Stage, TaskRecord
-from .checkpoint.official import official_tasks, read_official
-from .checkpoint.outputs import make_results, write_log, write_outputs
-from .checkpoint.weights import (
+from .core.distributed import Distributed
+from .core.messages import MiniclError, log, warn
+from .core.methods import DEFAULT_METHOD, Method
+from .core.methods.base import hook_of
+from .core.methods.options import (
+    built_in_options,
+    custom_options,
+    merge_options,
+    warn_about_other_methods,
+)
+from .core.methods.registry import method_name
+from .core.models.tokens import Pair
+from .core.network import Network
+from .core.training.trainer import Trainer
+from .cost import Stopwatch, stage_cost
+from .data.deliveries import with_current_names
+from .data.example import Example, Prompt, as_prompts, fingerprint
+from .data.files.paths import match_whole_name
+from .data.loading import load_task, reading_as
+from .data.task import MOST_CHOICES, Task
+from .data.tokenizing import ExampleTokenizer
+from .data.updating import warn_about_wording
+from .evaluation.drift import (
+    add_prompts,
+    check_has_prompts,
+    general_examples,
+    measure_drift,
+    sample_of,
+)
+from .evaluation.outputs import make_results, write_log, write_outputs
+from .evaluation.scoring import score_missing, score_task
+from .export import writers as export
+from .head.learning import check_head, learn_head
+from .hub import fingerprints_of, open_model, revision_of
+from .inference.answering import Answerer
+from .inference.routing import Dispatcher, find_name, find_stage
+from .opening import check_can_open, read_history
+from .own_method import code_fingerprint
+from .preparing import PreparedTask, define, join, prepare
+from .privacy.trainer import make_trainer, plan_budget, refuse_idle_privacy, total_budget
+from .settings import RULES, TOKENIZATION, Decoding, Settings, TaskSettings, Training
+from .store.folder import RunFolder
+from .store.history import History
+from .store.manifest import Delivery, Manifest, Progress, Stage, TaskRecord
+from .store.official import official_tasks, read_official
+from .store.weights import (
     forget_task,
     has_weights,
     put_state,
@@ -25,43 +63,11 @@ from .checkpoint.weights import (
     restore_weights,
     store_weights,
 )
-from .data.deliveries import with_current_names
-from .data.example import Example, Prompt, as_prompts, fingerprint
-from .data.loading import load_task, reading_as
-from .data.paths import match_whole_name
-from .data.task import MOST_CHOICES, Task
-from .data.tokenizing import ExampleTokenizer
-from .data.updating import warn_about_wording
-from .drift import add_prompts, check_has_prompts, general_examples, measure_drift, sample_of
-from .engine.distributed import Distributed
-from .engine.network import Network, open_model
-from .hub import revision_of
-from .messages import MiniclError, log, warn
-from .methods import DEFAULT_METHOD, Method
-from .methods.base import hook_of
-from .methods.loading import code_fingerprint
-from .methods.options import (
-    built_in_options,
-    custom_options,
-    merge_options,
-    warn_about_other_methods,
-)
-from .methods.registry import method_name
-from .models.tokens import Pair
-from .opening import check_can_open, read_history
-from .routing import Dispatcher, find_name, find_stage
-from .scoring import score_missing, score_task
-from .settings import RULES, TOKENIZATION, Decoding, Settings, TaskSettings, Training
-from .training.cost import Stopwatch, stage_cost
-from .training.prepare import PreparedTask, define, join, prepare
-from .training.privacy import make_trainer, plan_budget, refuse_idle_privacy, total_budget
-from .training.trainer import Trainer
 from .updates.forgetting import forget_rows
-from .updates.gate import gated
-from .updates.heads import check_head, learn_head
 from .updates.matching import Wanted
 from .updates.rehearsal import more_data, record_after
 from .updates.relabelling import relabel
+from .updates.release import gated
 
 DEFAULT_MODEL = "google/flan-t5-small"
 Folder = str | os.PathLike
@@ -108,7 +114,7 @@ class Learner:
         self.model = os.path.abspath(folder) if is_folder else str(model)
         manifest = Manifest(
             self.model,
-            *dist.on_main(files.take_fingerprints),
+            *dist.on_main(lambda: fingerprints_of(files)),
             method=self.method,
             has_own_method=not isinstance(method, str),
             settings=Settings(**self.settings.saved()),

@@ -4,15 +4,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .checkpoint.folder import RunFolder
-from .checkpoint.history import History
-from .checkpoint.manifest import Manifest
-from .engine.distributed import Distributed
-from .messages import MiniclError
-from .methods import Method
-from .routing import find_stage
+from .core.distributed import Distributed
+from .core.messages import MiniclError
+from .core.methods import Method
+from .core.utils.options import names_of
+from .inference.routing import find_stage
 from .settings import Settings
-from .utils.options import names_of
+from .store.folder import RunFolder
+from .store.history import History
+from .store.manifest import Manifest
 
 
 def read_history(

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from .messages import MiniclError
-from .methods.settings import AdapterSettings
-from .utils.options import (
+from .core.messages import MiniclError
+from .core.methods.settings import AdapterSettings
+from .core.utils.options import (
     BELOW_ONE,
     NOT_BLANK,
     NOT_NEGATIVE,

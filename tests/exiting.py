@@ -8,7 +8,7 @@ import torch
 
 from minicl import MiniclError, cli
 from minicl.cli import running
-from minicl.engine.distributed import Distributed
+from minicl.core.distributed import Distributed
 
 
 def fail_on_second(values, dist):

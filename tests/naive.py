@@ -7,7 +7,7 @@ from tiny import (
     make_task,
 )
 
-from minicl.training.privacy import make_trainer
+from minicl.privacy.trainer import make_trainer
 
 
 def logits_of(network, pair):

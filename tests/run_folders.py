@@ -8,7 +8,7 @@ from tiny import (
 )
 
 from minicl import Learner
-from minicl.training.trainer import Trainer
+from minicl.core.training.trainer import Trainer
 
 SAVED_RUNS = Path(__file__).parent / "saved_runs"
 

@@ -22,7 +22,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from minicl.engine.distributed import Distributed
+from minicl.core.distributed import Distributed
 from minicl.serving.batching import Engine
 
 os.environ["TRITON_INTERPRET"] = "1"
@@ -327,7 +327,7 @@ def install(patch):
 def device():
     with pytest.MonkeyPatch.context() as patch, Factories():
         install(patch)
-        patch.setattr("minicl.training.general.OWN_PROMPTS", 12)
-        patch.setattr("minicl.training.general.PROMPT_TOKENS", 4)
-        patch.setattr("minicl.training.general.ANSWER_TOKENS", 3)
+        patch.setattr("minicl.general.examples.OWN_PROMPTS", 12)
+        patch.setattr("minicl.general.examples.PROMPT_TOKENS", 4)
+        patch.setattr("minicl.general.examples.ANSWER_TOKENS", 3)
         yield patch

@@ -22,8 +22,8 @@ from tiny import (
 )
 
 from minicl import Learner
-from minicl.methods import METHODS
-from minicl.models.placement import shard
+from minicl.core.methods import METHODS
+from minicl.core.models.placement import shard
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PROMPTS, ANSWERS = zip(*make_pairs("pets", 3), *make_pairs("farm", 3))

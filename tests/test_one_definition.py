@@ -17,10 +17,9 @@ from routed_run import write
 from safetensors.torch import load_file
 from tiny import WORDS, run_cli
 
-from minicl import Learner, load_task
-from minicl.models.llama import LLaMA
-from minicl.models.t5 import T5
-from minicl.tokenizers import load_tokenizer
+from minicl import Learner, load_task, load_tokenizer
+from minicl.core.models.llama import LLaMA
+from minicl.core.models.t5 import T5
 
 pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
 SEEDS = range(12)

@@ -12,7 +12,7 @@ import pytest
 from tiny import ROOT, trained
 
 from minicl import Learner
-from minicl.methods import METHODS
+from minicl.core.methods import METHODS
 
 ORACLES = [
     "transformers",
@@ -36,10 +36,9 @@ def run(*command, cwd, **variables):
 
 
 LAYERS = [
-    "version", "messages", "utils", "metrics", "hub", "tokenizers", "models", "adapters", "methods",
-    "settings", "data", "attach", "engine", "generation", "head", "training", "evaluation",
-    "checkpoint", "routing", "answering", "drift", "scoring", "updates", "opening", "learner",
-    "experiment", "serving", "cli",
+    "version", "core", "hub", "own_method", "settings", "replies", "metrics", "data", "preparing",
+    "privacy", "store", "general", "head", "inference", "evaluation", "updates", "export", "cost",
+    "loop", "learner", "experiment", "serving", "cli",
 ]  # fmt: skip
 
 

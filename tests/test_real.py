@@ -8,7 +8,7 @@ from oracle import assert_agrees, load_reference
 from tiny import python_blocks, read_lines, run_cli
 
 from minicl import Learner, Task, load_task
-from minicl.generation.choices import best_choices
+from minicl.core.generation.choices import best_choices
 
 pytestmark = pytest.mark.download
 EXAMPLES = [

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from minicl import GainLoRA, InfLoRA, Learner, Task
+from minicl.core.training.trainer import Trainer
 from minicl.hub import resolve_model
-from minicl.training.trainer import Trainer
 
 pytestmark = [pytest.mark.download, pytest.mark.data]
 

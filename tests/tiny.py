@@ -11,8 +11,8 @@ from tokenizer_samples import sentencepiece_model
 
 from minicl import Learner, Task
 from minicl.cli import main
-from minicl.models.llama import LLaMA
-from minicl.models.registry import ARCHITECTURES
+from minicl.core.models.llama import LLaMA
+from minicl.core.models.registry import ARCHITECTURES
 
 ROOT = Path(__file__).parents[1]
 PAPER_METHODS = ["seqlora", "inclora", "olora", "inflora", "gainlora_olora", "gainlora_inflora"]

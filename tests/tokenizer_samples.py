@@ -8,7 +8,8 @@ import random
 import pytest
 import sentencepiece
 
-from minicl.tokenizers import byte_level, load_tokenizer
+from minicl import load_tokenizer
+from minicl.core.tokenizers import byte_level
 
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"

@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 
 from minicl.cli.commands import evaluate, train
 from minicl.cli.flags import parse
-from minicl.engine.distributed import Distributed
+from minicl.core.distributed import Distributed
+from minicl.core.training.trainer import Trainer
 from minicl.experiment.signals import Stopped
-from minicl.training.privacy import PrivateTrainer
-from minicl.training.trainer import Trainer
+from minicl.privacy.trainer import PrivateTrainer
 
 dist, finish, take_step = Distributed(distributed=True), Trainer.finish, Trainer.take_step
 summed_loss = Trainer.summed_loss

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..core.messages import MiniclError
+from ..core.utils.options import as_list, flag, names_of, warn_no_effect
 from ..experiment.plan import READING
 from ..experiment.predict import FILE_OPTIONS
 from ..experiment.rescore import PROMPT_FLAGS
-from ..messages import MiniclError
 from ..settings import Decoding
-from ..utils.options import as_list, flag, names_of, warn_no_effect
 
 ANSWERING = ("prompt", "input", "predict")
 EXPORTING = ("export_peft", "merge")

@@ -8,11 +8,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..checkpoint.folder import REPORT, RunFolder
-from ..checkpoint.history import History
-from ..checkpoint.official import official_tasks
+from ..core.distributed import Distributed
+from ..core.messages import MiniclError, UpdateRejected, log, warn
+from ..core.methods import Method
+from ..core.utils.options import as_list, flag, warn_no_effect
 from ..data.example import Example
-from ..engine.distributed import Distributed
 from ..evaluation.compare import compare_runs
 from ..evaluation.matrix import format_scores
 from ..evaluation.plot import write_plot
@@ -23,10 +23,10 @@ from ..experiment.rescore import tasks_to_score
 from ..experiment.run import Run
 from ..experiment.setup import build_own_method, set_up
 from ..learner import Learner
-from ..messages import MiniclError, UpdateRejected, log, warn
-from ..methods import Method
 from ..settings import Decoding
-from ..utils.options import as_list, flag, warn_no_effect
+from ..store.folder import REPORT, RunFolder
+from ..store.history import History
+from ..store.official import official_tasks
 from . import checks
 from .flags import EVAL_SETTINGS
 

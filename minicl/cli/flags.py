@@ -6,16 +6,16 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import Field, fields
 from typing import Any, NoReturn
 
+from ..core.methods.registry import OPTIONS
+from ..core.utils.keywords import options_class
+from ..core.utils.options import Options, flag
 from ..data.options import DataOptions
 from ..evaluation.tables import FORMATS
 from ..evaluation.text import as_text
 from ..experiment.config import read_config
 from ..experiment.plan import OPTION_NAMES, Plan
-from ..methods.loading import import_method, is_import_path, new_keywords
-from ..methods.registry import OPTIONS
+from ..own_method import import_method, is_import_path, new_keywords
 from ..settings import Decoding, Serving, Settings, Training
-from ..utils.keywords import options_class
-from ..utils.options import Options, flag
 from ..version import __version__
 
 TRAIN_HELP = """Learn tasks one after another. Repeating a command resumes it.

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ..engine.distributed import Distributed
+from ..core.distributed import Distributed
+from ..core.messages import MiniclError, MiniclWarning, UpdateRejected, log
 from ..evaluation.text import as_text
 from ..experiment.signals import Stopped, handling, stop_now
-from ..messages import MiniclError, MiniclWarning, UpdateRejected, log
-from ..methods.loading import USERS_FILES
+from ..own_method import USERS_FILES
 from .commands import evaluate, serve
 from .flags import parse
 from .sweeping import train_all

@@ -6,11 +6,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from ..engine.distributed import Distributed
-from ..engine.memory import reset_peak_memory
+from ..core.distributed import Distributed
+from ..core.messages import MiniclError, log
 from ..experiment.setup import check_values
 from ..experiment.sweep import sweep_runs
-from ..messages import MiniclError, log
+from ..memory import reset_peak_memory
 from .commands import show, train
 
 Values = dict[str, Any]

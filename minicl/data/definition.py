@@ -11,12 +11,12 @@ from statistics import fmean
 from typing import Any
 
 from ..metrics.scores import literal_rouge_l, score
+from ..replies import split_reasoning
 from ..settings import Tokenization
-from ..utils.replies import split_reasoning
 from .example import Example
+from .files.records import Record
 from .labels import Spellings
 from .prompts import Recipe
-from .records import Record
 from .tokenizing import ExampleTokenizer, Vocabulary
 
 

@@ -4,9 +4,8 @@ import copy
 from collections import defaultdict
 from collections.abc import Collection
 
-from ..messages import warn
-from ..settings import Training
-from ..utils.seeds import derive_seed
+from ..core.messages import warn
+from ..core.utils.seeds import derive_seed
 from .example import Example
 from .holding_out import HELD_OUT_SHARE, MOST_HELD_OUT, groups_of
 from .labels import Spellings
@@ -16,7 +15,12 @@ from .updating import take_over
 
 
 def with_delivery(
-    learned: Task, more: Task, trained: Collection[str], training: Training, holds_out: bool
+    learned: Task,
+    more: Task,
+    trained: Collection[str],
+    keep_test: bool,
+    is_private: bool,
+    holds_out: bool,
 ) -> Task:
     """Return the learned task with the new training examples, and new rows after its test split.
 
@@ -29,17 +33,17 @@ def with_delivery(
     take_over(task, more)
 
     tested = {example.prompt for example in task.test}
-    added = [] if training.keep_test else [x for x in more.test if x.prompt not in tested]
-    if not training.is_private:
+    added = [] if keep_test else [x for x in more.test if x.prompt not in tested]
+    if not is_private:
         warn_about_overlap(Task(task.name, task.train, added))
     if seen := sum(example.digest in trained for example in added):
         warn(f"Task {task.name!r} has trained on {seen} of the new test rows, which flatters it.")
-    task.held_out = holds_out and not (added or training.keep_test or training.is_private)
+    task.held_out = holds_out and not (added or keep_test or is_private)
     if task.held_out:
         task.train, added = hold_out_more(task, old_labels, trained, more.options.max_test)
     task.test = task.test + added
 
-    if not training.is_private and task.labels != learned.labels:
+    if not is_private and task.labels != learned.labels:
         task.warn_about_twins()
     retired = {text for text, meaning in task.renamed.items() if meaning is None}
     if revived := retired & {*(task.labels or ())} - {*old_labels}:

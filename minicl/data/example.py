@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..messages import MiniclError
+from ..core.messages import MiniclError
 from ..settings import RULES
-from .conversations import Turns, as_plain_text, is_messages, read_conversation, read_tools
+from .chat.conversations import Turns, as_plain_text, is_messages, read_conversation, read_tools
 
 CUT_LEFT = (0, 0)  # an input span that tells the tokenizer to cut a long prompt at its start
 RARE_FIELDS = ("choices", "tools", "is_document")

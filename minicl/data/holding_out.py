@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..utils.seeds import sample
-from .conversations import Turns
+from ..core.utils.seeds import sample
+from .chat.conversations import Turns
 from .example import Example
 from .options import DataOptions
 
@@ -27,7 +27,7 @@ def split_off(
     return kept, [example for example, key in zip(examples, keys) if key in held]
 
 
-def groups_of(examples: Sequence[Example], rules: int) -> list[str | None]:
+def groups_of(examples: Sequence[Example], rules: int = 3) -> list[str | None]:
     """Return a key that is equal for all copies of a prompt, and all turns of a conversation.
 
     An opening that several conversations share has the key None, and is never held out.

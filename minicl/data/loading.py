@@ -6,30 +6,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..messages import MiniclError, warn
-from ..utils.seeds import derive_seed, sample
-from .benchmarks import METRIC_OF_LAYOUT, TRACE
+from ..core.messages import MiniclError, warn
+from ..core.utils.options import as_list
+from ..core.utils.seeds import derive_seed, sample
+from .benchmarks.builtin import BUILTIN
+from .benchmarks.orders import METRIC_OF_LAYOUT, TRACE
 from .definition import TaskDefinition
-from .documents import divisible, document_splits
 from .example import Example, count_shared
-from .fields import parse_template
+from .files.documents import divisible, document_splits
+from .files.fields import parse_template
+from .files.paths import (
+    SUFFIXES,
+    find_task,
+    split_files,
+    split_of,
+    task_name,
+)
+from .files.reading import Split, read_split
 from .holding_out import HELD_OUT_SHARE, split_off
 from .options import DataOptions
-from .paths import SUFFIXES, TaskNotFound, find_task, list_tasks, split_files, split_of, task_name
 from .prompts import Recipe
-from .reading import Split, read_split
 from .task import Task, answers_of, are_labels
 from .validation import validation_splits, without_test
-
-__all__ = [
-    "DataOptions",
-    "TaskNotFound",
-    "find_task",
-    "list_tasks",
-    "load_task",
-    "task_name",
-    "warn_about_overlap",
-]
 
 DEFAULTS = DataOptions()
 PLACEHOLDERS = {"-1", "-1.0"}
@@ -256,3 +254,34 @@ def warn_about_overlap(task: Task) -> None:
             f"Task {task.name!r}: {shared} of {len(task.test)} test prompts are also in train, "
             "which flatters scores."
         )
+
+
+def is_built_in(name: str, data: Path | None) -> bool:
+    return data is None and name in BUILTIN and not Path(name).exists()
+
+
+def open_task(name: str, data: Path | None, options: DataOptions, /, **keywords: Any) -> Task:
+    """Find and load a task. `keywords` are those of `load_task`."""
+    if is_built_in(name, data):
+        return resampled(BUILTIN[name](), keywords.get("name"), options)
+    return load_task(find_task(name, data), options, **keywords)
+
+
+def resampled(task: Task, name: str | None, options: DataOptions) -> Task:
+    """Copy a task that is already read, and apply the options that need no file."""
+    task = task.with_answers(str)
+    task.name, task.metric = name or task.name, options.metric or task.metric
+    applied = {x: getattr(options, x) for x in ("max_train", "max_test", "metric", "answer_after")}
+    applied = {key: value for key, value in applied.items() if value is not None}
+    applied["one_reference"] = options.one_reference or task.options.one_reference
+    if options.validate and not task.options.validate:
+        task.held_out = not task.dev or task.dev_copies_test
+        if task.held_out:
+            task.train, task.dev = validation_splits(task.name, task.train, options)
+        task.test, task.dev = task.dev, []
+        applied["validate"] = True
+    task.options = DataOptions.of(vars(task.options) | applied | {"seed": options.seed})
+    if options.labels:
+        task.set_labels(as_list(options.labels))
+    cut_down(task, options)
+    return task

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from ..messages import MiniclError
+from ..core.messages import MiniclError
+from ..core.utils.options import NOT_BLANK, POSITIVE, Options, flag, option
 from ..metrics.scores import METRICS
 from ..settings import RULES
-from ..utils.options import NOT_BLANK, POSITIVE, Options, flag, option
 
 
 @dataclass(frozen=True)

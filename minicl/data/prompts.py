@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..messages import MiniclError
-from .choices import as_letters, choices_in
-from .conversations import Tools, Turns, as_plain_text, earlier_turns, last_question
+from ..core.messages import MiniclError
+from .chat.conversations import Tools, Turns, as_plain_text, earlier_turns, last_question
 from .example import CUT_LEFT, Example
-from .records import REPEATED, Record, as_json
+from .files.choices import as_letters, choices_in
+from .files.records import REPEATED, Record, as_json
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 # A row made from a conversation keeps the turns before its answer here. No file has this field.

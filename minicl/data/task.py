@@ -1,7 +1,6 @@
 """A task: named splits of prompts with their answers."""
 
 import copy
-import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -9,7 +8,8 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from ..messages import MiniclError, warn
+from ..core.messages import MiniclError, warn
+from ..core.utils.options import as_list
 from ..metrics.scores import (
     METRICS,
     MOST_LABELS,
@@ -21,10 +21,8 @@ from ..metrics.scores import (
     warn_about_labels,
 )
 from ..metrics.structured import items_in, json_in, python_in
+from ..replies import split_calls, split_reasoning
 from ..settings import Settings, Tokenization
-from ..utils.options import as_list
-from ..utils.replies import split_calls, split_reasoning
-from ..utils.serialization import from_json, to_json
 from .definition import TaskDefinition, final_answer
 from .example import Example, as_examples, count_shared
 from .options import DataOptions
@@ -135,27 +133,9 @@ class Task:
         task.labels = task.public_labels = list(definition.labels or ()) or None
         return task
 
-    def describe(self, is_private: bool = False) -> dict[str, Any]:
-        """Return the definition, the reading options and the baseline as JSON."""
-        description = to_json(self.define(is_private=is_private))
-        description["options"] = self.options.saved()
-        description["baseline"] = None if is_private else self.baseline()
-        return json.loads(json.dumps(description))
-
     def test_rows(self) -> list[Any]:
         """Return the test split as JSON."""
         return [example.to_json() for example in self.test]
-
-    @classmethod
-    def restore(cls, name: str, description: dict[str, Any], test_rows: list[Any]) -> "Task":
-        """Rebuild a task from the results of `describe` and `test_rows`."""
-        test = [Example.from_json(row) for row in test_rows]
-        options = DataOptions.among(description["options"])
-        metric, layout = description["metric"], description["layout"]
-        task = cls(name, test=test, metric=metric, layout=layout, options=options)
-        task.recipe = task.public_recipe = from_json(Recipe, description.get("recipe"))
-        task.labels = description.get("labels", task.public_labels)
-        return task
 
     # Labels and scores
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import islice
 
-from ..messages import MiniclError, warn
-from ..models.tokens import Pair, PromptIds
+from ..core.messages import MiniclError, warn
+from ..core.models.tokens import Pair, PromptIds
+from ..core.tokenizers import Tokenizer
+from ..core.utils.seeds import derive_seed
+from ..replies import split_reasoning
 from ..settings import Settings, Tokenization
-from ..tokenizers import Tokenizer
-from ..utils.replies import split_reasoning
-from ..utils.seeds import derive_seed
-from .chat_format import ChatFormat
-from .conversations import Turns
+from .chat.conversations import Turns
+from .chat.format import ChatFormat
 from .example import CUT_LEFT, Example
 
 LONGEST_CUE = 40  # characters of a last line, such as "Answer:", that is kept when cutting

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..messages import MiniclError, warn
-from ..utils.options import as_list
+from ..core.messages import MiniclError, warn
+from ..core.utils.options import as_list
 from .example import Example
-from .fields import parse_template
+from .files.fields import parse_template
 from .prompts import Recipe
 
 if TYPE_CHECKING:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ..messages import MiniclError, warn
-from .documents import divisible
+from ..core.messages import MiniclError, warn
 from .example import Example
+from .files.documents import divisible
 from .holding_out import HELD_OUT_SHARE, split_off
 from .options import DataOptions
 

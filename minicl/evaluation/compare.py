@@ -5,8 +5,8 @@ from pathlib import Path
 from statistics import stdev
 from typing import Any
 
-from ..data.benchmarks import OLORA6_LAMBDAS, ORDERS
-from ..messages import MiniclError, warn
+from ..core.messages import MiniclError, warn
+from ..data.benchmarks.orders import OLORA6_LAMBDAS, ORDERS
 from .intervals import Unpaired, paired_interval, read_differences
 from .matrix import difference, mean_of_all
 from .results import Results, read_results

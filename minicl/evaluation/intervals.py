@@ -9,7 +9,7 @@ from statistics import fmean, variance
 
 import numpy as np
 
-from ..messages import MiniclError
+from ..core.messages import MiniclError
 
 # For one pair of runs: each task's differences in score, by test example. All copies of a prompt,
 # and all turns of a conversation, count as one example with several scores.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..messages import join_first
+from ..core.messages import join_first
 from .charts import escape
 from .page import collapsible, section, table
 from .results import Results

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from ..messages import MAX_NAMED, join_first
+from ..core.messages import MAX_NAMED, join_first
 from .text import (
     MAX_NAME_WIDTH,
     display_width,

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 
-from ..messages import MiniclError
-from ..utils.files import write_file
+from ..core.messages import MiniclError
+from ..core.utils.files import write_file
 from .charts import INK, fraction_along, label, svg
 from .compare import configurations, group_by_order
 from .matrix import Matrix, mean_of_all

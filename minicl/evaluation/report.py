@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..messages import MiniclError, warn
-from ..utils.files import write_file
+from ..core.messages import MiniclError, warn
+from ..core.utils.files import write_file
 from .charts import BLUE, GREEN, Point, escape, heat_map, line_chart, round_up
 from .label_report import deliveries, labels
 from .matrix import MAX_ROWS, reference_scores, repeat_kind, score_at, task_columns

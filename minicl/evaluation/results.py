@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..messages import MiniclError
-from ..utils.files import read_json
+from ..core.messages import MiniclError
+from ..core.utils.files import read_json
 from .tables import FIGURES
 
 Results = dict[str, Any]

@@ -5,8 +5,8 @@ from functools import cache
 from itertools import combinations
 from typing import Any
 
+from ..core.methods.registry import OPTIONS
 from ..data.options import DataOptions
-from ..methods.registry import OPTIONS
 from ..settings import Settings, Training
 from .results import Results
 from .text import format_setting

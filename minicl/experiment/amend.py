@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.folder import RESULTS, RunFolder
-from ..checkpoint.history import History
-from ..data.paths import match_whole_name
+from ..core.messages import MiniclError, log, warn
+from ..core.utils.files import read_json
+from ..core.utils.options import as_list
+from ..data.files.paths import match_whole_name
+from ..inference.routing import find_name
 from ..learner import Learner
-from ..messages import MiniclError, log, warn
-from ..routing import find_name
+from ..store.folder import RESULTS, RunFolder
+from ..store.history import History
 from ..updates.forgetting import what_they_trained
 from ..updates.matching import read_wanted
-from ..utils.files import read_json
-from ..utils.options import as_list
 from .plan import Plan
 from .predict import FILE_OPTIONS
 

@@ -4,16 +4,16 @@ from collections.abc import Collection, Mapping, Sequence
 from statistics import median
 from typing import Any
 
-from ..checkpoint.manifest import TaskRecord
-from ..data.records import field_name
+from ..core.messages import MiniclError, log, warn
+from ..core.methods import RoutedLoRA
+from ..core.methods.base import hook_of
+from ..core.utils.options import names_of, warn_no_effect
+from ..data.files.records import field_name
 from ..data.task import Task
 from ..learner import Learner
-from ..messages import MiniclError, log, warn
-from ..methods import RoutedLoRA
-from ..methods.base import hook_of
+from ..preparing import PreparedTask
 from ..settings import TASK_SETTINGS, TOKENIZATION, StageTraining
-from ..training.prepare import PreparedTask
-from ..utils.options import names_of, warn_no_effect
+from ..store.manifest import TaskRecord
 from .plan import READING, Plan
 from .tasks import ResolvedTask
 

@@ -1,12 +1,12 @@
 """Read a run from a TOML file, with flags as keys and `[[task]]` and `[[watch]]` tables."""
 
 import os
-import sys
+import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..messages import MiniclError
+from ..core.messages import MiniclError
 
 LARGEST_FILE = 1 << 20
 WHICH_TASKS = {"tasks", "order", "add", "forget"}
@@ -46,12 +46,6 @@ def with_lists(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    if sys.version_info < (3, 11):
-        raise MiniclError(
-            "--config needs Python 3.11 or later, which reads TOML. Give the settings as flags."
-        )
-    import tomllib
-
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise MiniclError(

@@ -6,17 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..data.benchmarks import ORDERS
-from ..data.builtin import BUILTIN
-from ..data.fetch import fetch_order
-from ..data.loading import DataOptions, cut_down, find_task, list_tasks, load_task, task_name
-from ..data.task import Task
-from ..data.validation import validation_splits
-from ..learner import DEFAULT_MODEL
-from ..messages import MiniclError
-from ..methods import DEFAULT_METHOD, METHODS
-from ..settings import TASK_SETTINGS, Settings, Training
-from ..utils.options import (
+from ..core.messages import MiniclError
+from ..core.methods import DEFAULT_METHOD, METHODS
+from ..core.utils.options import (
     NOT_BLANK,
     NOT_NEGATIVE,
     POSITIVE,
@@ -27,6 +19,14 @@ from ..utils.options import (
     option,
     refuse_unknown,
 )
+from ..data.benchmarks.builtin import BUILTIN
+from ..data.benchmarks.fetch import fetch_order
+from ..data.benchmarks.orders import ORDERS
+from ..data.files.paths import list_tasks, task_name
+from ..data.options import DataOptions
+from ..data.task import Task
+from ..learner import DEFAULT_MODEL
+from ..settings import TASK_SETTINGS, Settings, Training
 from .presets import PRESETS
 
 MOST_TASKS = 1000
@@ -217,37 +217,6 @@ def requests_of(key: str, value: Any) -> list[Request]:
     if not 0 < len(requests) <= MOST_TASKS:
         raise MiniclError(f"{flag(key)} takes from 1 to {MOST_TASKS} tasks, not {len(requests)}.")
     return requests
-
-
-def is_built_in(name: str, data: Path | None) -> bool:
-    return data is None and name in BUILTIN and not Path(name).exists()
-
-
-def open_task(name: str, data: Path | None, options: DataOptions, /, **keywords: Any) -> Task:
-    """Find and load a task. `keywords` are those of `load_task`."""
-    if is_built_in(name, data):
-        return resampled(BUILTIN[name](), keywords.get("name"), options)
-    return load_task(find_task(name, data), options, **keywords)
-
-
-def resampled(task: Task, name: str | None, options: DataOptions) -> Task:
-    """Copy a task that is already read, and apply the options that need no file."""
-    task = task.with_answers(str)
-    task.name, task.metric = name or task.name, options.metric or task.metric
-    applied = {x: getattr(options, x) for x in ("max_train", "max_test", "metric", "answer_after")}
-    applied = {key: value for key, value in applied.items() if value is not None}
-    applied["one_reference"] = options.one_reference or task.options.one_reference
-    if options.validate and not task.options.validate:
-        task.held_out = not task.dev or task.dev_copies_test
-        if task.held_out:
-            task.train, task.dev = validation_splits(task.name, task.train, options)
-        task.test, task.dev = task.dev, []
-        applied["validate"] = True
-    task.options = DataOptions.of(vars(task.options) | applied | {"seed": options.seed})
-    if options.labels:
-        task.set_labels(as_list(options.labels))
-    cut_down(task, options)
-    return task
 
 
 def task_names(plan: Plan) -> tuple[list[str], Path | None]:

@@ -6,25 +6,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ..answering import Answerer
-from ..checkpoint.folder import LOCK, MANIFEST, OUTPUTS
+from ..core.generation.choices import answer_probabilities
+from ..core.generation.generate import generate_ids
+from ..core.messages import MiniclError, log, progress, warn
+from ..core.models.tokens import Pair
 from ..data.example import Example
+from ..data.files.records import Record
+from ..data.files.unlabelled import OUTPUT_SUFFIXES, read_unlabelled, write_rows
 from ..data.loading import warn_about_header
 from ..data.options import DataOptions
 from ..data.prompts import Recipe
-from ..data.records import Record
-from ..data.text import encode_like
 from ..data.tokenizing import ExampleTokenizer
-from ..data.unlabelled import OUTPUT_SUFFIXES, format_rows, read_unlabelled
-from ..generation.calibration import FEWEST_ROWS
-from ..generation.choices import answer_probabilities
-from ..generation.generate import generate_ids
+from ..inference.answering import Answerer
+from ..inference.routing import find_name, group_places
 from ..learner import Learner
-from ..messages import MiniclError, log, progress, warn
-from ..models.tokens import Pair
-from ..routing import find_name, group_places
+from ..metrics.calibration import FEWEST_ROWS
 from ..settings import Decoding
-from ..utils.files import write_file
+from ..store.folder import LOCK, MANIFEST, OUTPUTS
 
 ROWS_AT_A_TIME = 1024
 FILE_OPTIONS = ("input_field", "no_header", "encoding", "skip_incomplete", "choices_field")
@@ -169,16 +167,7 @@ class Predictor:
             )
         if unsure := sum(each.text is None for each in found) - len(skipped):
             log.info(f"{unsure:,} rows are below --min-confidence, and have no prediction.")
-        text = format_rows(records, as_columns(found), target.suffix.lower())
-
-        def write() -> None:
-            is_sheet = target.suffix.lower() in (".csv", ".tsv")
-            content = (
-                encode_like(text, source) if is_sheet else text.encode(errors="backslashreplace")
-            )
-            write_file(target, content)
-
-        dist.on_main(write)
+        dist.on_main(lambda: write_rows(target, records, as_columns(found), source, options))
         return len(records)
 
     def reading_options(self, given: Mapping[str, Any]) -> DataOptions:
@@ -187,8 +176,7 @@ class Predictor:
         if record:
             # Without a header, the task's fields are the numbers of columns.
             is_numbered = record.reading.no_header and own.get("input_field", "1").isdigit()
-            own = {"no_header": is_numbered, "legacy_encoding": record.reading.encoding} | own
-            own["rules"] = max(record.reading.rules, 2)
+            own = {"no_header": is_numbered} | own
         options = DataOptions.of(own)
         warn_about_header(options, given)
         return options

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..data.benchmarks import OLORA6_LAMBDAS, TRACE
+from ..core.messages import MiniclError
+from ..data.benchmarks.orders import OLORA6_LAMBDAS, TRACE
 from ..data.task import Task
-from ..messages import MiniclError
 
 Values = dict[str, Any]
 Preset = tuple[Values, list[Values]]

@@ -7,7 +7,7 @@ from ..data.definition import TaskDefinition
 from ..data.example import Example
 from ..data.task import NEXT_TOKEN, Task
 from ..data.tokenizing import ExampleTokenizer, Vocabulary
-from ..training.prepare import PreparedTask
+from ..preparing import PreparedTask
 from .setup import Setup
 
 LONGEST_SHOWN = 3000

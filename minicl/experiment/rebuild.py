@@ -6,16 +6,16 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from ..adapters.state import read_notes
-from ..checkpoint.folder import RunFolder, checksum_of
-from ..checkpoint.history import History
-from ..checkpoint.manifest import Stage, TaskRecord
-from ..checkpoint.records import by_delivery
+from ..core.adapters.state import read_notes
+from ..core.messages import MiniclError, warn
 from ..data.task import Task
 from ..learner import Learner
-from ..messages import MiniclError, warn
+from ..preparing import PreparedTask
 from ..settings import TASK_SETTINGS, TaskSettings
-from ..training.prepare import PreparedTask
+from ..store.folder import RunFolder, checksum_of
+from ..store.history import History
+from ..store.manifest import Stage, TaskRecord
+from ..store.records import by_delivery
 from .plan import Plan
 
 # A stage is prepared only when its turn comes. One that changes labels is then already done.

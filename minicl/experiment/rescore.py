@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.history import History
-from ..checkpoint.manifest import TaskRecord
-from ..data.loading import cut_down, find_task, reading_as, task_name
-from ..data.paths import match_name, match_whole_name
+from ..core.messages import MiniclError, log, warn
+from ..core.utils.options import as_list, flag, warn_no_effect
+from ..data.files.paths import find_task, match_name, match_whole_name, task_name
+from ..data.loading import cut_down, is_built_in, open_task, reading_as
 from ..data.task import Task
-from ..messages import MiniclError, log, warn
-from ..routing import find_name
+from ..inference.routing import find_name
 from ..settings import RULES
-from ..utils.options import as_list, flag, warn_no_effect
-from .plan import READING, is_built_in, open_task
+from ..store.history import History
+from ..store.manifest import TaskRecord
+from .plan import READING
 from .resolve import data_options
 
 PROMPT_FLAGS = ("input_field", "output_field", "instruction", "template", "no_instruction")
@@ -102,7 +102,7 @@ def file_task(
     else:
         saved = manifest.settings_by_name() | {"rules": RULES, "labels": None}
         saved |= {"choices_field": None, "documents": False, "validate": False}
-        saved |= {"encoding": None, "legacy_encoding": saved.get("encoding")}
+        saved |= {"encoding": None}
         if given.keys() & {"instruction", "no_instruction"}:
             saved |= {"instruction": None, "no_instruction": False}
         options = data_options({**saved, **given})

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..checkpoint.manifest import Manifest, RunSettings, TaskRecord
 from ..data.loading import reading_as
 from ..data.options import DataOptions
 from ..data.prompts import Recipe
 from ..settings import RULES, TASK_SETTINGS, Settings, TaskSettings, Training
+from ..store.manifest import Manifest, RunSettings, TaskRecord
 from .plan import READING, Plan, Request
 
 Values = Mapping[str, Any]

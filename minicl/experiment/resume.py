@@ -5,15 +5,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.folder import LOG, RunFolder
-from ..checkpoint.history import History
-from ..checkpoint.manifest import TaskRecord
+from ..core.messages import MiniclError, warn
+from ..core.methods.registry import OPTIONS
+from ..core.utils.options import flag
 from ..data.example import fingerprint
-from ..data.paths import SUFFIXES, TaskNotFound, match_name, match_whole_name, split_of, task_name
+from ..data.files.paths import (
+    SUFFIXES,
+    TaskNotFound,
+    match_name,
+    match_whole_name,
+    split_of,
+    task_name,
+)
 from ..data.task import Task
-from ..messages import MiniclError, warn
-from ..methods.registry import OPTIONS
-from ..utils.options import flag
+from ..store.folder import LOG, RunFolder
+from ..store.history import History
+from ..store.manifest import TaskRecord
 from .plan import Request
 
 FINISHED = " A finished task needs no files, so they may also be moved away."

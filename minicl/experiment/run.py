@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from ..checkpoint.outputs import write_outputs
-from ..checkpoint.standing import standing
-from ..engine.distributed import Distributed
+from ..core.distributed import Distributed
+from ..core.messages import MiniclError, UpdateRejected, log
+from ..core.methods import Method
 from ..evaluation.matrix import format_results
-from ..messages import MiniclError, UpdateRejected, log
-from ..methods import Method
-from ..training.prepare import PreparedTask
-from ..updates.gate import summary_of
+from ..evaluation.outputs import write_outputs
+from ..evaluation.standing import standing
+from ..preparing import PreparedTask
+from ..updates.release import summary_of
 from . import amend, tensorboard
 from .setup import Setup, set_up
 from .signals import Stopped, deferred_signals

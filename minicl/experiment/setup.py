@@ -11,30 +11,31 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.folder import RunFolder
-from ..checkpoint.history import History, check_same_model
-from ..checkpoint.manifest import Manifest, TaskRecord
-from ..checkpoint.standing import Standing, standing
-from ..data.loading import warn_about_overlap
-from ..data.options import DataOptions
-from ..data.unlabelled import read_prompts
-from ..engine.distributed import Distributed
-from ..engine.network import Network, open_model
-from ..learner import Learner
-from ..messages import MiniclError, warn
-from ..methods import METHODS, Method, make_method
-from ..methods.loading import import_method, is_import_path, new_keywords
-from ..methods.options import (
+from ..core.distributed import Distributed
+from ..core.messages import MiniclError, warn
+from ..core.methods import METHODS, Method, make_method
+from ..core.methods.options import (
     custom_options,
     merge_options,
     unused_options,
     warn_about_other_methods,
 )
-from ..methods.registry import OPTIONS, MethodSpec, method_name
+from ..core.methods.registry import OPTIONS, MethodSpec, method_name
+from ..core.network import Network
+from ..core.utils.options import as_list, flag, refuse_unknown, value_for_task, warn_no_effect
+from ..data.files.unlabelled import read_prompts
+from ..data.loading import warn_about_overlap
+from ..data.options import DataOptions
+from ..evaluation.standing import Standing, standing
+from ..hub import fingerprints_of, open_model
+from ..learner import Learner
+from ..own_method import import_method, is_import_path, new_keywords
+from ..preparing import PreparedTask
+from ..privacy.trainer import refuse_idle_privacy
 from ..settings import PER_TASK, TASK_SETTINGS, Settings, TaskSettings
-from ..training.prepare import PreparedTask
-from ..training.privacy import refuse_idle_privacy
-from ..utils.options import as_list, flag, refuse_unknown, value_for_task, warn_no_effect
+from ..store.folder import RunFolder
+from ..store.history import History, check_same_model
+from ..store.manifest import Manifest, TaskRecord
 from ..version import __version__
 from . import amend, checks, resume
 from .config import read_config
@@ -258,7 +259,7 @@ def check_model(manifest: Manifest, model: str, dist: Distributed) -> None:
     """Name a different model first, since it would explain any other difference."""
     if manifest.model not in (model, os.path.abspath(os.path.expanduser(model))):
         files = open_model(model, dist)
-        check_same_model(manifest, model, dist.on_main(files.take_fingerprints)[0])
+        check_same_model(manifest, model, dist.on_main(lambda: fingerprints_of(files))[0])
 
 
 def check_run(

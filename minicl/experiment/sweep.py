@@ -8,9 +8,9 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
-from ..data.paths import task_name
-from ..messages import MiniclError
-from ..utils.options import as_list, flag
+from ..core.messages import MiniclError
+from ..core.utils.options import as_list, flag
+from ..data.files.paths import task_name
 from .config import WHICH_TASKS, read_config, with_lists
 from .plan import Plan
 

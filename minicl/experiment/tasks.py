@@ -4,17 +4,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.folder import RunFolder
-from ..checkpoint.history import History
-from ..checkpoint.manifest import Manifest, TaskRecord
+from ..core.messages import MiniclError, warn
 from ..data.example import fingerprint
+from ..data.files.paths import TaskNotFound, match_whole_name
+from ..data.loading import open_task, resampled
 from ..data.options import DataOptions
-from ..data.paths import TaskNotFound, match_whole_name
 from ..data.task import Task, suitable_metric
-from ..messages import MiniclError, warn
-from ..routing import find_name
+from ..inference.routing import find_name
+from ..store.folder import RunFolder
+from ..store.history import History
+from ..store.manifest import Manifest, TaskRecord
 from . import resume
-from .plan import READING, Plan, Request, open_task, resampled, task_names
+from .plan import READING, Plan, Request, task_names
 from .resolve import Resolver
 
 

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.export import folder_names
-from ..messages import MiniclError
+from ..core.messages import MiniclError
+from ..export.writers import folder_names
 
 SUFFIX = ".minicl"
 

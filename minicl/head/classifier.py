@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor
 
-from ..engine.network import Network
-from ..generation.calibration import FEWEST_ROWS, fit_temperature
-from ..models.tokens import Sequences
-from ..utils.seeds import sample
+from ..core.models.tokens import Sequences
+from ..core.network import Network
+from ..core.utils.seeds import sample
+from ..metrics.calibration import FEWEST_ROWS, fit_temperature
 from .features import Features
 from .lda import Solution, Sums, indices_of
 

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.network import STAND_IN, Network
-from ..messages import MiniclError
-from ..models.packing import upload
-from ..models.tokens import Sequences
+from ..core.messages import MiniclError
+from ..core.models.packing import upload
+from ..core.models.tokens import Sequences
+from ..core.network import STAND_IN, Network
 
 MOST_FEATURES = 4096
 FEATURES_PER_WIDTH = 8

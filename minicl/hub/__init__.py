@@ -1,5 +1,14 @@
 """Find a model's files in a local folder, or download them from Hugging Face."""
 
-from .repository import T5_TYPES, blob_hash, refuse_byt5, resolve_model, revision_of, weight_files
+from .hashes import fingerprints_of
+from .opening import load_tokenizer, open_model
+from .repository import blob_hash, resolve_model, revision_of
 
-__all__ = ["T5_TYPES", "blob_hash", "refuse_byt5", "resolve_model", "revision_of", "weight_files"]
+__all__ = [
+    "blob_hash",
+    "fingerprints_of",
+    "load_tokenizer",
+    "open_model",
+    "resolve_model",
+    "revision_of",
+]

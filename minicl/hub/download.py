@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 from urllib.parse import urljoin, urlsplit
 
-from ..messages import MiniclError, log, progress
-from ..utils.files import atomic
+from ..core.messages import MiniclError, log, progress
+from ..core.utils.files import atomic
 
 RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0)  # seconds
 MAX_PAUSE = 300  # seconds, even if the server asks for longer

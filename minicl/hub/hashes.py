@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..messages import MiniclError
-from ..utils.files import sha256, write_file
+from ..core.messages import MiniclError
+from ..core.models.loading import ModelFiles
+from ..core.utils.files import sha256, write_file
 from .repository import user_cache
 
+SMALL_FILES = ("config.json", "spiece.model", "tokenizer.model", "tokenizer.json")
 FEWEST_BYTES = 1 << 24  # less is hashed in a few milliseconds
 # File systems round their timestamps, so a file that is younger could change again unnoticed.
 SETTLED_NANOSECONDS = 2 * 10**9
@@ -38,3 +40,13 @@ def remembered_sha256(paths: Sequence[Path]) -> str:
         with suppress(MiniclError, RuntimeError):
             write_file(entry.expanduser(), digest)
     return digest
+
+
+def fingerprints_of(files: ModelFiles) -> tuple[str, dict[str, str]]:
+    """Returns the hash of the weights, and that of each configuration and tokenizer file.
+
+    Call this when loading, since the files may have been replaced by the time of a save.
+    """
+    small = [files.folder / name for name in SMALL_FILES]
+    others = {path.name: sha256(path) for path in small if path.is_file()}
+    return remembered_sha256(files.paths), others

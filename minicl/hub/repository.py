@@ -7,17 +7,19 @@ import hashlib
 import os
 import re
 import shutil
-import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from email.message import Message
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from ..messages import MiniclError
-from ..utils.files import PARTIAL_SUFFIX, atomic, read_json, sha256, write_file
+from ..core.messages import MiniclError
+from ..core.models.folder import INDEX, NOT_MODELS, WEIGHTS, check_local_folder, weight_files
+from ..core.tokenizers.loading import refuse_byt5
+from ..core.tokenizers.sentence_piece import T5_TYPES
+from ..core.utils.files import PARTIAL_SUFFIX, atomic, file_lock, read_json, sha256, write_file
 from .download import StatusError, download, request, with_retries
 
 SETTINGS_FILES = (
@@ -27,19 +29,8 @@ SETTINGS_FILES = (
     "added_tokens.json",
 )
 CHAT_TEMPLATE = "chat_template.jinja"
-T5_TYPES = ("t5", "mt5")  # their SentencePiece file is spiece.model
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 REPO_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 COMMIT = re.compile(r"[0-9a-f]{40}")
-# Files that identify a folder as something other than a model, each with its error message.
-NOT_MODELS = {
-    "adapter_config.json": (
-        "is a PEFT adapter, not a model. Give its base model, or merge the two with peft first."
-    ),
-    "minicl.json": (
-        "is a minicl run, not a model. Teach it more with --out and --add, or use eval.py --merge."
-    ),
-}
 Check = Callable[[dict, str], None]
 
 
@@ -74,33 +65,6 @@ def resolve_model(
         ) from error
 
 
-def check_local_folder(folder: Path, weights: bool) -> None:
-    if not (folder / "config.json").is_file():
-        for file, message in NOT_MODELS.items():
-            if (folder / file).is_file():
-                raise MiniclError(f"{folder} {message}")
-        raise MiniclError(
-            f"{folder} has no config.json. Give the folder that holds the model's own files."
-        )
-    if weights:
-        missing = [path.name for path in weight_files(folder) if not path.is_file()]
-        if missing:
-            raise MiniclError(
-                f"{folder} lacks {', '.join(missing)}, which {INDEX} lists. "
-                "Copy the whole model again."
-            )
-
-
-def refuse_byt5(folder: Path, source: str) -> None:
-    """Explains why a folder has no tokenizer file, if the cause is that its model needs none."""
-    for path in (folder / "config.json", folder / "tokenizer_config.json"):
-        if path.is_file() and read_json(path).get("tokenizer_class") == "ByT5Tokenizer":
-            raise MiniclError(
-                f"{source} is a ByT5 model, which reads raw bytes and has no vocabulary file. "
-                "That is not supported. Choose a T5, Flan-T5 or mT5 model."
-            )
-
-
 def revision_of(folder: Path) -> str | None:
     """Returns the commit of a snapshot in the cache, or None for any other folder."""
     if folder.parent.name == "snapshots" and COMMIT.fullmatch(folder.name):
@@ -108,37 +72,11 @@ def revision_of(folder: Path) -> str | None:
     return None
 
 
-def weight_files(folder: Path, source: str | None = None) -> list[Path]:
-    """Returns a model folder's single safetensors file, or the shards that its index lists."""
-    if (folder / WEIGHTS).is_file():
-        return [folder / WEIGHTS]
-    if not (folder / INDEX).is_file():
-        raise MiniclError(
-            f"{source or folder} has no {WEIGHTS} or {INDEX}. Only safetensors are read: "
-            "choose a release that has them, or load the model with transformers and call "
-            "save_pretrained."
-        )
-    shards = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not shards:
-        raise MiniclError(
-            f"{folder / INDEX} is damaged: it has no weight_map. Restore it from a copy."
-        )
-    for shard in shards.values():
-        if not isinstance(shard, str) or not re.fullmatch(r"[^/\\:\x00]+\.safetensors", shard):
-            raise MiniclError(
-                f"{folder / INDEX} lists {shard!r}, which is not a safetensors file in the same "
-                "folder. Fix the index or choose another model."
-            )
-    return [folder / shard for shard in sorted(set(shards.values()))]
-
-
 def blob_hash(path: Path) -> str:
     """Returns the git object id of a file's content."""
     digest = hashlib.sha1(b"blob %d\0" % path.stat().st_size)
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, lambda: digest).hexdigest()
 
 
 def getenv(*names: str) -> str:
@@ -308,7 +246,8 @@ class Repository:
                 self.revision = remote.commit
                 write_file(self.root / "refs" / "main", remote.commit)
             blob = self.root / "blobs" / remote.etag
-            with locked(self.root.parent / ".locks" / self.root.name / f"{remote.etag}.lock"):
+            lock = self.root.parent / ".locks" / self.root.name / f"{remote.etag}.lock"
+            with file_lock(lock, wait=True):
                 if not blob.is_file() or remote.size not in (None, blob.stat().st_size):
                     remove_abandoned_parts(blob)
                     download(self.url(file), blob, token=self.token, verify=remote.verify)
@@ -384,22 +323,6 @@ class Repository:
                 f"If the model is private or gated, {advice}."
             )
         return str(error)
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Holds a file lock, so that two processes do not download the same file.
-
-    Where locks do not work, atomic writes still keep the cache consistent.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        if sys.platform != "win32":
-            import fcntl
-
-            with suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_EX)
-        yield
 
 
 def remove_abandoned_parts(blob: Path) -> None:

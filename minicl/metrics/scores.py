@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 
-from ..messages import MiniclError, warn
+from ..core.messages import MiniclError, warn
 from . import trace
 from .stemmer import stem
 from .structured import items_in, values_match

@@ -8,7 +8,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from ..utils.replies import parsed, split_calls
+from ..replies import parsed, split_calls
 
 FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
 SEPARATORS = re.compile(r"[,;|\n]|(?<=\w)#(?=\w)")

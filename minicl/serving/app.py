@@ -16,10 +16,10 @@ from queue import Empty
 from threading import BoundedSemaphore, Event, Thread
 from typing import Any
 
-from ..data.records import as_records, parse_json
-from ..messages import MiniclError, log
+from ..core.messages import MiniclError, log
+from ..core.utils.options import names_of
+from ..data.files.records import as_records, parse_json
 from ..settings import Serving
-from ..utils.options import names_of
 from .choosing import model_names
 from .live import LiveRun
 from .protocol import ApiError, Json, Request, require

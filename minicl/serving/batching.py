@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from ..engine.network import Network
-from ..generation.generate import prefill
-from ..generation.search import refilled, sample
-from ..generation.steps import ROOM, joined
-from ..models.matmul import product
-from ..models.packing import upload
-from ..routing import group_places
+from ..core.generation.generate import prefill
+from ..core.generation.search import refilled, sample
+from ..core.generation.steps import ROOM, joined
+from ..core.models.matmul import product
+from ..core.models.packing import upload
+from ..core.network import Network
+from ..inference.routing import group_places
 from ..settings import Decoding
 
 BASE = -1  # as a branch

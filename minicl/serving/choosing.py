@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from ..core.methods.base import hook_of
 from ..data.definition import TaskDefinition
 from ..data.example import Example
 from ..data.prompts import last_exchange
 from ..learner import Learner
-from ..methods.base import hook_of
 from .batching import BASE
 from .protocol import ApiError, require
 

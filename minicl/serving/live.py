@@ -12,24 +12,24 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from ..answering import Answerer
-from ..checkpoint.folder import RunFolder
-from ..checkpoint.history import History
-from ..checkpoint.manifest import Manifest
-from ..checkpoint.weights import reload_weights
+from ..core.distributed import Distributed
+from ..core.generation.generate import GREEDY, sampling_seeds
+from ..core.messages import MiniclError, log, warn
+from ..core.utils.options import as_list
 from ..data.example import Example
+from ..data.files.records import Record
+from ..data.files.unlabelled import format_rows, prompts_of
 from ..data.options import DataOptions
-from ..data.records import Record
 from ..data.tokenizing import ExampleTokenizer
-from ..data.unlabelled import format_rows, prompts_of
-from ..engine.distributed import Distributed
-from ..engine.network import open_model
 from ..experiment.predict import Predictor, as_columns
-from ..generation.generate import GREEDY, sampling_seeds
+from ..hub import open_model
+from ..inference.answering import Answerer
 from ..learner import Learner
-from ..messages import MiniclError, log, warn
 from ..settings import PER_TASK, Serving
-from ..utils.options import as_list
+from ..store.folder import RunFolder
+from ..store.history import History
+from ..store.manifest import Manifest
+from ..store.weights import reload_weights
 from .batching import BASE, Engine, Job
 from .choosing import choose
 from .protocol import ApiError, Progress, Reply, Request

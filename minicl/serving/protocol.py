@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from ..data.conversations import read_conversation
+from ..core.messages import MiniclError
+from ..data.chat.conversations import read_conversation
 from ..data.example import Example, as_example
 from ..data.tokenizing import ExampleTokenizer
-from ..messages import MiniclError
+from ..replies import Call, split_calls, split_reasoning
 from ..settings import Decoding
-from ..utils.replies import Call, split_calls, split_reasoning
 
 Json = dict[str, Any]
 # The text so far, its number of tokens, and at the end the reason for finishing.

@@ -8,7 +8,7 @@ from socketserver import ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from ..messages import MiniclError, log, warn
+from ..core.messages import MiniclError, log, warn
 from .app import App
 
 SPARE_THREADS = 256  # for requests that are still arriving, or are being refused

@@ -9,10 +9,10 @@ from pathlib import PureWindowsPath
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..checkpoint.export import adapter_names, check_adapter, check_exportable
+from ..core.messages import MiniclError, warn
 from ..data.tokenizing import ExampleTokenizer
+from ..export.writers import adapter_names, check_adapter, check_exportable
 from ..learner import Learner
-from ..messages import MiniclError, warn
 from .batching import BASE, Job
 from .protocol import ApiError, Json, Progress
 

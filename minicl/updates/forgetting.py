@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..adapters.state import without_pairs
-from ..checkpoint.history import History
-from ..checkpoint.manifest import Manifest, TaskRecord
-from ..checkpoint.records import with_changed_rows
-from ..checkpoint.weights import reload_weights
+from ..core.adapters.state import without_pairs
+from ..core.messages import join_first, warn
+from ..core.models.tokens import Pair
+from ..core.network import Network
 from ..data.example import Example, normalized
-from ..engine.network import Network
-from ..messages import join_first, warn
-from ..models.tokens import Pair
-from ..scoring import rescore_earlier
+from ..evaluation.scoring import rescore_earlier
+from ..store.history import History
+from ..store.manifest import Manifest, TaskRecord
+from ..store.records import with_changed_rows
+from ..store.weights import reload_weights
 from .matching import Matcher, Wanted
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.manifest import Manifest
-from ..data.conversations import last_question
+from ..core.messages import MiniclError, warn
+from ..data.chat.conversations import last_question
 from ..data.example import Example, normalized
-from ..data.fields import USUAL_INPUTS
+from ..data.files.fields import USUAL_INPUTS
+from ..data.files.unlabelled import read_unlabelled
 from ..data.options import DataOptions
 from ..data.prompts import Recipe
-from ..data.unlabelled import read_unlabelled
-from ..messages import MiniclError, warn
+from ..store.manifest import Manifest
 
 SHORTEST_PART = 20  # characters. A shorter input must be a row's entire input or message.
 

@@ -4,17 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..checkpoint.history import History
-from ..checkpoint.manifest import Delivery, HeadFiles, TaskRecord
-from ..checkpoint.records import rewording, updated, with_changed_rows, with_labels
-from ..checkpoint.store import Store
+from ..core.messages import warn
+from ..core.utils.seeds import derive_seed, sample
 from ..data.deliveries import listed, with_delivery
 from ..data.example import Example
 from ..data.task import Task, answers_of
-from ..messages import warn
+from ..evaluation.scoring import MOST_CALIBRATION_ROWS
+from ..preparing import PreparedTask
 from ..settings import Training
-from ..training.prepare import MOST_DEV, PreparedTask
-from ..utils.seeds import derive_seed, sample
+from ..store.files import Store
+from ..store.history import History
+from ..store.manifest import Delivery, HeadFiles, TaskRecord
+from ..store.records import rewording, updated, with_changed_rows, with_labels
 
 
 def more_data(
@@ -24,7 +25,9 @@ def more_data(
     store = history.store
     trained = {digest for x in record.deliveries for digest in store.get_json(x.digests, [])}
     holds_out = bool(history.manifest.run)  # a plain `Learner` scores nothing by itself
-    task = with_delivery(history.task(record), more, trained, training, holds_out)
+    task = with_delivery(
+        history.task(record), more, trained, training.keep_test, training.is_private, holds_out
+    )
 
     reword = (task.recipe or record.definition.recipe).rewording(record.definition.recipe)
     stored = [[reword(x) for x in store.get_examples(each.examples)] for each in record.deliveries]
@@ -83,7 +86,9 @@ def dev_to_keep(task: Task, training: Training) -> list[Example]:
         return task.dev
     if training.head or not task.labels or task.dev_copies_test:
         return []
-    return [task.dev[index] for index in sample(len(task.dev), MOST_DEV, "calibration")]
+    return [
+        task.dev[index] for index in sample(len(task.dev), MOST_CALIBRATION_ROWS, "calibration")
+    ]
 
 
 def with_examples(

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from ..checkpoint.history import History
-from ..checkpoint.manifest import Stage, TaskRecord
-from ..checkpoint.records import fresh_scores, with_changed_rows
+from ..core.messages import MiniclError
+from ..core.network import Network
 from ..data.deliveries import listed
 from ..data.example import Example
 from ..data.labels import Renames
-from ..engine.network import Network
-from ..messages import MiniclError
-from .heads import relabel_head
+from ..head.learning import relabel_head
+from ..store.history import History
+from ..store.manifest import Stage, TaskRecord
+from ..store.records import fresh_scores, with_changed_rows
 
 
 def relabel(network: Network, history: History, old: TaskRecord, changes: Renames) -> None:

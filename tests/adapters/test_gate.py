@@ -2,7 +2,7 @@
 
 import torch
 
-from minicl.adapters.gate import Gate
+from minicl.core.adapters.gate import Gate
 
 
 def test_a_gate_is_zero_with_finite_gradients_for_a_zero_vector():

@@ -15,8 +15,8 @@ from minicl import (
 
 @pytest.mark.parametrize("width", [8, 4096])  # the wide one goes through oneDNN
 def test_a_second_derivative_is_right(width, monkeypatch):
-    monkeypatch.setattr("minicl.models.matmul.IS_INTEL", False)
-    monkeypatch.setattr("minicl.models.matmul.HAS_AVX512", True)
+    monkeypatch.setattr("minicl.core.models.matmul.IS_INTEL", False)
+    monkeypatch.setattr("minicl.core.models.matmul.HAS_AVX512", True)
     layer, x = nn.Linear(width, width // 8, bias=False), torch.randn(4, width)
     A, B = Adapters(
         nn.Sequential(layer), "inclora", targets=["0"], lora_rank=4, lora_alpha=4

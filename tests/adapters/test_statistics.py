@@ -4,7 +4,7 @@ import torch
 from tiny import prompts_and_answers, trained
 from torch.testing import assert_close
 
-from minicl.training.passes import task_data
+from minicl.core.training.passes import task_data
 
 
 def test_statistics_cover_real_tokens_however_they_are_batched(model):

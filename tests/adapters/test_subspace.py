@@ -3,7 +3,7 @@
 import torch
 from torch.testing import assert_close
 
-from minicl.adapters.subspace import Coverage, Memory
+from minicl.core.adapters.subspace import Coverage, Memory
 
 
 def test_the_memory_grows_to_the_threshold():

@@ -10,7 +10,7 @@ from tiny import make_model, make_task
 from benchmarks import amazon
 from benchmarks.amazon import PeerOLoRA, follow
 from minicl import Learner
-from minicl.training.trainer import Trainer
+from minicl.core.training.trainer import Trainer
 
 
 def test_without_dropout_both_sides_learn_the_same_branch(tmp_path):

@@ -5,8 +5,8 @@ import json
 from tiny import make_pairs, outcome, run_cli, train_flags
 
 from minicl import Learner, load_task
-from minicl.data.benchmarks import ORDERS
-from minicl.data.published import HASHES
+from minicl.data.benchmarks.orders import ORDERS
+from minicl.data.benchmarks.published import HASHES
 
 
 def test_olora_has_its_exact_prompt_and_settings(llama, tmp_path, capsys):

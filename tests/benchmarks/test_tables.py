@@ -13,7 +13,7 @@ from benchmarks.features import FEATURES, T5
 from benchmarks.results import PAGE, ROOT, all_jobs, check_folders, matching, read_run, read_scores
 from benchmarks.suites import AMAZON, SUITES, SWEEPS, sweep_key
 from benchmarks.tables import amazon_table, versus_table, write_page
-from minicl.utils.options import flag
+from minicl.core.utils.options import flag
 
 
 def test_recorded_scores_give_the_interval_of_versus(t5, tasks, tmp_path, capsys):

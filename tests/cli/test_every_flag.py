@@ -56,7 +56,7 @@ class Try:
     silent: dict = field(default_factory=dict)  # by command, why it rightly does nothing there
 
 
-PASSES = "minicl.models.llama:LLaMA.run_block"
+PASSES = "minicl.core.models.llama:LLaMA.run_block"
 SCORES = "minicl.data.definition:score"
 BOTH = {
     "--input-field": Try("note"),
@@ -157,7 +157,7 @@ TRAIN = BOTH | {
     "--quantize": Try("nf4"),
     "--dropout": Try("0.5"),
     "--grad-checkpointing": Try(calls="torch.utils.checkpoint:checkpoint"),
-    "--compile": Try(calls="minicl.models.compiling:compiled"),
+    "--compile": Try(calls="minicl.core.models.compiling:compiled"),
     "--lambda1": Try("50", needs="--method olora"),
     "--lambda2": Try("50", needs="--method olora"),
     "--memory-eps": Try("0.5", needs="--method inflora"),
@@ -368,8 +368,8 @@ def bench(tmp_path_factory):
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(flags, "make_parser", cache(flags.make_parser))
-        patch.setattr("minicl.checkpoint.outputs.write_report", lambda folder, results: None)
-        patch.setattr("minicl.models.compiling.compiled", lambda part: part)
+        patch.setattr("minicl.evaluation.outputs.write_report", lambda folder, results: None)
+        patch.setattr("minicl.core.models.compiling.compiled", lambda part: part)
         yield Bench(tmp_path_factory.mktemp("flags"))
 
 

@@ -9,7 +9,7 @@ from chats import chat_model, turns
 from tiny import make_model, read_lines, run_cli
 
 from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
-from minicl.tokenizers import chat
+from minicl.core.tokenizers import chat
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*held out", "ignore:The tokenizer has")
 

@@ -10,11 +10,11 @@ import warnings
 
 import pytest
 
-from minicl.data import text as decoding
+from minicl.core.messages import MiniclError, MiniclWarning
+from minicl.data.files import text as decoding
+from minicl.data.files.records import MOST_DEPTH
+from minicl.data.files.tables import MOST_ROWS_ABOVE_HEADER
 from minicl.data.loading import DataOptions, load_task
-from minicl.data.records import MOST_DEPTH
-from minicl.data.tables import MOST_ROWS_ABOVE_HEADER
-from minicl.messages import MiniclError, MiniclWarning
 
 pytestmark = pytest.mark.filterwarnings(
     "error", "ignore:.*(the prompt is made of|no test label|are lists)"

@@ -7,14 +7,14 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from minicl.data import fetch
-from minicl.data.benchmarks import ORDERS
-from minicl.data.fetch import fetch_order
+from minicl.core.messages import MiniclError
+from minicl.data.benchmarks import fetch
+from minicl.data.benchmarks.fetch import fetch_order
+from minicl.data.benchmarks.orders import ORDERS
+from minicl.data.benchmarks.published import HASHES
 from minicl.data.loading import find_task, list_tasks, load_task
-from minicl.data.published import HASHES
-from minicl.messages import MiniclError
 
-pytestmark = pytest.mark.filterwarnings("error::minicl.messages.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings("error::minicl.core.messages.MiniclWarning")
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from minicl.data.benchmarks import ORDERS
+from minicl.core.messages import MiniclError, MiniclWarning
+from minicl.data.benchmarks.orders import ORDERS
 from minicl.data.loading import (
     DataOptions,
     TaskNotFound,
@@ -16,7 +17,6 @@ from minicl.data.loading import (
     task_name,
     warn_about_overlap,
 )
-from minicl.messages import MiniclError, MiniclWarning
 
 pytestmark = pytest.mark.filterwarnings(
     "error", "ignore:.*(the prompt is made of|no test label|are lists)"

@@ -11,7 +11,7 @@ from tiny import make_model, read_lines, run_cli
 from tokenizer_samples import LLAMA3_PATTERN
 
 from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
-from minicl.data.chat_format import ChatFormat
+from minicl.data.chat.format import ChatFormat
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(held out|vocabulary|no better)")
 TEMPLATE = """{% if tools %}<|start|>tools {{ tools | tojson }}<|end|>{% endif %}

@@ -6,12 +6,12 @@ import pytest
 import torch
 from simulated import DEVICE, device  # noqa: F401
 
-from minicl.models import nf4, padded_attention
-from minicl.models.attention import SequenceAttention
-from minicl.models.fast_paths import ATTENTION, NF4, FastPaths
-from minicl.models.packing import Packed
+from minicl.core.models import nf4, padded_attention
+from minicl.core.models.attention import SequenceAttention
+from minicl.core.models.fast_paths import ATTENTION, NF4, FastPaths
+from minicl.core.models.packing import Packed
 
-attention_kernel = pytest.importorskip("minicl.models.attention_kernel")
+attention_kernel = pytest.importorskip("minicl.core.models.attention_kernel")
 LENGTHS = [70, 1, 33]
 
 
@@ -198,7 +198,7 @@ def test_nf4(shape, dtype):
 
 
 def test_a_faulty_nf4_kernel_is_not_used(monkeypatch, caplog):
-    monkeypatch.setattr("minicl.models.nf4_kernel.expand", lambda *x: torch.zeros(2, 64))
+    monkeypatch.setattr("minicl.core.models.nf4_kernel.expand", lambda *x: torch.zeros(2, 64))
     packed, absmax = nf4.quantize(torch.ones(2, 64))
     assert nf4.dequantize(packed, absmax, (2, 64), torch.float32, FastPaths([NF4])).eq(1).all()
     assert "NF4 gives other values" in caplog.text

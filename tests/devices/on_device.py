@@ -17,11 +17,11 @@ from tiny import losses, make_model, make_pairs, make_task, run_cli, trained
 from torch import nn
 
 from minicl import Adapters, Learner, MiniclError, Task
+from minicl.core.generation.steps import GraphedSteps
+from minicl.core.methods import METHODS
+from minicl.core.tuning import tokens_of
 from minicl.data.example import Example
-from minicl.engine.tuning import tokens_of
-from minicl.generation.steps import GraphedSteps
 from minicl.head.features import Features
-from minicl.methods import METHODS
 from minicl.serving.batching import BASE, Engine, Job
 from minicl.settings import Decoding
 
@@ -34,7 +34,7 @@ SHORT = {"learn": {"batch_size": 7}, "max_target_length": 3}
 @pytest.fixture(scope="module", autouse=True)
 def without_triton(device):  # noqa: F811
     """The interpreter is slow, so only `tuned.py` uses it."""
-    device.setattr("minicl.engine.tuning.find_spec", lambda name: None)
+    device.setattr("minicl.core.tuning.find_spec", lambda name: None)
 
 
 @pytest.fixture(scope="module")
@@ -331,8 +331,8 @@ def test_a_decoding_graph_is_dropped_when_a_weight_is_replaced(model):
 
 
 def test_answers_move_between_kept_caches_as_they_grow_and_end(model, monkeypatch):
-    monkeypatch.setattr("minicl.generation.steps.MOST_WASTED_BYTES", 0)
-    monkeypatch.setattr("minicl.generation.steps.fixed_size", lambda x, y, z: (x, y + 5, z))
+    monkeypatch.setattr("minicl.core.generation.steps.MOST_WASTED_BYTES", 0)
+    monkeypatch.setattr("minicl.core.generation.steps.fixed_size", lambda x, y, z: (x, y + 5, z))
     learner = trained(model, "gainlora_olora", ["pets"], **SHORT | ON_DEVICE)
     prompts = [prompt for prompt, _ in make_pairs("pets", 9)]
     options = HOT | {"max_new_tokens": 16, "stop_ids": list(range(0, 160, 5))}

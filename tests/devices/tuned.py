@@ -13,11 +13,11 @@ from simulated import DEVICE, device, limits, state, waits  # noqa: F401
 from tiny import assert_same_state, make_model, make_pairs, run_cli
 
 from minicl import Learner, OLoRA, SeqLoRA, Task
-from minicl.engine import graphs
+from minicl.core import graphs
+from minicl.core.methods import METHODS
+from minicl.core.models.fast_paths import FastPaths
+from minicl.core.models.llama import LLaMA
 from minicl.learner import DEFAULT_MODEL
-from minicl.methods import METHODS
-from minicl.models.fast_paths import FastPaths
-from minicl.models.llama import LLaMA
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
@@ -38,9 +38,9 @@ def llama(tmp_path_factory):
 
 def test_the_main_commands_with_no_optional_flag(model, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("minicl.data.builtin.TRAIN_SIZE", 1)
-    monkeypatch.setattr("minicl.data.builtin.TEST_SIZE", 1)
-    monkeypatch.setattr("minicl.training.tuned.STEPS_TO_CAPTURE", 3)
+    monkeypatch.setattr("minicl.data.benchmarks.builtin.TRAIN_SIZE", 1)
+    monkeypatch.setattr("minicl.data.benchmarks.builtin.TEST_SIZE", 1)
+    monkeypatch.setattr("minicl.core.training.tuned.STEPS_TO_CAPTURE", 3)
     shutil.copytree(model, DEFAULT_MODEL)  # a folder takes precedence over the hub
     assert "takes over" not in run_cli(capsys, "train", "--method", "gainlora_olora")[1]
     paths = json.loads(Path("ckpt/results.json").read_text())["fast_paths"]
@@ -143,7 +143,7 @@ def test_the_paths_before_a_stop_are_recorded_too(short, tmp_path):
 
 
 def test_a_large_pass_is_not_padded_for_a_graph(short, monkeypatch):
-    monkeypatch.setattr("minicl.training.tuned.MOST_WORK_IN_A_GRAPH", 1000)
+    monkeypatch.setattr("minicl.core.training.tuned.MOST_WORK_IN_A_GRAPH", 1000)
     assert short().train().paths == [{KERNEL}]
 
 
@@ -217,7 +217,7 @@ def test_batches_of_other_lengths_and_rows_share_a_graph(t5):
     keys, state.captures = set(), 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "minicl.models.packing.filled",
+            "minicl.core.models.packing.filled",
             lambda count, sizes, *x: 512 if sizes == "fixed" else count,
         )
         learner = Learner(t5, "gainlora_olora", cuda_graphs=True)
@@ -286,10 +286,10 @@ def test_a_users_hooks_mean_what_they_do_on_the_plain_path(method, llama):
 
 
 def test_a_long_task_is_compiled_by_default(short, monkeypatch):
-    monkeypatch.setattr("minicl.models.compiling.compiled", lambda part: part)
-    monkeypatch.setattr("minicl.training.tuned.can_trace", lambda: True)
+    monkeypatch.setattr("minicl.core.models.compiling.compiled", lambda part: part)
+    monkeypatch.setattr("minicl.core.training.tuned.can_trace", lambda: True)
     assert "compile" not in short().train().paths[0]
-    monkeypatch.setattr("minicl.training.tuned.WORK_TO_COMPILE", 1000)
+    monkeypatch.setattr("minicl.core.training.tuned.WORK_TO_COMPILE", 1000)
     assert short().train().paths == [{KERNEL, GRAPHS, "compile"}]
     assert "compile" not in short(compile=False).train().paths[0]
 

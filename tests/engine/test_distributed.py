@@ -22,7 +22,7 @@ from torch.testing import assert_close
 
 from minicl import Learner
 from minicl.cli import main
-from minicl.training.privacy import make_trainer
+from minicl.privacy.trainer import make_trainer
 
 GAINED = [f"{family}-{method}" for family, method in product(["t5", "llama"], PAPER_METHODS[-2:])]
 OTHERS = [

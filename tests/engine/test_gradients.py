@@ -10,7 +10,7 @@ from tiny import make_model, make_pairs, trained
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
-from minicl.attach import in_mode
+from minicl.core.attach import in_mode
 
 
 def padded(rows, value=0):
@@ -66,8 +66,8 @@ def test_gradients_match_a_naive_version(model, method):
 
 
 def test_gradients_match_at_sizes_that_use_onednn(tmp_path, monkeypatch):
-    monkeypatch.setattr("minicl.models.matmul.IS_INTEL", False)
-    monkeypatch.setattr("minicl.models.matmul.HAS_AVX512", True)
+    monkeypatch.setattr("minicl.core.models.matmul.IS_INTEL", False)
+    monkeypatch.setattr("minicl.core.models.matmul.HAS_AVX512", True)
     check_against_naive(
         make_model(tmp_path, "t5", d_model=256, d_kv=32, num_layers=1), "gainlora_olora", rank=44
     )

@@ -4,9 +4,9 @@ import warnings
 
 import pytest
 
+from minicl.core.messages import MiniclError, MiniclWarning
 from minicl.evaluation.compare import compare_runs, summarize_runs
 from minicl.evaluation.report import write_report
-from minicl.messages import MiniclError, MiniclWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -9,7 +9,7 @@ from tiny import (
     train_flags,
 )
 
-from minicl.data.benchmarks import ORDERS
+from minicl.data.benchmarks.orders import ORDERS
 from minicl.evaluation.compare import compare_runs
 
 

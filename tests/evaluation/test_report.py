@@ -5,9 +5,9 @@ from html.parser import HTMLParser
 
 import pytest
 
+from minicl.core.messages import MiniclError, MiniclWarning
 from minicl.evaluation.matrix import summarize
 from minicl.evaluation.report import write_report
-from minicl.messages import MiniclError, MiniclWarning
 
 
 def make_run(folder, tasks=("reviews", "topics", "dates"), steps=20, text="It is so.", **changes):

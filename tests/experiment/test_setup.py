@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from minicl.engine.distributed import Distributed
+from minicl.core.distributed import Distributed
 from minicl.experiment.setup import set_up
 
 

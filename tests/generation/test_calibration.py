@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from minicl.generation.calibration import fit_temperature
+from minicl.metrics.calibration import fit_temperature
 
 
 @pytest.mark.parametrize("temperature", [0.05, 3])

@@ -6,8 +6,8 @@ from oracle import load_reference, reference_answers
 from tiny import make_pairs, trained
 
 from minicl import Learner, MiniclError, MiniclWarning, Task
+from minicl.core.generation.search import draw
 from minicl.data.example import Example
-from minicl.generation.search import draw
 from minicl.settings import Decoding
 
 PROMPTS = [prompt for name in ("pets", "farm") for prompt, _ in make_pairs(name, 3)] + [
@@ -173,5 +173,5 @@ def test_an_answer_goes_on_unchanged_when_its_cache_grows(model, monkeypatch):
         expected = learner.generate(PROMPTS, **options)
         with monkeypatch.context() as patch:
             for module in ("steps", "generate"):
-                patch.setattr(f"minicl.generation.{module}.ROOM", 2)
+                patch.setattr(f"minicl.core.generation.{module}.ROOM", 2)
             assert learner.generate(PROMPTS, **options) == expected

@@ -10,7 +10,7 @@ from oracle import load_reference, reference_nll
 from tiny import WORDS, outcome, read_lines, run_cli, train_flags, trained
 
 from minicl import Learner, MiniclError, load_task
-from minicl.generation.choices import own_choice_scores
+from minicl.core.generation.choices import own_choice_scores
 
 RNG, VOCABULARY = random.Random(0), " ".join(WORDS.values()).split()
 ROWS = [

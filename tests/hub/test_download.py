@@ -1,10 +1,10 @@
 import pytest
 from fake_hub import FILES, contents, fake_hub
 
+from minicl.core.messages import MiniclError
 from minicl.hub import download as downloading
 from minicl.hub.download import download
 from minicl.hub.repository import WEIGHTS
-from minicl.messages import MiniclError
 
 
 @pytest.fixture

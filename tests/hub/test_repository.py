@@ -10,8 +10,8 @@ from fake_hub import COMMIT, FILES, MODEL, NEXT_COMMIT, contents, fake_hub
 from tiny import ROOT
 
 from minicl import Learner
+from minicl.core.messages import MiniclError
 from minicl.hub.repository import INDEX, WEIGHTS, cache_folder, resolve_model
-from minicl.messages import MiniclError
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def test_ella_keeps_nothing_of_the_size_of_a_weight(llama, monkeypatch):
     for branches in learner.adapters.lora:
         branches.B.detach().fill_(0.1)
     whole = learner.adapters.penalty()
-    monkeypatch.setattr("minicl.methods.ella.WEIGHTS_AT_A_TIME", 100)
+    monkeypatch.setattr("minicl.core.methods.ella.WEIGHTS_AT_A_TIME", 100)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), print):
         assert learner.adapters.penalty().item() == pytest.approx(whole.item()) != 0
     assert max(sizes) == 2 * 32

@@ -6,7 +6,7 @@ import torch
 from tiny import PAPER_METHODS, assert_same_state, make_task, prompts_and_answers, trained
 
 from minicl import Learner
-from minicl.methods import METHODS, SeqLoRA
+from minicl.core.methods import METHODS, SeqLoRA
 
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name not in ("joint", "nlora")])

@@ -13,7 +13,7 @@ from minicl import (
     RoutedLoRA,
     SeqLoRA,
 )
-from minicl.training.privacy import make_trainer
+from minicl.privacy.trainer import make_trainer
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from minicl import Adapters
-from minicl.adapters.statistics import TaskData
-from minicl.methods.routed import LONG_WORDING
-from minicl.models.tokens import Pair
+from minicl.core.adapters.statistics import TaskData
+from minicl.core.methods.routed import LONG_WORDING
+from minicl.core.models.tokens import Pair
 
 WIDTH = 6
 

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from minicl.messages import MiniclError, MiniclWarning
+from minicl.core.messages import MiniclError, MiniclWarning
 from minicl.metrics.scores import ascii_words, in_other_script, score, warn_about_labels
 from minicl.metrics.stemmer import DERIVING_SUFFIXES, DOUBLE_SUFFIXES, stem
 

@@ -8,7 +8,7 @@ from oracle import assert_agrees, load_reference, reference_nll
 from tiny import CONFIGS, add_tokenizer, edit_weights, make_model, make_pairs, make_task, trained
 
 from minicl import Learner, MiniclError, MiniclWarning
-from minicl.generation.choices import choice_scores
+from minicl.core.generation.choices import choice_scores
 
 LLAMA3_ROPE = {
     "factor": 8.0,

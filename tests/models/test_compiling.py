@@ -9,8 +9,8 @@ from tiny import losses, make_task, trained
 from torch.testing import assert_close
 
 from minicl import Learner, MiniclError, MiniclWarning
-from minicl.models import compiling
-from minicl.training.privacy import make_trainer
+from minicl.core.models import compiling
+from minicl.privacy.trainer import make_trainer
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from oracle import assert_agrees, load_reference, reference_answers, reference_n
 from tiny import CONFIGS, add_tokenizer, edit_weights, make_model, make_pairs, trained
 
 from minicl import Learner, MiniclError
-from minicl.generation.choices import choice_scores
+from minicl.core.generation.choices import choice_scores
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 LINEAR = {"rope_type": "linear", "factor": 8.0}

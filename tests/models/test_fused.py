@@ -9,8 +9,8 @@ from tiny import make_pairs, trained
 from torch.testing import assert_close
 
 from minicl import IncLoRA
-from minicl.models.fused import Fused
-from minicl.models.layers import Linear
+from minicl.core.models.fused import Fused
+from minicl.core.models.layers import Linear
 
 PROMPTS, ANSWERS = zip(*make_pairs("pets", 5))
 

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from tiny import ROOT, trained
 
-from minicl.models import divergence, kernels, matmul, nf4, padded_attention
-from minicl.models.fast_paths import FastPaths
-from minicl.training import passes
+from minicl.core.models import divergence, kernels, matmul, nf4, padded_attention
+from minicl.core.models.fast_paths import FastPaths
+from minicl.core.training import passes
 
 ALLOWED = 1.3
 pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from minicl.models import kernels, matmul, padded_attention
-from minicl.models.matmul import linear
+from minicl.core.models import kernels, matmul, padded_attention
+from minicl.core.models.matmul import linear
 
 
 def assert_same_function(ours, stock, *shapes):

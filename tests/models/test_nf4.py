@@ -7,7 +7,7 @@ import torch
 from tiny import edit_weights, make_pairs, trained
 
 from minicl import Learner, MiniclError
-from minicl.models import nf4
+from minicl.core.models import nf4
 
 EXAMPLES = [*make_pairs("pets", 4), ("the dog " * 40, "a quick brown fox"), ("a", "")]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from minicl.models import nf4
+from minicl.core.models import nf4
 
 
 @pytest.mark.parametrize(

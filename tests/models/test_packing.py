@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from minicl.models.packing import bucket, group_by_length
+from minicl.core.models.packing import bucket, group_by_length
 
 
 @pytest.mark.parametrize("seed", range(20))

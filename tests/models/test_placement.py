@@ -7,8 +7,8 @@ import torch
 from tiny import make_model
 
 from minicl import Learner, MiniclWarning
-from minicl.models.loading import ModelFiles
-from minicl.models.placement import choose_precision, default_token_budget
+from minicl.core.models.loading import ModelFiles
+from minicl.core.models.placement import choose_precision, default_token_budget
 
 
 def test_a_gpu_without_bf16_gets_a_safe_precision(tmp_path, t5, llama, monkeypatch):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from minicl.models.placement import DTYPES
+from minicl.core.models.placement import DTYPES
 
 triton = pytest.importorskip("triton")
 # By compute capability, the KiB of shared memory that one block may have.
@@ -47,7 +47,7 @@ def build(kernel, card, types, constants, **options):
     [case if case in QUICK else pytest.param(*case, marks=pytest.mark.slow) for case in ALL],
 )
 def test_attention(card, model, precision):
-    from minicl.models import attention_kernel as ours
+    from minicl.core.models import attention_kernel as ours
 
     dtype = DTYPES[precision]
     kernels = ours.forward_kernel, ours.query_gradient_kernel, ours.key_gradient_kernel
@@ -66,8 +66,8 @@ def test_attention(card, model, precision):
 @pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 @pytest.mark.parametrize(("card", "precision"), [(75, "fp16"), (80, "bf16"), (90, "bf16")])
 def test_nf4(card, precision):
-    from minicl.models.nf4 import BLOCK
-    from minicl.models.nf4_kernel import WEIGHTS_PER_PROGRAM, expand_kernel
+    from minicl.core.models.nf4 import BLOCK
+    from minicl.core.models.nf4_kernel import WEIGHTS_PER_PROGRAM, expand_kernel
 
     types = {"packed": "*u8", "absmax": "*fp32", "levels": "*fp32", "out": f"*{precision}"}
     constants = {"BLOCK": BLOCK, "SIZE": WEIGHTS_PER_PROGRAM}

@@ -17,8 +17,8 @@ from served import served, until
 from tiny import make_model, make_pairs, read_lines, run_cli, trained
 
 from minicl import Learner, Task, load_task
-from minicl.generation.steps import Steps
-from minicl.methods import METHODS
+from minicl.core.generation.steps import Steps
+from minicl.core.methods import METHODS
 from minicl.serving import batching
 
 openai = pytest.importorskip("openai")

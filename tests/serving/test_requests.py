@@ -16,7 +16,7 @@ from served import Served, client_of, served, until
 from tiny import ROOT, run_cli
 
 from minicl import Learner
-from minicl.generation.steps import Steps
+from minicl.core.generation.steps import Steps
 
 openai = pytest.importorskip("openai")
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

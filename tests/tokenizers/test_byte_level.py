@@ -16,8 +16,9 @@ from tokenizer_samples import (
     write_json,
 )
 
-from minicl.messages import MiniclError
-from minicl.tokenizers import byte_level, load_tokenizer, unicode
+from minicl import load_tokenizer
+from minicl.core.messages import MiniclError
+from minicl.core.tokenizers import byte_level, unicode
 
 
 @pytest.mark.parametrize("style", PRE_TOKENIZERS)

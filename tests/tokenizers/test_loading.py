@@ -15,10 +15,11 @@ from tokenizer_samples import (
     write_json,
 )
 
+from minicl import load_tokenizer
+from minicl.core.messages import MiniclError
+from minicl.core.tokenizers import byte_level
 from minicl.data.loading import load_task
 from minicl.hub.repository import resolve_model
-from minicl.messages import MiniclError
-from minicl.tokenizers import byte_level, load_tokenizer
 
 
 def test_llama3s_own_tokenizer_model_is_passed_over(tmp_path):

@@ -8,7 +8,7 @@ from tokenizer_samples import (
     write_json,
 )
 
-from minicl.tokenizers import load_tokenizer
+from minicl import load_tokenizer
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ import math
 
 import pytest
 
-from minicl.messages import MiniclError
-from minicl.training.accountant import ORDERS, epsilon, find_noise, renyi_divergences
+from minicl.core.messages import MiniclError
+from minicl.privacy.accountant import ORDERS, epsilon, find_noise, renyi_divergences
 
 
 def assert_same_as_opacus(history, delta):

@@ -20,11 +20,11 @@ from tiny import (
 )
 
 from minicl import Learner, MiniclError
+from minicl.core.methods.registry import METHODS
+from minicl.core.models import divergence
+from minicl.core.training.handle import Model
+from minicl.core.training.trainer import Trainer
 from minicl.evaluation.compare import summarize_runs
-from minicl.methods.registry import METHODS
-from minicl.models import divergence
-from minicl.training.handle import Model
-from minicl.training.trainer import Trainer
 
 PROMPTS = [prompt for prompt, _ in make_pairs("yard", 40)]
 TRAINING = {"epochs": 3, "lr": 1e-2, "batch_size": 5}

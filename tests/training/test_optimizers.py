@@ -6,9 +6,9 @@ from tiny import make_task
 from torch.testing import assert_close
 
 from minicl import Learner
+from minicl.core.training.optimizers import Adafactor, AdamW, Muon, rate_at
+from minicl.privacy.trainer import make_trainer
 from minicl.settings import Training
-from minicl.training.optimizers import Adafactor, AdamW, Muon, rate_at
-from minicl.training.privacy import make_trainer
 
 
 @pytest.mark.parametrize("name", ["adamw", "adafactor"])

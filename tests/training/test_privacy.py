@@ -23,8 +23,8 @@ from minicl import (
     OLoRA,
     Task,
 )
-from minicl.training.accountant import epsilon
-from minicl.training.privacy import make_trainer
+from minicl.privacy.accountant import epsilon
+from minicl.privacy.trainer import make_trainer
 
 
 def private_trainer(learner, task=None, **options):

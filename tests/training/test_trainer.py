@@ -15,8 +15,8 @@ from tiny import (
 )
 
 from minicl import GainLoRA, IncLoRA, Learner, MiniclError, MiniclWarning, OLoRA, Task
-from minicl.training import trainer as loop
-from minicl.training.prepare import PreparedTask
+from minicl.core.training import trainer as loop
+from minicl.preparing import PreparedTask
 
 
 def test_only_the_global_batch_affects_the_result(model):

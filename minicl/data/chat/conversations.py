@@ -1,0 +1,204 @@
+"""Read the messages of a conversation: OpenAI's, ShareGPT's, and Alpaca's history."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from ...core.messages import MiniclError
+from ...replies import Call, as_calls, parsed, reply_text, split_reasoning
+from ...settings import RULES
+from ..files.records import as_json, from_cell
+
+Turns = tuple[tuple[str, str], ...]  # (role, content)
+ROLES = {
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "bot", "model"], "assistant"),
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
+    **dict.fromkeys(["tool_response", "function_response"], "tool"),
+    **dict.fromkeys(["function_call", "tool_call"], "call"),  # ShareGPT gives a call its own turn
+}
+MASK_KEYS = ("weight", "loss", "loss_weight", "loss_mask", "train", "training")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+CALL_KEYS = ("tool_calls", "function_call")
+PLAIN_KEYS = ("role", "from", "content", "value", "id", "type", "tool_call_id")
+MOST_TURNS = 1000
+
+
+class Tools(str):
+    """The JSON list of a conversation's tools. It is "[]" if there are calls but no such list."""
+
+    __slots__ = ()
+
+
+@dataclass
+class Conversation:
+    turns: list[tuple[str, str]] = field(default_factory=list)
+    masked: set[int] = field(default_factory=set)  # the turns that are only context
+    unread: set[str] = field(default_factory=set)  # keys of messages
+    has_calls: bool = False
+    has_reasoning_key: bool = False
+
+    def add(self, message: Mapping[str, Any], rules: int) -> None:
+        role = role_of(message)
+        content, reasoning = content_of(message, role)
+        calls = [call for key in CALL_KEYS for call in read_calls(message.get(key))]
+        known = [*PLAIN_KEYS, *CALL_KEYS, *(["name"] if role == "tool" else [])]
+        if role == "call":
+            reasoning, rest = split_reasoning(content or "")
+            content, calls = "", calls + read_calls(rest)
+        if content is None and not calls:
+            raise MiniclError(f"the content of a message of the {role} is missing, or is not text.")
+        for key in REASONING_KEYS if role in ("assistant", "call") and rules > 2 else ():
+            if not reasoning and isinstance(message.get(key), str):
+                reasoning = message[key].strip()
+                known.append(key)
+        text = reply_text(content or "", reasoning, calls)
+        if role == "call" and self.turns and self.turns[-1][0] == "assistant":
+            text = f"{self.turns.pop()[1]}\n{text}"
+        self.turns.append(("assistant" if role == "call" else role, text))
+
+        for key in MASK_KEYS if rules > 2 else MASK_KEYS[:1]:
+            mark = str(message.get(key)).lower()
+            if mark in ("0", "0.0", "false"):
+                self.masked.add(len(self.turns) - 1)
+            if mark in ("0", "0.0", "false", "1", "1.0", "true"):
+                known.append(key)
+        self.unread.update(key for key in message if key not in known and message[key])
+        parts: Any = message.get("content", message.get("value"))
+        for part in parts if is_messages(parts) and role == "assistant" else ():
+            self.unread.update(f"content.{key}" for key in MASK_KEYS if key in part)
+        self.has_calls |= bool(calls)
+        self.has_reasoning_key |= bool(reasoning)
+
+
+def is_messages(value: Any) -> bool:
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(item, Mapping) and "messages" not in item for item in value)
+
+
+def role_of(message: Mapping[str, Any]) -> str:
+    role = message.get("role", message.get("from"))
+    known = ROLES.get(str(role).strip().casefold().replace("-", "_"))
+    if not known:
+        raise MiniclError(
+            f"a message has the role {role!r:.40}. The roles are system, user, assistant, tool."
+        )
+    return known
+
+
+def content_of(message: Mapping[str, Any], role: str) -> tuple[str | None, str]:
+    """Return a message's text, and the reasoning among its parts."""
+    content = message.get("content", message.get("value"))
+    has_parts = is_messages(content) and all(x.keys() & {"type", "text"} for x in content)
+    is_text = has_parts and all(part.get("type") == "text" for part in content)
+    if role in ("tool", "call") and isinstance(content, Mapping | list) and not is_text:
+        return as_json(content), ""
+    if not has_parts:
+        return str(content) if isinstance(content, str) else None, ""
+    texts, thoughts = list[str](), list[str]()
+    for part in content:
+        kind = str(part.get("type", "text"))
+        keys = ["text", *(["value", "content", kind] if kind in ("text", *REASONING_KEYS) else [])]
+        text = next((part[key] for key in keys if isinstance(part.get(key), str)), None)
+        if text is None:
+            raise MiniclError(
+                f"a message has a part of type {kind!r:.40} without any text. Only text is "
+                "supported, and tool calls must be in OpenAI's or ShareGPT's form."
+            )
+        (thoughts if kind in REASONING_KEYS else texts).append(text)
+    return "".join(texts), "\n".join(thoughts).strip()
+
+
+def as_plain_json(value: Any) -> Any:
+    """Convert a value from a file, or JSON text, to plain lists and dicts."""
+    return parsed(as_json(from_cell(value)))
+
+
+def read_calls(value: Any) -> list[Call]:
+    calls = as_calls(as_plain_json(value)) if value else []
+    if calls is None:
+        raise MiniclError(
+            "a tool call needs a name, and arguments that are a JSON object, as in "
+            '{"name": "weather", "arguments": {"city": "Oslo"}}.'
+        )
+    return calls
+
+
+def read_tools(value: Any, conversation: Conversation) -> Tools | None:
+    """Read a list of tools into OpenAI's form. Return None if the conversation needs none."""
+    found = as_plain_json(value) if value else []
+    tools = [found] if isinstance(found, dict) else found
+    if tools is None or not all(isinstance(tool, dict) for tool in tools):
+        raise MiniclError("the tools should be a list of objects, each with a name and parameters.")
+    tools = [x if "function" in x else {"type": "function", "function": x} for x in tools]
+    role, first = conversation.turns[0]
+    # Some files also spell out the tools in the system turn, and the calls in the answers.
+    is_spelled = role == "system" and "<tools>" in first and "parameters" in first
+    if not conversation.has_calls and (is_spelled or not tools):
+        return None
+    return Tools(json.dumps(tools, ensure_ascii=False))
+
+
+def read_conversation(messages: Any, rules: int = RULES) -> Conversation:
+    if not is_messages(messages):
+        raise MiniclError(
+            "the messages should be a list of objects, each with a role and a content."
+        )
+    if len(messages) > MOST_TURNS:
+        raise MiniclError(
+            f"a conversation has {len(messages):,} turns, and the limit is {MOST_TURNS:,}. "
+            "Split it."
+        )
+    conversation = Conversation()
+    for message in in_order_of_calls(messages) if rules > 2 else messages:
+        conversation.add(message, rules)
+    return conversation
+
+
+def in_order_of_calls(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Sort each run of tool results as their calls are, since the calls' ids are not kept."""
+    ordered: list[Mapping[str, Any]] = []
+    for is_result, run in groupby(messages, lambda message: role_of(message) == "tool"):
+        group = list(run)
+        calls: Any = ordered[-1].get("tool_calls") if is_result and ordered else None
+        ids = [call.get("id") for call in calls] if is_messages(calls) else []
+        if all(message.get("tool_call_id") in ids for message in group):
+            group.sort(key=lambda message: ids.index(message.get("tool_call_id")))
+        ordered += group
+    return ordered
+
+
+def earlier_turns(history: Any) -> Turns:
+    """Read Alpaca's history, a list of [question, answer] pairs."""
+    if not history:
+        return ()
+    if isinstance(history, str):
+        return (("user", history),)
+    messages = history
+    if not is_messages(history):
+        if not isinstance(history, list) or any(
+            type(x) is not list or len(x) != 2 for x in history
+        ):
+            raise MiniclError("the field 'history' should be a list of [question, answer] pairs.")
+        turns = [turn for pair in history for turn in zip(("user", "assistant"), pair)]
+        messages = [{"role": role, "content": text} for role, text in turns]
+    return tuple(read_conversation(messages).turns)
+
+
+def last_question(turns: Sequence[tuple[str, str]]) -> int:
+    """Return the index of the user's last turn, or of the last turn if the user has none."""
+    places = (place for place in reversed(range(len(turns))) if turns[place][0] == "user")
+    return next(places, len(turns) - 1)
+
+
+def as_plain_text(turns: Sequence[tuple[str, str]], tools: str | None = None) -> str:
+    """Format turns for a model without a chat template. A single question gets no role names."""
+    listed = [f"Tools: {tools}"] if tools and tools != "[]" else []
+    if [role for role, _ in turns] in (["user"], ["system", "user"]):
+        return "\n\n".join([*listed, *(content for _, content in turns if content)])
+    lines = [text if role == "system" else f"{role.capitalize()}: {text}" for role, text in turns]
+    return "\n\n".join([*listed, *lines, "Assistant:"])

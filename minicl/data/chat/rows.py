@@ -1,0 +1,146 @@
+"""Turn a file's conversations into rows, with one row for each answer to learn."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...core.messages import MiniclError, warn
+from ..files.records import Record, field_name, from_cell
+from ..options import DataOptions
+from ..prompts import TURNS, Recipe
+from .conversations import is_messages, last_question, read_conversation, read_tools, role_of
+
+WHOLE_CHATS = ("messages", "conversations", "conversation")
+LAST_ANSWERS = ("chosen", "completion", "output", "response", "answer")
+REPLACED = (*WHOLE_CHATS, "prompt", "completion", "chosen", "input", "output", "instruction")
+
+
+def with_parsed_cells(record: Record, options: DataOptions) -> Record:
+    """Read messages that a cell holds as JSON text, unless a flag names that cell."""
+    named = [field_name(name or "") for name in (options.input_field, options.output_field)]
+    parsed = {}
+    for name in (*WHOLE_CHATS, "prompt", "completion", "chosen") if options.rules > 2 else ():
+        if isinstance(record.get(name), str) and name not in named:
+            value = from_cell(record[name])
+            if is_messages(value) and value[0].keys() & {"role", "from"}:
+                parsed[name] = value
+    return Record.of({**record, **parsed}.items(), record.line) if parsed else record
+
+
+def messages_of(record: Mapping[str, Any]) -> tuple[list[Any], int] | None:
+    """Return a record's messages and how many of the first are only context, or None."""
+    for name in WHOLE_CHATS:
+        if record.get(name) is not None and (name == "messages" or is_messages(record[name])):
+            return record[name], 0
+
+    prompt: Any = record.get("prompt")
+    answer: Any = record.get("completion", record.get("chosen", []))
+    if not (is_messages(prompt) or is_messages(answer)):
+        return None
+    if not is_messages(prompt):
+        # The answer's list may begin with the prompt again.
+        is_repeated = prompt is None or any(role_of(message) == "user" for message in answer)
+        prompt = [] if is_repeated else [{"role": "user", "content": prompt}]
+    return [*prompt, *as_messages(answer)], len(prompt)
+
+
+def as_messages(answer: Any) -> list[Any]:
+    if isinstance(answer, Mapping) and answer.keys() & {"role", "from"}:
+        return [answer]
+    return answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+
+
+def after_question(messages: list[Any]) -> list[Any]:
+    """An answer's list of messages may begin with the conversation again."""
+    roles = [role_of(message) for message in messages] if is_messages(messages) else []
+    return messages[max((i + 1 for i, role in enumerate(roles) if role == "user"), default=0) :]
+
+
+class ChatSplitter:
+    """Splits conversations, and counts what it leaves out."""
+
+    def __init__(self, options: DataOptions) -> None:
+        self.rules = options.rules
+        self.label = field_name(options.output_field or "")  # a field with the answer, if any
+        self.left_out = Counter[str]()
+        self.has_reasoning_key = False
+
+    def split(self, record: Record, keep_last_prompt: bool = False) -> list[Record]:
+        """Return a record for each answer to learn. Templates see its question as `input`.
+
+        With `keep_last_prompt`, there is one record, for the conversation's last question.
+        """
+        messages, context = messages_of(record) or ([], 0)
+        chat, replaced = read_conversation(messages, self.rules), [*REPLACED]
+        answer_field = next((name for name in LAST_ANSWERS if record.get(name)), None)
+        if self.rules > 2 and answer_field and chat.turns[-1][0] != "assistant":
+            context = len(messages)
+            messages = [*messages, *after_question(as_messages(record[answer_field]))]
+            chat = read_conversation(messages, self.rules)
+            replaced.append(answer_field)
+        if chat.has_calls and self.rules < 3:
+            raise MiniclError("this task began without tool calls. Add these rows as a new task.")
+        if context:
+            chat.masked.update(range(len(read_conversation(messages[:context], self.rules).turns)))
+
+        turns, roles = tuple(chat.turns), [role for role, _ in chat.turns]
+        is_labelled = self.rules > 2 and self.label in record and self.label not in replaced
+        if keep_last_prompt or is_labelled:
+            places = [len(turns) - (roles[-1] == "assistant" and len(turns) > 1)]
+            is_cut = is_labelled and places[0] < len(turns)
+            self.left_out["end with an assistant's turn, which the prompt leaves out"] += is_cut
+        elif "assistant" not in roles[1:]:
+            places = [len(turns)]  # an incomplete row, which is reported like any other
+        else:
+            places = [place for place in range(1, len(turns)) if place not in chat.masked]
+            places = [x for x in places if roles[x] == "assistant"]
+            first = 1 if self.rules > 2 else len(turns)  # later system turns may hold context
+            places = [x for x in places if roles[x - 1] != "system" or x > first]
+            self.left_out["have no answer to learn"] += not places
+            self.left_out["end with a turn that has no answer"] += roles[-1] != "assistant"
+        self.has_reasoning_key |= chat.has_reasoning_key
+        for key in chat.unread:
+            self.left_out[f"have a message with the key {key!r:.40}, which is not used"] += 1
+        for name in ("prompt", "input", "output", "instruction", "completion", "chosen"):
+            value = record.get(name)
+            if (
+                isinstance(value, str)
+                and name != self.label
+                and not any(value.strip() in text for _, text in turns)
+            ):
+                self.left_out[f"also have the field {name!r}, which is not used"] += 1
+
+        own = [("instruction", turns[0][1])] if roles[0] == "system" else []
+        if self.rules > 2:
+            replaced += ["tools", "functions"]
+            if tools := read_tools(record.get("tools") or record.get("functions"), chat):
+                own.append(("tools", tools))
+        shared = [*(pair for pair in record.items() if pair[0] not in replaced), *own]
+        records = []
+        for place in places:
+            question = turns[last_question(turns[:place]) if self.rules > 2 else place - 1][1]
+            answer = turns[place][1] if place < len(turns) else None
+            row = [("input", question), ("output", answer), (TURNS, turns[:place])]
+            if self.label == answer_field != "output" and answer_field in replaced:
+                row[1] = (self.label, answer)
+            records.append(Record.of([*shared, *row], record.line))
+        return records
+
+    def warn(self, path: Path, count: int) -> None:
+        for what, number in (+self.left_out).most_common(10):
+            warn(f"{path}: {number:,} of {count:,} conversations {what}.")
+
+
+def has_context(record: Record) -> bool:
+    """Return whether a row from a conversation has more than one question."""
+    return len(record.get(TURNS, ())) > 1 or (TURNS in record and "tools" in record)
+
+
+def warn_about_lost_turns(recipe: Recipe, records: list[Record], path: Path) -> None:
+    shows_system = "instruction" in recipe.fields
+    for record in records if not (recipe.is_chat or recipe.conversations) else ():
+        roles = [role for role, _ in record.get(TURNS, ())]
+        if has_context(record) and not (shows_system and roles == ["system", "user"]):
+            warn(f"{path}, line {record.line}: the task's prompt leaves out the earlier turns.")
+            return

@@ -1,0 +1,331 @@
+"""Choose which fields of a file are the prompt and the answer."""
+
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from ...core.messages import MiniclError
+from ..options import DataOptions
+from ..prompts import TURNS, Recipe
+from .records import field_name
+
+USUAL_PAIRS = (
+    ("input", "output"),
+    ("instruction", "output"),
+    ("prompt", "completion"),
+    ("text", "label"),
+    ("sentence", "label"),
+    ("question", "answer"),
+    ("source", "target"),
+    ("document", "summary"),
+)
+USUAL_INPUTS = tuple(dict.fromkeys(source for source, _ in USUAL_PAIRS))
+USUAL_OUTPUTS = (
+    *dict.fromkeys(target for _, target in USUAL_PAIRS),
+    "response",
+    "answers",
+    "answerkey",
+)
+CHAT_FIELDS = ("system", "history")
+BRACES = re.compile(r"(?<!\{)\{([^{}\n]+)\}")  # `{{name}}` is literal
+PLAIN_NAME = re.compile(r""" *\w[^"':,]*""")  # braces around anything else, like JSON, are literal
+IDENTIFIER = re.compile(
+    r"|#|(.*[ _.#-])?(id|idx|index|uid|uuid|guid)|q?id\d*|row|unnamed: \d+|is_impossible"
+)
+# Fields that never belong in a prompt: other answers, and settings of an API.
+NOT_FOR_PROMPTS = re.compile(
+    r"(rejected|non_preferred|reasoning|thinking).*|parallel_tool_calls|tool_choice|temperature"
+)
+MOST_NAMED = 12
+NO_HEADER = "--no-header --input-field 1 --output-field 2"
+
+
+def parse_template(template: str, names: Collection[str] = ()) -> list[str]:
+    """Split a template into alternating literal text and field names.
+
+    Anything among `names` is a field, however it is spelled.
+    """
+    template = template.replace("\\n", "\n")  # a shell passes \n as two characters
+    parts, start = [], 0
+    for found in BRACES.finditer(template):
+        if PLAIN_NAME.fullmatch(found[1]) or field_name(found[1]) in names:
+            parts += [template[start : found.start()], field_name(found[1])]
+            start = found.end()
+    parts.append(template[start:])
+    parts[::2] = [re.sub(r"\{(\{[^{}]*\})\}", r"\1", literal) for literal in parts[::2]]
+    return parts
+
+
+def template_of(options: DataOptions, names: Collection[str]) -> list[str]:
+    return parse_template(options.template or "{input}", names if options.rules > 1 else ())
+
+
+def filled_template(template: list[str], source: str | None, options: DataOptions) -> Sequence[str]:
+    """Put `source` in the place of `{input}`, and any --instruction in front."""
+    template = list(template)
+    if source:
+        template[1::2] = [source if name == "input" else name for name in template[1::2]]
+    if options.instruction:
+        template[0] = f"{options.instruction}\n\n{template[0]}"
+    return template
+
+
+def list_fields(names: Collection[str]) -> str:
+    shown = [repr(name) for name in names if name and name != TURNS]
+    return f"The fields are {', '.join(shown[:50]):.300}."
+
+
+# A new task
+
+
+def candidate_pairs(names: Collection[str], options: DataOptions) -> list[tuple[str, str]]:
+    """Return the fields that could be the input and the output. Several pairs are ambiguous."""
+    in_template = template_of(options, names)[1::2] if options.template else []
+    sources, targets = list(USUAL_INPUTS), list(USUAL_OUTPUTS)
+    if options.input_field:
+        sources = [field_name(options.input_field)]
+    elif in_template and ("input" in names or "input" not in in_template):
+        sources = in_template[:1]
+    if options.output_field:
+        targets = [field_name(options.output_field)]
+    if "input" in sources and "input" in names and "instruction" in sources:
+        sources.remove("instruction")  # it goes before the input
+
+    sources = [name for name in sources if name in names]
+    targets = [name for name in targets if name in names and name not in in_template]
+    pairs = [(source, target) for source in sources for target in targets if source != target]
+    return [pair for pair in pairs if pair in USUAL_PAIRS] or pairs
+
+
+def choose_pair(names: Collection[str], options: DataOptions, is_table: bool) -> tuple[str, str]:
+    pairs, template = candidate_pairs(names, options), template_of(options, names)
+    found = list_fields(names)
+    if is_table and not options.no_header:
+        found += " The table needs a header row. If that is missing, number its columns: "
+        found += NO_HEADER
+    if len(template) == 1:
+        raise MiniclError(
+            f"--template {options.template!r} names no field. Write a field as {{name}}. {found}"
+        )
+    in_template = [name for name in template[1::2] if name != "input"]
+    for name in (options.input_field, options.output_field, *in_template):
+        if name and field_name(name) not in names:
+            raise MiniclError(f"there is no field {name!r}. {found}")
+    if len(pairs) == 1:
+        return pairs[0]
+
+    targets = (field_name(options.output_field),) if options.output_field else USUAL_OUTPUTS
+    given_away = [name for name in in_template if name in targets]
+    if given_away and not pairs:
+        raise MiniclError(
+            f"--template puts the answer, {given_away[0]!r}, in the prompt. "
+            "End the template before it."
+        )
+    shown = [name for name in names if name and name != TURNS]
+    if len(meaningful(shown)) == 1 and not pairs:
+        raise MiniclError(
+            "one field is not enough: an example needs a prompt and an answer. The fields are "
+            f"{', '.join(shown):.300}. Split each text in two, where the answer begins. "
+            "To learn the texts as they are, give --documents."
+        )
+    cause = "are not known by their names"
+    if pairs:
+        cause = f"could be {' or '.join(map('/'.join, pairs))}"
+    raise MiniclError(
+        f"the input and the output {cause}. "
+        f"Name two different fields with --input-field and --output-field. {found}"
+    )
+
+
+def choose_recipe(names: Collection[str], options: DataOptions, is_table: bool = False) -> Recipe:
+    """Decide how a new task's rows become examples, from the names of their fields."""
+    if options.choices_field:
+        recipe = choose_recipe(names, replace(options, choices_field=None), is_table)
+        return with_choices(recipe, names, options)
+    if options.documents:
+        return document_recipe(names, options)
+    source, target = choose_pair(names, options, is_table)
+    renamed = source if "input" not in names or options.input_field else None
+    template = tuple(filled_template(template_of(options, names), renamed, options))
+    if options.input_field or options.template:
+        return Recipe(source, target, template)
+
+    parts = ["context", source]
+    if source in ("input", "instruction"):
+        parts = ["instruction", "context", "input"]
+    parts = [name for name in parts if name in names and name != target]
+    is_unshown = options.rules == 1 or (options.rules > 2 and TURNS in names)
+    if is_unshown and "context" in parts:
+        parts.remove("context")
+    is_chat = options.rules > 1 and any(name in names for name in (TURNS, *CHAT_FIELDS))
+    return Recipe(
+        source,
+        target,
+        template,
+        tuple(parts) if len(parts) > 1 else (),
+        is_chat,
+        options.no_instruction,
+        conversations=is_chat and TURNS in names,
+    )
+
+
+def document_recipe(names: Collection[str], options: DataOptions) -> Recipe:
+    source = field_name(options.input_field or "text")
+    if source not in names:
+        raise MiniclError(
+            f"there is no field {source!r} with the documents. Name one with --input-field. "
+            + list_fields(names)
+        )
+    return Recipe(source, source, ("", source, ""), documents=True)
+
+
+def named_paths(options: DataOptions, known: Recipe | None) -> list[str]:
+    """Return the fields that are asked for by name. Only these may be items of lists."""
+    named = [options.input_field, options.output_field, options.choices_field]
+    named += parse_template(options.template or "")[1::2]
+    named += [*known.fields, known.target, known.choices] if known else []
+    return [field_name(name) for name in named if name and "." in name]
+
+
+def with_choices(recipe: Recipe, names: Collection[str], options: DataOptions) -> Recipe:
+    field = field_name(options.choices_field) if options.choices_field else recipe.choices
+    if options.may_lack_choices and not recipe.choices and field not in names:
+        return recipe
+    if field and field not in names:
+        raise MiniclError(f"there is no field {field!r} with the choices. {list_fields(names)}")
+    return replace(recipe, choices=field)
+
+
+def meaningful(names: Collection[str]) -> list[str]:
+    return [name for name in names if not IDENTIFIER.fullmatch(name)]
+
+
+def only_pair(names: Collection[str]) -> tuple[str, str] | None:
+    """Return the usual input and output fields, if a file has those two and nothing else."""
+    return next((pair for pair in USUAL_PAIRS if {*pair} == {*meaningful(names)}), None)
+
+
+def unused_fields(names: Collection[str], recipe: Recipe) -> list[str]:
+    """Return the unused fields that may bear on the answer, with those of partly used objects."""
+    used = {*map(recipe.column, recipe.fields), recipe.target, TURNS}
+    if recipe.choices:
+        used.update(name for name in names if f"{name}.".startswith(f"{recipe.choices}."))
+    if recipe.is_chat:
+        used.update(CHAT_FIELDS)
+    if recipe.conversations or recipe.wraps_question:
+        used.update(["tools", "instruction"])
+    opened = {"", *(name[: dot.start()] for name in used for dot in re.finditer(r"\.", name))}
+    visible = [
+        name
+        for name in names
+        if name.rpartition(".")[0] in opened or name.partition(".")[0] not in names
+    ]
+    return meaningful([name for name in visible if name not in used | opened])
+
+
+def advice_on_unused(unused: Sequence[str], recipe: Recipe, names: Collection[str]) -> str:
+    named = [name for name in unused[:MOST_NAMED] if not re.search(r"[{}]|\\n", name)]
+    left_out = ", ".join(map(repr, named))
+    if len(named) < len(unused):
+        left_out += f" and {len(unused) - len(named):,} more"
+    used = [*recipe.fields, *CHAT_FIELDS] if recipe.is_chat else recipe.fields
+    if recipe.conversations:  # the template rewrites the last question, and all other turns stay
+        used = ["input"]
+    used = [name for name in used if name in names]
+    cause = f"the prompt is made of {', '.join(map(repr, used))}, without {left_out}."
+    if any(name.startswith(("reasoning", "thinking")) for name in named):
+        cause += " To learn reasoning, begin each answer with it, between <think> and </think>."
+    if not (named := [name for name in named if not NOT_FOR_PROMPTS.fullmatch(name)]):
+        return cause
+    lines = [f"{name.capitalize()}: {{{name}}}" for name in dict.fromkeys([*named, *used])]
+    template = "\\n".join([*lines, "Answer:"])
+    listed = [name for name in unused if name in ("choices", "options", "endings")]
+    ranking = (
+        f"To rank each row's own choices, give --choices-field {listed[0]}. " if listed else ""
+    )
+    return (
+        f"{cause} If one of those marks rows that should not be learned, remove the rows. "
+        f"{ranking}To add them to the prompt, give this, but first take out any field that "
+        "gives the answer away: "
+        f"--template {shlex.quote(template)} --output-field {shlex.quote(recipe.target)}"
+    )
+
+
+# Another file of a task that is already defined
+
+
+def input_column(recipe: Recipe, names: Collection[str], options: DataOptions) -> str | None:
+    """Return the column that stands for the recipe's input field, if it has another name."""
+    given = field_name(options.input_field or recipe.source)
+    if TURNS in names and given not in names:
+        return "input"  # the last turn of a conversation
+    if given != recipe.source:
+        return given
+    if recipe.input_field in names:
+        return None
+    if options.no_header and list(names) == ["1"]:
+        return "1"
+    # A task from Python has no field names, so a file's only text column can be its input.
+    texts = [name for name in meaningful(names) if name not in USUAL_OUTPUTS]
+    if not recipe.from_file and len(texts) == 1 and texts[0] in USUAL_INPUTS:
+        return None if texts[0] in recipe.fields else texts[0]
+    return None
+
+
+def missing_fields(recipe: Recipe, names: Collection[str]) -> list[str]:
+    """Return the columns that the recipe needs and the file lacks."""
+    absent = [name for name in recipe.row_fields if recipe.column(name) not in names]
+    if recipe.input_column and recipe.input_column not in names:
+        return [recipe.input_column]
+    if len(absent) == len(recipe.row_fields):
+        return sorted(absent, key=lambda name: name != recipe.input_field)
+    # An optional field may be left out, unless another column could be holding it.
+    others = [name for name in unused_fields(names, recipe) if name not in USUAL_OUTPUTS]
+    if others and recipe.from_file:
+        return absent
+    if others and recipe.input_field in absent:
+        return [recipe.input_field]
+    return [name for name in absent if name not in recipe.optional]
+
+
+def for_file(recipe: Recipe, names: Collection[str], options: DataOptions) -> Recipe:
+    """Point a task's recipe at the columns of this file, without checking that they exist."""
+    recipe = replace(recipe, input_column=input_column(recipe, names, options))
+    if options.output_field:
+        recipe = replace(recipe, target=field_name(options.output_field))
+    if recipe.documents:
+        recipe = replace(recipe, target=recipe.column(recipe.source))
+    if not recipe.target:  # a run of format 1 did not store it
+        usual = [name for name in USUAL_OUTPUTS if name in names and name not in recipe.fields]
+        recipe = replace(recipe, target=usual[0] if len(usual) == 1 else "output")
+    if TURNS in names:
+        # A task without a template can also answer conversations that have earlier turns.
+        is_bare = not any(recipe.wording) and not (recipe.parts and recipe.from_file)
+        recipe = replace(recipe, conversations=recipe.conversations or is_bare)
+        if recipe.target not in names:
+            recipe = replace(recipe, target="output")
+    return recipe
+
+
+def has_fields(recipe: Recipe, names: Collection[str], options: DataOptions) -> bool:
+    return not missing_fields(for_file(recipe, names, options), names)
+
+
+def require_fields(recipe: Recipe, names: Collection[str], options: DataOptions) -> Recipe:
+    """Return the recipe for this file, or refuse the file if it lacks one of the task's fields."""
+    recipe = for_file(recipe, names, options)
+    if recipe.input_column in set(recipe.row_fields) - {recipe.input_field}:
+        raise MiniclError(
+            f"--input-field names the column that holds the task's {recipe.input_field!r}, and "
+            f"{recipe.input_column!r} is another field of its prompt. Leave the flag out."
+        )
+    if missing := missing_fields(recipe, names):
+        advice = "Add it, or rename the column that holds it."
+        if missing[0] in (recipe.input_field, recipe.input_column):
+            advice = "Rename the column that holds it, or name that with --input-field."
+        raise MiniclError(
+            f"there is no field {missing[0]!r}, which the task's prompt needs. "
+            f"{list_fields(names)} {advice}"
+        )
+    return with_choices(recipe, names, options)

@@ -1,0 +1,173 @@
+"""The files that people and other tools read. Each can be written again from the checkpoint."""
+
+import json
+from typing import Any
+
+from ..core.utils.files import write_file, write_json
+from ..data.holding_out import groups_of
+from ..privacy.trainer import total_budget
+from ..store.folder import LOG, PREDICTIONS, REPORT, RESULTS, RunFolder
+from ..store.history import History
+from ..store.manifest import Manifest
+from .details import describe_cost, describe_deliveries, describe_labels
+from .matrix import Results, forward_transfer, summarize
+from .report import write_report
+from .traits import default_settings
+
+RESULTS_FORMAT = 2
+Scores = dict[str, float]
+
+
+def score_rows(manifest: Manifest) -> tuple[list[int], list[Scores]]:
+    """Return the trained task and the scores of each row. `joint` has a row for each task."""
+    names = [task.name for task in manifest.tasks]
+    trained: list[int] = []
+    rows: list[Scores] = []
+    for stage in manifest.stages:
+        trained += [names.index(name) for name in stage.tasks]
+        rows += [{}] * (len(stage.tasks) - 1) + [stage.scores]
+    return trained, rows
+
+
+def make_results(history: History) -> Results:
+    """Return the content of `results.json`."""
+    manifest, store = history.manifest, history.store
+    tasks = manifest.tasks
+    names = [task.name for task in tasks]
+    trained, rows = score_rows(manifest)
+    matrix, learned = [], 0
+    for task, row in zip(trained, rows):
+        learned = max(learned, task + 1)
+        matrix.append([row.get(name) for name in names[:learned]])
+    deliveries = describe_deliveries(manifest)
+    offset = len(rows) - len(manifest.stages) + 1  # `joint` has several rows
+    relabelled = [i + offset for i, stage in enumerate(manifest.stages) if stage.relabelled]
+    by_index = {names.index(name): each for name, each in deliveries.items()}
+    figures = summarize(matrix, trained, by_index, relabelled)
+
+    settings = manifest.settings_by_name()
+    for name, value in manifest.method_options.items():
+        settings[f"method.{name}" if name in settings else name] = value
+    privacy = [stage.privacy for stage in manifest.stages]
+    data_fingerprints = {task.name: task.fingerprints or {} for task in tasks}
+    for number, stage in enumerate(manifest.stages, 1):
+        if stage.data:
+            data_fingerprints[f"{stage.name} (stage {number})"] = {"train": stage.data}
+    untrained = [task.untrained for task in tasks]
+    newest = store.get_json(manifest.answers, {})
+    gates = [newest.get(name, [None, None])[1] for name in names]
+    is_scored = all(task.name in rows[-1] or not store.get_json(task.test) for task in tasks)
+    results: Results = {
+        "format": RESULTS_FORMAT,
+        "method": manifest.method,
+        "model": manifest.model,
+        "tasks": names,
+        "complete": is_scored and not manifest.is_unfinished,
+        "split": "dev" if any(task.reading.validate for task in tasks) else "test",
+        "metrics": [task.definition.metric for task in tasks],
+        "matrix": matrix,
+        "stages": trained,
+        **figures,
+        "untrained": untrained if any(value is not None for value in untrained) else None,
+        "baselines": {task.name: task.baseline for task in tasks if task.baseline},
+        "gates": gates if any(gates) else None,
+        "settings": settings,
+        "task_settings": own_settings(manifest, settings),
+        "cost": describe_cost(history),
+        "fast_paths": [stage.cost.get("fast_paths", []) for stage in manifest.stages],
+        "versions": manifest.versions,
+        "fingerprints": {
+            "model": manifest.model_fingerprint,
+            "data": None if any(privacy) else data_fingerprints,
+        },
+    }
+    if codes := list(dict.fromkeys(filter(None, (stage.code for stage in manifest.stages)))):
+        results["fingerprints"]["method"] = "+".join(codes)
+    if settings.get("score") == "full":
+        results["ahead"] = [
+            [None] * len(known) + [row.get(name) for name in names[len(known) :]]
+            for row, known in zip(rows, matrix)
+        ]
+        results["fwt"] = forward_transfer(results["ahead"], untrained, trained)
+    if manifest.watched:
+        results["watched"] = {
+            task.name: [task.untrained, *(row.get(task.name) for row in rows)]
+            for task in manifest.watched
+        }
+    if documents := [x.name for x in manifest.records if x.definition.recipe.documents]:
+        results["losses"] = {
+            x: [stage.losses.get(x) for stage in manifest.stages] for x in documents
+        }
+    if manifest.given_prompts:  # so that runs with other prompts are not averaged
+        results["settings"] = settings | {"general_prompts": manifest.given_prompts}
+    if manifest.general:
+        results["drift"] = []
+        for stage in manifest.stages:  # `joint` has a row for each of its tasks
+            results["drift"] += [*[None] * (len(stage.tasks) - 1), stage.drift]
+    if deliveries:
+        results["deliveries"] = deliveries
+    if labels := describe_labels(history):
+        results["labels"] = labels
+    if relabelled:
+        results["relabelled"] = relabelled
+    if any(privacy):
+        results |= {"privacy": privacy, "privacy_total": total_budget(manifest.budgets)}
+    return results
+
+
+def own_settings(manifest: Manifest, settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the settings in which each task, or each later stage of one, differs from the run."""
+    found = {}
+    for number, stage, record in manifest.stage_records():
+        values = record.settings.by_name() | vars(stage.training) | stage.other_settings
+        if stage.replaced:
+            found[f"{stage.name} (stage {number})"] = values
+        else:
+            found[record.name] = record.reading.saved() | values
+    usual = default_settings() | settings
+    differences = {}
+    for name, values in found.items():
+        if usual["thinking"] == "auto" and values["thinking"] == "off":
+            values["thinking"] = "auto"  # as for any data without reasoning
+        if own := {key: value for key, value in values.items() if value != usual.get(key)}:
+            differences[name] = own
+    return differences
+
+
+def write_log(folder: RunFolder, history: History) -> None:
+    lines = []
+    for stage in history.manifest.begun_stages:
+        lines += [json.dumps(line) + "\n" for line in history.store.get_json(stage.log, [])]
+    write_file(folder.path / LOG, "".join(lines))
+
+
+def write_predictions(folder: RunFolder, history: History) -> None:
+    newest, lines = history.store.get_json(history.manifest.answers, {}), []
+    for record in history.manifest.tasks:
+        answers = newest[record.name][0] if record.name in newest else []
+        test = history.task(record).test
+        groups, numbers = groups_of(test), dict[str, int]()
+        for example, answer, group in zip(test, answers, groups):
+            line: dict[str, Any] = {
+                "task": record.name,
+                "prompt": example.prompt,
+                "references": example.answers,
+                "prediction": answer,
+                "score": record.definition.score(example, answer),
+            }
+            if example.messages:
+                line["conversation"] = numbers.setdefault(group or example.prompt, len(numbers))
+            lines.append(json.dumps(line) + "\n")
+    write_file(folder.path / PREDICTIONS, "".join(lines))
+
+
+def write_outputs(folder: RunFolder, history: History) -> None:
+    write_log(folder, history)
+    if not history.manifest.stages:
+        folder.remove_outputs((PREDICTIONS, REPORT, RESULTS))
+        return
+    write_predictions(folder, history)
+    results = make_results(history)
+    write_report(folder.path, results)
+    # This file comes last, so that it shows whether the others are up to date.
+    write_json(folder.path / RESULTS, results)

@@ -1,0 +1,268 @@
+"""Export what was learned, in the formats of `peft` and `transformers`."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..core.adapters.lora import Branches
+from ..core.messages import MiniclError, warn
+from ..core.methods.base import hook_of
+from ..core.network import Network
+from ..core.utils.files import PARTIAL_SUFFIX, read_json, write_json
+from ..core.utils.options import as_list
+from ..data.definition import TaskDefinition
+from ..store.manifest import Manifest
+from .launchers import write_launchers
+
+Writer = Callable[[Network, Manifest, Path, slice], None]
+USAGE = "minicl_tasks.json"
+GENERATION = "generation_config.json"
+SHARD_BYTES = 2 << 30
+COMPANIONS = (
+    "tokenizer*",
+    "*.model",
+    "*tokens*.json",
+    "vocab.json",
+    "merges.txt",
+    GENERATION,
+    "*.jinja",
+)
+
+
+def export(
+    write: Writer,
+    network: Network,
+    manifest: Manifest,
+    definitions: Mapping[str, TaskDefinition],
+    folder: Path,
+    task: int | None,
+) -> None:
+    """Export all branches as one model, or each task alone if a prompt uses only one branch."""
+    check_exportable(network, manifest, task)
+    method = network.adapters.method
+    names = list(definitions)
+
+    def write_tasks(place: Path, rows: slice, tasks: list[str]) -> None:
+        place.mkdir(exist_ok=True)
+        write(network, manifest, place, rows)
+        usage = [dict(name=x, **definitions[x].exported(network.vocabulary)) for x in tasks]
+        record_stops(network, place, [id for task in usage for id in task["stop_ids"]])
+        write_json(place / USAGE, {"tasks": usage, "base_quantization": network.settings.quantize})
+
+    with atomic_folder(folder) as scratch:
+        places = {task or 0: "."}  # by the adapter's index
+        if method.uses_one_branch and task is None:
+            places = dict(enumerate(folder_names(names)))
+        for index, place in places.items():
+            own_names = [names[index]] if method.uses_one_branch else names
+            write_tasks(scratch / place, adapter_rows(network, index), own_names)
+        if write is write_adapter and not network.files.is_encoder_decoder:
+            served = adapter_names(network, manifest)
+            write_launchers(network, manifest, scratch, {served[i]: x for i, x in places.items()})
+    if network.settings.quantize:
+        warn(
+            "This adapter was trained on a base model in NF4, and gives other answers on full "
+            "weights. Load the base with BitsAndBytesConfig(load_in_4bit=True, "
+            'bnb_4bit_quant_type="nf4").'
+        )
+
+
+def record_stops(network: Network, folder: Path, stop_ids: list[int]) -> None:
+    """Have `transformers` stop where minicl does, such as at the end of a chat's turn."""
+    source = network.files.folder / GENERATION
+    config = read_json(source) if source.is_file() else {}
+    if not config:  # these would have come from config.json, had there been no such file
+        own = read_json(network.files.folder / "config.json")
+        config = {key: value for key, value in own.items() if key.endswith("_token_id")}
+    known = as_list(config.get("eos_token_id"))
+    if set(stop_ids) <= set(known):
+        return
+    write_json(
+        folder / GENERATION, config | {"eos_token_id": list(dict.fromkeys(known + stop_ids))}
+    )
+    if (folder / "adapter_config.json").exists():
+        warn(
+            "The base model does not know the token that ends this adapter's answers. After "
+            "loading, set model.generation_config to GenerationConfig.from_pretrained(ADAPTER)."
+        )
+
+
+def check_exportable(network: Network, manifest: Manifest, task: int | None) -> None:
+    method = network.adapters.method
+    if method.has_gates and not method.uses_one_branch:
+        raise MiniclError(
+            "A gated method cannot be merged or exported: its gates weigh the branches anew for "
+            "every prompt. Use Learner.load to run it, or train with routed_lora or an ungated "
+            "method such as olora."
+        )
+    if hook_of(method, "adapt_layer") or hook_of(method, "prompt_embeddings"):
+        raise MiniclError(
+            "This method has modules of its own, which no adapter holds. "
+            "Use Learner.load to run it."
+        )
+    if network.is_sharded or not network.adapters.lora.task_count:
+        raise MiniclError(
+            "To export, the model must have learned a task, and be loaded without sharding."
+        )
+    for index, record in enumerate(manifest.tasks):
+        if task not in (None, index):
+            continue
+        if record.head:
+            raise MiniclError(
+                f"Task {record.name!r} is answered by its head (--head), which is no adapter and "
+                "cannot be exported or merged. Export the other tasks one at a time, with --task."
+            )
+        if record.definition.renamed:
+            warn(
+                f"The exported model still writes the earlier names of the labels of "
+                f'{record.name!r}. Translate its answers with "renamed" in {USAGE}.'
+            )
+    if task is not None and not method.uses_one_branch:
+        raise MiniclError(
+            f"Under {manifest.method} all tasks share one model, "
+            "so export it without naming a task."
+        )
+
+
+def folder_names(names: list[str]) -> list[str]:
+    """Return names that any file system accepts, and that differ even if it ignores case."""
+    safe = [re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$', "_", name[:60]) for name in names]
+    folded = [name.casefold() for name in safe]
+    for index, name in enumerate(folded):
+        if folded.count(name) > 1:
+            safe[index] += f"-{index + 1}"
+    return safe
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder, which becomes `folder` once it is complete."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise MiniclError(f"{folder} exists and is not an empty folder. Choose a new one.")
+    scratch = Path(f"{folder.absolute()}.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        for path in scratch.rglob("*.safetensors"):  # safetensors makes its files private
+            path.chmod(scratch.stat().st_mode & 0o666)
+        if folder.exists():  # it may be a mount point, or the current folder
+            for path in scratch.iterdir():
+                shutil.move(path, folder)
+        else:
+            scratch.replace(folder)
+    except (OSError, SafetensorError) as error:
+        raise MiniclError(f"Cannot write {folder}: {error}.") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def rows_of(branches: Branches, rows: slice) -> tuple[Tensor, Tensor]:
+    A, B = branches.stacked()
+    return A[rows].detach(), B[:, rows].detach()
+
+
+def check_adapter(network: Network) -> None:
+    if network.changes_base or network.new_rows:
+        raise MiniclError(
+            "This run changed the base model itself, so it is no adapter. Use --merge."
+        )
+
+
+def adapter_rows(network: Network, index: int) -> slice:
+    """Return an adapter's rows of the stacked branches. Most methods have one adapter of all."""
+    if not network.adapters.method.uses_one_branch:
+        return slice(None)
+    rank = network.adapters.lora.rank
+    return slice(index * rank, (index + 1) * rank)
+
+
+def adapter_names(network: Network, manifest: Manifest) -> list[str]:
+    """Name each adapter for other servers. A hash of its weights tells its versions apart."""
+    lora, is_split, names = network.adapters.lora, network.adapters.method.uses_one_branch, []
+    for index, name in enumerate(manifest.branches if is_split else [manifest.method]):
+        rows = adapter_rows(network, index)
+        digest = hashlib.sha256()
+        for tensor in (x for branches in lora for x in rows_of(branches, rows)):
+            digest.update(tensor.cpu().numpy().tobytes())
+        names.append(f"{re.sub('[^A-Za-z0-9_-]|^-', '_', name[:60])}-{digest.hexdigest()[:8]}")
+    return names
+
+
+def write_adapter(network: Network, manifest: Manifest, folder: Path, rows: slice) -> None:
+    """Write these rows of the stacked branches as one adapter, whose rank is their number."""
+    lora = network.adapters.lora
+    check_adapter(network)
+    tensors = {}
+    for name, branches in lora.items():
+        for part, tensor in zip("AB", rows_of(branches, rows)):
+            tensors[f"base_model.model.{name}.lora_{part}.weight"] = tensor.cpu().contiguous()
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    rank = len(range(lora.rank * lora.branch_count)[rows])
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM" if network.files.is_encoder_decoder else "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": lora.alpha * (rank // lora.rank),
+        "base_model_name_or_path": manifest.model,
+        "target_modules": list(lora.projections),
+        "lora_dropout": 0.0,
+    }
+    write_json(folder / "adapter_config.json", config)
+
+
+def write_merged(network: Network, manifest: Manifest, folder: Path, rows: slice) -> None:
+    """Write a plain model in fp32, since 16 bits would round away much of a small change."""
+    if network.settings.quantize:
+        raise MiniclError(
+            "A run with --quantize cannot be merged, since its weights are rounded. "
+            "Use --export-peft."
+        )
+    branches_of = dict(network.adapters.lora.items())
+    weights = dict(network.backbone.named_parameters())
+
+    def merged(name: str) -> Tensor:
+        weight = weights[name].detach().float()
+        if branches := branches_of.get(name.removesuffix(".weight")):
+            A, B = rows_of(branches, rows)
+            weight = weight.addmm(B, A, alpha=branches.scale)
+        return weight.cpu()
+
+    shards = split_into_shards(weights)
+    file_of: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        file = "model.safetensors"
+        if len(shards) > 1:
+            file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        save_file({name: merged(name) for name in names}, folder / file, {"format": "pt"})
+        file_of |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": file_of})
+
+    source = network.files.folder
+    config = read_json(source / "config.json")
+    config["vocab_size"] = len(network.backbone.embedding.weight)
+    config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+    write_json(folder / "config.json", config)
+    for pattern in COMPANIONS:
+        for path in filter(Path.is_file, source.glob(pattern)):
+            shutil.copyfile(path, folder / path.name)
+
+
+def split_into_shards(weights: Mapping[str, Tensor]) -> list[list[str]]:
+    shards: list[list[str]] = [[]]
+    size = 0
+    for name, weight in weights.items():
+        if size and size + 4 * weight.numel() > SHARD_BYTES:
+            shards.append([])
+            size = 0
+        shards[-1].append(name)
+        size += 4 * weight.numel()
+    return shards

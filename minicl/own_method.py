@@ -1,0 +1,117 @@
+"""Import a user's method, named as `file.py:Class` or `package.module:Class`."""
+
+import ast
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Collection
+from contextlib import suppress
+from hashlib import sha256
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from textwrap import dedent
+from types import ModuleType
+from typing import Any
+
+from .core.messages import MiniclError
+from .core.methods.base import Method
+from .core.methods.registry import OPTIONS
+from .core.utils.keywords import Keyword, keywords_of
+from .core.utils.options import flag
+
+# The files that were imported here, so that an error in one can be told from an error in minicl.
+USERS_FILES: set[str | None] = set()
+# A method that was written before these flags may have a keyword of the same name, which then wins.
+YIELDING_FLAGS = {
+    *("base_kl", "choices_field", "cost", "documents", "drop_label", "forget_rows", "head"),
+    *("keep_test", "labels", "max_drop", "min_confidence", "rebuild", "rehearse", "rename_label"),
+    *("no_triton", "thinking", "undo", "validate", "versus", "weight_decay"),
+}
+
+
+def is_import_path(method: Any) -> bool:
+    return isinstance(method, str) and (":" in method or method.endswith(".py"))
+
+
+def import_method(place: str) -> type[Method]:
+    source, _, name = place.rpartition(":")
+    if not source or not name.isidentifier():
+        raise MiniclError(
+            f"--method {place} names no class. Write file.py:Class, or package.module:Class."
+        )
+    if source.endswith(".py"):
+        module = import_file(Path(source).expanduser())
+    else:
+        module = import_by_name(source)
+    classes = {key: value for key, value in vars(module).items() if isinstance(value, type)}
+    if name not in classes:
+        own = [key for key, cls in classes.items() if cls.__module__ == module.__name__]
+        methods = ", ".join(key for key in own if issubclass(classes[key], Method))
+        raise MiniclError(f"{source} has no class {name}. Its methods are: {methods or 'none'}.")
+    if not issubclass(classes[name], Method):
+        raise MiniclError(
+            f"{name} in {source} is not a method. Make it a subclass of minicl.Method."
+        )
+    USERS_FILES.add(getattr(sys.modules.get(classes[name].__module__), "__file__", None))
+    return classes[name]
+
+
+def import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise MiniclError(f"The method's file {path} does not exist.")
+    spec = spec_from_file_location(f"minicl_method_{path.stem}", path.resolve())
+    assert spec and spec.loader
+    add_to_path(path.resolve().parent)  # so that it can import the files beside it
+    sys.modules[spec.name] = module = module_from_spec(spec)
+    USERS_FILES.add(spec.origin)
+    spec.loader.exec_module(module)
+    return module
+
+
+def import_by_name(name: str) -> ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise MiniclError(f"{name} is neither a .py file nor a module's name.")
+    add_to_path(Path(os.getcwd()))
+    try:
+        spec = find_spec(name)
+        USERS_FILES.add(spec.origin if spec else None)
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module exists, and one of its own imports failed
+        raise MiniclError(
+            f"There is no module {name} here or installed. For a file, write file.py:Class."
+        ) from None
+
+
+def add_to_path(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def code_fingerprint(method: Method) -> str | None:
+    """Return a hash of the files that define a user's method, apart from comments and layout."""
+    package, sources = __package__, set()
+    for cls in {cls for part in method.modules() for cls in type(part).__mro__}:
+        if issubclass(cls, Method) and not cls.__module__.startswith(f"{package}."):
+            # A script also lists seeds and runs, so only its class counts. A notebook has no file.
+            with suppress(OSError, TypeError, SyntaxError, KeyError):
+                owner = cls if cls.__module__ == "__main__" else sys.modules[cls.__module__]
+                sources.add(ast.unparse(ast.parse(dedent(inspect.getsource(owner)))))
+    return sha256("\n".join(sorted(sources)).encode()).hexdigest()[:8] if sources else None
+
+
+def new_keywords(cls: type[Method], taken: Collection[str]) -> dict[str, Keyword]:
+    """Return the keywords that need new flags, and refuse any whose name is `taken`.
+
+    Those that come with the inherited constructor of a built-in method already have flags.
+    """
+    keywords = {name: x for name, x in keywords_of(cls).items() if OPTIONS.get(name) != x}
+    for name in keywords:
+        if name in taken and name not in YIELDING_FLAGS:
+            raise MiniclError(
+                f"The keyword {name} of {cls.__name__} clashes with minicl's {flag(name)}. "
+                "Rename it."
+            )
+    return keywords

@@ -1,0 +1,130 @@
+"""`--max-drop`, `--undo`, `--after N` and `--json`."""
+
+import json
+
+import pytest
+from run_folders import before_step
+from tickets import BRANCH, files, folder, results, rows, sheet
+from tiny import assert_same_state, make_task, trained
+
+from minicl import Learner, MiniclError, Task, UpdateRejected
+from minicl.core.methods import METHODS
+
+pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+SWAPPED = rows("a the", 60, seed=4, keywords={"a": "fox", "the": "cat"})
+
+
+@pytest.mark.parametrize("flags", [["--head"], BRANCH, [*BRANCH, "--score", "ends"]])
+def test_a_rejected_update_leaves_every_file_as_it_was(llama, cli, flags):
+    cli.start(llama, *flags)
+    before = files()
+    out, err = cli.into(SWAPPED, "--max-drop", 5, "--json", status=3)
+    assert "'tickets' fell from 100.0 to" in err and files() == before
+    assert json.loads(out)["accepted"] is False and json.loads(out)["changes"]["tickets"] < -50
+    out, _ = cli.into(rows("a the", 20, 5), "--max-drop", 0, "--json")
+    expected = {"accepted": True, "scores": {"tickets": 100}, "changes": {"tickets": 0}}
+    assert json.loads(out) == expected and len(results()["matrix"]) == 2
+    assert json.loads(cli.into(rows("a the", 20, 5), "--json")[0]) == expected  # repeated
+
+
+def test_readers_see_the_old_model_and_a_resumed_update_is_still_gated(llama, cli, monkeypatch):
+    cli.start(llama, *BRANCH)
+    before, old = files(), Learner.load("run").adapters.state_dict()
+
+    def read_and_stop(trainer):
+        assert_same_state(Learner.load("run").adapters.state_dict(), old)
+        raise MiniclError("stop")
+
+    before_step(monkeypatch, "tickets", 5, read_and_stop)
+    cli.into(SWAPPED, "--max-drop", 5, "--save-every", 2, status=1)
+    assert "Resuming after step 4" in cli.into(SWAPPED, "--max-drop", 5, status=3)[1]
+    assert files() == before
+
+
+def test_a_new_task_is_rejected_for_what_it_does_to_a_watched_one(llama, cli):
+    cli.start(llama, *BRANCH, "--method", "seqlora", "--score", "ends")
+    cli.train("--watch", sheet("quiz.csv", rows("a the", 10, 7)))
+    before = files()
+    err = cli.train("--add", sheet("bad.csv", SWAPPED), "--max-drop", 5, status=3)[1]
+    assert "'quiz' fell" in err and "'tickets' fell" in err and files() == before
+
+
+def test_a_plain_learner_is_unchanged_after_a_rejection(llama):
+    learner = Learner(llama, "olora", targets="all-linear", max_target_length=4, lambda1=0)
+    training = {"epochs": 12, "lr": 0.005, "batch_size": 16}
+    learner.learn(Task("t", rows("a the"), rows("a the", 5, 1)), **training)
+    before = learner.adapters.state_dict()
+    with pytest.raises(UpdateRejected) as error:
+        learner.learn(Task("bad", SWAPPED), max_drop=5, **training)
+    assert error.value.summary["changes"]["t"] < -5 and learner.tasks == ["t"]
+    assert_same_state(learner.adapters.state_dict(), before)
+
+
+@pytest.mark.parametrize("method", sorted(set(METHODS) - {"joint"}))
+@pytest.mark.parametrize("into", [False, True])
+def test_undo_restores_every_file(llama, cli, method, into):
+    quick = ["--epochs", 1, "--batch-size", 40, "--lora-rank", 2, "--skip-untrained"]
+    cli.start(llama, "--method", method, *quick, "--targets", "q_proj", "--rehearse", 6)
+    before = files()
+    more = ["--into", "tickets"] * into
+    cli.train("--add", sheet("more.csv", rows("on over")), *more, "--skip-untrained")
+    assert files() != before
+    cli.train("--undo", "--skip-untrained")
+    assert files() == before
+    assert "no earlier stage" in cli.train("--undo", status=1)[1]
+
+
+@pytest.mark.parametrize("method", ["routed_lora", "gainlora_inflora", "ewc", "finetune"])
+def test_learning_after_undo_equals_never_having_learned(t5, tmp_path, method):
+    learner, expected = trained(t5, method, ["pets"]), trained(t5, method, ["pets"])
+    learner.save(tmp_path)
+    learner.learn(make_task("farm"), epochs=1)
+    learner.undo()
+    for each in (learner, expected):
+        each.learn(make_task("yard"), epochs=1)
+    assert_same_state(learner.adapters.state_dict(), expected.adapters.state_dict())
+
+
+def test_undo_never_brings_back_what_was_forgotten(t5, cli):
+    cli.start(t5, "--head", "--rehearse", "all")
+    cli.train("--add", folder("secret", "on over"), "--head")
+    cli.into(rows("a the", 10, 5))
+    gone = rows("a")[0]
+    cli.train("--forget", "secret")
+    cli.train("--forget-rows", sheet("gone.csv", [gone]))
+    cli.train("--undo")
+    content = b"".join(files().values())
+    assert results()["tasks"] == ["tickets"] and len(results()["matrix"]) == 1
+    assert b"secret" not in content and gone[0].encode() not in content
+
+
+def test_undo_keeps_the_privacy_that_was_spent(t5, cli):
+    cli.start(t5, "--method", "olora", "--dp-epsilon", 4, "--epochs", 1, "--skip-untrained")
+    cli.into(rows("a the", seed=3))
+    spent = results()["privacy_total"]
+    cli.train("--undo")
+    assert results()["privacy_total"] == spent and len(results()["privacy"]) == 1
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_undo_discards_only_an_unfinished_stage(t5, cli, monkeypatch, step):
+    cli.start(t5, "--epochs", 1)
+    cli.into(rows("on"))
+    before = files()
+
+    def stop(trainer):
+        raise MiniclError("stop")
+
+    before_step(monkeypatch, "tickets", step, stop)
+    cli.into(rows("over"), "--save-every", 1, status=1)
+    assert "unfinished" in cli.train("--undo")[1] and files() == before
+
+
+def test_after_takes_a_stages_number(t5, cli):
+    cli.start(t5, "--head")
+    cli.into(rows("on"))
+    assert cli.labels(rows("on", 1, 9), "--after", 1) != ["on"]
+    for after in (2, "tickets"):
+        assert cli.labels(rows("on", 1, 9), "--after", after) == ["on"]
+    assert "no stage 3" in cli.eval("--after", 3, status=1)[1]
+    assert Learner.load("run", after=1).history.manifest.tasks[0].definition.labels == ("a", "the")
