@@ -15,11 +15,11 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from minicl.experiment.predict import Predictor
 
 from minicl import Learner, run
 from minicl.core.utils.seeds import shuffled
 from minicl.data.example import as_prompts
-from minicl.experiment.predict import Predictor
 from minicl.settings import Decoding
 
 Rows = list[list[str]]

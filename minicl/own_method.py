@@ -5,7 +5,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from hashlib import sha256
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
@@ -16,18 +16,12 @@ from typing import Any
 
 from .core.messages import MiniclError
 from .core.methods.base import Method
-from .core.methods.registry import OPTIONS
+from .core.methods.registry import OPTIONS, MethodSpec
 from .core.utils.keywords import Keyword, keywords_of
 from .core.utils.options import flag
 
 # The files that were imported here, so that an error in one can be told from an error in minicl.
 USERS_FILES: set[str | None] = set()
-# A method that was written before these flags may have a keyword of the same name, which then wins.
-YIELDING_FLAGS = {
-    *("base_kl", "choices_field", "cost", "documents", "drop_label", "forget_rows", "head"),
-    *("keep_test", "labels", "max_drop", "min_confidence", "rebuild", "rehearse", "rename_label"),
-    *("no_triton", "thinking", "undo", "validate", "versus", "weight_decay"),
-}
 
 
 def is_import_path(method: Any) -> bool:
@@ -102,16 +96,23 @@ def code_fingerprint(method: Method) -> str | None:
     return sha256("\n".join(sorted(sources)).encode()).hexdigest()[:8] if sources else None
 
 
-def new_keywords(cls: type[Method], taken: Collection[str]) -> dict[str, Keyword]:
+def own_keywords(cls: type[Method], taken: Collection[str] = ()) -> dict[str, Keyword]:
     """Return the keywords that need new flags, and refuse any whose name is `taken`.
 
     Those that come with the inherited constructor of a built-in method already have flags.
     """
     keywords = {name: x for name, x in keywords_of(cls).items() if OPTIONS.get(name) != x}
     for name in keywords:
-        if name in taken and name not in YIELDING_FLAGS:
+        if name in taken:
             raise MiniclError(
                 f"The keyword {name} of {cls.__name__} clashes with minicl's {flag(name)}. "
                 "Rename it."
             )
     return keywords
+
+
+def build_own_method(
+    cls: type[Method], saved: Mapping[str, Any], given: Mapping[str, Any]
+) -> Method:
+    """Build a user's class with the values that a run has `saved`, unless flags say otherwise."""
+    return MethodSpec(cls).build({x: y for x, y in saved.items() if y is not None} | dict(given))

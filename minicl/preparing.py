@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 
 from .core.messages import MiniclError, warn
 from .core.models.tokens import Pair
+from .core.vocabulary import Vocabulary
 from .data.definition import TaskDefinition
 from .data.dev_split import choose_dev
 from .data.example import Example
 from .data.task import Task
-from .data.tokenizing import ExampleTokenizer, Vocabulary
+from .data.tokenizing import ExampleTokenizer
 from .replies import split_reasoning
 from .settings import StageTraining, TaskSettings
 
@@ -22,8 +22,8 @@ class PreparedTask:
     training: StageTraining
     tokenizer: ExampleTokenizer
     train: list[Pair]
-    dev: list[Pair] = field(default_factory=list)  # empty unless the best weights are selected
-    dev_examples: list[tuple[TaskDefinition, Example]] = field(default_factory=list)
+    # Empty unless the best weights are selected.
+    dev: list[tuple[TaskDefinition, list[Example]]] = field(default_factory=list)
     rehearsed: list[Pair] = field(default_factory=list)  # stored examples, to train on again
     is_more: bool = False  # whether this is more data for a learned task
     data: str | None = None  # the fingerprint of that data
@@ -31,12 +31,6 @@ class PreparedTask:
     @property
     def settings(self) -> TaskSettings:
         return TaskSettings(self.tokenizer.settings, self.training)
-
-    def dev_score(self, answers: Sequence[str]) -> float:
-        scores = []
-        for (definition, example), answer in zip(self.dev_examples, answers):
-            scores.append(definition.score(example, definition.spellings.meaning(answer) or ""))
-        return fmean(scores)
 
 
 def prepare(
@@ -59,21 +53,12 @@ def prepare(
         seed = vocabulary.seed if task.data_seed is None else task.data_seed
         train, dev = choose_dev(task, seed, training.trust_dev, training.is_private)
     where = None if training.is_private else f"Task {task.name!r}, train"
-    pairs = tokenizer.encode(as_spelled(definition, train), where, answers=not training.head)
-    old_pairs = tokenizer.encode(as_spelled(definition, rehearsed), None)
-    dev_pairs = tokenizer.encode(dev, f"Task {task.name!r}, dev", answers=False)
-    dev_examples = [(definition, example) for example in dev]
-    return PreparedTask(
-        task.name, [task], training, tokenizer, pairs, dev_pairs, dev_examples, old_pairs
-    )
-
-
-def as_spelled(definition: TaskDefinition, examples: Sequence[Example]) -> Sequence[Example]:
-    """Give renamed labels the spelling that the model already knows."""
-    if not definition.renamed:
-        return examples
-    first = {label: definition.spellings.of(label)[0] for label in definition.labels or ()}
-    return [example.with_answers(lambda text: first.get(text, text)) for example in examples]
+    pairs = tokenizer.encode(definition.as_spelled(train), where, answers=not training.head)
+    old_pairs = tokenizer.encode(definition.as_spelled(rehearsed), None)
+    tokenizer.encode(dev, f"Task {task.name!r}, dev", answers=False)  # for its checks
+    dev_splits = [(definition, dev)] if dev else []
+    tokenizer = tokenizer.for_prompt(train[0])
+    return PreparedTask(task.name, [task], training, tokenizer, pairs, dev_splits, old_pairs)
 
 
 def define(
@@ -83,7 +68,7 @@ def define(
     if settings.tokenization.special_tokens:
         task = task.with_answers(ExampleTokenizer(vocabulary, settings.tokenization).without_end)
     tokenization, is_private = settings.tokenization, settings.training.is_private
-    if tokenization.thinking == "auto" and tokenization.rules > 2:
+    if tokenization.thinking == "auto" and tokenization.knows_reasoning:
         is_on = thinks(task, ExampleTokenizer(vocabulary, tokenization), is_private)
         tokenization = replace(tokenization, thinking="on" if is_on else "off")
     return task, task.define(tokenization, is_private)
@@ -142,5 +127,4 @@ def join(parts: Sequence[PreparedTask]) -> PreparedTask:
         joint.tasks += part.tasks
         joint.train += part.train
         joint.dev += part.dev
-        joint.dev_examples += part.dev_examples
     return joint

@@ -1,4 +1,4 @@
-"""All settings, with their defaults, limits and help. Each is a Python keyword and a flag."""
+"""The settings beyond those in `core/settings.py`. Each is a Python keyword and a flag."""
 
 import re
 import sys
@@ -7,13 +7,12 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from .core.messages import MiniclError
-from .core.methods.settings import AdapterSettings
+from .core.settings import LONGEST_ANSWER, USUAL_ANSWER, NetworkSettings, Training
 from .core.utils.options import (
     BELOW_ONE,
     NOT_BLANK,
     NOT_NEGATIVE,
     POSITIVE,
-    SHARE,
     TWO_OR_MORE,
     Options,
     names_of,
@@ -23,9 +22,7 @@ from .core.utils.options import (
     within,
 )
 
-RULES = 3  # the version of the rules of reading, tokenizing and scoring. A task keeps its own.
-LONGEST_ANSWER = 32_768
-LEARNING_RATE = ("above 0 and at most 1e30", lambda value: 0 < value <= 1e30)
+RULES = 3  # the version of the rules of tokenizing and scoring. A task keeps its own.
 NUMBER_OR_ALL = ("that is a whole number or all", lambda x: bool(re.fullmatch("[0-9]{1,9}|all", x)))
 PROBABILITY = ("between 0 and 1", lambda value: 0 < value < 1)
 
@@ -39,11 +36,21 @@ class Tokenization:
     special_tokens: bool
     chat: str
     rules: int
-    thinking: str = "auto"  # a learned task has "on" or "off", unless it is older than rules 3
+    thinking: str = "auto"  # a learned task has "on" or "off", if it `knows_reasoning`
+
+    @property
+    def merges_spelled_tokens(self) -> bool:
+        """Whether a start or an end token that a text spells is not added a second time."""
+        return self.rules > 1
+
+    @property
+    def knows_reasoning(self) -> bool:
+        """Whether reasoning and tool calls are rendered by the chat template."""
+        return self.rules > 2
 
 
 @dataclass(frozen=True)
-class Settings(AdapterSettings):
+class Settings(NetworkSettings):
     """The settings of a `Learner`. Those marked `per_task` are defaults for `learn`."""
 
     max_source_length: int = option(
@@ -54,7 +61,7 @@ class Settings(AdapterSettings):
         per_task=True,
     )
     max_target_length: int = option(
-        50, int, "Longest answer, in tokens.", within(2, LONGEST_ANSWER), per_task=True
+        USUAL_ANSWER, int, "Longest answer, in tokens.", within(2, LONGEST_ANSWER), per_task=True
     )
     special_tokens: bool = option(
         False, bool, "Read text such as </s> as the special token that it spells.", per_task=True
@@ -67,44 +74,6 @@ class Settings(AdapterSettings):
         per_task=True,
     )
     rules: int = option(RULES, int, "Version of the tokenizing rules.", hidden=True, per_task=True)
-    quantize: str | None = option(
-        None, str, "Store the frozen weights in 4 bits.", choices=("nf4",), fixed=True
-    )
-    dropout: float | None = option(
-        None, float, "Dropout rate of the base model, instead of its own.", BELOW_ONE, per_task=True
-    )
-    precision: str = option(
-        "auto", str, "Number format of the base model.", choices=("auto", "fp32", "bf16", "fp16")
-    )
-    device: str | None = option(
-        None, str, "cpu, cuda or cuda:N. The default is a GPU if there is one.", local=True
-    )
-    grad_checkpointing: bool = option(
-        False, bool, "Save memory by recomputing activations in the backward pass.", local=True
-    )
-    shard: bool = option(
-        False, bool, "Spread the base model's weights over the processes.", local=True
-    )
-    token_budget: int | None = option(
-        None, int, "Tokens per micro-batch. The default suits the device.", POSITIVE, local=True
-    )
-    compile: bool | None = option(
-        None,
-        bool,
-        "Whether to train with torch.compile. By default, minicl compiles on a GPU if the task is "
-        "long enough to repay it.",
-        local=True,
-    )
-    cuda_graphs: bool | None = option(
-        None,
-        bool,
-        "Whether to use CUDA graphs. By default, minicl does if the work is long enough to repay "
-        "them.",
-        local=True,
-    )
-    no_triton: bool = option(
-        False, bool, "On a GPU, use none of minicl's own Triton kernels.", local=True
-    )
     thinking: str = option(
         "auto",
         str,
@@ -127,27 +96,15 @@ class Settings(AdapterSettings):
 
 
 @dataclass(frozen=True)
-class Training(Options):
-    """How one task is trained."""
+class TaskTraining(Training):
+    """`Training`, and what minicl does around it."""
 
-    epochs: int = option(6, int, "Number of passes over each task.", POSITIVE)
-    lr: float = option(1e-3, float, "Learning rate.", LEARNING_RATE)
-    batch_size: int = option(8, int, "Examples per optimizer step, over all processes.", POSITIVE)
-    optimizer: str = option(
-        "adamw", str, "Optimizer. Each task gets a new one.", choices=("adamw", "adafactor", "muon")
-    )
-    schedule: str = option(
-        "constant", str, "Learning rate after warm-up.", choices=("constant", "linear", "cosine")
-    )
-    warmup_steps: int = option(0, int, "Steps over which the learning rate rises.", NOT_NEGATIVE)
-    max_grad_norm: float = option(1.0, float, "Clip the gradient to this norm.", POSITIVE)
     select: str = option(
         "last",
         str,
         "Keep a task's last weights, or those that score best on its dev split.",
         choices=("last", "best"),
     )
-    dev_every: int = option(1, int, "With --select best, epochs between dev scores.", POSITIVE)
     trust_dev: bool = option(
         False, bool, "With --select best, use dev even if it is a copy of test, as the papers do."
     )
@@ -182,16 +139,11 @@ class Training(Options):
     keep_test: bool = option(
         False, bool, "With --into, train on all new rows, and add none to the test split."
     )
-    weight_decay: float = option(
-        0.0, float, "Decoupled weight decay of the trained weights, as in AdamW.", NOT_NEGATIVE
-    )
 
     def __post_init__(self) -> None:
         if type(self.rehearse) is int:
             object.__setattr__(self, "rehearse", str(self.rehearse))
         super().__post_init__()
-        if self.lr * self.weight_decay >= 1:
-            raise MiniclError("--weight-decay times --lr must be below 1, or nothing is retained.")
         if self.is_private and self.head:
             raise MiniclError(
                 "--head cannot be used in private training: it keeps exact sums of the examples."
@@ -222,8 +174,8 @@ class Training(Options):
 
 
 @dataclass(frozen=True)
-class StageTraining(Training):
-    """`Training`, with the dropout rates that hold for this task."""
+class StageTraining(TaskTraining):
+    """`TaskTraining`, with the dropout rates that hold for this task."""
 
     dropout: float | None = option(None, float, "See Settings.", BELOW_ONE)
     lora_dropout: float = option(0.0, float, "See Settings.", BELOW_ONE)
@@ -238,48 +190,6 @@ class TaskSettings:
 
     def by_name(self) -> dict[str, Any]:
         return vars(self.tokenization) | vars(self.training)
-
-
-@dataclass(frozen=True)
-class Decoding(Options):
-    """How answers are generated."""
-
-    max_new_tokens: int | None = option(
-        None,
-        int,
-        "Longest answer, in tokens. The default is the task's --max-target-length.",
-        within(1, LONGEST_ANSWER),
-    )
-    num_beams: int = option(1, int, "Use beam search with this many beams.", within(1, 256))
-    temperature: float | None = option(
-        None,
-        float,
-        "Sample at this temperature. The default is greedy, or 1 with --top-k or --top-p.",
-        NOT_NEGATIVE,
-    )
-    top_k: int | None = option(None, int, "Sample among this many likeliest tokens.", POSITIVE)
-    top_p: float | None = option(
-        None, float, "Sample among the likeliest tokens that add up to this probability.", SHARE
-    )
-    repetition_penalty: float = option(
-        1.0, float, "Values above 1 discourage tokens that have already occurred.", POSITIVE
-    )
-    stop_ids: int | list[int] | None = option(
-        None, int, "Further token ids that end an answer.", NOT_NEGATIVE, many=True
-    )
-    seed: int = option(0, int, "Seed for sampling.")
-    batch_size: int | None = option(
-        None, int, "Prompts to decode at a time. The default depends on free memory.", POSITIVE
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.temperature is None and (self.top_k or self.top_p):
-            object.__setattr__(self, "temperature", 1.0)
-        if self.temperature and self.num_beams > 1:
-            raise MiniclError(
-                "Beam search does not sample. Give num_beams, or temperature, top_k and top_p."
-            )
 
 
 @dataclass(frozen=True)
@@ -307,4 +217,4 @@ class Serving(Options):
 
 TOKENIZATION = [entry.name for entry in fields(Tokenization)]
 PER_TASK = [*TOKENIZATION, "dropout", "lora_dropout"]  # the rest of `Settings` holds for a run
-TASK_SETTINGS = [*PER_TASK, *names_of(Training)]
+TASK_SETTINGS = [*PER_TASK, *names_of(TaskTraining)]

@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 import torch
+from minicl.cli.commands import evaluate, train
+from minicl.experiment.signals import Stopped
 from safetensors.torch import save_file
 
-from minicl.cli.commands import evaluate, train
 from minicl.cli.flags import parse
 from minicl.core.distributed import Distributed
 from minicl.core.training.trainer import Trainer
-from minicl.experiment.signals import Stopped
 from minicl.privacy.trainer import PrivateTrainer
 
 dist, finish, take_step = Distributed(distributed=True), Trainer.finish, Trainer.take_step

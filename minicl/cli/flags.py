@@ -1,22 +1,22 @@
 """The command line's flags. Most are generated from the fields of the settings."""
 
 import argparse
-import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import Field, fields
 from typing import Any, NoReturn
 
 from ..core.methods.registry import OPTIONS
+from ..core.settings import Decoding
 from ..core.utils.keywords import options_class
 from ..core.utils.options import Options, flag
 from ..data.options import DataOptions
-from ..evaluation.tables import FORMATS
 from ..evaluation.text import as_text
+from ..experiment.commands import COMMANDS, OPTION_NAMES
 from ..experiment.config import read_config
-from ..experiment.plan import OPTION_NAMES, Plan
-from ..own_method import import_method, is_import_path, new_keywords
-from ..settings import Decoding, Serving, Settings, Training
+from ..own_method import import_method, is_import_path, own_keywords
+from ..settings import Serving, Settings, TaskTraining
 from ..version import __version__
+from .evaluating import MODEL_SETTINGS, Ask, Compare, Export, Predict, Score
 
 TRAIN_HELP = """Learn tasks one after another. Repeating a command resumes it.
 
@@ -43,10 +43,6 @@ UPDATING = (
     *("base_kl", "keep_base", "head", "rehearse", "keep_test", "max_drop", "undo"),
     *("rename_label", "drop_label", "forget", "forget_rows", "rebuild", "json"),
 )
-EVAL_SETTINGS = (
-    *("precision", "device", "shard", "token_budget", "lora_alpha", "reject_margin"),
-    *("max_source_length", "max_target_length", "chat", "cuda_graphs", "no_triton"),
-)
 SERVE_SETTINGS = (
     *("precision", "device", "token_budget", "reject_margin", "max_source_length"),
     *("cuda_graphs", "no_triton"),
@@ -60,7 +56,6 @@ class Parser(argparse.ArgumentParser):
             **options,
             argument_default=argparse.SUPPRESS,  # a flag that was not given stays absent
             allow_abbrev=False,  # an abbreviation would break when a flag is added
-            conflict_handler="resolve",  # a user's method may replace a flag that is newer than it
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
 
@@ -68,21 +63,9 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {as_text(message)}. See --help.\n")
 
 
-def rejoin_paths(parts: list[str]) -> list[str]:
-    """Undo the split at commas that are part of the name of an existing file."""
-    joined = []
-    while parts:
-        counts = range(min(len(parts), 8), 1, -1)
-        count = next((n for n in counts if os.path.exists(",".join(parts[:n]))), 1)
-        joined.append(",".join(parts[:count]))
-        parts = parts[count:]
-    return joined
-
-
 def one_or_many(kind: type) -> Callable[[str], Any]:
     def comma_separated(text: str) -> Any:
-        parts = rejoin_paths(text.split(",")) if kind is str else text.split(",")
-        values = [kind(part.strip()) for part in parts]
+        values = [kind(part.strip()) for part in text.split(",")]
         return values if len(values) > 1 else values[0]
 
     comma_separated.__name__ = f"comma-separated {kind.__name__}"  # argparse shows it in errors
@@ -125,7 +108,7 @@ def add_group(parser: Parser, title: str, entries: Collection[Field], **style: b
 
 
 def add_train_flags(parser: Parser) -> None:
-    left = visible(Plan, Training, DataOptions, Settings)
+    left = visible(*COMMANDS, TaskTraining, DataOptions, Settings)
 
     def take(names: Collection[str]) -> list[Field]:
         return [left.pop(name) for name in names if name in left]
@@ -137,65 +120,44 @@ def add_train_flags(parser: Parser) -> None:
     about += "SLURM_ARRAY_TASK_ID if that is set, and otherwise all of them in turn."
     common.add_argument("--sweep-index", type=int, metavar="N", help=about)
     add_group(parser, "updating a run", take(UPDATING))
-    add_group(parser, "the run", take(visible(Plan)))
+    add_group(parser, "the run", take(visible(*COMMANDS)))
     add_group(parser, "reading data", take(visible(DataOptions)))
-    add_group(parser, "training", take(visible(Training)))
+    add_group(parser, "training", take(visible(TaskTraining)))
     of_methods = take(OPTIONS)
     add_group(parser, "the model and its branches", take(visible(Settings)))
     add_group(parser, "options of single methods", of_methods)
 
 
 def add_eval_flags(parser: Parser) -> None:
-    common = parser.add_argument_group("common flags")
-    add, action = common.add_argument, common.add_mutually_exclusive_group().add_argument
-    add(
-        "runs", nargs="+", metavar="RUN", help="A run's folder, or an official GainLoRA checkpoint."
+    about = "A run's folder, or an official GainLoRA checkpoint."
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=about)
+    common = visible(Predict, Ask, Score, Export)
+    add_group(parser, "common flags", common.values())
+    add_group(
+        parser, "comparing runs", [x for name, x in visible(Compare).items() if name not in common]
     )
-    action("--predict", metavar="FILE", help="Answer each row of this file.")
-    add("--output", metavar="FILE", help="Where --predict writes: .csv, .tsv, .jsonl or .json.")
-    action("--input", metavar="TEXT", help="Put this text into the task's template, and answer it.")
-    action("--prompt", metavar="TEXT", help="Answer this complete prompt.")
-    add("--task", metavar="NAME", help="Use this task's fields, template and branch.")
-    add("--tasks", type=one_or_many(str), metavar="A[,B]", help="Tasks or files to score.")
-    add("--data", metavar="FOLDER", help="Score the files here, instead of the stored test splits.")
-    add("--json", action="store_true", help="Print one JSON object.")
-    action("--export-peft", metavar="DIR", help="Write an adapter that peft can load.")
-    action("--merge", metavar="DIR", help="Write a plain model with the branches merged in.")
-
-    add = parser.add_argument_group("comparing runs").add_argument
-    add("--format", choices=FORMATS, help="Print the comparison table in this format.")
-    add("--by-order", action="store_true", help="Give each task order columns in the table.")
-    add("--cost", action="store_true", help="Add parameters, time and memory to the table.")
-    about = "Add each row's difference in AP from this method, with a 95%% interval."
-    add("--versus", metavar="METHOD", help=about)
-    add("--plot", metavar="FILE.svg", help="Draw each method's score over the tasks.")
-
-    settings = [visible(Settings)[name] for name in EVAL_SETTINGS]
-    title = "the model (the defaults are those of the run)"
-    add = add_group(parser, title, settings, shows_default=False).add_argument
-    about = "Use the model as it was after this task, or after this stage, counted from 1."
-    add("--after", metavar="TASK|N", help=about)
-    add_model_flags(add)
+    add_model_flags(parser, MODEL_SETTINGS)
     add_group(parser, "reading data", visible(DataOptions).values())
-    add = add_group(parser, "generation", visible(Decoding).values()).add_argument
-    about = "Answer with the likeliest of these, or freely. The default is the task's labels."
-    add("--choices", metavar="A,B|none", help=about)
-    about = "Give no prediction for an input whose confidence is below this probability."
-    add("--min-confidence", type=float, metavar="P", help=about)
+    add_group(parser, "generation", visible(Decoding).values())
 
 
-def add_model_flags(add: Callable[..., Any]) -> None:
-    about = "The base model, if it has moved or is not recorded."
-    add("--model", metavar="ID_OR_FOLDER", help=about)
+def add_model_flags(parser: Parser, names: Sequence[str]) -> None:
+    title, settings = "the model (the defaults are those of the run)", visible(Settings)
+    add = add_group(
+        parser, title, [settings[name] for name in names], shows_default=False
+    ).add_argument
+    add(
+        "--model",
+        metavar="ID_OR_FOLDER",
+        help="The base model, if it has moved or is not recorded.",
+    )
     add("--method", metavar="FILE.py:CLASS", help="Your own method, if the run used one.")
 
 
 def add_serve_flags(parser: Parser) -> None:
     parser.add_argument("runs", nargs=1, metavar="RUN", help="A run's folder.")
     add_group(parser, "the server", visible(Serving).values())
-    settings = [visible(Settings)[name] for name in SERVE_SETTINGS]
-    title = "the model (the defaults are those of the run)"
-    add_model_flags(add_group(parser, title, settings, shows_default=False).add_argument)
+    add_model_flags(parser, SERVE_SETTINGS)
 
 
 def make_parser(own_options: type[Options] | None = None) -> Parser:
@@ -221,6 +183,7 @@ def make_parser(own_options: type[Options] | None = None) -> Parser:
 
 
 def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    """Return the given flags. For eval and serve, "method" has the method and its own flags."""
     # A user's method is imported first, since its keywords are flags too.
     first = Parser(add_help=False)
     first.add_argument("--method")
@@ -228,12 +191,22 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     known = vars(first.parse_known_args(arguments)[0])
     if "config" in known:
         known = read_config(known.pop("config"), known)
-    parser = make_parser()
-    if not is_import_path(known.get("method")):
-        return vars(parser.parse_args(arguments))
-    cls = import_method(known["method"])
-    parser = make_parser(options_class(cls.__name__, new_keywords(cls, flag_names(parser))))
-    return vars(parser.parse_args(arguments)) | {"method": cls}
+    method, own = known.get("method"), {}
+    if is_import_path(method):
+        method, taken = import_method(known["method"]), flag_names(make_parser())
+        own = {name: x for name, x in own_keywords(method).items() if name not in taken}
+    values = vars(
+        make_parser(options_class("OwnOptions", own) if own else None).parse_args(arguments)
+    )
+    if method is None:
+        return values
+    if values["command"] != "train":
+        given = {name: values.pop(name) for name in own if name in values}
+        return values | {"method": (method, given)}
+    if isinstance(method, type):
+        own_keywords(method, taken)  # a saved run still opens with such a class, but none begins
+        values["method"] = method
+    return values
 
 
 def flag_names(parser: Parser) -> set[str]:

@@ -1,61 +1,26 @@
 """Run a command, and turn its logs, warnings and errors into output and an exit status."""
 
-import logging
 import os
 import sys
 import traceback
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from ..core.distributed import Distributed
-from ..core.messages import MiniclError, MiniclWarning, UpdateRejected, log
-from ..evaluation.text import as_text
-from ..experiment.signals import Stopped, handling, stop_now
+from ..core.messages import MiniclError
+from ..core.utils.options import warn_no_effect
+from ..learning.signals import Stopped, handling, stop_now
 from ..own_method import USERS_FILES
-from .commands import evaluate, serve
+from ..store.folder import RunFolder
+from ..updates.release import UpdateRejected
+from .console import console_logging, say
+from .evaluating import evaluate, own_method
 from .flags import parse
-from .sweeping import train_all
+from .training import train_all
 
 REJECTED = 3  # the exit status when --max-drop stops an update
-
-
-def say(message: str) -> None:
-    """Print to stderr, above any progress bar."""
-    tqdm.write(as_text(message, sys.stderr.encoding), sys.stderr)
-
-
-class TqdmHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
-
-
-@contextmanager
-def console_logging(is_main: bool) -> Iterator[None]:
-    """Print log messages, progress and each distinct warning, on the main process only."""
-    shown: set[str] = set()
-
-    def show(message: Any, *_: Any) -> None:
-        if is_main and str(message) not in shown:
-            shown.add(str(message))
-            say(f"warning: {message}")
-
-    handler = TqdmHandler()
-    level = log.level
-    log.addHandler(handler)
-    log.setLevel(logging.INFO if is_main else logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", MiniclWarning)
-            warnings.showwarning = show  # type: ignore[assignment]
-            yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
 
 
 def exit_after_peer_died() -> None:
@@ -81,6 +46,18 @@ def run_arguments(arguments: Sequence[str] | None = None) -> int:
 
 def train(values: dict[str, Any], dist: Distributed) -> None:
     train_all(values, dist, lambda error: report_error(error, dist.is_main))
+
+
+def serve(values: dict[str, Any], dist: Distributed) -> None:
+    from .. import serving  # a copy of the package may leave it out
+
+    if dist.size > 1:
+        raise MiniclError("serve runs in one process. To use several GPUs, give --upstream.")
+    if "upstream" in values:
+        idle = ("batch_size", "precision", "device", "token_budget", "cuda_graphs", "no_triton")
+        warn_no_effect(values, idle, "with --upstream, which runs the model")
+    (run,) = values.pop("runs")
+    serving.serve(run, **values | {"method": own_method(RunFolder(run), values)})
 
 
 def run_command(values: dict[str, Any], dist: Distributed) -> int:

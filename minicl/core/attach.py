@@ -8,17 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from .adapters.lora import LoRA
+from .adapters.snapshot import undone_on_error
 from .adapters.statistics import Moment, Recorder, TaskData, needs_learner
 from .messages import MiniclError
 from .methods.base import Method, hook_of
-from .methods.lifecycle import TaskLifecycle, in_mode
+from .methods.lifecycle import TaskLifecycle
 from .methods.options import merge_options
 from .methods.registry import make_method
-from .methods.settings import AdapterSettings
 from .models.tokens import Sequences
+from .settings import AdapterSettings
 from .utils.options import as_list
-
-__all__ = ["Adapters", "in_mode"]
 
 
 class Adapters(TaskLifecycle):
@@ -99,7 +98,7 @@ class Adapters(TaskLifecycle):
             if hook_of(self.method, name):
                 raise MiniclError(f"Adapters cannot apply {name} in your loop. Use a Learner.")
         arguments = (batches, forward or self.model, features, mask)
-        with self.undone_on_error():
+        with undone_on_error(self.snapshot()):
             self.open_task(self._task_data(*arguments))
         self._open_batches = arguments
         self._observed_in_eval = {}  # your loop may train in eval mode, to switch dropout off
@@ -162,16 +161,12 @@ class Adapters(TaskLifecycle):
         With `with_memory=False`, the state has no subspace memories, which only training needs.
         """
         task_count = self._store.task_count_of(state)
-        with self.undone_on_error(backbone=False):
+        with undone_on_error(self.snapshot(backbone=False)):
             while self.lora.task_count < task_count:
                 self.grow()
             self._store.method_state.load_notes(state, self.device)
             self._store.check(state, with_memory)
         self._store.load(state, with_memory)
-
-    def follow_model(self) -> None:
-        """Move the adapters to the devices that the model's layers are now on."""
-        self._move_to_model()
 
     def remove(self) -> None:
         """Take the adapters off the model. The model stays frozen."""

@@ -16,14 +16,6 @@ class MiniclError(ValueError):
     """A problem that the user can fix. The message gives the cause and the fix."""
 
 
-class UpdateRejected(MiniclError):
-    """An update lost more than `max_drop` allows. `summary` has its scores and changes."""
-
-    def __init__(self, message: str, summary: dict[str, Any] | None = None) -> None:
-        super().__init__(message)
-        self.summary = summary
-
-
 class MiniclWarning(UserWarning):
     """The work continues, but perhaps not as the user intended."""
 

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.nn.modules import module as all_modules
 
-from ..settings import Settings
 from .adapters.lora import LoRA
 from .graphs import MOST_GRAPHS, Graphs
 from .messages import warn
@@ -23,6 +22,7 @@ from .models.fast_paths import (
     TRAINING_GRAPHS,
 )
 from .models.layers import Backbone
+from .settings import NetworkSettings
 from .utils.options import flag, warn_no_effect
 
 MODEL_HOOKS = ("adapt_layer", "observe_layer", "prompt_embeddings")
@@ -32,7 +32,7 @@ PACKAGE = __package__
 
 
 def allowed_paths(
-    settings: Settings, method: Method, device: torch.device, is_sharded: bool
+    settings: NetworkSettings, method: Method, device: torch.device, is_sharded: bool
 ) -> set[str]:
     """Return the fast paths that suit this run. A flag that asks for another gets a warning."""
     is_gpu = device.type != "cpu"

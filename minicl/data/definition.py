@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from ..core.vocabulary import Vocabulary
 from ..metrics.scores import literal_rouge_l, score
 from ..replies import split_reasoning
 from ..settings import Tokenization
@@ -17,7 +18,7 @@ from .example import Example
 from .files.records import Record
 from .labels import Spellings
 from .prompts import Recipe
-from .tokenizing import ExampleTokenizer, Vocabulary
+from .tokenizing import ExampleTokenizer
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,12 @@ class TaskDefinition:
     is_strict: bool = True  # false for benchmarks, whose metrics ignore signs and punctuation
     ranks_labels: bool = False  # scored on the likeliest label instead of a generated answer
     renamed: dict[str, str | None] = field(default_factory=dict)  # see `Spellings`
-    rules: int = (
-        2  # of scoring. Runs from before this field had rules 1 or 2, which `is_strict` tells.
-    )
+    rules: int = 2
+
+    @property
+    def scores_literally(self) -> bool:
+        """Whether reasoning is skipped, and ROUGE-L counts punctuation and all scripts."""
+        return self.is_strict and self.rules > 2
 
     @property
     def spellings(self) -> Spellings:
@@ -42,13 +46,20 @@ class TaskDefinition:
     def tokenizer(self, vocabulary: Vocabulary) -> ExampleTokenizer:
         return ExampleTokenizer(vocabulary, self.tokenization)
 
+    def as_spelled(self, examples: Sequence[Example]) -> list[Example]:
+        """Give renamed labels the spelling that the model already knows."""
+        if not self.renamed:
+            return list(examples)
+        first = {label: self.spellings.of(label)[0] for label in self.labels or ()}
+        return [example.with_answers(lambda text: first.get(text, text)) for example in examples]
+
     def score(self, example: Example, prediction: str) -> float:
         """Score one answer, from 0 to 100."""
         if example.choices:
             return 100.0 * (prediction in example.answers)
         if example.is_document:
             return json.loads(prediction)["accuracy"]
-        is_literal = self.is_strict and self.rules > 2
+        is_literal = self.scores_literally
         texts = [prediction, *example.answers]
         prediction, *references = (final_answer(x, self.answer_after, is_literal) for x in texts)
         if is_literal and self.metric == "rouge_l":
@@ -76,7 +87,7 @@ class TaskDefinition:
         # The template is whatever the recipe makes of a row, so the two cannot disagree.
         markers = [f"\0{index}\0" for index in range(len(fields))]
         example = recipe.bare_prompt(Record(fields, markers, 1))
-        tokenizer = self.tokenizer(vocabulary)
+        tokenizer = self.tokenizer(vocabulary).for_prompt(example)
         turns = tokenizer.turns_of(example)
         template = turns[-1][1] if turns else example.prompt
         template = template.replace("{", "{{").replace("}", "}}")

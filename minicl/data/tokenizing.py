@@ -1,21 +1,22 @@
 """Turn examples into the token ids that a backbone reads, cut to length."""
 
+import copy
 from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from itertools import islice
+from typing import Any
 
 from ..core.messages import MiniclError, warn
-from ..core.models.tokens import Pair, PromptIds
-from ..core.tokenizers import Tokenizer
+from ..core.models.tokens import Pair
 from ..core.utils.seeds import derive_seed
+from ..core.vocabulary import Codec, Vocabulary
 from ..replies import split_reasoning
 from ..settings import Settings, Tokenization
 from .chat.conversations import Turns
 from .chat.format import ChatFormat
-from .example import CUT_LEFT, Example
+from .example import CUT_LEFT, Example, Prompt, as_prompts
 
 LONGEST_CUE = 40  # characters of a last line, such as "Answer:", that is kept when cutting
 MOST_ROUTED_TURNS = 8
@@ -29,43 +30,27 @@ UNKNOWN_CHARACTERS = "examples hold characters that the model's vocabulary canno
 SPELLED_TOKEN = "examples spell a special token, which stays text unless you give --special-tokens"
 
 
-@dataclass(frozen=True)
-class Vocabulary:
-    """What tokenization needs to know about the model. It is the same for all tasks."""
+class PromptIds(array):
+    """A prompt's token ids, with what routing and messages need to know beyond them."""
 
-    tokenizer: Tokenizer
-    is_encoder_decoder: bool
-    stop_ids: Sequence[int]  # from the model's configuration
-    context_length: int
-    seed: int  # chooses among an example's alternative answers
-    rows: int  # of the embedding table, as it was loaded
-    on_new_token: Callable[[], None]  # called for an id that the table lacks
+    turns: tuple[str, ...] = ()  # of a conversation: what the user said, newest first
+    system: str = ""
+    opening: Sequence[int] = ()  # of a piece of a document, whose prompt is only one token
+    is_cut = False
+    losses: tuple[str, ...] = ()  # what tokenizing has lost of the example
 
 
 class ExampleTokenizer:
     """Tokenizes examples with one task's settings. `TaskDefinition.tokenizer` returns one."""
 
-    def __init__(self, vocabulary: Vocabulary, settings: Tokenization) -> None:
-        self.vocabulary, self.settings = vocabulary, settings
-        self.tokenizer = tokenizer = vocabulary.tokenizer
-        self.stop_ids = list(vocabulary.stop_ids)  # these end an answer in generation
-        if tokenizer.eos_id is not None:
-            self.stop_ids.insert(0, tokenizer.eos_id)
-        if not self.stop_ids:
-            raise MiniclError("The model names no EOS token. Set eos_token_id in its config.json.")
-        self.eos_id = self.stop_ids[0]  # this ends an answer in training
-        self.is_chatting = False  # whether any prompt has gone through the chat template
-        self.before: list[int] = []  # the tokens around every prompt
-        self.after: list[int] = []
-        if vocabulary.is_encoder_decoder:
-            self.after = [self.eos_id]
-        elif tokenizer.bos_id is not None:
-            self.before = [tokenizer.bos_id]
+    is_chatting = False  # whether it stops and decodes the answers of a chat. See `for_prompt`.
 
+    def __init__(self, vocabulary: Vocabulary, settings: Tokenization) -> None:
+        self.vocabulary, self.tokenizer, self.settings = vocabulary, vocabulary.tokenizer, settings
         # With the default length, only a prompt that is really too long is refused.
-        length, context = settings.max_source_length, vocabulary.context_length
+        length, context = settings.max_source_length, vocabulary.backbone.context_length
         if length > Settings.max_source_length:
-            self.check_context(length)
+            vocabulary.check_context(length)
             if length > context:
                 warn(
                     f"This T5 was trained on {context} tokens. Prompts of {length} work, "
@@ -86,14 +71,30 @@ class ExampleTokenizer:
             )
         if mode == "off" or not (example.messages or mode == "on") or not self.chat.source:
             return None
-        if not self.is_chatting:
-            self.is_chatting = True
-            self.stop_ids = [*self.stop_ids, self.end_id(is_chat=True)]
         return example.messages or (("user", example.prompt),)
+
+    def for_prompt(self, example: Example) -> "ExampleTokenizer":
+        """Return a tokenizer that stops and decodes the answers to prompts like this one."""
+        is_chat = self.turns_of(example) is not None
+        tokenizer = copy.copy(self)
+        tokenizer.is_chatting = is_chat
+        return tokenizer
 
     def end_id(self, is_chat: bool) -> int:
         end_of_turn = self.chat.around_answer.end_id if is_chat else None
-        return self.eos_id if end_of_turn is None else end_of_turn
+        return self.vocabulary.eos_id if end_of_turn is None else end_of_turn
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return [*self.vocabulary.stop_ids, self.end_id(self.is_chatting)]
+
+    @property
+    def codec(self) -> Codec:
+        def encode(prompts: Iterable[Prompt], answers: Iterable[str] | None) -> list[Pair]:
+            return self.encode(as_prompts(prompts, answers), None, answers is not None)
+
+        end_id = self.end_id(self.is_chatting)
+        return Codec(encode, self.decode, end_id, self.settings.max_target_length)
 
     def encode(
         self, examples: Sequence[Example], where: str | None, answers: bool = True
@@ -102,17 +103,7 @@ class ExampleTokenizer:
 
         `where` names the examples in the warnings. None suppresses them, as private data requires.
         """
-        pairs, losses = self.measure(examples, answers)
-        if where is not None:
-            for what, count in losses.items():
-                warn(f"{where}: {count} of {len(examples)} {what}.")
-        return pairs
-
-    def measure(
-        self, examples: Sequence[Example], answers: bool = True
-    ) -> tuple[list[Pair], Counter[str]]:
-        """Tokenize examples, and count how many of them lost what."""
-        pairs, losses, answer_lengths = [], Counter[str](), []
+        pairs, cut_answers = list[Pair](), list[Any]()
         special, longest = self.settings.special_tokens, self.settings.max_target_length
         loses_line_breaks = "\n" not in self.tokenizer.decode(self.tokenizer.encode("a\nb"))
         has_unknown = cache(lambda text: self.tokenizer.count_unknown(text, special) > 0)
@@ -121,34 +112,30 @@ class ExampleTokenizer:
             if example.is_document:
                 pairs += self.pieces(example.prompt, answers)
                 continue
-            prompt = self.prompt_ids(example, losses)
-            answer, texts = [], [text for _, text in example.messages or [("", example.prompt)]]
+            prompt, answer, is_lost = self.prompt_ids(example), [], {}
+            texts = [text for _, text in example.messages or [("", example.prompt)]]
             if answers:
-                text = self.training_answer(example)
-                texts.append(text)
-                *answer, end = self.answer_ids(example, text)
-                answer_lengths.append(len(answer) + 1)
-                answer = [*answer[: longest - 1], end]
-                losses[LOST_LINE_BREAKS] += loses_line_breaks and "\n" in text.strip()
-                losses[LOST_REASONING] += self.as_learned(text) != text
-            losses[UNKNOWN_CHARACTERS] += any(map(has_unknown, texts))
-            losses[SPELLED_TOKEN] += not special and any(map(spells_token, texts))
-            pairs.append(Pair(self.with_turns(prompt, example), array("i", answer)))
-
-        if cut := sum(length > longest for length in answer_lengths):
-            advice = f" {max(answer_lengths)} would fit all" if 2 * cut > len(examples) else ""
-            losses[f"answers were cut to {longest} tokens (--max-target-length{advice})"] = cut
-        self.check_ids([ids for pair in pairs for ids in pair])
-        self.check_context(max((len(x.prompt) + len(x.answer) for x in pairs), default=0))
-        return pairs, +losses
-
-    def with_turns(self, ids: list[int], example: Example) -> PromptIds:
-        prompt = PromptIds("i", ids)
-        if turns := example.messages or self.turns_of(example):
-            said = (text for role, text in reversed(turns) if role == "user")
-            prompt.turns = tuple(islice(said, MOST_ROUTED_TURNS))
-            prompt.system = turns[0][1] if turns[0][0] == "system" else ""
-        return prompt
+                texts.append(text := self.training_answer(example))
+                answer = self.answer_ids(example, text)
+                is_lost[LOST_LINE_BREAKS] = loses_line_breaks and "\n" in text.strip()
+                is_lost[LOST_REASONING] = self.as_learned(text) != text
+            is_lost[UNKNOWN_CHARACTERS] = any(map(has_unknown, texts))
+            is_lost[SPELLED_TOKEN] = not special and any(map(spells_token, texts))
+            prompt.losses += tuple(filter(is_lost.get, is_lost))
+            if len(answer) > longest:
+                cut_answers.append((prompt, len(answer)))
+                answer = [*answer[: longest - 1], answer[-1]]
+            pairs.append(Pair(prompt, array("i", answer)))
+        advice = ""
+        if 2 * len(cut_answers) > len(examples):
+            advice = f" {max(length for _, length in cut_answers)} would fit all"
+        for prompt, _ in cut_answers:
+            prompt.losses += (
+                f"answers were cut to {longest} tokens (--max-target-length{advice})",
+            )
+        self.vocabulary.check_pairs(pairs)
+        warn_about_losses([pair.prompt for pair in pairs], where)
+        return pairs
 
     def pieces(self, text: str, answers: bool) -> list[Pair]:
         """Split a document so that each token is predicted once. Without `answers`, only begin."""
@@ -156,11 +143,12 @@ class ExampleTokenizer:
             raise MiniclError(
                 "--documents needs a decoder-only model, such as LLaMA. T5 is not one."
             )
-        ids = [*(self.before or [self.eos_id]), *self._ids(text), self.eos_id]
+        before, eos_id = self.vocabulary.before, self.vocabulary.eos_id
+        ids = [*(before or [eos_id]), *self._ids(text), eos_id]
         size, pairs = self.settings.max_source_length - 1, []
         for start in range(0, len(ids) - 1 if answers else 1, size):
             prompt, answer = PromptIds("i", [ids[start]]), ids[start + 1 : start + 1 + size]
-            prompt.opening = [*self.before, *answer[:ROUTED_OPENING]]
+            prompt.opening = [*before, *answer[:ROUTED_OPENING]]
             pairs.append(Pair(prompt, array("i", answer if answers else [])))
         return pairs
 
@@ -172,31 +160,36 @@ class ExampleTokenizer:
         draw = derive_seed(self.vocabulary.seed, "answer", example.prompt)
         return example.answers[draw % len(example.answers)]
 
-    def prompt_ids(self, example: Example, losses: Counter[str]) -> list[int]:
-        length = self.settings.max_source_length
-        was_cut = f"prompts were cut to {length} tokens (--max-source-length)"
+    def prompt_ids(self, example: Example) -> PromptIds:
+        length, lost_instruction = self.settings.max_source_length, False
+        before, after = self.vocabulary.before, self.vocabulary.after
         if turns := self.turns_of(example):
             ids, is_cut = self.chat.fit(turns, example.tools, length)
-            losses[was_cut] += is_cut
-            return ids
+        else:
+            ids, room = self._ids(example.prompt), length - len(before) - len(after)
+            if is_cut := len(ids) > room:
+                ids, lost_instruction = self._cut(ids, example, room)
+            if self.settings.merges_spelled_tokens:
+                ids = ids[1:] if before and ids[:1] == before else ids
+                ids = ids[:-1] if after and ids[-1:] == after else ids
+            ids = self.vocabulary.framed(ids)
 
-        ids = self._ids(example.prompt)
-        room = length - len(self.before) - len(self.after)
-        if len(ids) > room:
-            ids, lost_instruction = self._cut(ids, example, room)
-            losses[was_cut] += 1
-            losses["prompts lost part of their instruction too"] += lost_instruction
-        if self.settings.rules > 1:  # the text may spell these tokens itself
-            if self.before and ids[:1] == self.before:
-                ids = ids[1:]
-            if self.after and ids[-1:] == self.after:
-                ids = ids[:-1]
-        return self.before + ids + self.after or [self.eos_id]
+        prompt = PromptIds("i", ids)
+        if is_cut:
+            prompt.is_cut = True
+            prompt.losses = (f"prompts were cut to {length} tokens (--max-source-length)",)
+        if lost_instruction:
+            prompt.losses += ("prompts lost part of their instruction too",)
+        if turns := example.messages or turns:
+            said = (text for role, text in reversed(turns) if role == "user")
+            prompt.turns = tuple(islice(said, MOST_ROUTED_TURNS))
+            prompt.system = turns[0][1] if turns[0][0] == "system" else ""
+        return prompt
 
     def answer_ids(self, example: Example, text: str) -> list[int]:
         """Tokenize an answer with its end token, without cutting it."""
         is_chat = self.turns_of(example) is not None
-        text = self.as_learned(self.without_end(text))
+        text = self.as_learned(self.without_end(text, is_chat))
         ids = self.chat.answer_ids(text, example.tools) if is_chat else self._ids(text)
         return [*(self.choice_ids(example, text) if example.choices else ids), self.end_id(is_chat)]
 
@@ -205,16 +198,19 @@ class ExampleTokenizer:
         if self.turns_of(example):
             return self.chat.answer_ids(text) or [self.end_id(is_chat=True)]
         if self.vocabulary.is_encoder_decoder or example.prompt[-1:].isspace():
-            return self._ids(text) or [self.eos_id]
+            return self._ids(text) or [self.vocabulary.eos_id]
         start = example.prompt[-LONGEST_CUE:]
         before, ids = self._ids(start), self._ids(f"{start} {text}")
         return ids[len(before) :] if ids[: len(before)] == before != ids else self._ids(f" {text}")
 
-    def without_end(self, text: str) -> str:
+    def without_end(self, text: str, is_chat: bool = False) -> str:
         """Remove an end token that an answer spells. Training adds one, and generation omits it."""
-        if self.settings.special_tokens and self.settings.rules > 1:
-            start = text.rstrip().rfind("<")
-            if start >= 0 and self.tokenizer.token_id(text[start:].rstrip()) in self.stop_ids:
+        if self.settings.special_tokens and self.settings.merges_spelled_tokens:
+            start, ends = (
+                text.rstrip().rfind("<"),
+                [*self.vocabulary.stop_ids, self.end_id(is_chat)],
+            )
+            if start >= 0 and self.tokenizer.token_id(text[start:].rstrip()) in ends:
                 return text[:start].rstrip()
         return text
 
@@ -231,21 +227,8 @@ class ExampleTokenizer:
 
     def show_answer(self, example: Example) -> str:
         answer = self.as_learned(example.answers[0])
-        is_rendered = self.turns_of(example) and self.settings.rules > 2
+        is_rendered = self.turns_of(example) and self.settings.knows_reasoning
         return self.chat.rendered_answer(answer, bool(example.tools)) if is_rendered else answer
-
-    def check_ids(self, sequences: Sequence[Sequence[int]]) -> None:
-        rows = self.vocabulary.rows
-        if self.tokenizer.size > rows and any(max(ids, default=0) >= rows for ids in sequences):
-            self.vocabulary.on_new_token()
-
-    def check_context(self, length: int) -> None:
-        context = self.vocabulary.context_length
-        if length > context and not self.vocabulary.is_encoder_decoder:
-            raise MiniclError(
-                f"A prompt and its answer may take {length} tokens, past the model's context "
-                f"length of {context}. Lower --max-source-length or the answers' length."
-            )
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, self.settings.special_tokens)
@@ -266,3 +249,12 @@ class ExampleTokenizer:
         kept_input = ids[head : len(ids) - tail][: (room - tail + 1) // 2]
         kept_head = ids[: min(head, room - tail - len(kept_input))]
         return kept_head + kept_input + ids[len(ids) - tail :], True
+
+
+def count_losses(prompts: Sequence[Any]) -> Counter[str]:
+    return Counter(loss for prompt in prompts for loss in prompt.losses)
+
+
+def warn_about_losses(prompts: Sequence[Any], where: str | None) -> None:
+    for what, count in count_losses(prompts).items() if where else ():
+        warn(f"{where}: {count} of {len(prompts)} {what}.")

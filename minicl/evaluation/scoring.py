@@ -1,29 +1,29 @@
 """Score a task, and fill in the scores that a run still lacks."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import reduce
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..core.generation.generate import GREEDY
 from ..core.messages import join_first, log, warn
-from ..core.network import Network
+from ..core.settings import Decoding
 from ..core.utils.seeds import sample
-from ..data.definition import TaskDefinition
 from ..data.example import Example
-from ..inference.answering import Answerer, load_head
+from ..general.writing import base_of
+from ..head.classifier import Head
+from ..inference.answering import Answer, answer, label_logits
 from ..inference.documents import loss_per_token
+from ..inference.routing import Route, gates_of, gather, route
 from ..metrics.calibration import FEWEST_ROWS, fit_temperature
-from ..settings import Decoding
 from ..store.history import BY_TASK, History, without
 from ..store.manifest import Manifest, TaskRecord
 from ..store.records import by_delivery, is_scored_alike
-from ..store.weights import reload_weights
-from .drift import base_network, measure_drift
+from ..store.run import Run
+from .drift import measure_drift
 from .labels import count_confusions, recalls_of
 from .matrix import is_no_better
 from .standing import last_changes
@@ -32,81 +32,61 @@ MOST_CALIBRATION_ROWS = 200
 MOST_FALLS_NAMED = 20
 
 
-class Scored(NamedTuple):
-    scores: list[float]  # of each example
-    answers: list[str]
-    gates: list[float] | None  # the mean for each branch
+def scored_answers(
+    run: Run, record: TaskRecord, routes: Sequence[Route], decoding: Decoding = GREEDY
+) -> list[str]:
+    """Answer a task's test examples as its definition says that they are scored."""
+    definition = record.definition
 
-    @property
-    def score(self) -> float:
-        return fmean(self.scores)
+    def work(each: Route) -> list[Answer]:
+        ranks_labels = definition.ranks_labels and not (each.task and each.task.head)
+        return answer(run, each, decoding, definition.labels if ranks_labels else None)
 
-
-@torch.no_grad()
-def score_task(
-    network: Network,
-    history: History,
-    name: str,
-    definition: TaskDefinition,
-    examples: Sequence[Example],
-    decoding: Decoding = GREEDY,
-    where: str | None = None,
-) -> Scored:
-    """Answer and score examples. `where` names them in warnings, and None suppresses those."""
-    adapters = network.adapters
-    # Only a method that needs the task's id is told it. A router has to find the branch.
-    is_told = adapters.method.needs_task_id and adapters.lora.is_on
-    branch = history.manifest.branch_of(name) if is_told else None
-    answerer = Answerer(network, history, definition.tokenizer(network.vocabulary), branch, name)
-    labels = definition.labels if definition.ranks_labels else None
-    # Such a method has no branch for a task that it has not learned.
-    with adapters.switched_off() if is_told and branch is None else nullcontext():
-        answers = answerer.answers(examples, decoding, where, labels)
-        gates = network.gates(answerer.prompts(examples), branch)
+    answers = [each.text for each in gather(run, routes, work)]
     if definition.recipe.documents and answers:
-        model = "" if adapters.lora.is_on else ", untrained"
-        log.info(f"Held-out loss of {name}{model}: {loss_per_token(answers):.3f} per token")
-    mean_gates = None if gates is None else gates.mean(0).tolist()
-    return Scored(list(map(definition.score, examples, answers)), answers, mean_gates)
+        model = ", untrained" if all(each.task is None for each in routes) else ""
+        log.info(f"Held-out loss of {record.name}{model}: {loss_per_token(answers):.3f} per token")
+    return answers
 
 
-def score_missing(network: Network, history: History, is_last: bool) -> None:
+def score_missing(run: Run, is_last: bool) -> None:
     """Score what a run of train.py asks for. `is_last` if no stage is about to follow."""
-    manifest = history.manifest
+    manifest = run.manifest
     if not manifest.run:
         return
-    if history.scores_untrained:
-        score_untrained(network, history, manifest.records)
+    if run.history.scores_untrained:
+        score_untrained(run, manifest.records)
     if manifest.stages:
-        score_stage(network, history, tasks_to_score(manifest, is_last))
+        score_stage(run, tasks_to_score(manifest, is_last))
         if manifest.general and manifest.stages[-1].drift is None:
-            history.set_drift(measure_drift(network, history))
+            run.history.set_drift(measure_drift(run))
 
 
-def score_all(network: Network, history: History) -> None:
+def score_all(run: Run) -> None:
     """Score every learned and watched task, whatever `--score` says."""
-    manifest = history.manifest
+    manifest = run.manifest
     if manifest.stages:
-        score_stage(network, history, (*manifest.tasks, *manifest.watched))
+        score_stage(run, (*manifest.tasks, *manifest.watched))
     else:
-        score_untrained(network, history, manifest.watched)
+        score_untrained(run, manifest.watched)
 
 
-def rescore_earlier(network: Network, history: History, names: set[str]) -> None:
+def rescore_earlier(run: Run, names: set[str]) -> None:
     """Score these tasks again with each earlier stage's model, after they have lost test rows."""
-    stages, has_reloaded = list(history.manifest.stages), False
+    stages, has_reloaded = list(run.manifest.stages), False
     for index, stage in enumerate(stages):
         due = names & stage.scores.keys()
         stages[index] = reduce(without, names, stage)
         if due and stage.weights and index < len(stages) - 1:
-            past = History(replace(history.manifest, stages=tuple(stages)), history.store)
-            past.go_back_to(index + 1, keep_progress=False)
-            reload_weights(network, past)
-            add_scores(network, past, [x for x in past.manifest.records if x.name in due])
+            history = History(replace(run.manifest, stages=tuple(stages)), run.history.store)
+            history.go_back_to(index + 1, keep_progress=False)
+            past = Run(run.network, history)
+            past.reload_weights()
+            add_scores(past, [x for x in past.manifest.records if x.name in due])
             stages[index], has_reloaded = past.manifest.stages[-1], True
-    history.set_stages(stages)
+    run.history.set_stages(stages)
     if has_reloaded:
-        reload_weights(network, history)
+        run.reload_weights()
 
 
 def tasks_to_score(manifest: Manifest, is_last: bool) -> list[TaskRecord]:
@@ -120,21 +100,21 @@ def tasks_to_score(manifest: Manifest, is_last: bool) -> list[TaskRecord]:
     return records
 
 
-def score_stage(network: Network, history: History, records: Sequence[TaskRecord]) -> None:
+def score_stage(run: Run, records: Sequence[TaskRecord]) -> None:
     """Add these tasks' scores to the last stage, and warn about those that are bad."""
-    known = history.manifest.stages[-1].scores
-    add_scores(network, history, records)
-    stage = history.manifest.stages[-1]
+    known = run.manifest.stages[-1].scores
+    add_scores(run, records)
+    stage = run.manifest.stages[-1]
     new = stage.scores.keys() - known.keys()
     for record in records:
         if record.name in new and record.name in stage.tasks:
             warn_if_no_better(record, stage.scores[record.name])
     if new:
-        warn_about_falls(history.manifest, new)
+        warn_about_falls(run.manifest, new)
 
 
-def add_scores(network: Network, history: History, records: Sequence[TaskRecord]) -> None:
-    manifest, store = history.manifest, history.store
+def add_scores(run: Run, records: Sequence[TaskRecord]) -> None:
+    manifest, store = run.manifest, run.history.store
     stage, learned = manifest.stages[-1], {record.name for record in manifest.tasks}
     answered, recalls = store.get_json(manifest.answers, {}), manifest.latest("recalls")
     found: dict[str, dict[str, Any]] = {field: {} for field in BY_TASK}
@@ -144,63 +124,63 @@ def add_scores(network: Network, history: History, records: Sequence[TaskRecord]
         is_done = name in stage.scores and (name in answered or name not in learned)
         if is_done or not (test := store.get_examples(record.test)):
             continue
-        scored = score_task(network, history, name, definition, test)
-        found["scores"][name] = scored.score
+        routes = route(run, test, read_as=record, where=None)
+        texts = scored_answers(run, record, routes)
+        scores = list(map(definition.score, test, texts))
+        found["scores"][name] = fmean(scores)
         if definition.recipe.documents:
-            found["losses"][name] = loss_per_token(scored.answers)
+            found["losses"][name] = loss_per_token(texts)
         if name not in learned:
             continue
-        answers[name] = [scored.answers, scored.gates]
+        answers[name] = [
+            texts,
+            gates_of(run, routes).mean(0).tolist() if run.method.has_gates else None,
+        ]
         if len(record.deliveries) > 1:
-            parts = by_delivery(record, scored.scores)
+            parts = by_delivery(record, scores)
             found["delivery_scores"][name] = [fmean(part) if part else None for _, part in parts]
         if definition.labels:
-            own = recalls_of(count_confusions(definition, test, scored.answers))
+            own = recalls_of(count_confusions(definition, test, texts))
             found["recalls"] |= {name: own} if own != recalls.get(name) else {}
-            if name in stage.tasks or not network.adapters.method.uses_one_branch:
-                found["calibrations"][name] = calibration_of(network, history, record)
-    history.add_scores(found, answers)
+            if name in stage.tasks or not run.method.uses_one_branch:
+                found["calibrations"][name] = calibration_of(run, record)
+    run.history.add_scores(found, answers)
     if found["scores"]:
-        history.add_fast_paths(network.tuning.fast.used)
+        run.history.add_fast_paths(run.network.tuning.fast.used)
 
 
-def calibration_of(
-    network: Network, history: History, record: TaskRecord
-) -> dict[str, float] | None:
+def calibration_of(run: Run, record: TaskRecord) -> dict[str, float] | None:
     """Fit a label task's temperature, if enough rows were held out of its training data."""
+    store, labels, examples = run.history.store, record.definition.labels or (), []
     if record.head:  # which has calibrated itself
-        rows = load_head(history, record).calibration.rows
+        rows = Head.from_state(store.get_tensors(record.head.classifier)).calibration.rows
         return {"temperature": 1.0, "rows": rows} if rows else None
-    store, labels, examples = history.store, record.definition.labels or (), []
     for delivery, test in by_delivery(record, store.get_examples(record.test)):
         examples += [*store.get_examples(delivery.dev), *(test if delivery.is_held_out else ())]
     examples = [example for example in examples if example.answers[0] in labels]
     if len(examples) < FEWEST_ROWS or len(labels) < 2:
         return None
     examples = [examples[i] for i in sample(len(examples), MOST_CALIBRATION_ROWS, "calibration")]
-    method = network.adapters.method
-    has_branch = method.uses_one_branch or method.needs_task_id
-    branch = history.manifest.branch_of(record.name) if has_branch else None
-    tokenizer = record.definition.tokenizer(network.vocabulary)
-    scores = Answerer(network, history, tokenizer, branch, record.name).label_scores(
-        examples, labels
-    )
+    task = record if run.method.uses_one_branch else None  # its branch, whatever a router says
+    routes = route(run, examples, task, read_as=record, where=None)
+    logits = torch.stack(gather(run, routes, lambda each: list(label_logits(run, each, labels)[0])))
     targets = torch.tensor([labels.index(example.answers[0]) for example in examples])
-    return {"temperature": fit_temperature(scores.logits, targets), "rows": len(examples)}
+    return {"temperature": fit_temperature(logits, targets), "rows": len(examples)}
 
 
-def score_untrained(network: Network, history: History, records: Sequence[TaskRecord]) -> None:
-    store = history.store
+def score_untrained(run: Run, records: Sequence[TaskRecord]) -> None:
+    store = run.history.store
     unscored = [x for x in records if x.untrained is None and store.get_json(x.test)]
-    if unscored:
-        network = base_network(network, history)
+    base = base_of(run) if unscored else run
     for record in unscored:
         test = store.get_examples(record.test)
-        known, known_score = already_scored(history, record, test)
-        with network.adapters.switched_off():
-            scored = score_task(network, history, record.name, record.definition, test[known:])
-        total = known * known_score + sum(scored.scores)
-        history.set_untrained_score(record, total / len(test) if known else scored.score)
+        known, known_score = already_scored(run.history, record, test)
+        routes = route(base, test[known:], read_as=record, to_base=True, where=None)
+        scores = list(
+            map(record.definition.score, test[known:], scored_answers(base, record, routes))
+        )
+        total = known * known_score + sum(scores)
+        run.history.set_untrained_score(record, total / len(test) if known else fmean(scores))
 
 
 def already_scored(history: History, record: TaskRecord, test: list[Example]) -> tuple[int, float]:

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..core.methods.registry import OPTIONS
 from ..data.options import DataOptions
-from ..settings import Settings, Training
+from ..settings import Settings
+from ..settings import TaskTraining as Training
 from .results import Results
 from .text import format_setting
 

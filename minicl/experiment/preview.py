@@ -1,39 +1,36 @@
 """Show a task as the model will see it, for --dry-run."""
 
-from collections import Counter
 from dataclasses import replace
 
+from ..core.vocabulary import Vocabulary
 from ..data.definition import TaskDefinition
 from ..data.example import Example
 from ..data.task import NEXT_TOKEN, Task
-from ..data.tokenizing import ExampleTokenizer, Vocabulary
-from ..preparing import PreparedTask
-from .setup import Setup
+from ..data.tokenizing import ExampleTokenizer, count_losses
+from .checking import Job
 
 LONGEST_SHOWN = 3000
 
 
-def preview_run(setup: Setup) -> list[str]:
+def preview_run(job: Job) -> list[str]:
     """Describe each task that the command names, and each that it would watch."""
-    history, vocabulary = setup.learner.history, setup.learner.network.vocabulary
+    history, vocabulary = job.run.history, job.run.network.vocabulary
     texts = []
-    for resolved in setup.tasks:
+    for resolved in job.tasks:
         if resolved.is_learned and resolved.record:
             record = resolved.record
             is_private = record.training.is_private
             texts.append(preview(resolved.task, record.definition, vocabulary, is_private))
-    for prepared in setup.work:
-        if not isinstance(prepared, PreparedTask):
-            continue
+    for prepared in job.work:
         is_private = prepared.training.is_private
         for task in prepared.tasks:
             definition = task.define(prepared.settings.tokenization, is_private)
             if prepared.is_more:  # its file may have other columns than the task's first
-                read = setup.tasks[0].task
+                read = job.tasks[0].task
                 task.unused = read.unused
                 definition = replace(definition, recipe=read.recipe or definition.recipe)
             texts.append(preview(task, definition, vocabulary, is_private))
-    for record in setup.watched:
+    for record in job.watched:
         texts.append(preview(history.task(record), record.definition, vocabulary, False))
     return texts
 
@@ -84,18 +81,22 @@ def why_metric(task: Task) -> str:
 
 
 def describe_tokens(examples: list[Example], tokenizer: ExampleTokenizer) -> list[str]:
-    pairs, losses = tokenizer.measure(examples)
+    pairs = tokenizer.encode(examples, None)
     if examples[0].is_document:
         size = f"tokens: {sum(len(pair.answer) for pair in pairs):,} in {len(pairs):,} pieces"
         return [size, "--- document", examples[0].prompt[:LONGEST_SHOWN], ""]
+    losses = count_losses([pair.prompt for pair in pairs])
     cut = [f"{n} of {len(examples)} {what}" for what, n in losses.items() if " cut " in what]
     longest_prompt = max(len(pair.prompt) for pair in pairs)
     longest_answer = max(len(pair.answer) for pair in pairs)
     lengths = f"at most {longest_prompt} in a prompt and {longest_answer} in an answer"
 
-    heading, prompt, first_losses = "--- prompt", tokenizer.show(examples[0]), Counter[str]()
-    ids = tokenizer.prompt_ids(examples[0], first_losses)
-    if +first_losses:
+    heading, prompt, ids = (
+        "--- prompt",
+        tokenizer.show(examples[0]),
+        tokenizer.prompt_ids(examples[0]),
+    )
+    if ids.is_cut:
         heading, prompt = "--- prompt, as it is cut", tokenizer.tokenizer.decode(ids)
     return [
         f"tokens: {lengths}; {'; '.join(cut) or 'none cut'}",

@@ -1,29 +1,64 @@
 """Train another run's stages again, from the examples that it stores."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.adapters.state import read_notes
 from ..core.messages import MiniclError, warn
 from ..data.task import Task
 from ..learner import Learner
+from ..learning.stage import prepare_stage
 from ..preparing import PreparedTask
 from ..settings import TASK_SETTINGS, TaskSettings
 from ..store.folder import RunFolder, checksum_of
 from ..store.history import History
 from ..store.manifest import Stage, TaskRecord
 from ..store.records import by_delivery
-from .plan import Plan
-
-# A stage is prepared only when its turn comes. One that changes labels is then already done.
-Step = Callable[[], PreparedTask | None]
+from ..store.run import Run
+from .commands import Rebuild
 
 
-def read_source(plan: Plan, folder: RunFolder) -> History:
-    source = RunFolder(plan.rebuild or "")
+class Step(NamedTuple):
+    stage: Stage  # of the old run
+    records: list[TaskRecord]  # as that stage left them
+    settings: TaskSettings
+
+
+@dataclass(frozen=True)
+class Rebuilding:
+    source: History
+    identity: str  # of the old run's state and the flags
+    steps: list[Step]  # those that are left
+
+    def begin(self, history: History) -> None:
+        for record in self.source.manifest.watched:
+            if not history.manifest.task(record.name):
+                history.store.put_examples("test", self.source.store.get_examples(record.test))
+                history.watch(replace(record, untrained=None))
+        history.begin_rebuild(self.identity, len(self.steps))
+
+    def work(self, run: Run) -> Iterator[PreparedTask]:
+        """Prepare each stage when its turn comes. One that changes labels is made at once."""
+        for stage, records, settings in self.steps:
+            if stage.relabelled:
+                Learner.of(run).relabel(stage.name, stage.relabelled)
+                continue
+            tasks = [last_delivery(self.source, record) for record in records]
+            into = run.manifest.task(stage.name) if stage.replaced else None
+            if into:  # it has its own test rows, or none, and no others are held out
+                training = replace(settings.training, keep_test=not tasks[0].test)
+                settings = replace(settings, training=training)
+                tasks[0].options = replace(tasks[0].options, labels=tasks[0].labels)  # the newest
+            prepared = prepare_stage(run, tasks, settings, into)
+            for task, record in zip(prepared.tasks, records):
+                task.held_out = record.deliveries[-1].is_held_out
+            yield replace(prepared, data=stage.data)
+
+
+def read_source(command: Rebuild, folder: RunFolder) -> History:
+    source = RunFolder(command.rebuild or "")
     if source.path.resolve() == folder.path.resolve():
         raise MiniclError("--rebuild leaves the old run as it is. Give a new folder with --out.")
     history = History.read(source)
@@ -43,16 +78,16 @@ def read_source(plan: Plan, folder: RunFolder) -> History:
                 "removed. Remove that task with --forget, or train a new run."
             )
     had_prompts = manifest.given_prompts or "kept" in read_notes(history.weights())["attributes"]
-    if had_prompts and not plan.keep_base:
+    if had_prompts and not command.keep_base:
         warn(f"The --keep-base prompts of {source.path} are not carried over. Give them again.")
     return history
 
 
 def plan_rebuild(
-    learner: Learner, source: History, folder: RunFolder, given: Mapping[str, Any]
-) -> list[Step]:
-    """Return the steps that are left. The flags that are `given` replace each stage's settings."""
-    history = learner.history
+    run: Run, source: History, folder: RunFolder, given: Mapping[str, Any]
+) -> Rebuilding:
+    """The flags that are `given` replace each stage's settings."""
+    history = run.history
     own = {name: value for name, value in given.items() if name in TASK_SETTINGS}
     identity = checksum_of({"source": source.origin, "flags": own})
     if history.manifest.begun_stages and history.manifest.rebuilt_from != identity:
@@ -60,11 +95,6 @@ def plan_rebuild(
             f"{folder.path} holds another run, or a rebuild with other flags or of an earlier "
             "state. Use another --out, or start again with --overwrite."
         )
-    for record in source.manifest.watched:
-        if not history.manifest.task(record.name):
-            history.store.put_examples("test", source.store.get_examples(record.test))
-            history.watch(replace(record, untrained=None))
-
     steps: list[Step] = []
     for (number, stage), group in groupby(source.manifest.stage_records(), lambda each: each[:2]):
         records = [record for _, _, record in group]
@@ -72,35 +102,8 @@ def plan_rebuild(
             warn(f"Stage {number} is left out, since all of its training rows were removed.")
             continue
         values = vars(records[0].definition.tokenization) | vars(stage.training) | own
-        settings = learner.settings.for_task(values)
-        learner.check_general_prompts(settings.training)
-        steps.append(partial(repeat_stage, learner, source, stage, records, settings))
-    steps = steps[len(history.manifest.stages) :]
-    history.begin_rebuild(identity, len(steps))
-    return steps
-
-
-def repeat_stage(
-    learner: Learner,
-    source: History,
-    stage: Stage,
-    records: list[TaskRecord],
-    settings: TaskSettings,
-) -> PreparedTask | None:
-    if stage.relabelled:
-        learner.relabel(stage.name, stage.relabelled)
-        return None
-    tasks = [last_delivery(source, record) for record in records]
-    into = stage.name if stage.replaced else None
-    if into:  # it has its own test rows, or none, and no others are held out
-        settings = replace(
-            settings, training=replace(settings.training, keep_test=not tasks[0].test)
-        )
-        tasks[0].options = replace(tasks[0].options, labels=tasks[0].labels)  # not the first ones
-    prepared = learner.prepare(tasks, into=into, settings=settings)
-    for task, record in zip(prepared.tasks, records):
-        task.held_out = record.deliveries[-1].is_held_out
-    return replace(prepared, data=stage.data)
+        steps.append(Step(stage, records, run.settings.for_task(values)))
+    return Rebuilding(source, identity, steps[len(history.manifest.stages) :])
 
 
 def last_delivery(source: History, record: TaskRecord) -> Task:

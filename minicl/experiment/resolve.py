@@ -11,9 +11,10 @@ from typing import Any
 from ..data.loading import reading_as
 from ..data.options import DataOptions
 from ..data.prompts import Recipe
-from ..settings import RULES, TASK_SETTINGS, Settings, TaskSettings, Training
+from ..settings import RULES, TASK_SETTINGS, Settings, TaskSettings, TaskTraining
 from ..store.manifest import Manifest, RunSettings, TaskRecord
-from .plan import READING, Plan, Request
+from .commands import READING, Amend
+from .requests import Request
 
 Values = Mapping[str, Any]
 
@@ -32,11 +33,11 @@ class Resolver:
         return Settings.among(self.values)
 
     def run(self) -> RunSettings:
-        plan = Plan.among(self.values)
-        training, reading = Training.among(self.values), data_options(self.values)
-        return RunSettings(training, reading, plan.preset, plan.score, plan.data_seed)
+        command = Amend.among(self.values)
+        training, reading = TaskTraining.among(self.values), data_options(self.values)
+        return RunSettings(training, reading, command.preset, command.score, command.data_seed)
 
-    def reading(self, request: Request, record: TaskRecord | None) -> DataOptions:
+    def reading(self, request: Request, record: TaskRecord | None = None) -> DataOptions:
         """Return how to read a task. `record` is its record, if the run has begun it."""
         # One flag serves all tasks, and only some of them need be multiple choice.
         values = {**self.values, "may_lack_choices": "choices_field" not in request.own}

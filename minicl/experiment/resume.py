@@ -21,7 +21,7 @@ from ..data.task import Task
 from ..store.folder import LOG, RunFolder
 from ..store.history import History
 from ..store.manifest import TaskRecord
-from .plan import Request
+from .requests import Request
 
 FINISHED = " A finished task needs no files, so they may also be moved away."
 RESTART = " To drop only the unfinished task, add --restart-task."

@@ -1,27 +1,34 @@
-"""Execute a run: a loop over `Learner.learn` and `save`, from wherever its folder left off."""
+"""Carry out a command of train.py: check it, change the run in memory, and then train or save."""
 
 import os
-import time
-from collections.abc import Iterable
+import platform
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
-from ..core.distributed import Distributed
-from ..core.messages import MiniclError, UpdateRejected, log
-from ..core.methods import Method
-from ..evaluation.matrix import format_results
-from ..evaluation.outputs import write_outputs
-from ..evaluation.standing import standing
-from ..preparing import PreparedTask
-from ..updates.release import summary_of
-from . import amend, tensorboard
-from .setup import Setup, set_up
-from .signals import Stopped, deferred_signals
+import torch
 
-SECONDS_BETWEEN_SAVES = 300
-SECONDS_BETWEEN_PRIVATE_SAVES = 10  # a private step that is lost cannot be repeated
-SECONDS_BETWEEN_REPORTS = 30  # once a run has more stages than `FEW_STAGES`
-FEW_STAGES = 10
+from ..core.distributed import Distributed
+from ..core.messages import MiniclError, log
+from ..core.methods import Method
+from ..core.network import Network
+from ..evaluation.outputs import make_results, write_outputs
+from ..evaluation.scoring import score_missing
+from ..evaluation.standing import standing
+from ..learning.loop import learn
+from ..learning.saving import Saver
+from ..learning.signals import Stopped
+from ..learning.tensorboard import remove_curves
+from ..preparing import PreparedTask
+from ..updates.keeping import keep_base
+from ..updates.release import UpdateRejected, summary_of
+from ..version import __version__
+from . import amend
+from .checking import Job, check
+from .commands import Forget, ForgetRows, Learn, Relabel, Undo
+from .resolve import Resolver
 
 
 def run(
@@ -39,142 +46,123 @@ def run(
     dist = Distributed(values.pop("distributed", "WORLD_SIZE" in os.environ))
     with ExitStack() as stack:
         try:
-            command = Run(set_up(values, dist, stack), stack)
-            results = command.execute()
-            return command.summary() if command.plan.json else results
+            job = check(values, dist, stack)
+            summary = execute(job, stack)
+            return summary if job.command.json else make_results(job.run.history)
         except Stopped as stop:
             message = f"Stopped by signal {stop.number}. The same call resumes."
             raise KeyboardInterrupt(message) from None
 
 
-class Run:
-    def __init__(self, setup: Setup, stack: ExitStack) -> None:
-        self.plan, self.folder, self.learner = setup.plan, setup.folder, setup.learner
-        self.setup, self.work, self.stack = setup, setup.work, stack
-        self.history, self.dist = setup.learner.history, setup.learner.network.dist
-        self.last_report = time.monotonic()
-        self.restore = setup.restore
-        self.removed: dict[str, int] = {}  # by --forget-rows
-        self.first_stage = len(self.history.manifest.stages)  # the index of this command's first
+def execute(job: Job, stack: ExitStack) -> dict[str, Any]:
+    """Return the scores, and how the command changed them. `stack` holds the folder's lock."""
+    command, run, found = job.command, job.run, job.run.manifest
+    restore = run.history.snapshot()
+    forgotten, removed = None, None
+    if isinstance(command, Undo):
+        amend.undo(run, job.folder)
+    record_command(job)
+    if isinstance(command, Forget):
+        forgotten = amend.forget(run, job.folder, command.forget or "")
+    elif isinstance(command, Relabel):
+        amend.relabel(run, command)
+    elif isinstance(command, ForgetRows):
+        removed = amend.forget_rows(run, command, job.resolver.given)
+    if command.dry_run:
+        return summary_of(standing(found), standing(run.manifest))
 
-    def execute(self) -> dict[str, Any]:
-        forgotten = None
-        if self.plan.forget is not None:
-            forgotten = amend.forget(self.folder, self.learner, self.plan.forget)
-        elif self.plan.relabels:
-            amend.relabel(self.plan, self.learner)
-        elif self.plan.forget_rows is not None:
-            self.removed = amend.forget_rows(self.plan, self.learner, self.setup.given)
-        if self.plan.dry_run:
-            return self.learner.results()
-        self.dist.on_main(self.lock)
-        if self.plan.overwrite or forgotten:
-            self.dist.on_main(lambda: tensorboard.remove_curves(self.folder.path, forgotten))
-        if not self.work and self.plan.trains:
-            log.info(f"{self.folder.path} has already learned these tasks.")
-        while self.work:
-            step = self.work.pop(0)
-            if prepared := step if isinstance(step, PreparedTask) else step():
-                self.learn(prepared)
-            if self.work:
-                is_due = time.monotonic() - self.last_report > SECONDS_BETWEEN_REPORTS
-                self.save(outputs=is_due or len(self.history.manifest.stages) <= FEW_STAGES)
-                self.restore = self.history.snapshot()
-        return self.save(outputs=True)
+    saver = open_folder(job, stack, forgotten)
+    if isinstance(command, Learn):
+        try:
+            learn(run, announced(job), command.max_drop, saver)
+        except UpdateRejected:
+            if len(run.manifest.stages) == len(found.stages):
+                restore()  # also what the command has planned or begun to watch
+            run.history.set_progress(None)
+            run.history.plan([])
+            saver.write(write_outputs)
+            raise
+    if not job.work:
+        score_missing(run, is_last=True)
+        saver.publish()
 
-    def summary(self) -> dict[str, Any]:
-        """Return the scores, and how this command changed them."""
-        manifest, before = self.history.manifest, self.setup.before
-        if self.plan.trains or self.plan.relabels:  # a repeated command reports its last stage
-            before = standing(manifest, min(self.first_stage, len(manifest.stages) - 1))
-        if self.plan.relabels:  # scores on other labels or rows cannot be compared
-            before.pop(manifest.stages[-1].name, None)
-        if self.plan.forget_rows is not None:
-            return summary_of(standing(manifest), standing(manifest)) | {"removed": self.removed}
-        return summary_of(before, standing(manifest))
+    before, after, stages = standing(found), standing(run.manifest), run.manifest.stages
+    if isinstance(command, Learn | Relabel):  # a repeated command reports its last stage
+        before = standing(run.manifest, min(len(found.stages), len(stages) - 1))
+    if isinstance(command, Relabel):  # scores on other labels or rows cannot be compared
+        before.pop(stages[-1].name, None)
+    return (
+        summary_of(before, after)
+        if removed is None
+        else summary_of(after, after) | {"removed": removed}
+    )
 
-    def lock(self) -> None:
-        """Lock a new folder. One that held a run was locked before it was read."""
-        if not self.folder.is_locked:
-            self.stack.enter_context(self.folder.locked())
-            if self.folder.has_run:
+
+def record_command(job: Job) -> None:
+    """Put the command's settings, tasks and general prompts into the run."""
+    run, history, resolver = job.run, job.run.history, job.resolver
+    if job.kept_prompts:
+        keep_base(run, job.kept_prompts)
+    history.plan(job.planned)
+    if job.planned:  # a trial, so that settings that do not fit the model show before any writing
+        restore = run.network.snapshot(backbone=False)
+        run.network.adapters.grow()
+        restore()
+    if job.rebuilding:
+        job.rebuilding.begin(history)
+    for record in job.watched:
+        history.watch(record)
+
+    settings, defaults = resolver.run(), resolver.settings()
+    if job.command.inherits:  # its flags hold for its own tasks, and do not become the run's
+        inherited = Resolver(resolver.saved, {})
+        settings = replace(run.manifest.run or inherited.run(), score=settings.score)
+        defaults = inherited.settings()
+    history.set_run(settings, defaults, versions(run.network))
+    history.scores_untrained = not job.command.skip_untrained
+
+
+def versions(network: Network) -> dict[str, str]:
+    device = torch.cuda.get_device_name() if network.device.type == "cuda" else "cpu"
+    return {
+        "minicl": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        **{name: version(name) for name in ("sentencepiece", "safetensors", "numpy")},
+        "device": f"{network.dist.size} x {device}",
+        "precision": network.precision,
+    }
+
+
+def open_folder(job: Job, stack: ExitStack, forgotten: str | None) -> Saver:
+    command, folder = job.command, job.folder
+    overwrite = getattr(command, "overwrite", False)
+
+    def on_main() -> None:
+        if not folder.is_locked:  # one that held a run was locked before it was read
+            stack.enter_context(folder.locked())
+            if folder.has_run:
                 raise MiniclError(
-                    f"Another run has just started in {self.folder.path}. Use another --out."
+                    f"Another run has just started in {folder.path}. Use another --out."
                 )
+        if overwrite or forgotten:
+            remove_curves(folder.path, forgotten)
 
-    def learn(self, prepared: PreparedTask) -> None:
-        manifest = self.history.manifest
+    job.run.network.dist.on_main(on_main)
+    if isinstance(command, Learn):
+        return Saver(job.run, folder, overwrite, command.save_every, command.tensorboard)
+    return Saver(job.run, folder)
+
+
+def announced(job: Job) -> Iterator[PreparedTask]:
+    """Yield the tasks to learn, and log each one as it begins."""
+    if not (job.rebuilding.steps if job.rebuilding else job.work):
+        log.info(f"{job.folder.path} has already learned these tasks.")
+    for prepared in job.rebuilding.work(job.run) if job.rebuilding else job.work:
+        done, left = len(job.run.manifest.tasks), len(job.run.manifest.planned)
         if prepared.is_more:
             log.info(f"More data for {prepared.name}")
-        elif manifest.planned:
-            done = len(manifest.tasks)
-            log.info(f"Task {done + 1} of {done + len(manifest.planned)}: {prepared.name}")
         else:
-            log.info(f"Task {prepared.name}")
-        try:
-            with ExitStack() as stack:
-                callback = Checkpointer(self, prepared, stack)
-                self.learner.learn(prepared, callback, max_drop=self.plan.max_drop)
-        except UpdateRejected:
-            if self.restore:
-                self.restore()
-            self.history.set_progress(None)
-            self.history.plan([])
-            self.learner.write(self.folder, False, write_outputs)
-            raise
-
-    def save(self, outputs: bool) -> dict[str, Any]:
-        self.learner.save(self.folder, self.plan.overwrite, outputs=outputs)
-        if outputs:
-            self.last_report = time.monotonic()
-        results = self.learner.results()
-        log.info(format_results(results, final=not self.work))
-        return results
-
-
-class Checkpointer:
-    """The callback of one `learn`. It logs steps, saves checkpoints and stops at a signal."""
-
-    def __init__(self, run: Run, prepared: PreparedTask, stack: ExitStack) -> None:
-        self.run, self.is_private = run, prepared.training.is_private
-        self.last_save, self.total_steps = time.monotonic(), 0
-        self.signals: list[int] = []
-        self.add_to_curves = None
-        if run.plan.tensorboard and run.dist.is_main:
-            curves = tensorboard.curves(run.folder.path, prepared.name)
-            self.add_to_curves = stack.enter_context(curves)
-        self.deferring = stack.enter_context(ExitStack())
-
-    def __call__(self, event: dict[str, Any]) -> None:
-        kind = event.pop("event")
-        if kind == "task_begin" and event["steps"]:
-            self.total_steps = event["steps"]
-            self.signals = self.deferring.enter_context(deferred_signals())
-            self.save_if(self.is_private or self.run.history.is_new_here(self.run.folder))
-        elif kind == "step":
-            self.after_step(event)
-
-    def after_step(self, line: dict[str, Any]) -> None:
-        run = self.run
-        run.dist.on_main(lambda: run.folder.append_log(line))
-        if self.add_to_curves:
-            self.add_to_curves(line)
-        signal = run.dist.all_max(max(self.signals, default=0))
-        # The last step is saved because statistics and scoring may take long.
-        is_last = line["step"] == self.total_steps
-        self.save_if(self.is_due(line["step"]) or is_last or bool(signal))
-        if signal:
-            raise Stopped(signal)
-        if is_last:
-            self.deferring.close()  # from here on, a signal stops the run at once
-
-    def is_due(self, step: int) -> bool:
-        if self.run.plan.save_every:
-            return step % self.run.plan.save_every == 0
-        interval = SECONDS_BETWEEN_PRIVATE_SAVES if self.is_private else SECONDS_BETWEEN_SAVES
-        return time.monotonic() - self.last_save > interval
-
-    def save_if(self, is_due: bool) -> None:
-        if self.run.dist.on_main(lambda: is_due):  # the processes' clocks may disagree
-            self.run.learner.checkpoint(self.run.folder, self.run.plan.overwrite)
-            self.last_save = time.monotonic()
+            number = f" {done + 1} of {done + left}:" if left else ""
+            log.info(f"Task{number} {prepared.name}")
+        yield prepared

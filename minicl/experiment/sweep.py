@@ -11,8 +11,8 @@ from typing import Any
 from ..core.messages import MiniclError
 from ..core.utils.options import as_list, flag
 from ..data.files.paths import task_name
+from .commands import Train
 from .config import WHICH_TASKS, read_config, with_lists
-from .plan import Plan
 
 Values = dict[str, Any]
 MOST_RUNS = 1000
@@ -38,7 +38,7 @@ def sweep_runs(flags: Mapping[str, Any]) -> list[Values]:
         if "tasks" in own:
             values["tasks"] = in_order(own["tasks"], values.get("tasks"), path)
         del values["sweep"]
-        out = os.path.join(str(common.get("out", Plan.out)), name)
+        out = os.path.join(str(common.get("out", Train.out)), name)
         runs[name.casefold()] = values | {"out": out}
     return list(runs.values())
 

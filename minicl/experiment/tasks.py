@@ -5,17 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from ..core.messages import MiniclError, warn
+from ..data.benchmarks.builtin import BUILTIN
+from ..data.benchmarks.fetch import fetch_order
+from ..data.benchmarks.orders import ORDERS
 from ..data.example import fingerprint
-from ..data.files.paths import TaskNotFound, match_whole_name
+from ..data.files.paths import TaskNotFound, list_tasks, task_name
 from ..data.loading import open_task, resampled
 from ..data.options import DataOptions
 from ..data.task import Task, suitable_metric
-from ..inference.routing import find_name
 from ..store.folder import RunFolder
 from ..store.history import History
 from ..store.manifest import Manifest, TaskRecord
+from ..store.names import find_task
 from . import resume
-from .plan import READING, Plan, Request, task_names
+from .commands import READING, Add, Amend, Rebuild, Train, Undo, Update
+from .requests import Request
 from .resolve import Resolver
 
 
@@ -30,7 +34,7 @@ class ResolvedTask:
 
 @dataclass(frozen=True)
 class Reader:
-    plan: Plan
+    command: Amend
     folder: RunFolder
     old: History | None
     resolver: Resolver
@@ -51,14 +55,16 @@ class Reader:
     def open_begun(self, request: Request, record: TaskRecord, is_learned: bool) -> Task | None:
         """Read a task that the run knows, to notice a change. A learned one may be gone."""
         options = self.resolver.reading(request, record)
-        is_added_again = self.plan.add and is_learned
-        if isinstance(request.source, str) and resume.is_named(request, record):
-            if not is_added_again and record.definition.recipe.from_file:
-                saved = record.reading.saved()
-                resume.refuse_differences(self.folder, saved, options.saved(), task=record.name)
-            elif not is_added_again:  # only the sample and the metric apply to a built-in task
-                saved = {x: getattr(record.reading, x) for x in ("max_train", "max_test", "metric")}
-                resume.refuse_differences(self.folder, saved, options.saved(), task=record.name)
+        is_added_again = isinstance(self.command, Add) and is_learned
+        if (
+            isinstance(request.source, str)
+            and not is_added_again
+            and resume.is_named(request, record)
+        ):
+            saved = record.reading.saved()
+            if not record.definition.recipe.from_file:  # such as a built-in task
+                saved = {name: saved[name] for name in ("max_train", "max_test", "metric")}
+            resume.refuse_differences(self.folder, saved, options.saved(), task=record.name)
         name = record.name if record.asked_as == request.asked_as else None
         try:
             return self.open(request, options, name=request.name or name)
@@ -101,8 +107,10 @@ class Reader:
         if task is None:
             return ResolvedTask(self.old.task(record), request, record, is_learned)
         # A private task has no fingerprints, so its name alone would pass for its data.
-        is_named_privately = self.plan.tasks and self.plan.name and not record.fingerprints
-        must_be_same = (self.plan.add and is_learned) or is_named_privately
+        is_named_privately = (
+            isinstance(self.command, Train) and self.command.name and not record.fingerprints
+        )
+        must_be_same = (isinstance(self.command, Add) and is_learned) or is_named_privately
         if must_be_same and resume.is_other_data(self.old, request, record, task):
             raise resume.other_data(self.folder, record, is_learned)
         resume.refuse_other_task(self.folder, number, record, task, is_learned)
@@ -118,7 +126,7 @@ class Reader:
         unfinished = [record for record in manifest.planned if record.name in in_progress]
         if in_progress and not unfinished:  # an old task was getting more data
             raise self.unfinished(manifest)
-        if self.plan.changes_a_run:
+        if not isinstance(self.command, Train):
             finished = []  # a repeated command finds its first tasks learned
             for request in requests:
                 known = [record for record in manifest.tasks if resume.is_named(request, record)]
@@ -131,7 +139,9 @@ class Reader:
 
         names = [record.name for record in (*manifest.tasks, *unfinished)]
         is_joint = any(stage.tasks != (stage.name,) for stage in manifest.begun_stages)
-        is_demo = not (self.plan.tasks or self.plan.order) and names[0] != requests[0].asked_as
+        is_demo = (
+            not (self.command.tasks or self.command.order) and names[0] != requests[0].asked_as
+        )
         if is_demo or len(requests) < len(names) or (is_joint and len(requests) != len(names)):
             raise MiniclError(
                 f"{self.folder.path} is a run of {manifest.method} on {', '.join(names)}. Name "
@@ -140,9 +150,8 @@ class Reader:
             )
         return list(manifest.tasks), unfinished
 
-    def more_data(self, manifest: Manifest, request: Request) -> ResolvedTask:
-        names = [record.name for record in manifest.tasks]
-        record = manifest.tasks[find_name(self.plan.into or "", names, match_whole_name)]
+    def more_data(self, manifest: Manifest, request: Request, into: str) -> ResolvedTask:
+        record = find_task(into, manifest.tasks, is_whole=True)
         options, recipe = self.resolver.reading_more(request, record)
         task = self.open(request, options, need_test=False, recipe=recipe)
         training = self.resolver.task(request, record, manifest.settings_for_more(record)).training
@@ -176,32 +185,42 @@ class Reader:
 
 
 def resolve_tasks(
-    plan: Plan,
+    command: Amend,
     folder: RunFolder,
     old: History | None,
     resolver: Resolver,
     requests: dict[str, list[Request]],
 ) -> tuple[list[ResolvedTask], list[ResolvedTask]]:
     """Return the tasks to learn and the new tasks to watch. `requests` is by flag."""
-    names, data = task_names(plan)
-    reader = Reader(plan, folder, old, resolver, data)
-    asked = requests.get("tasks") or requests.get("add") or [Request(name) for name in names]
-    if plan.name:
-        asked = [replace(asked[0], name=plan.name)]
-    if old and old.manifest.stages_to_rebuild and not plan.rebuild:
+    data = Path(command.data).expanduser() if command.data else None
+    asked = requests.get("tasks") or requests.get("add") or []
+    if isinstance(command, Train) and command.order:
+        asked, data = list(map(Request, ORDERS[command.order])), data or fetch_order(command.order)
+    elif isinstance(command, Train) and not asked:
+        if data:
+            known_tasks = ", ".join(map(task_name, list_tasks(data))) or "none"
+            raise MiniclError(
+                f"Say which tasks to learn, in order, with --tasks A,B,C. "
+                f"Under {data} there are: {known_tasks}."
+            )
+        asked = list(map(Request, BUILTIN))
+    if isinstance(command, Train | Add) and command.name:
+        asked = [replace(asked[0], name=command.name)]
+    if old and old.manifest.stages_to_rebuild and not isinstance(command, Rebuild):
         raise MiniclError(f"{folder.path} is being rebuilt. Repeat that command to finish it.")
-    if plan.rebuild:
-        tasks = []
-    elif old and plan.into and plan.add:
-        tasks = [reader.more_data(old.manifest, asked[0])]
-    else:
+
+    reader, tasks = Reader(command, folder, old, resolver, data), []
+    if old and isinstance(command, Update):
+        tasks = [reader.more_data(old.manifest, asked[0], command.into or "")]
+    elif not isinstance(command, Rebuild | Undo):
         tasks = reader.to_learn(asked)
+
     known = {record.asked_as: record for record in old.manifest.watched} if old else {}
     new = []
     for request in requests.get("watch", []):
         if record := known.get(request.asked_as):
             given = {x: y for x, y in {**resolver.given, **request.own}.items() if x in READING}
-            if not plan.add:  # otherwise the flags are for the added task
+            if "add" not in requests:  # otherwise the flags are for the added task
                 resume.refuse_differences(folder, record.reading.saved(), given, task=record.name)
         else:
             new.append(reader.to_watch(request))

@@ -3,8 +3,7 @@
 from pathlib import Path
 from shlex import quote
 
-from ..core.network import Network
-from ..store.manifest import Manifest
+from ..store.run import Run
 
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 START = """#!/bin/sh
@@ -30,19 +29,17 @@ CONVERSION = """[ -e {name}.gguf ] ||
     convert lora {place} --base "$MODEL" --outtype f32 --outfile {name}.gguf"""
 
 
-def write_launchers(
-    network: Network, manifest: Manifest, folder: Path, places: dict[str, str]
-) -> None:
+def write_launchers(run: Run, folder: Path, places: dict[str, str]) -> None:
     """Write the scripts beside each adapter. `places` has each adapter's folder, by its name."""
-    lora, up = network.adapters.lora, "." if "." in places.values() else ".."
-    rank = lora.rank * (1 if network.adapters.method.uses_one_branch else lora.branch_count)
+    lora, up = run.network.adapters.lora, "." if "." in places.values() else ".."
+    rank = lora.rank * (1 if run.method.uses_one_branch else lora.branch_count)
     paths = {name: quote(f"./{place}") for name, place in places.items()}
-    vllm = START.format(server="vLLM", up=up, model=quote(manifest.model)) + VLLM.format(
+    vllm = START.format(server="vLLM", up=up, model=quote(run.manifest.model)) + VLLM.format(
         rank=next((each for each in VLLM_RANKS if each >= rank), rank),
         count=len(paths),
         modules=" ".join(f"{name}={path}" for name, path in paths.items()),
     )
-    base = quote(str(network.files.folder))
+    base = quote(str(run.network.files.folder))
     llama = START.format(server="llama-server", up=up, model=base) + LLAMA.format(
         conversions="\n".join(CONVERSION.format(name=x, place=y) for x, y in paths.items()),
         files=",".join(f"{name}.gguf" for name in paths),

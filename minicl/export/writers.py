@@ -18,11 +18,10 @@ from ..core.methods.base import hook_of
 from ..core.network import Network
 from ..core.utils.files import PARTIAL_SUFFIX, read_json, write_json
 from ..core.utils.options import as_list
-from ..data.definition import TaskDefinition
-from ..store.manifest import Manifest
+from ..store.run import Run
 from .launchers import write_launchers
 
-Writer = Callable[[Network, Manifest, Path, slice], None]
+Writer = Callable[[Run, Path, slice], None]
 USAGE = "minicl_tasks.json"
 GENERATION = "generation_config.json"
 SHARD_BYTES = 2 << 30
@@ -37,22 +36,16 @@ COMPANIONS = (
 )
 
 
-def export(
-    write: Writer,
-    network: Network,
-    manifest: Manifest,
-    definitions: Mapping[str, TaskDefinition],
-    folder: Path,
-    task: int | None,
-) -> None:
+def export(write: Writer, run: Run, folder: Path, task: int | None) -> None:
     """Export all branches as one model, or each task alone if a prompt uses only one branch."""
-    check_exportable(network, manifest, task)
-    method = network.adapters.method
+    check_exportable(run, task)
+    network, method = run.network, run.method
+    definitions = {record.name: record.definition for record in run.tasks}
     names = list(definitions)
 
     def write_tasks(place: Path, rows: slice, tasks: list[str]) -> None:
         place.mkdir(exist_ok=True)
-        write(network, manifest, place, rows)
+        write(run, place, rows)
         usage = [dict(name=x, **definitions[x].exported(network.vocabulary)) for x in tasks]
         record_stops(network, place, [id for task in usage for id in task["stop_ids"]])
         write_json(place / USAGE, {"tasks": usage, "base_quantization": network.settings.quantize})
@@ -65,8 +58,8 @@ def export(
             own_names = [names[index]] if method.uses_one_branch else names
             write_tasks(scratch / place, adapter_rows(network, index), own_names)
         if write is write_adapter and not network.files.is_encoder_decoder:
-            served = adapter_names(network, manifest)
-            write_launchers(network, manifest, scratch, {served[i]: x for i, x in places.items()})
+            served = adapter_names(run)
+            write_launchers(run, scratch, {served[i]: x for i, x in places.items()})
     if network.settings.quantize:
         warn(
             "This adapter was trained on a base model in NF4, and gives other answers on full "
@@ -95,8 +88,8 @@ def record_stops(network: Network, folder: Path, stop_ids: list[int]) -> None:
         )
 
 
-def check_exportable(network: Network, manifest: Manifest, task: int | None) -> None:
-    method = network.adapters.method
+def check_exportable(run: Run, task: int | None) -> None:
+    network, method = run.network, run.method
     if method.has_gates and not method.uses_one_branch:
         raise MiniclError(
             "A gated method cannot be merged or exported: its gates weigh the branches anew for "
@@ -112,7 +105,7 @@ def check_exportable(network: Network, manifest: Manifest, task: int | None) -> 
         raise MiniclError(
             "To export, the model must have learned a task, and be loaded without sharding."
         )
-    for index, record in enumerate(manifest.tasks):
+    for index, record in enumerate(run.manifest.tasks):
         if task not in (None, index):
             continue
         if record.head:
@@ -127,7 +120,7 @@ def check_exportable(network: Network, manifest: Manifest, task: int | None) -> 
             )
     if task is not None and not method.uses_one_branch:
         raise MiniclError(
-            f"Under {manifest.method} all tasks share one model, "
+            f"Under {run.manifest.method} all tasks share one model, "
             "so export it without naming a task."
         )
 
@@ -170,7 +163,7 @@ def rows_of(branches: Branches, rows: slice) -> tuple[Tensor, Tensor]:
 
 
 def check_adapter(network: Network) -> None:
-    if network.changes_base or network.new_rows:
+    if network.changes_base or network.vocabulary.new_rows:
         raise MiniclError(
             "This run changed the base model itself, so it is no adapter. Use --merge."
         )
@@ -184,11 +177,11 @@ def adapter_rows(network: Network, index: int) -> slice:
     return slice(index * rank, (index + 1) * rank)
 
 
-def adapter_names(network: Network, manifest: Manifest) -> list[str]:
+def adapter_names(run: Run) -> list[str]:
     """Name each adapter for other servers. A hash of its weights tells its versions apart."""
-    lora, is_split, names = network.adapters.lora, network.adapters.method.uses_one_branch, []
-    for index, name in enumerate(manifest.branches if is_split else [manifest.method]):
-        rows = adapter_rows(network, index)
+    lora, is_split, names = run.network.adapters.lora, run.method.uses_one_branch, []
+    for index, name in enumerate(run.manifest.branches if is_split else [run.manifest.method]):
+        rows = adapter_rows(run.network, index)
         digest = hashlib.sha256()
         for tensor in (x for branches in lora for x in rows_of(branches, rows)):
             digest.update(tensor.cpu().numpy().tobytes())
@@ -196,9 +189,9 @@ def adapter_names(network: Network, manifest: Manifest) -> list[str]:
     return names
 
 
-def write_adapter(network: Network, manifest: Manifest, folder: Path, rows: slice) -> None:
+def write_adapter(run: Run, folder: Path, rows: slice) -> None:
     """Write these rows of the stacked branches as one adapter, whose rank is their number."""
-    lora = network.adapters.lora
+    network, lora = run.network, run.network.adapters.lora
     check_adapter(network)
     tensors = {}
     for name, branches in lora.items():
@@ -211,15 +204,16 @@ def write_adapter(network: Network, manifest: Manifest, folder: Path, rows: slic
         "task_type": "SEQ_2_SEQ_LM" if network.files.is_encoder_decoder else "CAUSAL_LM",
         "r": rank,
         "lora_alpha": lora.alpha * (rank // lora.rank),
-        "base_model_name_or_path": manifest.model,
+        "base_model_name_or_path": run.manifest.model,
         "target_modules": list(lora.projections),
         "lora_dropout": 0.0,
     }
     write_json(folder / "adapter_config.json", config)
 
 
-def write_merged(network: Network, manifest: Manifest, folder: Path, rows: slice) -> None:
+def write_merged(run: Run, folder: Path, rows: slice) -> None:
     """Write a plain model in fp32, since 16 bits would round away much of a small change."""
+    network = run.network
     if network.settings.quantize:
         raise MiniclError(
             "A run with --quantize cannot be merged, since its weights are rounded. "

@@ -5,32 +5,25 @@
 The base model's hidden states are computed once, so no step runs it, and no copy of it is kept.
 """
 
-import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from ..core.adapters.state import as_notes
-from ..core.messages import log
+from ..core.adapters.state import as_notes, read_notes
+from ..core.messages import MiniclError
 from ..core.models.tokens import Pair
 from ..core.network import Network
 from ..core.training.handle import Loss, Model
 from ..core.utils.seeds import shuffled
 from ..data.example import Example, fingerprint
-from ..data.tokenizing import ExampleTokenizer
+from ..store.history import History
 
-OWN_PROMPTS = 160
-PROMPT_TOKENS, ANSWER_TOKENS = 32, 24
+FEWEST_PROMPTS, MOST_PROMPTS = 10, 500  # of one file
 MOST_HELD_OUT = 32
 TASK_EXAMPLES_PER_GENERAL = 4
-MARKER = "zqpromptqz"
-# Left to itself, a chat model writes long requests. These openings lead it to small talk too.
-SMALL_TALK = ["Hi", "Hello,", "Good", "Thank", "Are you", "Do you", "Who", "What's your"]
-SMALL_TALK += ["What", "Why", "How", "Where", "Tell me", "I"]
-SMALL_TALK_TOKENS = 10
 
 
 @dataclass
@@ -78,26 +71,36 @@ class General:
 
         return summed
 
-    def batch(self, step: int, batch_size: int, *seed: int) -> list[Pair]:
-        """Return a step's examples. They are shuffled anew for each pass."""
-        pairs = self.pairs(is_held_out=False)
+    def extra_loss(
+        self, network: Network, weight: float, batch_size: int
+    ) -> Callable[[Model, int], Tensor]:
+        """Return what a `Trainer` adds at each step. The examples are shuffled for each pass."""
+        pairs, base_head = self.pairs(is_held_out=False), network.base_head()
         size = min(len(pairs), math.ceil(batch_size / TASK_EXAMPLES_PER_GENERAL))
-        epoch, place = divmod(step, len(pairs) // size)
-        order = shuffled(len(pairs), *seed, "general", epoch)
-        return [pairs[index] for index in order[place * size : (place + 1) * size]]
 
-    def state_dict(self) -> dict[str, Tensor]:
+        def add_gradient(model: Model, step: int) -> Tensor:
+            epoch, place = divmod(step, len(pairs) // size)
+            order = shuffled(len(pairs), network.settings.seed, model.task or 0, "general", epoch)
+            batch = [pairs[index] for index in order[place * size : (place + 1) * size]]
+            return model.backward(batch, self.divergence(model, base_head, weight))
+
+        return add_gradient
+
+    def save(self, history: History) -> None:
         rows = [
             (x.prompt.to_json(), x.is_given, x.is_held_out, x.added_after, x.pair)
             for x in self.examples
         ]
         states = [example.states for example in self.examples if example.pair]
-        return {"notes": as_notes({"rows": rows}), "states": torch.cat(states or [torch.empty(0)])}
+        state = {"notes": as_notes({"rows": rows}), "states": torch.cat(states or [torch.empty(0)])}
+        name = history.store.put_tensors("general", state) if rows else None
+        history.set_general(name, self.fingerprint())
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Tensor]) -> "General":
+    def of(cls, history: History) -> "General":
+        state = history.store.get_tensors(history.manifest.general)
         examples, start = [], 0
-        for prompt, *flags, pair in json.loads(state["notes"].numpy().tobytes())["rows"]:
+        for prompt, *flags, pair in read_notes(state).get("rows", ()):
             examples.append(GeneralExample(Example.from_json(prompt), *flags))
             if pair:
                 end = start + len(pair[1])
@@ -106,61 +109,29 @@ class General:
         return cls(examples)
 
 
-@torch.no_grad()
-def answer(examples: Sequence[GeneralExample], network: Network, base: Model, seed: int) -> None:
-    """Have the base model answer these examples, and record its states."""
-
-    def states_of(batch: list[Pair]) -> list[Tensor]:
-        parts = base.states(batch).cpu().split([len(pair.answer) for pair in batch])
-        return [part.clone() for part in parts]  # a view would be sent with the whole batch
-
-    with base.branches_off():
-        prompts = base.encode([example.prompt for example in examples])
-        pairs = base.generate(prompts, temperature=1.0, max_new_tokens=ANSWER_TOKENS, seed=seed)
-        states = network.map_pairs(states_of, pairs, None)
-    for example, pair, own in zip(examples, pairs, states):
-        example.pair, example.states = pair, own
+def add_prompts(history: History, prompts: Sequence[Example]) -> None:
+    """Store a sample of the prompts that a user gives."""
+    distinct = list({example.prompt: example for example in prompts}.values())
+    if len(distinct) < FEWEST_PROMPTS:
+        raise MiniclError(
+            f"--keep-base needs at least {FEWEST_PROMPTS} different prompts, not {len(distinct)}."
+        )
+    chosen = [distinct[index] for index in shuffled(len(distinct), "general")[:MOST_PROMPTS]]
+    general = General.of(history)
+    if general.add(chosen, True, len(history.manifest.stages)):
+        require_no_progress(history)
+        general.save(history)
 
 
-def general_tokenizer(network: Network) -> ExampleTokenizer:
-    """General prompts go through the chat template if there is one, unless the run has it off."""
-    settings = network.settings.tokenization
-    has_template = network.tokenizer.chat_template()[0] and settings.chat != "off"
-    return ExampleTokenizer(
-        network.vocabulary, replace(settings, chat="on" if has_template else "off")
-    )
+def require_no_progress(history: History) -> None:
+    if progress := history.manifest.progress:
+        raise MiniclError(f"Finish {progress.stage.name!r} before giving other prompts to keep.")
 
 
-def own_prompts(base: Model, tokenizer: ExampleTokenizer, seed: int) -> list[Example]:
-    texts = continued(base, tokenizer, [""] * OWN_PROMPTS, PROMPT_TOKENS, seed)
-    return [Example(text, ("",)) for text in texts]
-
-
-def general_turns(network: Network) -> list[str]:
-    """Have a chat model write users' turns for a router, both requests and short small talk."""
-    if network.backbone.is_encoder_decoder or not network.tokenizer.chat_template()[0]:
-        return []
-    log.info("The base model is writing general chat, which the router will leave to it.")
-    settings = replace(network.settings.tokenization, chat="on")
-    tokenizer, seed = ExampleTokenizer(network.vocabulary, settings), network.settings.seed
-    base = Model(network, tokenizer, None)
-    requests = continued(base, tokenizer, [""] * OWN_PROMPTS, PROMPT_TOKENS, seed)
-    return requests + continued(base, tokenizer, SMALL_TALK * 12, SMALL_TALK_TOKENS, seed)
-
-
-def continued(
-    base: Model, tokenizer: ExampleTokenizer, openings: Sequence[str], length: int, seed: int
-) -> list[str]:
-    """Have a decoder continue texts: as users' turns if it is a chat model, or else freely."""
-    starts = [tokenizer.before or [tokenizer.eos_id]] * len(openings)
-    if tokenizer.settings.chat == "on":
-        before_turn = tokenizer.chat.render((("user", MARKER),)).partition(MARKER)[0]
-        starts = [tokenizer.tokenizer.encode_markup(before_turn + text) for text in openings]
-        tokenizer.turns_of(
-            Example(MARKER, ())
-        )  # from now on, the end of a turn stops the generation
-    with base.branches_off():
-        sampling = {"temperature": 1.0, "max_new_tokens": length, "seed": seed}
-        written = base.generate([Pair(start, []) for start in starts], **sampling)
-    rests = [tokenizer.tokenizer.decode(example.answer) for example in written]
-    return [text for each in zip(openings, rests) if (text := "".join(each).strip())]
+def remove_examples(history: History, is_removed: Callable[[GeneralExample], bool]) -> int:
+    """Remove stored examples, and return their number."""
+    examples = General.of(history).examples
+    kept = [example for example in examples if not is_removed(example)]
+    if len(kept) < len(examples):
+        General(kept).save(history)
+    return len(examples) - len(kept)

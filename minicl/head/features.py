@@ -4,17 +4,19 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, takewhile
+from itertools import chain
+from os.path import commonprefix
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.batching import STAND_IN, map_batches
 from ..core.messages import MiniclError
 from ..core.models.packing import upload
 from ..core.models.tokens import Sequences
-from ..core.network import STAND_IN, Network
+from ..core.network import Network
 
 MOST_FEATURES = 4096
 FEATURES_PER_WIDTH = 8
@@ -22,8 +24,7 @@ ROWS_AT_A_TIME = 4096
 
 
 def common_start(prompts: Sequences) -> list[int]:
-    shared = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts))
-    return [tokens[0] for tokens in shared]
+    return list(commonprefix([list(prompt) for prompt in prompts]))
 
 
 @lru_cache(maxsize=1)
@@ -66,7 +67,7 @@ class Features:
             return list(self.batch_means(network, batch).cpu().numpy())
 
         with network.adapters.switched_off():
-            rows = network.map_batches(read, list(map(len, prompts)), network.token_budget, "head")
+            rows = map_batches(network, read, list(map(len, prompts)), network.token_budget, "head")
         found = torch.from_numpy(np.array(rows, np.float32)).view(-1, 2, network.backbone.width)
         if not found.isfinite().all():
             raise MiniclError("The model's states are not finite. Use a higher --precision.")

@@ -4,20 +4,19 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..core.messages import MiniclError
-from ..core.methods import RoutedLoRA
 from ..core.network import Network
 from ..core.training.passes import task_data
 from ..data.labels import Renames
 from ..preparing import PreparedTask
 from ..store.files import Store
-from ..store.history import History
 from ..store.manifest import HeadFiles, TaskRecord
+from ..store.run import Run
 from .classifier import Calibration, Head
 from .features import Features, projection
 from .lda import Sums
 
 
-def check_head(network: Network, prepared: PreparedTask, old: TaskRecord | None) -> None:
+def check_head(run: Run, prepared: PreparedTask, old: TaskRecord | None) -> None:
     """Refuse what a head cannot do. `old` is the task's record, if this is more data for it."""
     task, name = prepared.tasks[0], prepared.name
     if old and prepared.training.head != bool(old.head):
@@ -27,7 +26,7 @@ def check_head(network: Network, prepared: PreparedTask, old: TaskRecord | None)
         )
     if not prepared.training.head:
         return
-    if not isinstance(network.adapters.method, RoutedLoRA):
+    if not run.router:
         raise MiniclError("--head needs the method routed_lora, whose router sends prompts to it.")
     if not task.labels:
         raise MiniclError(
@@ -44,12 +43,10 @@ def check_head(network: Network, prepared: PreparedTask, old: TaskRecord | None)
             )
 
 
-def learn_head(
-    network: Network, history: History, prepared: PreparedTask, into: int | None
-) -> HeadFiles:
+def learn_head(run: Run, prepared: PreparedTask, into: int | None) -> HeadFiles:
     """Add the task's rows to its head. The task also gets a branch, which stays zero."""
-    store = history.store
-    old = None if into is None else history.manifest.tasks[into].head
+    network, store = run.network, run.history.store
+    old = None if into is None else run.manifest.tasks[into].head
     if old and not old.sums:
         raise MiniclError(
             f"The head of {prepared.name!r} cannot learn from this earlier stage: the run keeps "
@@ -74,21 +71,19 @@ def learn_head(
         return Head.solve(features, sums, calibration, states, answers), sums
 
     files = stored(network, store, fit)
-    add_to_router(network, prepared, into)
+    add_to_router(run, prepared, into)
     return files
 
 
-def add_to_router(network: Network, prepared: PreparedTask, into: int | None) -> None:
-    adapters = network.adapters
-    assert isinstance(adapters.method, RoutedLoRA)
+def add_to_router(run: Run, prepared: PreparedTask, into: int | None) -> None:
+    network, adapters = run.network, run.network.adapters
+    assert run.router
     task = adapters.lora.task_count if into is None else into
     # The task's own branch gets the lowest loss, so that --warm-start leaves it at zero.
     data = replace(task_data(network, prepared.train, task), loss=lambda index: index != task)
-    if not prepared.tasks[0].train[0].messages:  # a topic would depend on the order of the stages
-        data = replace(data, reader=None)
     adapters.open_task(data, into)
     adapters.close_task(data)
-    adapters.method.drop_radius(task)
+    run.router.drop_radius(task)
     network.broadcast_state()
 
 

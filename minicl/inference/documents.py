@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ..core.batching import map_pairs
 from ..core.generation.generate import require_finite
 from ..core.models.matmul import product
 from ..core.models.tokens import Pair
@@ -34,7 +35,7 @@ def document_answers(
         return [each.sum(0).tolist() for each in by_pair]
 
     answers = []
-    for sums in torch.tensor(network.map_pairs(read, pairs, task)).split(list(map(len, pieces))):
+    for sums in torch.tensor(map_pairs(network, read, pairs, task)).split(list(map(len, pieces))):
         right, loss, tokens = sums.sum(0).tolist()
         figures = {"accuracy": 100 * right / tokens, "loss": loss / tokens, "tokens": int(tokens)}
         answers.append(json.dumps(figures))

@@ -1,148 +1,174 @@
-"""Decide which task's definition tokenizes a prompt, and which branch answers it."""
+"""Decide which task answers a prompt. `route` gives each example its task, branch and ids."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from ..core.messages import MiniclError, warn
-from ..core.network import Network
-from ..data.definition import TaskDefinition
+from ..core.messages import warn
 from ..data.example import Example
-from ..data.files.paths import match_name
-from ..data.task import Task
-from ..data.tokenizing import ExampleTokenizer
+from ..data.tokenizing import ExampleTokenizer, warn_about_losses
 from ..settings import TOKENIZATION, Tokenization
-from ..store.manifest import Manifest, TaskRecord
+from ..store.manifest import TaskRecord
+from ..store.run import Run
+from .router import BASE, choose_branches
 
 T = TypeVar("T")
-Work = Callable[[list[Example], ExampleTokenizer, int | None], Sequence[T]]
+Key = TypeVar("Key", bound=Hashable)
 
 
-@dataclass(frozen=True)
-class Dispatcher:
-    network: Network
-    manifest: Manifest
-    overrides: Mapping[str, Any]  # tokenization settings that were given when loading the run
+@dataclass
+class Route:
+    """Examples that are answered alike, and their places among all that were given."""
 
-    def definition(self, record: TaskRecord) -> TaskDefinition:
-        if not self.overrides:
-            return record.definition
-        tokenization = replace(record.definition.tokenization, **self.overrides)
-        return replace(record.definition, tokenization=tokenization)
+    task: TaskRecord | None  # whose head and labels apply
+    branch: int | None  # an index, `BASE`, or None if the method weighs all branches
+    tokenizer: ExampleTokenizer
+    places: list[int] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
+    prompts: list[Any] = field(default_factory=list)  # `PromptIds`
 
-    def definitions(self) -> dict[str, TaskDefinition]:
-        return {record.name: self.definition(record) for record in self.manifest.tasks}
-
-    def shared_definition(self) -> TaskDefinition:
-        """Define prompts of no particular task: the longest lengths, and what all tasks share."""
-        tokenizations = [each.tokenization for each in self.definitions().values()]
-        shared = {}
-        for name in TOKENIZATION:
-            values = {getattr(each, name) for each in tokenizations}
-            if values and (len(values) == 1 or name.endswith("_length")):
-                shared[name] = max(values)
-        return Task("base").define(replace(self.network.settings.tokenization, **shared))
-
-    def tokenizer(self, task: str | None) -> ExampleTokenizer:
-        records = self.manifest.tasks
-        index = match_name(task, [x.name for x in records]) if isinstance(task, str) else None
-        definition = self.shared_definition() if index is None else self.definition(records[index])
-        return definition.tokenizer(self.network.vocabulary)
-
-    def branch(self, task: str | None) -> int | None:
-        if task is None:
-            return None
-        if self.network.adapters.method.learns_jointly and self.manifest.task(task):
-            return None
-        return find_name(task, self.manifest.branches)
-
-    def run(self, work: Work[T], examples: list[Example], task: str | None) -> list[T]:
-        """Call `work(examples, tokenizer, branch)` for each group of examples that go together."""
-        if task is not None or len(self._tasks_by_tokenization()) < 2:
-            return list(work(examples, self.tokenizer(task), self.branch(task)))
-        if not self.network.adapters.method.uses_one_branch:
-            self._warn_if_ambiguous(examples)
-            return list(work(examples, self.tokenizer(None), None))
-        results: list[Any] = [None] * len(examples)
-        for name, places in group_places(self.route(examples)).items():
-            group = [examples[place] for place in places]
-            for place, result in zip(places, work(group, self.tokenizer(name), self.branch(name))):
-                results[place] = result
-        return results
-
-    @torch.no_grad()
-    def route(self, examples: list[Example]) -> list[str | None]:
-        """Return the task whose branch should answer each example, or None for the base model.
-
-        A router knows each task's prompts as that task tokenizes them. So where tasks differ in
-        this, it sees each version, and a task's own version counts first.
-        """
-        network, names = self.network, self.manifest.branches
-        candidates: list[list[tuple[bool, float, str]]] = [[] for _ in examples]
-        versions = self._tasks_by_tokenization()
-        for tasks in versions.values():
-            prompts = self._prompts(examples, tasks[0])
-            gates = network.gates(prompts, None) if examples else None
-            if gates is None:
-                continue
-            distances = None
-            if len(versions) > 1:
-                distances = network.adapters.method.task_distances(network.features(prompts))
-            chosen = gates.argmax(1, keepdim=True)
-            own = torch.zeros_like(chosen) if distances is None else distances.gather(1, chosen)
-            rows = zip(prompts, gates.any(1).tolist(), chosen[:, 0].tolist(), own[:, 0].tolist())
-            for found, (prompt, is_routed, index, distance) in zip(candidates, rows):
-                # Features are means over tokens, so a chat template's many fixed tokens shrink
-                # every distance. Distances between sums of tokens can be compared.
-                if is_routed:
-                    name = names[index]
-                    found.append((name not in tasks, distance * len(prompt) ** 2, name))
-        return [min(found)[2] if found else None for found in candidates]
-
-    def _tasks_by_tokenization(self) -> dict[Tokenization, list[str]]:
-        groups = defaultdict(list)
-        for name, definition in self.definitions().items():
-            groups[definition.tokenization].append(name)
-        return groups
-
-    def _prompts(self, examples: list[Example], task: str | None) -> list[Sequence[int]]:
-        return [pair.prompt for pair in self.tokenizer(task).encode(examples, None, answers=False)]
-
-    def _warn_if_ambiguous(self, examples: list[Example]) -> None:
-        shared = self._prompts(examples, None)
-        for tasks in self._tasks_by_tokenization().values():
-            if self._prompts(examples, tasks[0]) != shared:
-                warn(
-                    f"Task {tasks[0]!r} was trained with another chat mode or prompt length than "
-                    "these prompts get. If they belong to it, name the task (--task)."
-                )
+    @property
+    def name(self) -> str | None:
+        return self.task.name if self.task else None
 
 
-def group_places(names: Sequence[T]) -> dict[T, list[int]]:
+@torch.no_grad()
+def route(
+    run: Run,
+    examples: Sequence[Example],
+    task: TaskRecord | None = None,
+    *,
+    read_as: TaskRecord | None = None,
+    to_base: bool = False,
+    where: str | None = "Input",
+) -> list[Route]:
+    """Tokenize examples, and group them by the task that answers them.
+
+    Args:
+        task: The task that must answer.
+        read_as: The task that the examples are from. A router is not told, and must find it.
+        to_base: Whether the base model must answer.
+        where: What warnings call the examples. None suppresses them.
+    """
+    method, tasks = run.method, run.tasks
+    read_as = task or read_as or (tasks[0] if len(tasks) == 1 else None)
+    if method.needs_task_id:
+        task = read_as
+    own = read_as.definition.tokenization if read_as else shared_tokenization(run)
+
+    @cache
+    def tokenized(tokenization: Tokenization) -> tuple[ExampleTokenizer, list[Any]]:
+        tokenizer = ExampleTokenizer(run.network.vocabulary, tokenization)
+        return tokenizer, [x.prompt for x in tokenizer.encode(examples, None, answers=False)]
+
+    choices: list[tuple[TaskRecord | None, int | None]]
+    branch = run.manifest.branch_of(task.name) if task else None
+    if to_base or (task and branch is None and method.needs_task_id):  # it is not learned yet
+        choices = [(None, BASE)] * len(examples)
+    elif task or not method.uses_one_branch:
+        choices = [(read_as, branch)] * len(examples)
+        if where and not read_as:
+            warn_if_ambiguous(tasks, own, lambda each: tokenized(each)[1])
+    else:
+        versions = [own] if read_as or not tasks else [x.definition.tokenization for x in tasks]
+        branches = ask_router(run, {each: tokenized(each)[1] for each in versions})
+        choices = [(None if index == BASE else tasks[index], index) for index in branches]
+
+    routes: dict[Hashable, Route] = {}
+    for place, (example, (owner, branch)) in enumerate(zip(examples, choices)):
+        tokenizer, prompts = tokenized(
+            owner.definition.tokenization if owner and not read_as else own
+        )
+        key = branch, tokenizer.turns_of(example) is None, bool(example.choices)
+        if key not in routes:
+            routes[key] = Route(owner, branch, tokenizer.for_prompt(example))
+        routes[key].places.append(place)
+        routes[key].examples.append(example)
+        routes[key].prompts.append(prompts[place])
+    warn_about_losses([prompt for each in routes.values() for prompt in each.prompts], where)
+    return list(routes.values())
+
+
+def ask_router(run: Run, versions: dict[Tokenization, list[Any]]) -> list[int]:
+    """Return each example's branch, given its ids under each of the tasks' tokenizations.
+
+    A router knows a task's prompts as that task tokenizes them, so that version counts first.
+    """
+    tokenizations = [task.definition.tokenization for task in run.tasks]
+    candidates = []  # by version, and then by example
+    for tokenization, prompts in versions.items():
+        branches, distances = choose_branches(run, prompts), None
+        if len(versions) > 1 and run.router and run.network.task_count and prompts:
+            distances = run.router.task_distances(run.network.features(prompts)).tolist()
+        ranks = []
+        for place, (prompt, branch) in enumerate(zip(prompts, branches)):
+            is_foreign = branch == BASE or tokenizations[branch] != tokenization
+            # Features are means over tokens, so a chat template's many fixed tokens shrink
+            # every distance. Distances between sums of tokens can be compared.
+            distance = distances[place][branch] * len(prompt) ** 2 if distances else 0
+            ranks.append((branch == BASE, is_foreign, distance, branch))
+        candidates.append(ranks)
+    # Processes must agree on every branch, and unlike hardware rounds differently.
+    return run.network.dist.on_main(lambda: [min(ranks)[-1] for ranks in zip(*candidates)])
+
+
+def shared_tokenization(run: Run) -> Tokenization:
+    """For prompts of no particular task: the longest lengths, and what all tasks share."""
+    tokenizations, shared = [task.definition.tokenization for task in run.tasks], {}
+    for name in TOKENIZATION:
+        values = {getattr(each, name) for each in tokenizations}
+        if values and (len(values) == 1 or name.endswith("_length")):
+            shared[name] = max(values)
+    return replace(run.settings.tokenization, **shared)
+
+
+def warn_if_ambiguous(
+    tasks: Sequence[TaskRecord], shared: Tokenization, ids: Callable[[Tokenization], list[Any]]
+) -> None:
+    for task in tasks:
+        if ids(task.definition.tokenization) != ids(shared):
+            warn(
+                f"Task {task.name!r} was trained with another chat mode or prompt length than "
+                "these prompts get. If they belong to it, name the task (--task)."
+            )
+        if task.definition.renamed:
+            warn(
+                f"Task {task.name!r} has renamed or retired labels, which the model "
+                "still gives as before unless you name the task (--task)."
+            )
+
+
+def gather(run: Run, routes: Sequence[Route], work: Callable[[Route], Sequence[T]]) -> list[T]:
+    """Return `work`'s result for each example of these routes, in the examples' order."""
+    found: dict[int, T] = {}
+    for each in routes:
+        with run.network.adapters.switched_off() if each.branch == BASE else nullcontext():
+            found.update(zip(each.places, work(each)))
+    return [found[place] for place in range(len(found))]
+
+
+@torch.no_grad()
+def gates_of(run: Run, routes: Sequence[Route]) -> Tensor:
+    """Return each branch's weight for each example: [examples, branches]."""
+    count = run.network.adapters.lora.branch_count
+
+    def rows(each: Route) -> list[list[float]]:
+        gates = run.network.gates(each.prompts, each.branch)
+        uniform = [float(each.branch != BASE)] * count
+        return [uniform] * len(each.prompts) if gates is None else gates.tolist()
+
+    found = gather(run, routes, rows)
+    return torch.tensor(found) if found else torch.ones(0, count)
+
+
+def group_places(keys: Sequence[Key]) -> dict[Key, list[int]]:
     groups = defaultdict(list)
-    for place, name in enumerate(names):
-        groups[name].append(place)
+    for place, key in enumerate(keys):
+        groups[key].append(place)
     return groups
-
-
-def find_stage(after: str | int, names: list[str]) -> int:
-    """Return a stage's number, from 1. A name means its task's last stage, even if it is digits."""
-    is_digits = isinstance(after, str) and after.isdecimal() and match_name(after, names) is None
-    if type(after) is not int and not is_digits:
-        return find_name(str(after), names) + 1
-    if not 1 <= int(after) <= len(names):
-        raise MiniclError(f"There is no stage {after}. The run has {len(names)}, counted from 1.")
-    return int(after)
-
-
-def find_name(
-    name: str, names: list[str], match: Callable[[str, list[str]], int | None] = match_name
-) -> int:
-    index = match(name, names) if isinstance(name, str) else None
-    if index is None:
-        known = ", ".join(names) or "none yet"
-        raise MiniclError(f"{name!r} does not name one learned task. The tasks are: {known}.")
-    return index

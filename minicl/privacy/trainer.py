@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from ..core.adapters.statistics import TaskData
+from ..core.batching import own_passes
 from ..core.messages import MiniclError, warn
 from ..core.methods.base import has_hooks
 from ..core.models.tokens import Pair
-from ..core.network import STAND_IN, Network
+from ..core.network import Network
 from ..core.training.passes import MOST_GRADIENTS, example_gradients
-from ..core.training.trainer import Trainer, TrainerState
-from ..general.examples import General
-from ..preparing import PreparedTask
+from ..core.training.trainer import Trainer
+from ..settings import TaskTraining
 from .accountant import epsilon, find_noise
 
 # Through these hooks, a method sees examples or their activations.
@@ -45,14 +45,14 @@ def refuse_idle_privacy(options: Mapping[str, Any]) -> None:
         )
 
 
-def plan_budget(network: Network, prepared: PreparedTask) -> dict[str, Any]:
+def plan_budget(
+    network: Network, examples: int, training: TaskTraining, name: str
+) -> dict[str, Any]:
     """Return the noise multiplier that the task needs and the privacy budget that it will spend.
 
     Raises for a method or precision that the privacy accounting does not cover.
     """
-    training = prepared.training
     method = network.adapters.method
-    examples = len(prepared.train)
 
     sees_data = method.reads_data or has_hooks(method, DATA_HOOKS)
     if sees_data or method.has_gates or method.learns_jointly or list(method.parameters()):
@@ -67,7 +67,7 @@ def plan_budget(network: Network, prepared: PreparedTask) -> dict[str, Any]:
         )
     if training.dp_delta * examples >= 1:
         warn(
-            f"Task {prepared.name!r}: a delta of {training.dp_delta} protects little. "
+            f"Task {name!r}: a delta of {training.dp_delta} protects little. "
             "Choose one below 1 / examples."
         )
 
@@ -76,7 +76,7 @@ def plan_budget(network: Network, prepared: PreparedTask) -> dict[str, Any]:
     steps = training.epochs * math.ceil(examples / training.batch_size)
     noise = find_noise(training.dp_epsilon, training.dp_delta, sample_rate, steps)
     return {
-        "task": prepared.name,
+        "task": name,
         "epsilon": epsilon([(noise, sample_rate, steps)], training.dp_delta),
         "delta": training.dp_delta,
         "noise_multiplier": noise,
@@ -100,16 +100,18 @@ def total_budget(budgets: Sequence[dict[str, Any] | None]) -> dict[str, float] |
 class PrivateTrainer(Trainer):
     """A `Trainer` with Poisson sampling, per-example gradient clipping and Gaussian noise."""
 
+    uses_compiler = False
+
     def __init__(
         self,
         network: Network,
-        prepared: PreparedTask,
-        saved: TrainerState | None = None,
-        into: int | None = None,
-        general: General | None = None,
+        pairs: Sequence[Pair],
+        training: TaskTraining,
+        name: str,
+        **options: Any,
     ) -> None:
-        self.budget = plan_budget(network, prepared)
-        super().__init__(network, prepared, saved, into, general)
+        self.budget, self.clip = plan_budget(network, len(pairs), training, name), training.dp_clip
+        super().__init__(network, pairs, training, name, **options)
         if network.settings.compile:
             warn("--compile does not work with private training. Going on without --compile.")
 
@@ -120,24 +122,20 @@ class PrivateTrainer(Trainer):
 
     def clipped_sum(self, batch: Sequence[Pair]) -> Tensor:
         """Return the sum of clipped per-example gradients over this process's part of the batch."""
-        network = self.network
-        clip = self.training.dp_clip
         total = torch.zeros_like(self.optimizer.gradient)
-        micro_batches = network.micro_batches(batch, self.task, True, MOST_GRADIENTS)
-        for (_, pairs), is_real in network.padded_for_sync(micro_batches, ([], [STAND_IN])):
-            self.in_flight = pairs
-            by_weight = example_gradients(network, pairs, self.task)
+        for pairs, is_real in own_passes(self.network, batch, self.task, True, MOST_GRADIENTS):
+            by_weight = example_gradients(self.network, pairs, self.task)
             weights = self.weights.values()
             gradients = torch.cat([by_weight[weight].flatten(1) for weight in weights], 1)
             if is_real:
-                scales = clip / gradients.norm(dim=1).clamp(min=clip)
+                scales = self.clip / gradients.norm(dim=1).clamp(min=self.clip)
                 total += scales @ gradients  # [examples] @ [examples, parameters]
         return total
 
     def data_gradient(self, batch: Sequence[Pair]) -> None:
-        total = self.retry_on_oom(lambda: self.clipped_sum(batch))
+        total = self.attempt(lambda: self.clipped_sum(batch))
         if self.network.dist.is_main:  # the noise is added once, not once per process
-            deviation = self.budget["noise_multiplier"] * self.training.dp_clip
+            deviation = self.budget["noise_multiplier"] * self.clip
             total.add_(gaussians(len(total)).to(total.device, non_blocking=True), alpha=deviation)
         self.network.dist.all_reduce(total)
         expected_batch_size = self.budget["sample_rate"] * len(self.pairs)
@@ -154,16 +152,12 @@ class PrivateTrainer(Trainer):
 
     def probe_batch(self) -> Sequence[Pair]:
         """Return a made-up example, so that the checks reveal nothing about the data."""
-        return [Pair([3, 4, 5], [6, 7, self.network.example_tokenizer.eos_id])]
+        return [Pair([3, 4, 5], [6, 7, self.network.vocabulary.eos_id])]
 
     def dropout_seed(self, step: int | str) -> int:
         # With a known seed, adding one example would predictably shift every other example's
         # dropout mask, and so its gradient.
         return int.from_bytes(os.urandom(7), "big")
-
-    def finish(self) -> dict[str, Any]:
-        super().finish()
-        return self.budget
 
     def on_no_change(self, advice: str) -> None:
         # An error would block the run for good, since a private task cannot be restarted.
@@ -172,14 +166,3 @@ class PrivateTrainer(Trainer):
             f"Its budget of epsilon {self.budget['epsilon']:.3g} counts as spent. "
             "To spend more on it, give its data again with --into."
         )
-
-
-def make_trainer(
-    network: Network,
-    prepared: PreparedTask,
-    saved: TrainerState | None = None,
-    into: int | None = None,
-    general: General | None = None,
-) -> Trainer:
-    cls = PrivateTrainer if prepared.training.is_private else Trainer
-    return cls(network, prepared, saved, into, general)

@@ -20,7 +20,6 @@ from ..core.messages import MiniclError, log
 from ..core.utils.options import names_of
 from ..data.files.records import as_records, parse_json
 from ..settings import Serving
-from .choosing import model_names
 from .live import LiveRun
 from .protocol import ApiError, Json, Request, require
 
@@ -125,7 +124,7 @@ class App:
 
         if route == "/v1/models":
             about = {"object": "model", "created": 0, "owned_by": "minicl"}
-            names = in_engine(lambda: model_names(self.run.learner))
+            names = in_engine(self.run.model_names)
             return json.dumps({"object": "list", "data": [{"id": x} | about for x in names]})
         body = parsed_body(content)
         if route == "/v1/predict":

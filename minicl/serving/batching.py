@@ -17,10 +17,8 @@ from ..core.generation.steps import ROOM, joined
 from ..core.models.matmul import product
 from ..core.models.packing import upload
 from ..core.network import Network
-from ..inference.routing import group_places
-from ..settings import Decoding
-
-BASE = -1  # as a branch
+from ..core.settings import Decoding
+from ..inference.routing import BASE, group_places
 
 
 @dataclass(eq=False)

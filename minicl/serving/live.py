@@ -15,23 +15,24 @@ from typing import Any
 from ..core.distributed import Distributed
 from ..core.generation.generate import GREEDY, sampling_seeds
 from ..core.messages import MiniclError, log, warn
+from ..core.methods.base import hook_of
 from ..core.utils.options import as_list
 from ..data.example import Example
 from ..data.files.records import Record
 from ..data.files.unlabelled import format_rows, prompts_of
 from ..data.options import DataOptions
-from ..data.tokenizing import ExampleTokenizer
-from ..experiment.predict import Predictor, as_columns
 from ..hub import open_model
-from ..inference.answering import Answerer
-from ..learner import Learner
+from ..inference.answering import answer_all
+from ..inference.predictor import Predictor, as_columns
+from ..inference.routing import BASE, Route, route
+from ..opening import open_run
 from ..settings import PER_TASK, Serving
 from ..store.folder import RunFolder
 from ..store.history import History
 from ..store.manifest import Manifest
-from ..store.weights import reload_weights
-from .batching import BASE, Engine, Job
-from .choosing import choose
+from ..store.run import Run
+from .batching import Engine, Job
+from .choosing import route_chat
 from .protocol import ApiError, Progress, Reply, Request
 from .upstream import Upstream
 
@@ -48,12 +49,12 @@ class LiveRun:
         history = History.read(self.folder)
         self.stored, self.seen = history.manifest, (history.origin, dict[Any, Any]())
         self.retry_time, self.is_empty = math.inf, False
-        self.learner = self.load(history)
+        self.run = self.load(history)
         if self.upstream:
-            self.upstream.adopt(self.learner)
-        self.engine = Engine(self.learner.network, limits.batch_size)
+            self.upstream.adopt(self.run)
+        self.engine = Engine(self.run.network, limits.batch_size)
 
-    def load(self, history: History) -> Learner:
+    def load(self, history: History) -> Run:
         history.go_back_to(len(history.manifest.stages), keep_progress=False)
         options = {"model": None, "method": None} | copy.deepcopy(self.options)
         if self.upstream:
@@ -62,7 +63,7 @@ class LiveRun:
             files = open_model(options["model"] or history.manifest.model, Distributed(), revision)
             stored = str(files.mapped(max(files.path_of)).dtype)
             options |= {"device": "cpu", "precision": PRECISIONS.get(stored, "fp32")}
-        return Learner.from_history(history, **options)
+        return open_run(history, **options)
 
     # Following the run
 
@@ -88,37 +89,51 @@ class LiveRun:
 
     def switch(self, history: History) -> None:
         self.engine.finish_all()
-        stored, old, old_history = history.manifest, self.learner, self.learner.history
+        stored, old, old_history = history.manifest, self.run, self.run.history
         try:
             if what_is_built(stored) == what_is_built(self.stored):  # the base model stays loaded
                 history.adopt(old_history.manifest)
                 old.history = history
-                reload_weights(old.network, history)
+                old.reload_weights()
             else:
-                self.learner = self.load(history)
+                self.run = self.load(history)
             if self.upstream:
-                self.upstream.adopt(self.learner)
+                self.upstream.adopt(self.run)
         except Exception:
-            self.learner, old.history = old, old_history
-            reload_weights(old.network, old_history)
+            self.run, old.history = old, old_history
+            old.reload_weights()
             raise
-        self.stored, self.engine.network = stored, self.learner.network
+        self.stored, self.engine.network = stored, self.run.network
         log.info(f"Now serving the model after stage {len(stored.stages)}.")
 
     # Answering
 
+    def model_names(self) -> list[str]:
+        has_base = not (self.run.network.changes_base or hook_of(self.run.method, "adapt_layer"))
+        tasks = [record.name for record in self.run.tasks]
+        return list(dict.fromkeys(["auto", *tasks, *["base"] * has_base]))
+
+    def route(self, model: str, example: Example) -> Route:
+        task = next((record for record in self.run.tasks if record.name == model), None)
+        if not task and model != "auto" and model not in (names := self.model_names()):
+            message = f"There is no model {model!r:.60}. The models are: {', '.join(names)}."
+            raise ApiError(404, message, "model", "model_not_found")
+        to_base = not task and model == "base"
+        if example.messages and not to_base:
+            return route_chat(self.run, example, task)
+        return route(self.run, [example], task, to_base=to_base, where=None)[0]
+
     def start(self, request: Request, wait: Callable[..., Any], is_over: Event) -> Reply:
         """Begin an answer. `wait(get)` calls `get(timeout=...)` until the client disconnects."""
-        learner = self.learner
-        model, task, branch, example = choose(learner, request.model, request.example)
-        tokenizer = learner.encoder(task)
-        (prompt,) = uncut(tokenizer, [example])
+        found = self.route(request.model, request.example)
+        refuse_cut([found])
+        task, tokenizer, (prompt,) = found.task, found.tokenizer, found.prompts
         usual = min(tokenizer.settings.max_target_length, self.limits.max_new_tokens)
         count = request.decoding.max_new_tokens or usual
-        tokenizer.check_context(len(prompt) + count)
+        tokenizer.vocabulary.check_context(len(prompt) + count)
         decoding = replace(request.decoding, max_new_tokens=count)
         (seed,) = sampling_seeds([prompt], decoding)
-        job = Job(prompt, branch, decoding, tokenizer.stop_ids, seed, is_over)
+        job = Job(prompt, found.branch, decoding, tokenizer.stop_ids, seed, is_over)
 
         def generated() -> Progress:
             # A later byte can spoil the whole run of byte tokens before it, so those must wait.
@@ -130,33 +145,36 @@ class LiveRun:
                 raise item
             yield tokenizer.tokenizer.decode(ids), len(ids) + (item == "stop"), item
 
-        answerer = Answerer(learner.network, learner.history, tokenizer, branch, task)
         if self.upstream:
             progress = self.upstream.forward(job, tokenizer, wait)
-        elif branch != BASE and (owner := answerer.by_owner([example])[0][0]):
-            # A head, or renamed labels. A label that was cut could not be given its new name.
-            (text,) = answerer.answers(
-                [example], replace(decoding, max_new_tokens=max(count, usual))
+        elif task and (task.head or task.definition.renamed):
+            # A label that was cut could not be given its new name.
+            (text,) = answer_all(
+                self.run, [found], replace(decoding, max_new_tokens=max(count, usual))
             )
             tokenizer.is_chatting = False  # the text has no markup left
             length = len(tokenizer.tokenizer.encode(text))
-            is_cut = length >= count and text not in (owner.definition.labels or ())
+            is_cut = length >= count and text not in (task.definition.labels or ())
             progress = iter([(text, length, "length" if is_cut else "stop")])
         else:
             self.engine.waiting.append(job)
             progress = generated()
-        tools = example.tools if request.is_chat else None
+        model = {None: request.model, BASE: "base"}.get(found.branch, found.name or "")
+        tools = found.examples[0].tools if request.is_chat else None
         return Reply(request, model, tokenizer, len(prompt), tools, progress)
 
     def predict(self, task: str | None, rows: list[Record]) -> tuple[str, str]:
         """Return the task's name, and the rows with their predictions as a JSON list."""
-        predictor = Predictor(self.learner, task, "own", GREEDY)
+        predictor = Predictor(self.run, task, "own", GREEDY)
         prompts: list[Any] = prompts_of(rows, Path("rows"), predictor.recipe(), DataOptions())
         if None in prompts:
             raise MiniclError(f"Row {prompts.index(None) + 1} is empty.")
-        self.learner.dispatcher.run(lambda x, own, _: uncut(own, x), prompts, predictor.named)
-        columns = as_columns(predictor.predict(prompts))
-        return predictor.named or "auto", format_rows(rows, columns, ".json")
+        routes = predictor.route(prompts, where=None)
+        refuse_cut(routes)
+        columns = as_columns(predictor.predict(routes))
+        return predictor.task.name if predictor.task else "auto", format_rows(
+            rows, columns, ".json"
+        )
 
 
 def what_answers(manifest: Manifest) -> tuple[Any, ...]:
@@ -164,15 +182,14 @@ def what_answers(manifest: Manifest) -> tuple[Any, ...]:
 
 
 def what_is_built(manifest: Manifest) -> tuple[Any, ...]:
-    """Return all that shapes a `Learner` before it loads its weights."""
+    """Return all that shapes a network before it loads its weights."""
     settings = {name: x for name, x in vars(manifest.settings).items() if name not in PER_TASK}
     return manifest.model_fingerprint, manifest.method, manifest.method_options, settings
 
 
-def uncut(tokenizer: ExampleTokenizer, examples: list[Example]) -> list[Sequence[int]]:
-    pairs, losses = tokenizer.measure(examples, answers=False)
-    if any("were cut" in loss for loss in losses):
-        length = tokenizer.settings.max_source_length
-        message = f"The prompt is longer than the limit of {length} tokens (--max-source-length)."
-        raise ApiError(400, message, code="context_length_exceeded")
-    return [pair.prompt for pair in pairs]
+def refuse_cut(routes: Sequence[Route]) -> None:
+    for each in routes:
+        if any(prompt.is_cut for prompt in each.prompts):
+            limit = f"{each.tokenizer.settings.max_source_length} tokens (--max-source-length)"
+            message = f"The prompt is longer than the limit of {limit}."
+            raise ApiError(400, message, code="context_length_exceeded")

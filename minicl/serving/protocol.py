@@ -9,11 +9,11 @@ from itertools import takewhile
 from typing import Any
 
 from ..core.messages import MiniclError
+from ..core.settings import Decoding
 from ..data.chat.conversations import read_conversation
 from ..data.example import Example, as_example
 from ..data.tokenizing import ExampleTokenizer
 from ..replies import Call, split_calls, split_reasoning
-from ..settings import Decoding
 
 Json = dict[str, Any]
 # The text so far, its number of tokens, and at the end the reason for finishing.

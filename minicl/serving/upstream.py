@@ -12,8 +12,9 @@ from urllib.parse import urlsplit
 from ..core.messages import MiniclError, warn
 from ..data.tokenizing import ExampleTokenizer
 from ..export.writers import adapter_names, check_adapter, check_exportable
-from ..learner import Learner
-from .batching import BASE, Job
+from ..inference.routing import BASE
+from ..store.run import Run
+from .batching import Job
 from .protocol import ApiError, Json, Progress
 
 LONGEST_LINE = 1 << 20
@@ -72,18 +73,18 @@ class Upstream:
         self.offered = offered
         return offered
 
-    def adopt(self, learner: Learner) -> None:
+    def adopt(self, run: Run) -> None:
         """Check that the upstream can answer as this model would, and use its adapters from now."""
-        network, manifest = learner.network, learner.history.manifest
+        network, manifest = run.network, run.manifest
         renames = any(record.definition.renamed for record in manifest.tasks)
         try:
             if network.backbone.is_encoder_decoder or network.settings.quantize or renames:
                 raise MiniclError("It needs a decoder, without --quantize or renamed labels.")
-            check_exportable(network, manifest, None)
+            check_exportable(run, None)
             check_adapter(network)
         except MiniclError as error:
             raise MiniclError(f"This run can be served only without --upstream. {error}") from None
-        offered, names = self.refresh(), adapter_names(network, manifest)
+        offered, names = self.refresh(), adapter_names(run)
         for name in names:
             plain = name.rpartition("-")[0]
             if name not in offered and plain in offered and not self.adapters:

@@ -9,7 +9,6 @@ from typing import Any
 
 from ..core.messages import MiniclError, warn
 from ..data.task import Task
-from ..general.examples import General
 from ..settings import PER_TASK, Settings
 from .files import Store, chain, is_complete
 from .folder import RunFolder
@@ -30,8 +29,6 @@ class History:
         self.store = store or Store()
         self.origin: str | None = None  # the checksum of the checkpoint that this one continues
         self.published_in: Path | None = None  # the folder whose outputs are known to be current
-        self.has_complete_stages = False  # as format 1 stored them, instead of patches
-        self.lacks_memory = False
         self.has_stale_scores = False  # settings have changed since the last stage was scored
         has_untrained = any(record.untrained is not None for record in manifest.tasks)
         self.scores_untrained = has_untrained or not manifest.run
@@ -54,16 +51,21 @@ class History:
     def snapshot(self) -> Callable[[], None]:
         """Return a function that goes back to now. Privacy that was spent since stays spent."""
         manifest, contents = self.manifest, dict(self.store.contents)
-        flags = self.has_complete_stages, self.has_stale_scores
+        was_stale = self.has_stale_scores
 
         def restore() -> None:
             later = self.manifest.stages[len(manifest.stages) :]
             spent = self.manifest.discarded_privacy + [x.privacy for x in later if x.privacy]
             self._manifest = replace(manifest, discarded_privacy=spent)
             self.store.contents |= contents
-            self.has_complete_stages, self.has_stale_scores = flags
+            self.has_stale_scores = was_stale
 
         return restore
+
+    def has_weights(self) -> bool:
+        """Return whether the present weights are stored."""
+        stages = self.manifest.stages
+        return bool(stages[-1].weights if stages else self.manifest.initial)
 
     def _change(self, **changes: Any) -> None:
         self._manifest = replace(self._manifest, **changes)
@@ -194,8 +196,6 @@ class History:
             self._change(memory=manifest.memory, earlier_memory=manifest.earlier_memory)
         else:
             self._change(memory=manifest.earlier_memory)
-            left = len(self.manifest.stages)
-            self.set_general(General([x for x in self.general().examples if x.added_after < left]))
         self.origin = origin
         self.clear_scores()  # a task may have been forgotten since
         return stage
@@ -234,18 +234,8 @@ class History:
         self._change(memory=memory)
         self.store.keep_only(self.manifest.files())
 
-    def set_stored_parameters(self, count: int) -> None:
-        if self.manifest.stages:
-            cost = self.manifest.stages[-1].cost
-            self._change_last_stage(cost=cost | {"stored_parameters": count})
-
-    def general(self) -> General:
-        name = self.manifest.general
-        return General.from_state(self.store.get_tensors(name)) if name else General()
-
-    def set_general(self, general: General) -> None:
-        name = self.store.put_tensors("general", general.state_dict()) if general.examples else None
-        self._change(general=name, given_prompts=general.fingerprint())
+    def set_general(self, examples: File | None, given_prompts: str | None) -> None:
+        self._change(general=examples, given_prompts=given_prompts)
 
     def set_progress(self, progress: Progress | None) -> None:
         self._change(progress=progress)
@@ -271,11 +261,14 @@ class History:
         answers = {**self.store.get_json(self.manifest.answers, {}), **answers}
         self._change(answers=self.store.put_json("answers", dict(sorted(answers.items()))))
 
+    def add_cost(self, **cost: Any) -> None:
+        if self.manifest.stages:
+            self._change_last_stage(cost=self.manifest.stages[-1].cost | cost)
+
     def add_fast_paths(self, names: Iterable[str]) -> None:
         """Record fast paths that trained or scored the last stage."""
-        cost = self.manifest.stages[-1].cost
-        if paths := sorted({*cost.get("fast_paths", ()), *names}):
-            self._change_last_stage(cost=cost | {"fast_paths": paths})
+        if paths := sorted({*self.manifest.stages[-1].cost.get("fast_paths", ()), *names}):
+            self.add_cost(fast_paths=paths)
 
     def set_drift(self, drift: float | None) -> None:
         self._change_last_stage(drift=drift)
@@ -309,7 +302,6 @@ class History:
         store = Store(folder.path.absolute())
         history = cls(from_json(Manifest, migrate(stored, folder, store)), store)
         history.origin = stored["checksum"]
-        history.has_complete_stages = stored["format"] == 1
         needed = history._files_in_memory()
         if stage_count:
             needed.update(chain(history.manifest.stages[: stage_count(history.manifest)]))
@@ -345,9 +337,6 @@ class History:
         if self.manifest.run:
             folder.check_usable()
         self._drop_lost_weights(folder)
-        if self.has_complete_stages:
-            self._change(stages=store.put_stages(store.all_weights(self.manifest.stages)))
-            self.has_complete_stages = False
         files = self.manifest.files()
         for name in sorted(files):
             if not folder.holds(name):

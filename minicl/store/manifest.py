@@ -5,7 +5,7 @@ from typing import Any
 
 from ..data.definition import TaskDefinition
 from ..data.options import DataOptions
-from ..settings import Settings, StageTraining, TaskSettings, Tokenization, Training
+from ..settings import Settings, StageTraining, TaskSettings, TaskTraining, Tokenization
 
 FORMAT = 3
 File = str  # the name of a file in the run's `state/`
@@ -108,7 +108,7 @@ class Progress:
 class RunSettings:
     """What train.py was given besides the `Learner`'s settings. Added tasks inherit most of it."""
 
-    training: Training
+    training: TaskTraining
     reading: DataOptions
     preset: str | None = None
     score: str = "all"

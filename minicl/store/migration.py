@@ -10,7 +10,7 @@ from ..data.files.records import field_name
 from ..data.options import DataOptions
 from ..data.prompts import Recipe, shared_text
 from ..data.task import Task
-from ..settings import TASK_SETTINGS, TOKENIZATION, Settings, Training
+from ..settings import TASK_SETTINGS, TOKENIZATION, Settings, TaskTraining
 from .files import Store
 from .folder import RunFolder
 from .serialization import from_json, to_json
@@ -40,7 +40,7 @@ def from_format_1(old: Json, log: list[dict], store: Store) -> Json:
     kept = ("model", "model_fingerprint", "model_files", "method", "has_own_method")
     new: Json = {key: old[key] for key in kept}
     new |= {"settings": settings, "memory": old["state"]["memory"], "planned": [], "watched": []}
-    own = Training().saved() | (run["settings"] if run else settings) | FORMAT_1_RULES
+    own = TaskTraining().saved() | (run["settings"] if run else settings) | FORMAT_1_RULES
     own = {name: own[name] for name in TASK_SETTINGS if name in own}
     new["stages"] = stages = [
         {"name": name, "tasks": [name], "settings": own, "privacy": privacy}

@@ -7,19 +7,19 @@ from dataclasses import replace
 from ..core.adapters.state import without_pairs
 from ..core.messages import join_first, warn
 from ..core.models.tokens import Pair
-from ..core.network import Network
 from ..data.example import Example, normalized
 from ..evaluation.scoring import rescore_earlier
+from ..general.examples import remove_examples
 from ..store.history import History
 from ..store.manifest import Manifest, TaskRecord
 from ..store.records import with_changed_rows
-from ..store.weights import reload_weights
+from ..store.run import Run
 from .matching import Matcher, Wanted
 
 
-def forget_rows(network: Network, history: History, wanted: Sequence[Wanted]) -> dict[str, int]:
+def forget_rows(run: Run, wanted: Sequence[Wanted]) -> dict[str, int]:
     """Remove the rows with these inputs. Return how many of each kind there were."""
-    store, manifest = history.store, history.manifest
+    history, store, manifest = run.history, run.history.store, run.manifest
     matcher = Matcher(wanted, {record.definition.recipe for record in manifest.all_versions})
 
     def without_rows(record: TaskRecord) -> TaskRecord:
@@ -41,11 +41,11 @@ def forget_rows(network: Network, history: History, wanted: Sequence[Wanted]) ->
     counts = stored_counts(history)
     history.change_rows(without_rows)
     counts.subtract(stored_counts(history))
-    counts["stored examples"] += forget_replayed(network, history, matcher)
-    counts["stored examples"] += forget_general(history, matcher)
+    counts["stored examples"] += forget_replayed(run, matcher)
+    counts["stored examples"] += remove_examples(history, lambda x: matcher.matches(x.prompt))
     history.change_rows(without_digests)
     versions = zip(manifest.all_versions, history.manifest.all_versions)
-    rescore_earlier(network, history, {old.name for old, new in versions if old.test != new.test})
+    rescore_earlier(run, {old.name for old, new in versions if old.test != new.test})
 
     missing = [f"{x.text!r:.60}" for index, x in enumerate(wanted) if index not in matcher.found]
     if missing:
@@ -66,21 +66,13 @@ def stored_counts(history: History) -> Counter[str]:
     return counts
 
 
-def forget_general(history: History, matcher: Matcher) -> int:
-    general = history.general()
-    kept = [example for example in general.examples if not matcher.matches(example.prompt)]
-    if removed := len(general.examples) - len(kept):
-        history.set_general(replace(general, examples=kept))
-    return removed
-
-
-def forget_replayed(network: Network, history: History, matcher: Matcher) -> int:
+def forget_replayed(run: Run, matcher: Matcher) -> int:
     """Remove rows from the token ids that a method such as `replay` keeps, and count them."""
-    store, manifest = history.store, history.manifest
+    network, history, store, manifest = run.network, run.history, run.history.store, run.manifest
     wanted: dict[tuple[int, ...], Example] = {}  # a prompt that was cut lacks some of its text
     for record in {x.definition.tokenization: x for x in manifest.all_versions}.values():
         tokenizer = record.definition.tokenizer(network.vocabulary)
-        wanted |= {tuple(tokenizer.prompt_ids(x, Counter())): x for x in matcher.prompts}
+        wanted |= {tuple(tokenizer.prompt_ids(x)): x for x in matcher.prompts}
     has_documents = any(x.definition.recipe.documents for x in manifest.all_versions)
     documents, removed = [normalized(x.prompt) for x in matcher.prompts], set()
 
@@ -98,7 +90,7 @@ def forget_replayed(network: Network, history: History, matcher: Matcher) -> int
         states = store.all_weights(manifest.stages)
         cleaned = ((stage, x and without_pairs(x, is_removed)) for stage, x in states)
         history.set_stages(store.put_stages(cleaned))
-        reload_weights(network, history)
+        run.reload_weights()
     return len(removed)
 
 

@@ -11,7 +11,7 @@ from ..data.example import Example
 from ..data.task import Task, answers_of
 from ..evaluation.scoring import MOST_CALIBRATION_ROWS
 from ..preparing import PreparedTask
-from ..settings import Training
+from ..settings import TaskTraining
 from ..store.files import Store
 from ..store.history import History
 from ..store.manifest import Delivery, HeadFiles, TaskRecord
@@ -19,7 +19,7 @@ from ..store.records import rewording, updated, with_changed_rows, with_labels
 
 
 def more_data(
-    history: History, record: TaskRecord, more: Task, training: Training
+    history: History, record: TaskRecord, more: Task, training: TaskTraining
 ) -> tuple[Task, list[Example]]:
     """Return a learned task with its new data, and the stored examples to train on again."""
     store = history.store
@@ -80,7 +80,7 @@ def record_after(
     return replace(record, deliveries=deliveries, head=head)
 
 
-def dev_to_keep(task: Task, training: Training) -> list[Example]:
+def dev_to_keep(task: Task, training: TaskTraining) -> list[Example]:
     """Rebuilding needs the whole dev split, and calibrating a branch needs a sample of it."""
     if training.rehearse == "all":
         return task.dev
@@ -92,7 +92,7 @@ def dev_to_keep(task: Task, training: Training) -> list[Example]:
 
 
 def with_examples(
-    store: Store, deliveries: Sequence[Delivery], task: Task, training: Training
+    store: Store, deliveries: Sequence[Delivery], task: Task, training: TaskTraining
 ) -> tuple[Delivery, ...]:
     """Add the task's training rows to the last delivery, and keep as many as `--rehearse` says."""
     parts = [*(store.get_examples(x.examples) for x in deliveries[:-1]), task.train]

@@ -3,19 +3,18 @@
 from dataclasses import replace
 
 from ..core.messages import MiniclError
-from ..core.network import Network
 from ..data.deliveries import listed
 from ..data.example import Example
 from ..data.labels import Renames
 from ..head.learning import relabel_head
-from ..store.history import History
 from ..store.manifest import Stage, TaskRecord
 from ..store.records import fresh_scores, with_changed_rows
+from ..store.run import Run
 
 
-def relabel(network: Network, history: History, old: TaskRecord, changes: Renames) -> None:
+def relabel(run: Run, old: TaskRecord, changes: Renames) -> None:
     """Give these labels new names, all at once. A label that maps to None is retired."""
-    labels = labels_after(old, changes)
+    history, labels = run.history, labels_after(old, changes)
     renamed = old.definition.spellings.after(changes)
 
     def change(example: Example) -> Example | None:
@@ -30,7 +29,7 @@ def relabel(network: Network, history: History, old: TaskRecord, changes: Rename
         old = replace(old, baseline=old.baseline | {"answer": answer})
     record = replace(record, **fresh_scores(history.store, old, record))
     if old.head:
-        record = replace(record, head=relabel_head(network, history.store, old.head, changes))
+        record = replace(record, head=relabel_head(run.network, history.store, old.head, changes))
     stage = Stage(old.name, (old.name,), old.training, is_new=False, relabelled=dict(changes))
     history.add_stage(stage, [], [record])
 

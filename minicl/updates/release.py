@@ -1,41 +1,35 @@
-"""The release gate, which keeps a stage only if no old or watched task loses too much."""
+"""The release check, which keeps a stage only if no old or watched task loses too much."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from ..core.messages import UpdateRejected, join_first, warn
-from ..core.network import Network
+from ..core.messages import MiniclError, join_first, warn
 from ..evaluation.matrix import weighted_mean
 from ..evaluation.scoring import score_all
 from ..evaluation.standing import Standing, changes, last_changes, standing
-from ..store.history import History
+from ..store.run import Run
 
 
-@contextmanager
-def gated(network: Network, history: History, max_drop: float | None) -> Iterator[None]:
-    """Take back the stage that the block adds, and raise `UpdateRejected`, if a task falls."""
-    if max_drop is None:
-        yield
-        return
-    score_all(network, history)
-    before, restore = standing(history.manifest), history.snapshot()
-    if untested := [x.name for x in history.manifest.tasks if x.name not in before]:
+class UpdateRejected(MiniclError):
+    """An update lost more than `max_drop` allows. `summary` has its scores and changes."""
+
+    def __init__(self, message: str, summary: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.summary = summary
+
+
+def standing_before(run: Run) -> Standing:
+    """Score all that a stage could harm, and return those scores."""
+    score_all(run)
+    before = standing(run.manifest)
+    if untested := [x.name for x in run.manifest.tasks if x.name not in before]:
         warn(f"--max-drop cannot protect {join_first(untested)}: there are no test rows.")
-    try:
-        with network.undone_on_error():
-            yield
-            score_all(network, history)
-            check_drops(history, before, max_drop)
-    except BaseException as error:
-        restore()
-        if isinstance(error, UpdateRejected):
-            history.set_progress(None)
-        raise
+    return before
 
 
-def check_drops(history: History, before: Standing, max_drop: float) -> None:
-    manifest = history.manifest
+def check_release(run: Run, before: Standing, max_drop: float) -> None:
+    """Score the last stage, and raise `UpdateRejected` if a task has fallen."""
+    score_all(run)
+    manifest = run.manifest
     falls = [
         f"{name!r} fell {change}"
         for name, change in last_changes(manifest).items()

@@ -2,8 +2,9 @@
 
 from contextlib import ExitStack
 
-from minicl.core.distributed import Distributed
 from minicl.experiment.setup import set_up
+
+from minicl.core.distributed import Distributed
 
 
 def test_the_data_seed_fixes_the_part_held_out_for_selection(t5, tasks):

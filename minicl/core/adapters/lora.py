@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..messages import MiniclError
 from ..models.kernels import dropout
+from ..models.layers import Backbone, Linear
 from ..models.matmul import cast, multiply
 from ..models.tokens import Routing
 from ..utils.seeds import derive_seed
@@ -136,10 +137,10 @@ class LoRA(nn.Module):
             for layer in self.projections.values()
         )
         self.branches_of = dict(zip(self.projections.values(), self))
-        self.fused = model.fused() if is_backbone(model) else []  # type: ignore[operator]
+        self.fused = model.fused() if isinstance(model, Backbone) else []
         self.fuse: Any = None  # `fusing.fuse`, which only a `Network` needs
         self.root = [model]  # in a list, so that it does not become a submodule
-        self.is_decoder_only = is_backbone(model) and not model.is_encoder_decoder
+        self.is_decoder_only = isinstance(model, Backbone) and not model.is_encoder_decoder
         self.reopened: int | None = None  # an old branch that is swapped with the newest
         self.is_on = True
         self.lent_model: Any = None  # see `model`
@@ -164,7 +165,7 @@ class LoRA(nn.Module):
         if self.lent_model is None:
             raise MiniclError(
                 "lora.model exists only while a Learner trains a task. It is not available with "
-                "Adapters, or in grow, forget and keep_base, which also run without one."
+                "Adapters, or in grow and forget, which also run without one."
             )
         return self.lent_model
 
@@ -291,22 +292,6 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-# The next two functions recognise minicl's own classes by their attributes. Importing the classes
-# would load model code that `Adapters` does not need.
-
-
-def is_backbone(model: nn.Module) -> bool:
-    """Return whether `model` is one of minicl's language models, a `models.layers.Backbone`."""
-    return hasattr(model, "query_and_value") and hasattr(model, "run_block")
-
-
-def is_linear(layer: nn.Module) -> bool:
-    """Return whether `layer` is an `nn.Linear` or a `models.layers.Linear`."""
-    if isinstance(layer, nn.Linear):
-        return True
-    return hasattr(layer, "in_features") and hasattr(layer, "overflows_fp16")
-
-
 def find_projections(model: nn.Module, targets: Sequence[str]) -> dict[str, Any]:
     """Return the linear layers whose dotted name ends in one of the targets."""
     # nn.MultiheadAttention uses out_proj's weights without calling it, so a hook would never run.
@@ -316,7 +301,7 @@ def find_projections(model: nn.Module, targets: Sequence[str]) -> dict[str, Any]
     linears = {
         name: layer
         for name, layer in model.named_modules()
-        if is_linear(layer) and layer not in never_called
+        if isinstance(layer, nn.Linear | Linear) and layer not in never_called
     }
     if ALL_LINEAR in targets:
         get_head = getattr(model, "get_output_embeddings", None)

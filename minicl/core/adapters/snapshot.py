@@ -1,12 +1,23 @@
 """An in-memory copy of the adapters, for rolling back after an error."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from torch import Tensor, nn
 
 from .lora import LoRA
 from .state import MethodState
+
+
+@contextmanager
+def undone_on_error(restore: Callable[[], None]) -> Iterator[None]:
+    """Call `restore`, which a `snapshot` method has returned, if the block raises an exception."""
+    try:
+        yield
+    except BaseException:
+        restore()
+        raise
 
 
 class Snapshot:

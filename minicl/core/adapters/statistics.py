@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,6 @@ from ..messages import MiniclError, warn
 from ..models.matmul import product
 from ..models.tokens import Pair
 from .lora import LoRA
-
-if TYPE_CHECKING:
-    from .topics import Reader
 
 MOST_EXAMPLES = 32_000
 
@@ -55,9 +52,6 @@ class TaskData:
     examples: Callable[[], list[Pair]] = needs_learner
     # Takes a function f, and returns each trained weight's mean of f(an example's gradient).
     gradients: Callable[[Callable[[Tensor], Tensor]], dict[Tensor, Tensor]] = needs_learner
-    reader: "Reader | None" = None
-    # Returns turns of general chat, if the model can write them.
-    general_turns: Callable[[], list[str]] = list
 
 
 class Recorder:

@@ -1,21 +1,20 @@
 """Batched text generation for both T5 and LLaMA."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.tokenizing import ExampleTokenizer
-from ...settings import Decoding
+from ..batching import STAND_IN, grouped, in_lockstep, map_batches
 from ..messages import MiniclError
 from ..models.cache import Cache
 from ..models.matmul import product
 from ..models.packing import upload
-from ..models.tokens import Pair, Sequences
-from ..network import STAND_IN, Network
+from ..models.tokens import Sequences
+from ..network import Network
+from ..settings import USUAL_ANSWER, Decoding
 from ..utils.options import as_list
 from ..utils.seeds import derive_seed
 from .search import BeamSearch, SinglePath
@@ -25,36 +24,19 @@ DEFAULT_BATCH_SIZE = 128
 GREEDY = Decoding()
 
 
-def generate(
-    network: Network,
-    pairs: Sequence[Pair],
-    task: int | None,
-    decoding: Decoding = GREEDY,
-    tokenizer: ExampleTokenizer | None = None,
-) -> list[str]:
-    """Generate an answer to each pair's prompt.
-
-    `tokenizer` is the one that encoded the pairs. It defaults to the network's.
-    """
-    tokenizer = tokenizer or network.example_tokenizer
-    answers = generate_ids(network, pairs, task, decoding, tokenizer)
-    return [tokenizer.decode(ids) for ids in answers]
-
-
 @torch.inference_mode(False)  # a kept cache from that mode could not be used outside it
 @torch.no_grad()
-def generate_ids(
-    network: Network,
-    pairs: Sequence[Pair],
-    task: int | None,
-    decoding: Decoding,
-    tokenizer: ExampleTokenizer,
+def generate(
+    network: Network, prompts: Sequences, decoding: Decoding = GREEDY, task: int | None = None
 ) -> list[list[int]]:
-    """Generate each answer as token ids, without the end token."""
-    prompts = [pair.prompt for pair in pairs]
-    steps = decoding.max_new_tokens or tokenizer.settings.max_target_length
-    tokenizer.check_context(max(map(len, prompts), default=0) + steps)
-    decoding = replace(decoding, stop_ids=[*tokenizer.stop_ids, *as_list(decoding.stop_ids)])
+    """Return each prompt's answer as token ids, without the end token, on all processes.
+
+    `task` is the index of a branch, or None to let the method choose.
+    """
+    steps = decoding.max_new_tokens or USUAL_ANSWER
+    network.vocabulary.check_context(max(map(len, prompts), default=0) + steps)
+    stop_ids = [*network.vocabulary.stop_ids, *as_list(decoding.stop_ids)]
+    decoding = replace(decoding, stop_ids=stop_ids)
     seeds = sampling_seeds(prompts, decoding)
 
     def answer(indices: list[int]) -> list[list[int]]:
@@ -64,7 +46,7 @@ def generate_ids(
 
     lengths = [decoding.num_beams * (len(prompt) + steps) for prompt in prompts]
     batch_size = decoding.batch_size or DEFAULT_BATCH_SIZE
-    return network.map_batches(answer, lengths, network.cache_budget, "generating", batch_size)
+    return map_batches(network, answer, lengths, network.cache_budget, "generating", batch_size)
 
 
 def sampling_seeds(prompts: Sequences, decoding: Decoding) -> list[int]:
@@ -92,8 +74,8 @@ def prefill(
     position, source_length = places.max(1).tolist()
     cache = Cache(len(prompts), position + min(steps, ROOM), source_length, network.device)
     shared = backbone.shareable(prompts, gates)
-    groups = network.groups([len(prompt) - shared for prompt in prompts], network.token_budget)
-    for group, _ in network.padded_for_sync(groups, groups[-1]):
+    groups = grouped(network, [len(prompt) - shared for prompt in prompts], network.token_budget)
+    for group, _ in in_lockstep(network, groups, groups[-1]):
         part = slice(group[0], group[-1] + 1)
         part_gates = None if gates is None else gates[part]
         backbone.prefill(contexts[part], part_gates, cache, part)

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from ...settings import Decoding
 from ..models.packing import upload
+from ..settings import Decoding
 from ..utils.seeds import derive_seed
 
 

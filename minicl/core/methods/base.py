@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -11,9 +11,6 @@ from ..adapters.lora import LoRA
 from ..adapters.statistics import TaskData
 from ..messages import MiniclError
 from ..models.tokens import Pair, Sequences
-
-if TYPE_CHECKING:
-    from ..adapters.topics import Reader
 
 
 class Method(nn.Module):
@@ -37,6 +34,11 @@ class Method(nn.Module):
         method = super().__new__(cls)
         vars(method)["_made_with"] = arguments, keywords
         return method
+
+    def __init_subclass__(cls) -> None:
+        # A class's own `gates` must not be bypassed by a `gates_from_tokens` that it inherits.
+        if "gates" in vars(cls) and "gates_from_tokens" not in vars(cls):
+            cls.gates_from_tokens = Method.gates_from_tokens  # type: ignore[method-assign]
 
     @property
     def has_gates(self) -> bool:
@@ -68,13 +70,6 @@ class Method(nn.Module):
             "Only routed_lora and separate can."
         )
 
-    def keep_base(self, lora: LoRA, features: Tensor) -> bool:
-        """Leave prompts like these to the base model. Return False if they were given before."""
-        raise MiniclError("This method has no router to send prompts to the base model.")
-
-    def keep_turns(self, texts: Sequence[str], reader: "Reader") -> None:
-        """After `keep_base`, leave conversations with turns like these to the base model too."""
-
     def parameter_groups(self, lora: LoRA) -> Sequence[Mapping[str, Any]]:
         """Return groups with `params`, and an `lr` or a `weight_decay`, as for `torch.optim`."""
         return []
@@ -90,14 +85,6 @@ class Method(nn.Module):
 
     def gates_from_tokens(self, prompts: Sequences, features: Tensor) -> Tensor | None:
         """Replace `gates` when no task is named, for a method that needs the token ids."""
-        return None
-
-    def gates_from_turns(self, prompts: Sequences, gates: Tensor, reader: "Reader") -> Tensor:
-        """Revise the gates of those prompts that are conversations, when no task is named."""
-        return gates
-
-    def task_distances(self, features: Tensor) -> Tensor | None:
-        """Return a router's squared distance from each prompt to each task: [examples, tasks]."""
         return None
 
     def prompt_embeddings(self, task: int | None) -> Tensor | None:

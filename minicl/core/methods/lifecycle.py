@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..adapters.lora import LoRA, is_backbone, is_in_backward
+from ..adapters.lora import LoRA, is_in_backward
 from ..adapters.saving import StateStore
 from ..adapters.snapshot import Snapshot, restore_attributes
 from ..adapters.statistics import TaskData
+from ..models.layers import Backbone
 from ..utils.seeds import derive_seed, seeded
 from .base import Method, hook_of
 
@@ -23,7 +24,7 @@ def in_mode(training: bool, *models: nn.Module) -> Iterator[None]:
     modules: list[nn.Module] = []
     for model in models:
         # A backbone reads only its root's mode, and has a thousand modules to walk.
-        modules += [model] if is_backbone(model) else model.modules()
+        modules += [model] if isinstance(model, Backbone) else model.modules()
     changed = [module for module in modules if module.training != training]
     for module in changed:
         module.training = training
@@ -35,7 +36,7 @@ def in_mode(training: bool, *models: nn.Module) -> Iterator[None]:
 
 
 class TaskLifecycle:
-    """The base class of `Adapters`, with the lower-level calls that `Learner` makes.
+    """The base class of `Adapters`, with the lower-level calls that `Trainer` makes.
 
     A task is `open_task`, then `before_step` at each optimiser step, then `close_task`.
     """
@@ -49,6 +50,7 @@ class TaskLifecycle:
         self.feature_width = feature_width
         self.observed: dict[str, Tensor] = {}  # sums of `observe_layer` since the last step
         self.is_observing = True
+        self.is_open = False  # whether a task is being trained
         self._observed_in_eval: dict[str, Tensor] | None = None  # None: eval mode never trains
         self._store = StateStore(lora, method, model if method.trains_backbone else None)
         self._blank_method = copy.deepcopy(method)
@@ -66,20 +68,22 @@ class TaskLifecycle:
         """Start a new task. With `into`, reopen that task's branch for more training instead."""
         if into is None:
             self.grow()
-            self.run_data_hook(self.method.begin_task, data)
+            self.run_data_hook("begin_task", lambda: self.method.begin_task(self.lora, data))
         else:
-            # The hook's name is part of its seed, so this must remain a lambda.
-            self.run_data_hook(lambda lora, data: self.method.extend_task(lora, data, into), data)
+            # The label is odd, but another one would change the results of earlier releases.
+            self.run_data_hook("<lambda>", lambda: self.method.extend_task(self.lora, data, into))
             self.lora.swap_with_newest(into)
             self.lora.reopened = into
+        self.is_open = True
 
     def close_task(self, data: TaskData) -> None:
         """Finish the task that `open_task` started."""
         if self.lora.reopened is None:
-            self.run_data_hook(self.method.end_task, data)
+            self.run_data_hook("end_task", lambda: self.method.end_task(self.lora, data))
         else:
             self.lora.swap_with_newest(self.lora.reopened)
             self.lora.reopened = None
+        self.is_open = False
 
     def forget(self, task: int) -> None:
         """Remove the task with this index."""
@@ -90,23 +94,20 @@ class TaskLifecycle:
     def grow(self) -> None:
         """Add the parameters of one more task, without reading any data."""
         self.lora.task_count += 1
-        self._move_to_model()
+        self.follow_model()
         seed = self.lora.generator("method").initial_seed()
         # Loading repeats this without a handle on the model, so training must not offer one.
         lent, self.lora.lent_model = self.lora.lent_model, None
         with seeded(seed, self.device), self._store.method_state.replayable():
             self.method.grow(self.lora, self.feature_width)
         self.lora.lent_model = lent
-        self._move_to_model()
+        self.follow_model()
         self.method.train(self.model.training)
 
-    def run_data_hook(self, hook: Callable[[LoRA, TaskData], None], data: TaskData) -> None:
+    def run_data_hook(self, seed_label: str, hook: Callable[[], None]) -> None:
         """Call a hook that reads the task's data, seeded and with gradients and dropout off."""
-        name = getattr(hook, "__name__", "")
-        with self.seeded(name), torch.no_grad(), in_mode(False, self.model, self.method):
-            hook(self.lora, data)
-
-    consult = run_data_hook  # the name in earlier releases
+        with self.seeded(seed_label), torch.no_grad(), in_mode(False, self.model, self.method):
+            hook()
 
     def seeded(self, *purpose: int | str) -> AbstractContextManager[None]:
         """Seed a block from the task's number and the purpose, the same in every process."""
@@ -166,17 +167,14 @@ class TaskLifecycle:
     def snapshot(self, backbone: bool = True) -> Callable[[], None]:
         """Return a function that rolls back to now. `backbone` includes a trained base model."""
         base_weights = self._store.base_weights() if backbone else {}
-        return Snapshot(self.lora, self._store.method_state, base_weights.values()).restore
+        snapshot = Snapshot(self.lora, self._store.method_state, base_weights.values())
+        was_open = self.is_open
 
-    @contextmanager
-    def undone_on_error(self, backbone: bool = True) -> Iterator[None]:
-        """Roll back if the block raises an exception."""
-        restore = self.snapshot(backbone)
-        try:
-            yield
-        except BaseException:
-            restore()
-            raise
+        def restore() -> None:
+            snapshot.restore()
+            self.is_open = was_open
+
+        return restore
 
     def reset(self) -> None:
         """Go back to before the first task, so that an earlier state can be loaded."""
@@ -187,7 +185,8 @@ class TaskLifecycle:
         for branches in self.lora:
             branches.assign(branches.A[:0], branches.B[:, :0])
 
-    def _move_to_model(self) -> None:
+    def follow_model(self) -> None:
+        """Move the adapters to the devices that the model's layers are now on."""
         for layer, branches in zip(self.lora.projections.values(), self.lora):
             branches.to(layer.weight.device)
         self.method.to(self.device)

@@ -1,6 +1,6 @@
 """The methods by name, and the one way in which any method is built from options."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
 from inspect import signature
 from typing import Any
@@ -48,12 +48,9 @@ class MethodSpec:
             ) from None
         return self.cls(*inner, **values)
 
-    def __call__(self, settings: Any) -> Method:
-        return self.build(vars(settings))
-
 
 DEFAULT_METHOD = "routed_lora"
-METHODS: dict[str, Callable[[Any], Method]] = {
+METHODS = {
     "seqlora": MethodSpec(SeqLoRA),
     "inclora": MethodSpec(IncLoRA),
     "olora": MethodSpec(OLoRA),
@@ -72,9 +69,7 @@ METHODS: dict[str, Callable[[Any], Method]] = {
     "finetune": MethodSpec(Finetune),
 }
 # The options of the built-in methods, by class and by name.
-KEYWORDS = {
-    spec.cls: keywords_of(spec.cls) for spec in METHODS.values() if isinstance(spec, MethodSpec)
-}
+KEYWORDS = {spec.cls: keywords_of(spec.cls) for spec in METHODS.values()}
 OPTIONS = {name: keyword for keywords in KEYWORDS.values() for name, keyword in keywords.items()}
 MethodOptions: Any = options_class("MethodOptions", OPTIONS)
 
@@ -87,8 +82,12 @@ def make_method(method: str | Method, settings: Any) -> Method:
         raise MiniclError(
             f"Unknown method {method!r}. Choose from {', '.join(METHODS)}, or pass a Method object."
         )
-    return METHODS[method](settings)
+    return METHODS[method].build(vars(settings))
 
 
 def method_name(method: str | Method) -> str:
     return method if isinstance(method, str) else type(method).__name__
+
+
+def is_built_in(method: Method) -> bool:
+    return all(type(part) in KEYWORDS for part in method.modules() if isinstance(part, Method))

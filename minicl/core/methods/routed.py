@@ -4,8 +4,7 @@ The router needs no training and keeps no examples. It picks the task whose mean
 nearest, and leaves prompts that fit no task to the base model.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,15 +12,12 @@ from torch import Tensor
 
 from ..adapters.lora import LoRA
 from ..adapters.statistics import TaskData
-from ..adapters.wording import FEWEST_PROMPTS, Wording, find_wording, has_wording, pairs_of
 from ..messages import MiniclError, warn
 from ..models.tokens import Sequences
 from ..utils.keywords import Flag
 from ..utils.options import NOT_NEGATIVE
 from .baselines import Separate
-
-if TYPE_CHECKING:  # only a Learner has conversations
-    from ..adapters.topics import Reader
+from .wording import Wording, find_wording, has_wording, pairs_of
 
 RIDGE = 0.01
 LONG_WORDING = 8  # pairs of tokens
@@ -96,9 +92,9 @@ class RoutedLoRA(Separate):
         self.wordings: dict[int, list[Wording]] = {}  # more data may add a wording to a task
         # For each call of `keep_base`: the prompts' mean, their centres and their scatter.
         self.kept: list[tuple[Tensor, Tensor, Tensor]] = []
-        # For conversations: by task, each delivery's `Topic` as a dict. -1 is the base model.
-        self.topics: dict[int, list[dict]] = {}
-        self.general: list[Tensor] = []  # general chat that the base model wrote, as token ids
+        # A router of conversations, outside the core, saves its state in these two.
+        self.topics: dict[int, list[dict]] = {}  # by task. -1 is the base model.
+        self.general: list[Tensor] = []
         self._solved: dict[bool, Solved] = {}
 
     def grow(self, lora: LoRA, feature_width: int | None) -> None:
@@ -129,19 +125,9 @@ class RoutedLoRA(Separate):
         self.radii = torch.cat([self.radii, radius_of(offsets, mean)[None]])
         self.scatter = self.scatter + offsets.T @ offsets
         self.counts[task] = len(features)
-        if data.loss:  # in a user's own loop there are no tokens
-            prompts = [pair.prompt for pair in data.examples()]
-            self.add_topic(data, task)
-            is_guarded = self.kept or (self.general and task in self.topics)
-            is_exposed = self.reject_margin and not is_guarded
-            if wording := find_wording(prompts):
-                self.wordings[task] = [wording]
-            elif is_exposed and len(features) >= FEWEST_PROMPTS and len(prompts[0]) > 1:
-                warn(
-                    "This task's prompts share no fixed wording, so its branch will catch foreign "
-                    "prompts too. Give it an --instruction or a --template of five words or more, "
-                    "or give examples of other prompts with --keep-base."
-                )
+        # In a user's own loop there are no tokens.
+        if data.loss and (wording := find_wording([pair.prompt for pair in data.examples()])):
+            self.wordings[task] = [wording]
         if self.warm_start and data.loss and self.branch_count > 1:
             # The new branch is still zero, so its loss is the base model's.
             lora.copy_branch(min(range(self.branch_count), key=data.loss))
@@ -160,8 +146,6 @@ class RoutedLoRA(Separate):
         self.radii[task] = max(self.radii[task] + shift.norm(), offsets.norm(dim=1).quantile(0.99))
         self.means = torch.cat([self.means[:task], mean[None], self.means[task + 1 :]])
         prompts = [pair.prompt for pair in data.examples()]
-        if task in self.topics:
-            self.add_topic(data, task)
         known = self.wordings.get(task)
         if not known:
             return
@@ -172,37 +156,11 @@ class RoutedLoRA(Separate):
             else:
                 del self.wordings[task]
 
-    def add_topic(self, data: TaskData, task: int) -> None:
-        """If the examples are conversations, learn to recognise the user's turns."""
-        prompts: list[Any] = [pair.prompt for pair in data.examples()]
-        if data.reader is None or not all(map(is_conversation, prompts)):
-            return
-        if not self.general:
-            turns = [torch.tensor(data.reader.ids(text)) for text in data.general_turns()]
-            self.general = [torch.cat(turns), torch.tensor(list(map(len, turns)))] if turns else []
-        self.topics = data.reader.with_task(self.topics, task, prompts, self.general)
-
-    def keep_turns(self, texts: Sequence[str], reader: "Reader") -> None:
-        self.topics = reader.with_kept(self.topics, texts, self.general)
-
-    def gates_from_turns(self, prompts: Sequences, gates: Tensor, reader: "Reader") -> Tensor:
-        places = [place for place, prompt in enumerate(prompts) if is_conversation(prompt)]
-        tasks = self.topics.keys() - {-1}
-        if self.has_own_routing or not places or not tasks:
-            return gates
-        found = reader.choose(self.topics, [prompts[x] for x in places], self.reject_margin)
-        chosen = torch.where(gates.any(1), gates.argmax(1), -1).tolist()
-        for place, (task, is_accepted) in zip(places, found):
-            # Without a margin, a conversation that no topic accepts has got the nearest task.
-            if is_accepted or chosen[place] in tasks:
-                chosen[place] = task
-        return self.one_hot(torch.tensor(chosen, device=gates.device))
-
     def drop_radius(self, task: int) -> None:
         """Accept the task's prompts at any distance, since a radius depends on the data's order."""
         self.radii[task] = torch.inf
 
-    def keep_base(self, lora: LoRA, features: Tensor) -> bool:
+    def keep_base(self, features: Tensor) -> bool:
         """Leave prompts like these to the base model. Return False if they were given before."""
         if len(features) < 2 * PER_CENTRE:
             raise MiniclError(
@@ -283,24 +241,17 @@ class RoutedLoRA(Separate):
             shortest.append(min(sizes, default=0))
         return torch.tensor(shortest, device=tasks.device)[tasks] >= LONG_WORDING
 
-    @property
-    def has_own_routing(self) -> bool:
-        """Whether a subclass routes in its own way."""
-        cls = type(self)
-        return cls.choose is not RoutedLoRA.choose or cls.gates is not RoutedLoRA.gates
-
-    def gates_from_tokens(self, prompts: Sequences, features: Tensor) -> Tensor:
-        if self.has_own_routing:
-            return self.gates(features, None)
+    def wordings_in(self, prompts: Sequences) -> Tensor:
+        """Return `has_wording` for `choose`."""
         wordings = [self.wordings.get(task) for task in range(len(self.means))]
         found = []
         for prompt in prompts:
             pairs = pairs_of(prompt) if any(wordings) else set()
             found.append([has_wording(each, pairs) if each else -1 for each in wordings])
-            for task in self.topics.keys() - {-1} if is_conversation(prompt) else ():
-                found[-1][task] = 0  # `gates_from_turns` decides on these
-        table = features.new_tensor(found).view(len(prompts), len(wordings))
-        return self.one_hot(self.choose(features, table))
+        return self.means.new_tensor(found).view(len(prompts), len(wordings))
+
+    def gates_from_tokens(self, prompts: Sequences, features: Tensor) -> Tensor:
+        return self.one_hot(self.choose(features, self.wordings_in(prompts)))
 
     def forget(self, lora: LoRA, task: int) -> None:
         super().forget(lora, task)
@@ -314,10 +265,6 @@ class RoutedLoRA(Separate):
         }
         if not others:
             del self.means, self.radii, self.scatter
-
-
-def is_conversation(prompt: Sequence[int]) -> bool:
-    return bool(getattr(prompt, "turns", ()))
 
 
 def renumbered(by_task: dict, tasks: list[int]) -> dict:

@@ -1,6 +1,5 @@
 """An example's token ids, and what travels with each token through a backbone."""
 
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,14 +16,6 @@ class Pair(NamedTuple):
 
     prompt: Sequence[int]
     answer: Sequence[int]  # ends in EOS, or is empty if the example is only used for generation
-
-
-class PromptIds(array):
-    """A prompt's token ids, with what a router needs to know beyond them."""
-
-    turns: tuple[str, ...] = ()  # of a conversation: what the user said, newest first
-    system: str = ""
-    opening: Sequence[int] = ()  # of a piece of a document, whose prompt is only one token
 
 
 def rows_at(table: Tensor, indices: Tensor) -> Tensor:

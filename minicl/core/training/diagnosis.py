@@ -1,5 +1,6 @@
 """Checks that explain why a task would not train, or where a NaN or infinity came from."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..generation.choices import mean_losses
 from ..messages import MiniclError
 from ..models.tokens import Pair
 from ..network import Network
+
+MAX_WEIGHT = 1e8  # a larger weight means that training has diverged
 
 
 def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
@@ -111,3 +115,25 @@ def check_before_task(
 def checksum(weights: Sequence[Tensor]) -> float:
     """Sum all weights. The sum shows whether they have changed, and whether all are finite."""
     return float(torch.stack([weight.sum(dtype=torch.float64) for weight in weights]).sum())
+
+
+def not_finite_error(name: str, step: int, tensor: str) -> MiniclError:
+    return MiniclError(
+        f"Task {name!r}, step {step}: the first tensor that is not finite is {tensor}. "
+        "Nothing of this step was saved. Lower --lr, or use a higher --precision."
+    )
+
+
+def require_finite_weights(name: str, step: int, weights: Mapping[str, Tensor]) -> None:
+    """This waits for the GPU, so it is not done at every step: the next loss shows the fault."""
+    if not math.isfinite(checksum([weight.detach() for weight in weights.values()])):
+        raise not_finite_error(name, step, f"{first_not_finite(weights)}, after the update")
+
+
+def require_no_divergence(network: Network, name: str, pairs: Sequence[Pair], task: int) -> None:
+    largest = max(float(x.detach().abs().max()) for x in network.adapters.trainable().values())
+    if largest > MAX_WEIGHT or not all(map(math.isfinite, mean_losses(network, pairs, task))):
+        raise MiniclError(
+            f"Task {name!r} has diverged: its weights reach {largest:.3g}. "
+            "It was not learned. Lower --lr."
+        )

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data.example import Prompt, as_prompts
-from ...data.tokenizing import ExampleTokenizer
-from ...settings import Decoding
+from ..batching import own_passes, retrying
 from ..distributed import Distributed
-from ..generation.generate import generate_ids
+from ..generation.generate import generate
 from ..messages import MiniclError
 from ..methods.lifecycle import in_mode
 from ..models.divergence import summed_kl
@@ -19,6 +17,8 @@ from ..models.matmul import linear
 from ..models.packing import upload
 from ..models.tokens import Pair
 from ..network import Network
+from ..settings import Decoding
+from ..vocabulary import Codec
 
 Examples = Sequence[Pair]
 Loss = Callable[[Examples], Tensor]  # summed over the answer tokens of a micro-batch
@@ -27,19 +27,19 @@ Loss = Callable[[Examples], Tensor]  # summed over the answer tokens of a micro-
 class Model:
     """Examples are `Pair`s of token ids. They are treated as examples of the current task."""
 
-    def __init__(self, network: Network, tokenizer: ExampleTokenizer, task: int | None) -> None:
-        self._network, self._tokenizer, self._task = network, tokenizer, task
+    def __init__(self, network: Network, codec: Codec, task: int | None) -> None:
+        self._network, self._codec, self.task = network, codec, task
         self.is_in_pass = False  # whether a hook is running for one process's micro-batch
         self.loss_scale = 1.0  # which keeps gradients in the range of fp16
 
     # Text
 
-    def encode(self, prompts: Iterable[Prompt], answers: Iterable[str] | None = None) -> list[Pair]:
+    def encode(self, prompts: Iterable[Any], answers: Iterable[str] | None = None) -> list[Pair]:
         """Tokenize complete prompts and their answers, as the current task does."""
-        return self._tokenizer.encode(as_prompts(prompts, answers), None, answers is not None)
+        return self._codec.encode(prompts, answers)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(ids)
+        return self._codec.decode(ids)
 
     def embed(self, ids: Sequence[int]) -> Tensor:
         """Return the tokens' input embeddings: [tokens, width]."""
@@ -52,13 +52,12 @@ class Model:
         if not all(isinstance(example, Pair) and example.prompt for example in examples):
             raise MiniclError("generate takes Pairs of token ids, such as encode(prompts) returns.")
         decoding = Decoding.of({"seed": int(torch.randint(1 << 31, ())), **options})
-        tokenizer = self._tokenizer
+        decoding = decoding.ending(self._codec.end_id, self._codec.longest_answer)
         with self._divided(), self._without_dropout():
-            answers = generate_ids(self._network, examples, self._task, decoding, tokenizer)
-        longest = decoding.max_new_tokens or tokenizer.settings.max_target_length
-        end = [tokenizer.end_id(tokenizer.is_chatting)]
+            answers = generate(self._network, [x.prompt for x in examples], decoding, self.task)
         # An answer that was cut gets no end token, so that training on it teaches no early stop.
-        answers = [ids + end if len(ids) < longest else ids for ids in answers]
+        end = [self._codec.end_id]
+        answers = [ids if len(ids) == decoding.max_new_tokens else ids + end for ids in answers]
         return [Pair(list(prompt), ids) for (prompt, _), ids in zip(examples, answers)]
 
     # One forward pass, in the calling process
@@ -71,7 +70,7 @@ class Model:
     def states(self, examples: Examples) -> Tensor:
         """Return the hidden states that predict the answers' tokens: [answer tokens, width]."""
         with self._unobserved():
-            return self._network.states(checked(examples), self._task)
+            return self._network.states(checked(examples), self.task)
 
     def logits(self, examples: Examples) -> Tensor:
         """Return [answer tokens, vocabulary]."""
@@ -80,7 +79,7 @@ class Model:
     def losses(self, examples: Examples) -> Tensor:
         """Return each example's mean cross-entropy per answer token."""
         with self._unobserved():
-            return self._network.example_losses(checked(examples), self._task)
+            return self._network.example_losses(checked(examples), self.task)
 
     def kl(self, states: Tensor, target: Tensor, target_head: Tensor | None = None) -> Tensor:
         """Return KL(target || model), summed over tokens, without holding all their logits."""
@@ -135,14 +134,13 @@ class Model:
         before = torch._foreach_mul(list(gradients), 1) if gradients and can_retry else ()
 
         def cross_entropy(pairs: Examples) -> Tensor:
-            return network.token_losses(pairs, self._task).sum()
+            return network.token_losses(pairs, self.task).sum()
 
         def add_up() -> Tensor:
             total = torch.zeros(1, device=network.device)
             if before:
                 torch._foreach_copy_(list(gradients), before)
-            batches = [pairs for _, pairs in network.micro_batches(examples, self._task)]
-            for pairs, is_real in network.padded_for_sync(batches, list(examples[:1])):
+            for pairs, is_real in own_passes(network, examples, self.task, stand_in=examples[0]):
                 with network.adapters.lora.unchanging():
                     part = (loss or cross_entropy)(pairs) * (is_real / tokens)
                     if part.requires_grad:
@@ -151,7 +149,7 @@ class Model:
             return total
 
         with self._divided(), self._without_dropout(), self._unobserved():
-            total = network.retrying(add_up) if can_retry else add_up()
+            total = retrying(network, add_up) if can_retry else add_up()
             network.dist.all_reduce(total)
         return total[0]
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...settings import Training
 from ..messages import MiniclError
+from ..settings import Training
 
 NORM_PART = 1 << 24
 

@@ -1,6 +1,6 @@
 """Extra passes over a task's data that a method may ask for, split across the processes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...general.examples import general_turns
 from ..adapters.lora import Branches
 from ..adapters.statistics import MOST_EXAMPLES, Moment, Recorder, TaskData
+from ..batching import own_passes, retrying
+from ..generation.choices import mean_losses
 from ..messages import progress
 from ..methods.base import hook_of
 from ..models.tokens import Pair
-from ..network import STAND_IN, Network
+from ..network import Network
 from ..utils.seeds import sample
 
 PROBE_EXAMPLES = 32
@@ -31,23 +32,11 @@ def task_data(network: Network, examples: Sequence[Pair], task: int) -> TaskData
 
     def loss(index: int) -> float:
         probe = [pairs[chosen] for chosen in sample(len(pairs), PROBE_EXAMPLES, seed, "probe")]
-        return float(np.mean(network.nll(probe, index)))
+        return float(np.mean(mean_losses(network, probe, index)))
 
     moments = partial(input_moments, network, pairs, task)
     gradients = partial(mean_over_gradients, network, pairs, task)
-    chat = partial(general_turns, network)
-    return TaskData(
-        features, moments, loss, lambda: list(examples), gradients, network.reader, chat
-    )
-
-
-def with_progress(
-    network: Network, pairs: Sequence[Pair], task: int, most_rows: int | None = None
-) -> Iterator[tuple[list[Pair], bool]]:
-    """Yield this process's micro-batches for a pass that shares no prefix, and if each is real."""
-    batches = [batch for _, batch in network.micro_batches(pairs, task, True, most_rows)]
-    padded = network.padded_for_sync(batches, [STAND_IN])
-    yield from progress(padded, "statistics", total=len(batches), delay=2)
+    return TaskData(features, moments, loss, lambda: list(examples), gradients)
 
 
 def input_moments(
@@ -58,12 +47,13 @@ def input_moments(
     def record() -> list[Moment]:
         recorder = Recorder(network.adapters.lora, chunks)
         with recorder.recording():
-            for batch, is_real in with_progress(network, pairs, task):
+            passes = own_passes(network, pairs, task, all_tokens=True)
+            for batch, is_real in progress(passes, "statistics", delay=2):
                 recorder.is_counting = is_real
                 network.states(batch, task, all_tokens=True)
         return recorder.moments()
 
-    moments = network.retrying(record)
+    moments = retrying(network, record)
     for moment in moments:
         network.dist.all_reduce(moment.total, moment.count)
     return moments
@@ -90,14 +80,14 @@ def mean_over_gradients(
 
     def add_up() -> dict[Tensor, Tensor]:
         totals: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in weights}
-        rows = 1 if one_by_one else MOST_GRADIENTS
-        for batch, is_real in with_progress(network, pairs, task, rows):
+        passes = own_passes(network, pairs, task, True, 1 if one_by_one else MOST_GRADIENTS)
+        for batch, is_real in progress(passes, "statistics", delay=2):
             gradients = gradients_of(batch)
             for weight in weights if is_real else ():
                 totals[weight] += function(gradients[weight]).sum(0) / len(pairs)
         return totals
 
-    totals = network.retrying(add_up)
+    totals = retrying(network, add_up)
     for weight in weights:
         weight.grad = None
     network.dist.all_reduce(*totals.values())

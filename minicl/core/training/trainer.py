@@ -11,22 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...general.examples import General
-from ...inference.documents import document_answers
-from ...preparing import PreparedTask
 from ..adapters.batch import Batch
 from ..adapters.statistics import TaskData
-from ..attach import in_mode
-from ..generation.choices import best_choices
-from ..generation.generate import generate
+from ..batching import own_passes, retrying
 from ..messages import MiniclError, progress, warn
 from ..methods.base import hook_of
+from ..methods.lifecycle import in_mode
 from ..models.compiling import compiled_passes
 from ..models.fast_paths import COMPILE
 from ..models.tokens import Pair
-from ..network import STAND_IN, Network
+from ..network import Network
+from ..settings import USUAL_ANSWER, Training
 from ..utils.seeds import derive_seed, seeded, shuffled
-from .diagnosis import check_before_task, checksum, first_bad_tensor, first_not_finite
+from ..vocabulary import Codec
+from . import diagnosis
 from .handle import Model
 from .optimizers import OPTIMIZERS, rate_at
 from .passes import task_data
@@ -35,7 +33,6 @@ from .tuned import TunedPasses
 FIRST_LOSS_SCALE = 1024.0
 STEPS_TO_DOUBLE_SCALE = 500
 MAX_SKIPS_IN_A_ROW = 12  # by then the initial loss scale has been halved to below 1
-MAX_WEIGHT = 1e8  # a larger weight means that training has diverged
 
 # A `Position` as a dict, and the tensors of the optimiser and of the best weights so far.
 TrainerState = tuple[dict, dict[str, Tensor]]
@@ -54,44 +51,54 @@ class Position:
 
 
 class Trainer:
-    """Trains one task: iterate over `steps()`, then call `finish()`.
+    """Trains one task on `pairs`: iterate over `steps()`, then call `finish()`.
 
-    `into` is the index of an existing branch to train further, instead of a new one. `saved`
-    resumes from an earlier `state()`; the adapters must already be restored to that step.
-    `general` has the examples for `--base-kl`.
+    Args:
+        saved: An earlier `state()` to resume from. The network must have that step's weights.
+        into: The index of an existing branch to train further, instead of a new one.
+        rehearsed: Older pairs to shuffle in. The method does not count them as the task's data.
+        dev_score: Scores the branch with the given index. The best weights are kept.
+        extra_loss: Gets the model and the step, adds a loss's gradient, and returns the loss.
+        codec: How the method's hooks turn text into ids, if not as the vocabulary does.
     """
+
+    uses_compiler = True
 
     def __init__(
         self,
         network: Network,
-        prepared: PreparedTask,
+        pairs: Sequence[Pair],
+        training: Training | None = None,
+        name: str = "task",
+        *,
         saved: TrainerState | None = None,
         into: int | None = None,
-        general: General | None = None,
+        rehearsed: Sequence[Pair] = (),
+        dev_score: Callable[[int], float] | None = None,
+        extra_loss: Callable[[Model, int], Tensor] | None = None,
+        codec: Codec | None = None,
     ) -> None:
-        self.network = network
-        self.adapters = network.adapters
-        self.prepared = prepared
-        self.training = prepared.training
-        self.name = prepared.name
+        if not pairs or not all(pair.prompt and pair.answer for pair in pairs):
+            raise MiniclError(f"Task {name!r} needs pairs, each with a prompt and an answer.")
+        if network.adapters.is_open and saved is None:
+            raise MiniclError("The last task is half learned. Finish it, or resume it with saved=.")
+        self.network, self.adapters = network, network.adapters
+        self.own_pairs, self.name = pairs, name
+        self.training = training or Training()
+        self.dev_score, self.extra_loss = dev_score, extra_loss
         network.tuning.release()
+        # The branch of a task that is resumed was added before saving.
+        self.task = network.task_count - (saved is not None) if into is None else into
+        words = network.vocabulary
+        codec = codec or Codec(words.encode, words.decode, words.eos_id, USUAL_ANSWER)
+        self.model = self.adapters.lora.lent_model = Model(network, codec, self.task)
 
-        if into is not None:
-            self.task = into
-        elif saved is not None:
-            self.task = self.adapters.lora.task_count - 1  # its branch was added before saving
-        else:
-            self.task = self.adapters.lora.task_count
-        self.model = self.adapters.lora.lent_model = Model(network, prepared.tokenizer, self.task)
-        self.general = general if self.training.base_kl else None
-        if general and (weight := self.training.base_kl):
-            self.divergence = general.divergence(self.model, network.base_head(), weight)
         if saved is None:
             self.adapters.open_task(self.task_data(), into)
             network.broadcast_state()
-        self.adapters.lora.reopened = into
+        self.adapters.lora.reopened, self.adapters.is_open = into, True
 
-        self.pairs = prepared.train + prepared.rehearsed
+        self.pairs = [*pairs, *rehearsed]
         if extra_examples := hook_of(self.adapters.method, "extra_examples"):
             with self.adapters.seeded("extra_examples"):
                 for prompt, answer in extra_examples():
@@ -100,7 +107,9 @@ class Trainer:
         self.total_steps = self.training.epochs * self.steps_per_epoch
 
         with self.training_mode("check"):
-            check_before_task(network, self.name, self.probe_batch(), self.task, self.summed_loss)
+            diagnosis.check_before_task(
+                network, name, self.probe_batch(), self.task, self.summed_loss
+            )
 
         self.weights = self.adapters.trainable()
         self.optimizer = OPTIMIZERS[self.training.optimizer](list(self.weights.values()))
@@ -108,23 +117,22 @@ class Trainer:
         if groups := hook_of(self.adapters.method, "parameter_groups"):
             self.optimizer.set_groups(groups(self.adapters.lora), self.training.lr)
         loss_scale = FIRST_LOSS_SCALE if network.precision == "fp16" else 1.0
-        self.at = Position(checksum(self.optimizer.weights), loss_scale)
+        self.at = Position(diagnosis.checksum(self.optimizer.weights), loss_scale)
         self.best: dict[str, Tensor] = {}  # the weights with the best dev score
-        self.in_flight: Sequence[Pair] = []  # the latest micro-batch
         self.order: list[int] = []  # the shuffled example indices of epoch `order_epoch`
         self.order_epoch = -1
         if saved is not None:
             self.load_state(saved)
         weights = list(self.weights.values())
         self.tuned = TunedPasses(network, self.task, weights, self.pairs, self.needs_all_tokens)
-        if self.at.step < self.total_steps and not self.training.is_private:
+        if self.at.step < self.total_steps and self.uses_compiler:
             self.tuned.begin_step(self.total_steps - self.at.step)
             with self.training_mode("compile"):
                 self.tuned.prepare_compiler(self.training.epochs)
 
     def state(self) -> TrainerState:
         """Return what is needed to resume, apart from the adapters' weights."""
-        self.require_finite_weights()
+        diagnosis.require_finite_weights(self.name, self.at.step, self.weights)
         tensors = dict(self.best)
         for name, tensor in self.optimizer.state.items():
             tensors[f"optimizer.{name}"] = tensor.cpu()
@@ -145,8 +153,9 @@ class Trainer:
                 record = self.take_step()
                 epochs, is_mid_epoch = divmod(self.at.step, self.steps_per_epoch)
                 is_due = epochs % self.training.dev_every == 0 or epochs == self.training.epochs
-                if self.prepared.dev and is_due and not is_mid_epoch:
-                    record["dev"] = self.keep_if_best()
+                if self.dev_score and is_due and not is_mid_epoch:
+                    record["dev"] = self.dev_score(self.task)
+                    self.keep_if_best(record["dev"])
 
                 keys = [key for key in ("loss", "penalty", "skipped") if record.get(key)]
                 bar.set_postfix({key: record[key] for key in keys}, refresh=False)
@@ -166,8 +175,8 @@ class Trainer:
         elif is_loss_finite and self.network.precision == "fp16":
             self.skip_step()  # scaled fp16 gradients are expected to overflow now and then
         else:
-            tensor = first_bad_tensor(self.network, lambda: self.compute_gradient(batch))
-            raise self.not_finite_error(tensor, at.step + 1)
+            tensor = diagnosis.first_bad_tensor(self.network, lambda: self.compute_gradient(batch))
+            raise diagnosis.not_finite_error(self.name, at.step + 1, tensor)
 
         at.step += 1
         record = {
@@ -208,10 +217,8 @@ class Trainer:
                 penalty = self.adapters.penalty()
                 if penalty.requires_grad:
                     penalty.backward()
-        if self.general:
-            seed = self.network.settings.seed
-            examples = self.general.batch(self.at.step, self.training.batch_size, seed, self.task)
-            penalty = penalty.detach().to(gradient) + self.model.backward(examples, self.divergence)
+        if self.extra_loss:
+            penalty = penalty.detach().to(gradient) + self.extra_loss(self.model, self.at.step)
         norm = self.optimizer.norm()
 
         if loss is None:
@@ -223,7 +230,7 @@ class Trainer:
     def data_gradient(self, batch: Sequence[Pair]) -> Tensor | None:
         """Compute the gradient of the loss on the batch, across all processes. Return the loss."""
         gradient = self.optimizer.gradient
-        loss = self.retry_on_oom(lambda: self.local_gradient(batch))
+        loss = self.attempt(lambda: self.local_gradient(batch))
         self.network.dist.all_reduce(gradient, loss, *self.adapters.observed.values())
         gradient.div_(self.at.loss_scale)
         return loss
@@ -233,13 +240,11 @@ class Trainer:
         network = self.network
         total = self.optimizer.gradient.new_zeros(1)
         tokens = sum(len(pair.answer) for pair in batch)  # of the full batch, however it is split
-        micro_batches = network.micro_batches(batch, self.task, self.needs_all_tokens)
-        padded = network.padded_for_sync(micro_batches, ([], [STAND_IN]))
+        passes = own_passes(network, batch, self.task, self.needs_all_tokens)
         tuned, loss_scale = self.tuned, self.at.loss_scale
         tuned.begin_step(self.total_steps - self.at.step)
-        for index, ((_, pairs), is_real) in enumerate(padded):
+        for index, (pairs, is_real) in enumerate(passes):
             self.adapters.is_observing = is_real
-            self.in_flight = pairs
             # On a GPU, a pass's masks must not depend on whether the one before was a graph.
             seed = derive_seed(self.dropout_seed(self.at.step), index)
             with nullcontext() if network.device.type == "cpu" else seeded(seed, network.device):
@@ -316,29 +321,20 @@ class Trainer:
                 "were skipped, because the gradient overflows fp16. Use --precision bf16 or fp32."
             )
 
-    def keep_if_best(self) -> float:
-        """Return the dev score, and copy the weights if it is the best so far."""
-        network, prepared, tokenizer = self.network, self.prepared, self.prepared.tokenizer
-        examples = [example for _, example in prepared.dev_examples]
-        if all(example.choices for example in examples):
-            answers = [text for text, _ in best_choices(network, tokenizer, examples, self.task)]
-        elif examples[0].is_document:
-            answers = document_answers(network, tokenizer, examples, self.task)
-        else:
-            answers = generate(network, prepared.dev, self.task, tokenizer=tokenizer)
-        score = prepared.dev_score(answers)
+    def keep_if_best(self, score: float) -> None:
         if self.at.best_score is None or score >= self.at.best_score:
             self.at.best_score = score
             self.best = {
                 f"best.{name}": weight.detach().to("cpu", copy=True)
                 for name, weight in self.weights.items()
             }
-        return score
 
-    def finish(self) -> dict[str, Any] | None:
-        """Restore the best weights and end the task. Return the privacy budget spent, if any."""
+    def finish(self) -> None:
+        """Restore the best weights and end the task."""
+        if self.at.step < self.total_steps:
+            raise MiniclError(f"Task {self.name!r} has steps left. Iterate over steps() first.")
         self.network.tuning.release()
-        self.require_finite_weights()
+        diagnosis.require_finite_weights(self.name, self.at.step, self.weights)
         for name, weight in self.weights.items():
             weight.grad = None
             if self.best:
@@ -348,64 +344,44 @@ class Trainer:
             f"{self.at.skipped} of {self.total_steps} steps were skipped, "
             "because the gradient overflowed fp16"
         )
-        if checksum(self.optimizer.weights) == self.at.first_checksum:
+        if diagnosis.checksum(self.optimizer.weights) == self.at.first_checksum:
             if self.at.skipped:
                 self.on_no_change(f"{skips}. Use a higher --precision")
             else:
                 self.on_no_change("Check --lr and the data")
-        self.require_no_divergence()
+        diagnosis.require_no_divergence(self.network, self.name, self.probe_batch(), self.task)
         if self.at.skipped:
             warn(f"Task {self.name!r}: {skips}.")
 
         self.model.loss_scale = 1.0  # as in a run that resumes after its last step
         self.adapters.close_task(self.task_data())
         self.network.broadcast_state()
-        return None
+        self.adapters.lora.lent_model = None
 
-    def retry_on_oom(self, compute: Callable[[], Tensor]) -> Tensor:
-        """Run `compute` in training mode, halving the token budget until it fits in memory.
+    def attempt(self, compute: Callable[[], Tensor]) -> Tensor:
+        """Run a step's passes in training mode, again if the memory or the compiler fails."""
 
-        Unsharded passes do not communicate, so one process can retry while the others wait.
-        """
-        network, is_first = self.network, True
-        while True:
+        def from_scratch() -> Tensor:
             self.optimizer.gradient.zero_()
             self.adapters.observed = {}
-            try:
-                with self.training_mode(self.at.step):
-                    return compute()
-            except torch.OutOfMemoryError:
-                may_fit_now = network.tuning.make_room() and is_first
-                # Sharded passes run in lockstep, and a single example cannot be split.
-                if network.is_sharded or not (len(self.in_flight) > 1 or may_fit_now):
-                    raise
-            except Exception as error:
-                if not self.tuned.compiles:
-                    raise
-                network.tuning.fast.give_up(COMPILE, error)  # any other cause will raise again
-                continue
-            is_first = False
-            if may_fit_now:
-                continue
-            longest = max(len(pair.prompt) + len(pair.answer) for pair in self.in_flight)
-            tokens = len(self.in_flight) * longest
-            network.token_budget = max(1, min(network.token_budget, tokens) // 2)
-            warn(f"Out of memory. Repeating the step with --token-budget {network.token_budget}.")
+            with self.training_mode(self.at.step):
+                return compute()
+
+        try:
+            return retrying(self.network, from_scratch, lowers_budget=True)
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) or not self.tuned.compiles:
+                raise
+            self.network.tuning.fast.give_up(COMPILE, error)  # any other cause will raise again
+        return self.attempt(compute)
 
     @contextmanager
     def training_mode(self, step: int | str) -> Iterator[None]:
         """Enable gradients and dropout, seeded by `step`. The caller's random state is kept."""
-        backbone = self.network.backbone
-        settings = self.training
-        if settings.dropout is None:
-            backbone.dropout = self.network.own_dropout
-        else:
-            backbone.dropout = settings.dropout
-        self.adapters.lora.dropout = settings.lora_dropout
         with (
             seeded(self.dropout_seed(step), self.network.device),
             torch.enable_grad(),
-            in_mode(True, backbone, self.adapters.method),
+            in_mode(True, self.network.backbone, self.adapters.method),
         ):
             yield
 
@@ -420,40 +396,14 @@ class Trainer:
         It must if the method observes every token, or if each needs its own LoRA dropout mask.
         """
         observes = hook_of(self.adapters.method, "observe_layer")
-        return bool(observes or self.training.lora_dropout)
+        return bool(observes or self.adapters.lora.dropout)
 
     def task_data(self) -> TaskData:
-        return task_data(self.network, self.prepared.train, self.task)
+        return task_data(self.network, self.own_pairs, self.task)
 
     def probe_batch(self) -> Sequence[Pair]:
         """Return two short examples, for the checks before and after training."""
         return sorted(self.pairs[:16], key=lambda pair: len(pair.prompt))[:2]
-
-    def require_finite_weights(self) -> None:
-        """Check the weights before they are saved or kept.
-
-        This waits for the GPU, so it is not done at every step: the next loss shows the same fault.
-        """
-        if not math.isfinite(checksum(self.optimizer.weights)):
-            tensor = f"{first_not_finite(self.weights)}, after the update"
-            raise self.not_finite_error(tensor, self.at.step)
-
-    def require_no_divergence(self) -> None:
-        largest = max(float(weight.abs().max()) for weight in self.optimizer.weights)
-        if largest <= MAX_WEIGHT:
-            losses = self.network.nll(self.probe_batch(), self.task)
-            if all(map(math.isfinite, losses)):
-                return
-        raise MiniclError(
-            f"Task {self.name!r} has diverged: its weights reach {largest:.3g}. "
-            "It was not learned. Lower --lr."
-        )
-
-    def not_finite_error(self, tensor: str, step: int) -> MiniclError:
-        return MiniclError(
-            f"Task {self.name!r}, step {step}: the first tensor that is not finite is {tensor}. "
-            "Nothing of this step was saved. Lower --lr, or use a higher --precision."
-        )
 
     def on_no_change(self, advice: str) -> None:
         raise MiniclError(f"Task {self.name!r} changed no weight. {advice}.")

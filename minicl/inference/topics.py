@@ -5,21 +5,24 @@ like general chat. That is ridge regression with the kernel (x . y)^2, stored as
 """
 
 import random
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.tokens import PromptIds
-from .wording import SHARED_BY, SLACK, find_wording, lacking, pairs_of
+from ..core.methods.wording import SHARED_BY, SLACK, find_wording, lacking, pairs_of
+from ..core.models.packing import upload
+from ..core.network import Network
+from ..data.tokenizing import PromptIds
 
 Ids = Sequence[int]
-Topics = dict[int, list[dict]]  # by task, each delivery's `Topic`. -1 is the base model.
+
 RIDGE = 0.3
 COMMON_WEIGHT = 30  # a token that a share s of general turns has gets the weight 1 / (1 + 30 s)
 SHRINKAGE = 3  # a turn with only a few common tokens stays near the origin
@@ -33,40 +36,20 @@ SAME_SYSTEM, SAME_TURNS = 0.9, 0.6
 
 
 class Reader(NamedTuple):
-    """Reads turns for a router. It needs only the model's tokenizer and embeddings."""
+    """Reads turns with only the model's tokenizer and embeddings."""
 
-    ids: Callable[[str], Ids]  # of a text's words, without case or punctuation
-    embed: Callable[[Ids], Tensor]  # [tokens, width]
+    network: Network
 
-    def with_task(
-        self, topics: Topics, task: int, prompts: Sequence[PromptIds], general: Sequence[Tensor]
-    ) -> Topics:
-        """Add a topic for a task."""
-        turns, own = unpacked(general), own_turns(prompts, self)
-        topic = fit_topic(own, turns, self, usual=turns)
-        if earlier := topics.get(task, []):
-            # A few new rows say little about how far from them a turn may lie.
-            topic.threshold = max(topic.threshold, earlier[0]["threshold"])
-            topic.system, topic.family = earlier[0]["system"], earlier[0]["family"]
-        else:
-            others = [Topic(**x) for index, each in topics.items() if index >= 0 for x in each]
-            topic.system = shared_system(prompts, self)
-            topic.family = family_of(own, others, self)
-        return topics | {task: [*earlier, vars(topic)]}
+    def ids(self, text: str) -> Ids:
+        """Tokenize a text's words, without case or punctuation."""
+        words = re.findall(r"\w+", text.casefold())
+        return self.network.tokenizer.encode(" ".join(["", *words])) or [0]
 
-    def with_kept(self, topics: Topics, texts: Sequence[str], general: Sequence[Tensor]) -> Topics:
-        """Add a topic whose turns go to the base model."""
-        turns = [self.ids(text) for text in texts[:: 1 + len(texts) // MOST_TURNS]]
-        topic = fit_topic(turns, [], self, usual=unpacked(general) or turns)
-        topic = replace(topic, threshold=0.5, wording=[])
-        return topics | {-1: [*topics.get(-1, []), vars(topic)]}
-
-    def choose(self, topics: Topics, prompts: list[Any], margin: float) -> list[tuple[int, bool]]:
-        """Return each conversation's likeliest task, and whether that accepts it."""
-        owned = [(task, Topic(**x)) for task, each in topics.items() for x in each]
-        owned = [(task, topic) for task, topic in owned if task >= 0 or margin]
-        found = choose_topics(prompts, [topic for _, topic in owned], self, margin)
-        return [(owned[index][0], is_accepted) for index, is_accepted in found]
+    def embed(self, ids: Ids) -> Tensor:
+        """Return [tokens, width]."""
+        embedding = self.network.backbone.embedding
+        rows = len(embedding.weight)  # a tokenizer may have more tokens
+        return embedding(upload(list(ids), self.network.device) % rows).detach()
 
 
 @dataclass

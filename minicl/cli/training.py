@@ -1,19 +1,46 @@
-"""Run the commands of a sweep, one after another."""
+"""Run a command of train.py, or the commands of its sweep one after another."""
 
 import gc
+import json
 import os
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from ..core.distributed import Distributed
 from ..core.messages import MiniclError, log
-from ..experiment.setup import check_values
+from ..experiment.checking import check, check_values
+from ..experiment.preview import preview_run
+from ..experiment.run import execute
 from ..experiment.sweep import sweep_runs
-from ..memory import reset_peak_memory
-from .commands import show, train
+from ..learning.cost import reset_peak_memory
+from ..store.folder import REPORT
+from ..updates.release import UpdateRejected
+from .console import show
 
 Values = dict[str, Any]
+
+
+def train(values: Values, dist: Distributed) -> None:
+    with ExitStack() as stack:
+        job = check(values, dist, stack)
+        try:
+            summary = execute(job, stack)
+        except UpdateRejected as error:
+            if job.command.json:
+                show(json.dumps(error.summary), dist)
+            raise
+    if job.command.dry_run:
+        for text in preview_run(job):
+            show(text, dist)
+        return log.info("All checks passed. Nothing was written.")
+    if job.command.json:
+        show(json.dumps(summary), dist)
+    message, report = f"The run is in {job.folder.path}.", job.folder.path / REPORT
+    if report.exists():
+        message += f" Open {report} to look at it."
+    log.info(message)
 
 
 def train_all(values: Values, dist: Distributed, report: Callable[[Exception], Any]) -> None:

@@ -10,12 +10,12 @@ from ..core.utils.options import as_list, flag, warn_no_effect
 from ..data.files.paths import find_task, match_name, match_whole_name, task_name
 from ..data.loading import cut_down, is_built_in, open_task, reading_as
 from ..data.task import Task
-from ..inference.routing import find_name
+from ..experiment.commands import READING
+from ..experiment.resolve import data_options
 from ..settings import RULES
 from ..store.history import History
 from ..store.manifest import TaskRecord
-from .plan import READING
-from .resolve import data_options
+from ..store.names import find_task as find_record
 
 PROMPT_FLAGS = ("input_field", "output_field", "instruction", "template", "no_instruction")
 
@@ -30,10 +30,7 @@ def tasks_to_score(history: History, values: Mapping[str, Any]) -> tuple[list[Ta
     data = Path(values["data"]).expanduser() if "data" in values else None
     records = {record.name: record for record in manifest.records}
     stored = [name for name, record in records.items() if history.store.get_json(record.test)]
-    chosen = None
-    if "task" in values:
-        chosen = manifest.records[find_name(values["task"], list(records))]
-
+    chosen = find_record(values["task"], manifest.records) if "task" in values else None
     names = as_list(values.get("tasks")) or ([chosen.name] if chosen else [])
     names = names or [
         x.name for x in manifest.tasks or manifest.planned if data or x.name in stored

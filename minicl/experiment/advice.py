@@ -1,0 +1,101 @@
+"""Tell the user about flags that these tasks do not use, and about better choices."""
+
+from collections.abc import Collection, Sequence
+from statistics import median
+
+from ..core.messages import log, warn
+from ..core.utils.options import names_of, warn_no_effect
+from ..data.task import Task
+from ..preparing import PreparedTask
+from ..settings import StageTraining
+from ..store.run import Run
+from .commands import Amend, Learn, Update
+from .tasks import ResolvedTask
+
+FIELD_FLAGS = ("input_field", "output_field", "no_header")
+FILE_FLAGS = (
+    *FIELD_FLAGS,
+    *("choices_field", "documents"),
+    *("instruction", "template", "no_instruction", "skip_incomplete", "encoding"),
+)
+SCORING_FLAGS = ("metric", "answer_after", "one_reference")
+STEP_FLAGS = {"save_every", "tensorboard", "compile", "grad_checkpointing"}
+MANY_LABELS, SHORT_PROMPT = 10, 100  # from and up to which, in tokens, a head is suggested
+
+
+def warn_about_command(command: Amend, given: Collection[str]) -> None:
+    command.warn_about_idle(given)
+    if command.dry_run:
+        warn_no_effect(given, ("json", "max_drop"), "with --dry-run")
+    if command.skip_untrained and (command.score == "full" or command.watch):
+        warn(
+            "With --skip-untrained there is no forward transfer, and no change on watched tasks, "
+            "to report."
+        )
+
+
+def warn_about_tasks(
+    command: Amend, given: Collection[str], resolved: Sequence[ResolvedTask]
+) -> None:
+    new = [each for each in resolved if not each.is_learned]
+    if isinstance(command, Update) and new and (record := new[0].record):
+        options = new[0].task.options
+        kept = vars(record.reading) | {"metric": options.metric and record.definition.metric}
+        changed = [name for name in SCORING_FLAGS if getattr(options, name) != kept[name]]
+        warn_no_effect(given, changed, "with --into, since the task is scored as before")
+    if not new:
+        return
+    if not isinstance(command, Learn) and all(each.task.labels for each in new):
+        warn_no_effect(given, ["max_target_length"], "on watched tasks, whose labels are ranked")
+    if command.keep_base:
+        given = set(given) - {"input_field", "encoding"}
+    files = [each.task for each in new if is_read_now(each)]
+    if not files:
+        warn_no_effect(given, FILE_FLAGS, "on tasks that are not read from a file")
+    elif all(task.layout and task.layout != "trace" for task in files):
+        warn_no_effect(given, FIELD_FLAGS, "on tasks in a benchmark's layout")
+    elif not any(map(has_instruction, files)) and not isinstance(command, Update):
+        warn_no_effect(given, ["no_instruction"], "on these tasks, which have no instruction")
+
+
+def advise_on_heads(run: Run, given: Collection[str], work: Sequence[PreparedTask]) -> None:
+    if work and all(prepared.training.head for prepared in work):
+        idle = {*names_of(StageTraining), *STEP_FLAGS} - {"head", "rehearse", "keep_test"}
+        warn_no_effect(given, idle, "on a task with --head, which takes no training steps")
+    for prepared in work if run.router else ():
+        task = prepared.tasks[0]
+        if prepared.training.head or prepared.is_more or task.layout:
+            continue
+        length = median(len(pair.prompt) for pair in prepared.train)
+        if len(task.labels or ()) >= MANY_LABELS and length <= SHORT_PROMPT:
+            log.info(
+                f"Task {task.name!r} has many labels and short inputs. With --head, it would "
+                "probably score higher, train faster, and learn new labels without forgetting."
+            )
+
+
+def warn_about_general_prompts(run: Run, command: Amend, work: Sequence[PreparedTask]) -> None:
+    stages = run.manifest.stages
+    if stages and stages[-1].training.base_kl and work and work[0].training.base_kl is None:
+        warn(
+            f"The last stage had --base-kl {stages[-1].training.base_kl:g}, which held for that "
+            "command only. Give it again to keep limiting the drift, or give --base-kl 0."
+        )
+    if (
+        command.keep_base
+        and work
+        and not run.router
+        and all(x.training.base_kl is None for x in work)
+    ):
+        warn(
+            f"{run.manifest.method} has no router, so --keep-base only measures the drift. "
+            "To limit it, add --base-kl 1."
+        )
+
+
+def is_read_now(resolved: ResolvedTask) -> bool:
+    return isinstance(resolved.request.source, str) and resolved.task.recipe is not None
+
+
+def has_instruction(task: Task) -> bool:
+    return bool(task.layout or (task.recipe and "instruction" in task.recipe.parts))

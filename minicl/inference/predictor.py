@@ -1,0 +1,183 @@
+"""Predict on unlabelled inputs. Each prediction has an answer, a task and a confidence."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from ..core.messages import MiniclError, log, progress, warn
+from ..core.settings import Decoding
+from ..data.example import Example
+from ..data.files.records import Record
+from ..data.files.unlabelled import read_unlabelled, write_rows
+from ..data.loading import warn_about_header
+from ..data.options import DataOptions
+from ..data.prompts import Recipe
+from ..metrics.calibration import FEWEST_ROWS
+from ..store.manifest import TaskRecord
+from ..store.names import find_task
+from ..store.run import Run
+from .answering import answer
+from .routing import Route, gather, route
+
+ROWS_AT_A_TIME = 1024
+FILE_OPTIONS = ("input_field", "no_header", "encoding", "skip_incomplete", "choices_field")
+Choices = Sequence[str] | Literal["own"] | None  # "own" means the task's labels, if it has any
+
+
+@dataclass(frozen=True)
+class Prediction:
+    text: str | None = None
+    task: str | None = None  # None for the base model, or a model that several tasks share
+    confidence: float | None = None
+
+
+class Predictor:
+    def __init__(
+        self,
+        run: Run,
+        task: str | None,
+        choices: Choices,
+        decoding: Decoding,
+        min_confidence: float | None = None,
+    ) -> None:
+        if min_confidence is not None and not 0 <= min_confidence <= 1:
+            raise MiniclError(f"--min-confidence must be from 0 to 1, not {min_confidence}.")
+        self.min_confidence = min_confidence or 0
+        self.run, self.choices, self.decoding = run, choices, decoding
+        self.is_routed = run.method.uses_one_branch
+        self.task = None if task is None else find_task(task, run.tasks)
+        self.candidates = [self.task] if self.task else run.tasks  # the tasks that may answer
+
+    def recipe(self) -> Recipe:
+        """Return the recipe with which to read inputs, which all candidate tasks must share."""
+        definitions = [task.definition for task in self.candidates]
+        if not definitions:
+            return Recipe.for_examples([])
+        recipes = {
+            replace(x.recipe, target="", optional=(), whole_lists=False) for x in definitions
+        }
+        modes = {(x.tokenization.chat, x.tokenization.special_tokens) for x in definitions}
+        if len(recipes) > 1 or (len(modes) > 1 and not self.is_routed):
+            raise MiniclError(
+                "The tasks' fields, templates or chat modes differ, so say which is meant with "
+                f"--task: {', '.join(task.name for task in self.candidates)}."
+            )
+        optional = set.intersection(*(set(x.recipe.optional) for x in definitions))
+        return replace(definitions[0].recipe, optional=tuple(sorted(optional)))
+
+    def labels(self, task: TaskRecord | None) -> Sequence[str] | None:
+        """Return the answers among which to choose for a task, or None to generate one."""
+        if self.choices != "own":
+            return self.choices or (task.definition.labels if task and task.head else None)
+        if task or self.is_routed:  # the base model answers freely
+            return task.definition.labels if task else None
+        label_sets = {each.definition.labels for each in self.candidates}
+        return label_sets.pop() if len(label_sets) == 1 else None
+
+    def route(self, examples: Sequence[Example], where: str | None = "Input") -> list[Route]:
+        if self.choices != "own":
+            examples = [replace(example, choices=None) for example in examples]
+        return route(self.run, examples, self.task, where=where)
+
+    def predict(self, routes: Sequence[Route]) -> list[Prediction]:
+        return gather(self.run, routes, self.predict_route)
+
+    def predict_route(self, route: Route) -> list[Prediction]:
+        task, has_choices = route.task, bool(route.examples[0].choices)
+        if has_choices and task and task.head:
+            raise MiniclError(
+                f"Task {task.name!r} is answered by its head (--head), which cannot rank a "
+                "row's own choices. Leave out --choices-field."
+            )
+        labels = None if has_choices else self.labels(task)
+        is_calibrated = labels and self.run.manifest.latest("calibrations").get(route.name or "")
+        if self.min_confidence and not is_calibrated and (task or not self.is_routed):
+            warn(
+                "The confidence is not calibrated, so --min-confidence is a rough guide. That "
+                f"needs a known task with labels, and {FEWEST_ROWS} rows held out of training."
+            )
+        answers = answer(self.run, route, self.decoding, labels, with_confidence=True)
+        return [
+            Prediction(text if (chance or 0) >= self.min_confidence else None, route.name, chance)
+            for text, chance in answers
+        ]
+
+    # Files
+
+    def label_file(self, source: Path, target: Path, given: Mapping[str, Any]) -> int:
+        """Write `source`'s rows to `target` with predictions, and return their number.
+
+        `given` has the reading options of this file.
+        """
+        dist, recipe = self.run.network.dist, self.recipe()
+        options = self.reading_options(given)
+        records, prompts = dist.on_main(lambda: read_unlabelled(source, recipe, options))
+        found = self.predict_rows(records, prompts, source)
+
+        if skipped := [row.line for row, prompt in zip(records, prompts) if prompt is None]:
+            warn(
+                f"{source}: {len(skipped):,} rows have no input and no prediction, "
+                f"from line {skipped[0]} on."
+            )
+        foreign = sum(each.task is None for each in found) - len(skipped)
+        if self.is_routed and foreign:
+            warn(
+                f"{foreign:,} rows are like no learned task, and the base model answered them. "
+                "--task forces a branch."
+            )
+        if unsure := sum(each.text is None for each in found) - len(skipped):
+            log.info(f"{unsure:,} rows are below --min-confidence, and have no prediction.")
+        dist.on_main(lambda: write_rows(target, records, as_columns(found), source, options))
+        return len(records)
+
+    def reading_options(self, given: Mapping[str, Any]) -> DataOptions:
+        own = {name: given[name] for name in FILE_OPTIONS if name in given}
+        if self.candidates:
+            # Without a header, the task's fields are the numbers of columns.
+            is_numbered = (
+                self.candidates[0].reading.no_header and own.get("input_field", "1").isdigit()
+            )
+            own = {"no_header": is_numbered} | own
+        options = DataOptions.of(own)
+        warn_about_header(options, given)
+        return options
+
+    def predict_rows(
+        self, records: list[Record], prompts: list[Example | None], source: Path
+    ) -> list[Prediction]:
+        filled = [(place, prompt) for place, prompt in enumerate(prompts) if prompt is not None]
+        found = [Prediction()] * len(records)
+        with progress(None, "predicting", total=len(filled), unit="rows") as bar:
+            for start in range(0, len(filled), ROWS_AT_A_TIME):
+                places, examples = map(list, zip(*filled[start : start + ROWS_AT_A_TIME]))
+                try:
+                    predictions = self.predict(self.route(examples))
+                except MiniclError as error:
+                    line = records[places[self.first_failure(examples)]].line
+                    message = f"{source}, line {line}: {error} Nothing was written."
+                    raise MiniclError(message) from None
+                for place, prediction in zip(places, predictions):
+                    found[place] = prediction
+                bar.update(len(places))
+        return found
+
+    def first_failure(self, examples: list[Example]) -> int:
+        """Find, by bisection, the index of an example that fails alone."""
+        start, end = 0, len(examples)
+        while end - start > 1:
+            middle = (start + end) // 2
+            try:
+                self.predict(self.route(examples[start:middle]))
+                start = middle
+            except MiniclError:
+                end = middle
+        return start
+
+
+def as_columns(found: Sequence[Prediction]) -> dict[str, list[Any]]:
+    return {
+        "prediction": [each.text for each in found],
+        "task": [each.task for each in found],
+        "confidence": [each.confidence and float(f"{each.confidence:.6g}") for each in found],
+    }

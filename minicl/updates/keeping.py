@@ -1,0 +1,27 @@
+"""Give a run general prompts, on which the model should stay like the base model."""
+
+from ..core.adapters.snapshot import undone_on_error
+from ..data.example import Example
+from ..data.tokenizing import ExampleTokenizer
+from ..general.examples import add_prompts, require_no_progress
+from ..inference.router import add_base_topic
+from ..inference.routing import shared_tokenization
+from ..store.run import Run
+from .matching import Wanted
+
+
+def keep_base(run: Run, examples: list[Example]) -> None:
+    """A router learns the prompts at once. The run stores them only when `base_kl` needs them."""
+    if not run.router:
+        add_prompts(run.history, examples)
+        return
+    tokenizer = ExampleTokenizer(run.network.vocabulary, shared_tokenization(run))
+    prompts = [pair.prompt for pair in tokenizer.encode(examples, "Input", answers=False)]
+    with undone_on_error(run.snapshot()):
+        if run.router.keep_base(run.network.features(prompts)):
+            require_no_progress(run.history)
+            add_base_topic(run, [Wanted.of(example).text for example in examples])
+            run.network.broadcast_state()
+            run.store_weights()
+            run.history.clear_scores()
+    run.kept_prompts += examples
