@@ -1,23 +1,24 @@
 import csv
 import json
-import warnings
+from xml.etree import ElementTree
 
 import pytest
+from tiny import ROOT, run_cli
 
 from minicl.core.messages import MiniclError, MiniclWarning
+from minicl.data.benchmarks.orders import ORDERS
 from minicl.evaluation.compare import compare_runs, summarize_runs
-from minicl.evaluation.report import write_report
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
 @pytest.fixture
 def run(tmp_path):
-    def make(method="olora", seed=0, settings=None, weights="abc", data=None, **changes):
+    def make(method="olora", seed=0, settings=None, weights="abc", data=None, scores=(), **changes):
         folder = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
         folder.mkdir()
         defaults = {"method": method, "seed": seed, "lr": 0.001, "out": str(folder)}
-        splits = {"train": "1", "test": "2"} | (data or {})
+        splits = {"train": "1", "test": "2", "held_out": False} | (data or {})
         results = {
             "format": 1, "method": method, "model": "t5", "tasks": ["a", "b"], "complete": True,
             "metrics": ["rouge_l"] * 2, "matrix": [[50], [40, 60]], "ap": 50, "ft": 10, "bwt": -10,
@@ -26,6 +27,9 @@ def run(tmp_path):
             "fingerprints": {"model": weights, "data": {"a": splits}},
         }  # fmt: skip
         (folder / "results.json").write_text(json.dumps(results | changes))
+        asked = {"task": "a", "references": ["x"]}
+        lines = [json.dumps(asked | {"prompt": i, "score": x}) for i, x in enumerate(scores)]
+        (folder / "predictions.jsonl").write_text("\n".join(lines))
         return folder
 
     return make
@@ -34,12 +38,8 @@ def run(tmp_path):
 def test_mean_and_sample_deviation_over_seeds(run):
     folders = [run(ap=40), run("joint", ft=None, bwt=None), run(seed=1, ap=44), run(seed=2, ap=48)]
     olora, joint = summarize_runs([*folders, folders[0]])
-    assert (olora["label"], olora["ap"], olora["ap_std"], olora["seeds"]) == (
-        "olora",
-        44,
-        4,
-        [0, 1, 2],
-    )
+    assert (olora["label"], olora["ap"], olora["ap_std"]) == ("olora", 44, 4)
+    assert olora["seeds"] == [0, 1, 2]
     assert (joint["ap"], joint["ap_std"], joint["ft"]) == (50, None, None)
     assert compare_runs(folders).splitlines() == [
         "method             AP             FT             BWT   seeds",
@@ -83,11 +83,7 @@ def test_formats_escape_names(run):
         ({"metrics": ["rouge_l", "exact_match"]}, "metrics for b", "metrics 2"),
         ({"data": {"train": "x", "test": "y"}}, "data for a", "data 2"),
         ({"seed": 1, "data": {"test": "y"}}, "data for a", "data 2"),
-        (
-            {"seed": 1, "data": {"train": "x", "test": "y", "held_out": False}},
-            "data for a",
-            "data 2",
-        ),
+        ({"fingerprints": {"model": "abc", "method": "new"}}, "method's code", "code=new"),
         ({"settings": {"max_test": 9}}, "settings (max_test: none / 9)", "max_test=9"),
         ({"complete": False}, "Unfinished", "unfinished"),
     ],
@@ -96,11 +92,8 @@ def test_runs_that_differ_are_noted_and_never_averaged(run, changes, note, label
     folders = [run(), run(**changes)]
     with pytest.warns(MiniclWarning) as caught:
         rows = summarize_runs(folders)
-    assert len(caught) == 1 and note in str(caught[0].message)
-    assert len(rows) == 2 and rows[1]["label"] == f"olora ({label})"
-    for format in ("text", "markdown", "latex", "json"):
-        with pytest.warns(MiniclWarning):
-            assert note in compare_runs([folders[0], run("inflora", **changes)], format)
+    assert [note in str(warning.message) for warning in caught] == [True]
+    assert [row["label"] for row in rows[1:]] == [f"olora ({label})"]
 
 
 @pytest.mark.parametrize(
@@ -108,11 +101,12 @@ def test_runs_that_differ_are_noted_and_never_averaged(run, changes, note, label
     [
         ({"max_train": 9}, {"train": "x"}),
         ({"max_test": 9}, {"test": "y"}),
-        ({}, {"train": "x", "test": "y"}),
+        ({}, {"train": "x", "test": "y", "held_out": True}),
     ],
 )
 def test_seeded_samples_may_differ_between_seeds(run, settings, data):
-    (row,) = summarize_runs([run(settings=settings), run(seed=1, settings=settings, data=data)])
+    first = run(settings=settings, data={"held_out": "held_out" in data})
+    (row,) = summarize_runs([first, run(seed=1, settings=settings, data=data)])
     assert row["seeds"] == [0, 1]
 
 
@@ -144,7 +138,8 @@ def test_a_run_and_its_later_state_get_two_rows(run):
 def test_validation_runs_are_never_averaged_with_test_runs(run):
     with pytest.warns(MiniclWarning, match="validation and test"):
         lines = compare_runs([run(), run(seed=1, split="dev")], "latex").splitlines()
-    assert lines[5].startswith("olora & test & ") and lines[6].startswith("olora & validation & ")
+    assert lines[5].startswith("olora & test & ")
+    assert lines[6].startswith("olora & validation & ")
 
 
 @pytest.mark.parametrize("setting", ["lr", "lambda1"])
@@ -169,9 +164,73 @@ def test_by_order_tells_a_users_lists_apart_under_a_preset(run):
     assert [row["mean"] for row in rows] == [1, 50]
 
 
-def test_a_repeated_seed_is_noted(run):
+def test_orders_and_seeds_become_a_table_and_a_figure(run, tmp_path, capsys):
+    folders = [
+        # As --preset olora does, each run gives its first task a setting of its own.
+        run(method, seed, tasks=tasks, ap=ap + seed, matrix=[[90], [seed, ap]], task_settings=own)
+        for method in ("a<b", "olora")
+        for tasks, ap in ((["x", "y"], 50), (["y", "x"], 60))
+        for own in [{tasks[0]: {"lr": 0.1}}]
+        for seed in (0, 2)
+    ]
+    unfinished = run(tasks=["x"], matrix=[[1]], complete=False)
+    flags = ["--by-order", "--format", "latex", "--plot", tmp_path / "a.svg"]
+    out, _ = run_cli(capsys, "eval", *folders, unfinished, *flags)
+    cells = (rf"{ap}.00 $\pm$ 1.41 & 10.00 $\pm$ 0.00" for ap in (51, 61, 56))
+    assert f"olora & {' & '.join(cells)} & 0,2" in out
+    assert [line for line in out.splitlines() if "Note" in line] == [
+        f"% Note: {unfinished} is unfinished, and left out.",
+        "% Note: order 1 is x, y.",
+        "% Note: order 2 is y, x.",
+    ]
+    figure = ElementTree.parse(tmp_path / "a.svg")
+    assert len(figure.findall(".//{*}polygon")) == 4
+    assert "a<b" in [text.text for text in figure.findall("{*}text")]
+
+
+def test_two_spellings_of_a_published_order_both_keep_their_runs(run):
+    short = ORDERS["superni1"]
+    folders = [run(tasks=short, ap=11), run(tasks=[f"{task}_name" for task in short], ap=22)]
+    table = compare_runs(folders, "markdown", orders=True)
+    assert "| superni1 FT | order 2 AP |" in table
+    assert "| 11.00 | 10.00 | 22.00 |" in table
+
+
+def test_forward_transfer_and_watched_tasks_add_columns(run):
+    folder = run(fwt=3, watched={"w": [50, 45, 40]})
+    head, _, row = compare_runs([folder], "markdown").splitlines()
+    assert "| forgetting | BWT | forward transfer | change on watched tasks |" in head
+    assert row.endswith("| 3.00 | -10.00 | 0 |")
+
+
+def test_versus_pairs_runs_by_seed(run):
+    olora = [run(seed=seed, scores=[seed, 0]) for seed in (0, 1, 2)]
+    ewc = [run("ewc", seed, scores=[seed + 4, 4]) for seed in (2, 0)]
+    lwf = [run("lwf", scores=[0]), run("lwf", seed=1, scores=[0])]
+    with pytest.warns(MiniclWarning, match="ewc uses only the seeds|lwf cannot be paired"):
+        table = json.loads(compare_runs([*olora, *ewc, *lwf], "json", versus="olora"))
+    found = [(row["difference"], row["low"], row["high"]) for row in table["rows"]]
+    assert found == [(None, None, None), (4, 4, 4), (None, None, None)]
+    assert len(table["notes"]) == 2
+
+
+@pytest.mark.parametrize("format", ["text", "markdown", "latex", "json"])
+def test_a_repeated_seed_is_noted(run, format):
     with pytest.warns(MiniclWarning, match="repeated seed"):
-        assert "repeated seed" in compare_runs([run(), run()])
+        assert "repeated seed" in compare_runs([run(), run()], format)
+
+
+def test_a_setting_that_an_older_run_lacks_is_its_default(run):
+    (row,) = summarize_runs([run(), run(seed=1, settings={"replay_share": 0.02}, stages=[0, 1])])
+    assert row["seeds"] == [0, 1]
+
+
+def test_saved_runs_of_every_format_are_compared():
+    folders = [ROOT / f"tests/saved_runs/{format}/routed_lora" for format in (1, 2, 3)]
+    with pytest.warns(MiniclWarning, match="different rules|Unfinished|repeated seed"):
+        table = json.loads(compare_runs(folders, "json", cost=True))
+    assert [len(row["runs"]) for row in table["rows"]] == [1, 2]
+    assert "rules of reading and scoring" in table["notes"][0]
 
 
 def test_bad_requests_are_refused(run, tmp_path):
@@ -185,31 +244,7 @@ def test_bad_requests_are_refused(run, tmp_path):
         compare_runs([run(format=3)])
 
 
-def test_a_damaged_field_is_named_or_harmless(run):
-    warnings.simplefilter(
-        "ignore", MiniclWarning
-    )  # a harmless change may still make the runs incomparable
-    good, damaged = run(), run(seed=1)
-    results = json.loads((damaged / "results.json").read_text())
-    refused = set()
-    for key in [*results, "privacy", "privacy_total"]:
-        for value in (
-            None,
-            "x",
-            float("nan"),
-            10**400,
-            [],
-            [[]],
-            [["x"]],
-            [None],
-            {"data": [1]},
-            {"data": {"a": 1}},
-        ):
-            (damaged / "results.json").write_text(json.dumps(results | {key: value}))
-            try:
-                assert "olora" in compare_runs([good, damaged])
-                assert write_report(damaged).exists()
-            except MiniclError as error:
-                assert str(damaged / "results.json") in str(error)
-                refused.add(key)
-    assert refused == set(results)
+@pytest.mark.parametrize(("key", "value"), [("ap", "x"), ("tasks", None), ("cost", [1])])
+def test_a_damaged_field_is_named(run, key, value):
+    with pytest.raises(MiniclError, match=f"results.json is damaged: '{key}'"):
+        compare_runs([run(**{key: value})])

@@ -20,6 +20,12 @@ def test_with_new_examples_for_each_seed_it_is_the_paired_t_interval():
     assert paired_interval(seeds[:1]) == (1, None)
 
 
+def test_a_negative_covariance_does_not_narrow_the_interval():
+    # The two seeds gain on opposite examples. Their means are 0 and 2.
+    seeds = [[{"a": {0: [1], 1: [-1]}}], [{"a": {0: [1.5], 1: [2.5]}}]]
+    assert paired_interval(seeds) == pytest.approx((1, 12.706), rel=1e-4)
+
+
 def test_repeating_a_turn_of_a_conversation_does_not_narrow_the_interval(tmp_path):
     def interval(turns):
         for name, factor in ("a", 1), ("b", 0):

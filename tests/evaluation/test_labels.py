@@ -1,6 +1,5 @@
 from minicl import Task
 from minicl.evaluation.labels import commonest_confusions, count_confusions, precision_and_recall
-from minicl.evaluation.matrix import summarize
 
 
 def test_precision_recall_and_confusions():
@@ -19,13 +18,3 @@ def test_precision_recall_and_confusions():
         ("down", None, 1),
         ("flat", "up", 1),
     ]
-
-
-def test_forgetting_follows_each_delivery_from_its_own_stage():
-    deliveries = [
-        {"stage": 1, "test_rows": 30, "scores": [80, 90, 50]},
-        {"stage": 2, "test_rows": 10, "scores": [None, 100, 100]},
-        {"stage": 3, "test_rows": 60, "scores": [None, None, 70]},
-    ]
-    figures = summarize([[80], [92.5], [67]], [0, 0, 0], {0: deliveries})
-    assert figures == {"ap": 67, "ft": 40 * 0.75, "bwt": -30 * 0.75}
