@@ -1,8 +1,7 @@
 """Find a model's files in a local folder, or download them from Hugging Face."""
 
-from .hashes import fingerprints_of
-from .opening import load_tokenizer, open_model
-from .repository import blob_hash, resolve_model, revision_of
+from .hashes import blob_hash, fingerprints_of
+from .opening import load_tokenizer, open_model, resolve_model, revision_of
 
 __all__ = [
     "blob_hash",

@@ -1,6 +1,7 @@
-"""Remember the hash of a model's weights, so that each command need not read them all again."""
+"""Hash a model's files. The weights' hash is remembered, since reading them all is slow."""
 
 import hashlib
+import os
 import re
 import time
 from collections.abc import Sequence
@@ -10,12 +11,22 @@ from pathlib import Path
 from ..core.messages import MiniclError
 from ..core.models.loading import ModelFiles
 from ..core.utils.files import sha256, write_file
-from .repository import user_cache
 
 SMALL_FILES = ("config.json", "spiece.model", "tokenizer.model", "tokenizer.json")
 FEWEST_BYTES = 1 << 24  # less is hashed in a few milliseconds
 # File systems round their timestamps, so a file that is younger could change again unnoticed.
 SETTLED_NANOSECONDS = 2 * 10**9
+
+
+def user_cache() -> Path:
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
+
+
+def blob_hash(path: Path) -> str:
+    """Returns the git object id of a file's content."""
+    digest = hashlib.sha1(b"blob %d\0" % path.stat().st_size)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: digest).hexdigest()
 
 
 def identity(paths: Sequence[Path]) -> list[tuple[str, int, int, int, int]]:
@@ -29,16 +40,16 @@ def remembered_sha256(paths: Sequence[Path]) -> str:
     files = identity(paths)
     name = hashlib.sha256(ascii(files).encode()).hexdigest()
     entry = user_cache() / "minicl" / "hashes" / name
-    with suppress(OSError, RuntimeError, ValueError):
-        if re.fullmatch("[0-9a-f]{64}", digest := entry.expanduser().read_text()):
+    with suppress(OSError, ValueError):
+        if re.fullmatch("[0-9a-f]{64}", digest := entry.read_text()):
             return digest
 
     is_large = sum(size for _, _, size, _, _ in files) >= FEWEST_BYTES
     is_settled = all(time.time_ns() - ctime > SETTLED_NANOSECONDS for *_, ctime in files)
     digest = sha256(*paths)
     if is_large and is_settled and identity(paths) == files:
-        with suppress(MiniclError, RuntimeError):
-            write_file(entry.expanduser(), digest)
+        with suppress(MiniclError):
+            write_file(entry, digest)
     return digest
 
 

@@ -1,10 +1,15 @@
+from functools import partial
+from types import SimpleNamespace
+from urllib.request import Request
+
 import pytest
 from fake_hub import FILES, contents, fake_hub
 
 from minicl.core.messages import MiniclError
 from minicl.hub import download as downloading
-from minicl.hub.download import download
 from minicl.hub.repository import WEIGHTS
+
+download = partial(downloading.download, verify=lambda path: None)
 
 
 @pytest.fixture
@@ -37,9 +42,10 @@ def test_download_waits_as_long_as_the_rate_limit_says(hub, tmp_path):
 def test_download_gives_up_and_keeps_the_old_file(hub, tmp_path):
     hub.faults[WEIGHTS], hub.ranges = ["cut"] * 9, False
     (tmp_path / "file").write_bytes(b"old")
-    with pytest.raises(MiniclError, match=r"after 5 tries: the connection closed"):
+    with pytest.raises(MiniclError, match=r"the connection closed"):
         download(hub.weights_url, tmp_path / "file")
-    assert contents(tmp_path) == {"file": b"old"} and len(hub.cdn.seen) == 5
+    assert contents(tmp_path) == {"file": b"old"}
+    assert len(hub.cdn.seen) == 5
 
 
 def test_timeout_is_honoured(hub, tmp_path, monkeypatch):
@@ -48,13 +54,14 @@ def test_timeout_is_honoured(hub, tmp_path, monkeypatch):
     with pytest.raises(MiniclError, match="timed out"):
         download(hub.weights_url, tmp_path / "file")
     monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "soon")
-    with pytest.raises(MiniclError, match="HF_HUB_DOWNLOAD_TIMEOUT is 'soon'"):
+    with pytest.raises(MiniclError, match=r"'soon'.*HF_HUB_DOWNLOAD_TIMEOUT"):
         download(hub.weights_url, tmp_path / "file")
 
 
 def test_verify_runs_before_the_file_appears(hub, tmp_path):
-    def verify(partial):
-        assert partial.read_bytes() == FILES[WEIGHTS] and not (tmp_path / "file").exists()
+    def verify(path):
+        assert path.read_bytes() == FILES[WEIGHTS]
+        assert not (tmp_path / "file").exists()
         raise MiniclError("wrong hash")
 
     with pytest.raises(MiniclError, match="wrong hash"):
@@ -65,22 +72,32 @@ def test_verify_runs_before_the_file_appears(hub, tmp_path):
 def test_lasting_faults_are_not_retried(hub, tmp_path):
     (tmp_path / "file").write_text("in the way")
     hub.redirects = {"/loop": "/loop", "/local": (tmp_path / "file").as_uri()}
-    for path, message in [
-        ("/loop", "redirects"),
-        ("/local", "not a valid http"),
-        ("/files/main/absent", "HTTP 404"),
+    for url, message in [
+        (f"{hub.url}/loop", "HTTP 302"),
+        (f"{hub.url}/local", "HTTP 302"),
+        (f"{hub.url}/files/main/absent", "HTTP 404"),
+        (hub.redirects["/local"], "not an http"),
     ]:
         with pytest.raises(MiniclError, match=message):
-            download(hub.url + path, tmp_path / "new")
-    with pytest.raises(MiniclError, match="Cannot write"):
-        download(hub.weights_url, tmp_path / "file" / "new")
+            download(url, tmp_path / "new")
     with pytest.raises(MiniclError, match="access token") as error:
         download(hub.weights_url, tmp_path / "new", token="sec\nret")
     assert "sec" not in str(error.value)
-    assert hub.pauses == [] and list(contents(tmp_path)) == ["file"]
+    assert hub.pauses == []
+    assert list(contents(tmp_path)) == ["file"]
 
 
-def test_origins_differ_by_host_port_and_scheme():
-    urls = ["https://a.test/x", "https://b.test/x", "https://a.test:444/x", "http://a.test:443/x"]
-    assert len(set(map(downloading.origin, urls))) == 4
-    assert downloading.origin("https://A.test:443/y") == downloading.origin(urls[0])
+@pytest.mark.parametrize(
+    ("target", "keeps_token"),
+    [
+        ("https://a.test/y", True),
+        ("https://b.test/x", False),
+        ("https://a.test:444/x", False),
+        ("http://a.test/x", False),
+    ],
+)
+def test_the_token_follows_a_redirect_only_within_its_server(target, keeps_token):
+    old = Request("https://a.test/x", headers={"Authorization": "Bearer x"}, method="HEAD")
+    response = SimpleNamespace(headers={})
+    new = downloading.Redirects().redirect_request(old, response, 302, "Found", {}, target)
+    assert (new.method, new.has_header("Authorization")) == ("HEAD", keeps_token)

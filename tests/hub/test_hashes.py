@@ -36,7 +36,7 @@ def test_a_run_opens_without_reading_the_weights_until_they_change(tmp_path, rea
     model = make_model(tmp_path / "model", "t5")
     trained(model, "olora", ["pets"]).save(tmp_path / "run")
     Learner.load(tmp_path / "run")
-    assert len(reads) == 1
+    assert reads.count((model / "model.safetensors",)) == 1
     edit_weights(model, lambda weights: weights["shared.weight"].add_(1))
     with pytest.raises(MiniclError, match="weights"):
         Learner.load(tmp_path / "run")

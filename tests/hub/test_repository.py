@@ -11,7 +11,8 @@ from tiny import ROOT
 
 from minicl import Learner
 from minicl.core.messages import MiniclError
-from minicl.hub.repository import INDEX, WEIGHTS, cache_folder, resolve_model
+from minicl.hub import resolve_model
+from minicl.hub.repository import INDEX, WEIGHTS, cache_folder
 
 
 @pytest.fixture
@@ -41,7 +42,8 @@ def test_the_token_stays_at_the_hub(hub, tmp_path, monkeypatch, source):
     if source == "variable":
         monkeypatch.setenv("HF_TOKEN", "variable")
     resolve_model(MODEL)
-    assert tokens_seen(hub) == {f"Bearer {source}"} and tokens_seen(hub.cdn) == {None}
+    assert tokens_seen(hub) == {f"Bearer {source}"}
+    assert tokens_seen(hub.cdn) == {None}
 
 
 @pytest.mark.parametrize("absent", ["EntryNotFound", ""], ids=["hub", "mirror"])
@@ -59,7 +61,8 @@ def test_a_partial_snapshot_is_completed_at_its_commit(hub):
     folder = resolve_model(MODEL, weights=False)
     assert WEIGHTS not in contents(folder)
     hub.main, hub.commits[NEXT_COMMIT] = NEXT_COMMIT, {**FILES, WEIGHTS: b"newer"}
-    assert resolve_model(MODEL) == folder and contents(folder) == FILES
+    assert resolve_model(MODEL) == folder
+    assert contents(folder) == FILES
     (folder / WEIGHTS).resolve().unlink()
     assert contents(resolve_model(MODEL)) == FILES
     (folder / WEIGHTS).unlink()
@@ -110,6 +113,13 @@ def test_headers_do_not_choose_paths(hub, tmp_path, header):
     assert contents(tmp_path) == {}
 
 
+def test_a_mirror_without_hashes_must_still_send_the_announced_size(hub):
+    hub.overrides["X-Linked-Etag"] = "no-hash"
+    hub.overrides["X-Linked-Size"] = 1
+    with pytest.raises(MiniclError, match="size is wrong"):
+        resolve_model(MODEL)
+
+
 @pytest.mark.parametrize("name", ["spiece.model", WEIGHTS])
 def test_damaged_bytes_never_enter_the_cache(hub, name):
     hub.faults[name] = ["flip"]
@@ -136,7 +146,8 @@ def test_other_architectures_are_refused_before_the_weights(hub, config, message
     hub.files["config.json"] = json.dumps(config).encode()
     with pytest.raises(MiniclError, match=message):
         Learner(MODEL)
-    assert hub.seen and not any("safetensors" in path for _, path, _ in hub.seen)
+    assert hub.seen
+    assert not any("safetensors" in path for _, path, _ in hub.seen)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +163,8 @@ def test_refusals_are_explained(hub, refusal, message):
     hub.refusal = refusal
     with pytest.raises(MiniclError, match=message):
         resolve_model(MODEL)
-    assert len(hub.seen) == 1 and not cache_folder().exists()
+    assert len(hub.seen) == 1
+    assert not cache_folder().exists()
 
 
 @pytest.mark.parametrize("name", [WEIGHTS, "spiece.model", "config.json"])
@@ -189,7 +201,8 @@ def test_folders(hub, tmp_path):
     with pytest.raises(MiniclError, match=r"lacks one\.safetensors"):
         resolve_model(tmp_path)
     (tmp_path / "one.safetensors").touch()
-    assert resolve_model(str(tmp_path)) == tmp_path and hub.seen == []
+    assert resolve_model(str(tmp_path)) == tmp_path
+    assert hub.seen == []
 
 
 def test_cache_variables_in_order(hub, tmp_path, monkeypatch):
@@ -205,13 +218,15 @@ def test_cache_variables_in_order(hub, tmp_path, monkeypatch):
     assert cache_folder() == Path.home() / ".cache/huggingface/hub"
 
 
-def test_files_are_copied_where_links_fail(hub, monkeypatch):
+def test_files_are_moved_where_links_fail(hub, monkeypatch):
     def refuse(*arguments):
         raise OSError("no links here")
 
     monkeypatch.setattr(Path, "symlink_to", refuse)
     folder = resolve_model(MODEL)
-    assert contents(folder) == FILES and not any(path.is_symlink() for path in folder.iterdir())
+    assert contents(folder) == FILES
+    assert not any(path.is_symlink() for path in folder.iterdir())
+    assert contents(folder.parents[1] / "blobs") == {}
 
 
 def test_abandoned_parts_are_removed(hub):
@@ -223,20 +238,22 @@ def test_abandoned_parts_are_removed(hub):
     live.touch()
     os.utime(old, (0, 0))
     resolve_model(MODEL)
-    assert live.exists() and not old.exists()
+    assert live.exists()
+    assert not old.exists()
 
 
 @pytest.mark.skipif(os.name == "nt", reason="there is no lock on Windows")
 def test_two_processes_share_one_download(hub):
     hub.faults[WEIGHTS] = ["cut"]  # the pause before the second try keeps the first process busy
     processes = [
-        run_python(f"from minicl.hub.repository import *; print(resolve_model({MODEL!r}))")
-        for _ in range(2)
+        run_python(f"from minicl.hub import *; print(resolve_model({MODEL!r}))") for _ in range(2)
     ]
     first, second = (process.communicate(timeout=120)[0].decode().strip() for process in processes)
     assert [process.returncode for process in processes] == [0, 0]
-    assert first == second and contents(Path(first)) == FILES
-    assert len(hub.cdn.seen) == 2 and not list(cache_folder().rglob("*partial"))
+    assert first == second
+    assert contents(Path(first)) == FILES
+    assert len(hub.cdn.seen) == 2
+    assert not list(cache_folder().rglob("*partial"))
 
 
 def test_huggingface_hub_reads_our_cache(hub):
@@ -244,7 +261,8 @@ def test_huggingface_hub_reads_our_cache(hub):
     folder, options = resolve_model(MODEL), {"cache_dir": cache_folder(), "local_files_only": True}
     assert Path(oracle.hf_hub_download(MODEL, WEIGHTS, **options)) == folder / WEIGHTS
     scan = oracle.scan_cache_dir(cache_folder())
-    assert not scan.warnings and scan.size_on_disk == sum(map(len, FILES.values()))
+    assert not scan.warnings
+    assert scan.size_on_disk == sum(map(len, FILES.values()))
 
 
 def test_we_read_the_cache_of_huggingface_hub(hub, monkeypatch):
@@ -255,7 +273,8 @@ def test_we_read_the_cache_of_huggingface_hub(hub, monkeypatch):
     process.communicate(timeout=120)
     assert process.returncode == 0
     hub.seen.clear()
-    assert contents(resolve_model(MODEL)) == FILES and hub.seen == []
+    assert contents(resolve_model(MODEL)) == FILES
+    assert hub.seen == []
 
 
 @pytest.mark.download
@@ -283,12 +302,6 @@ def test_the_variables_of_other_tools_count(hub, monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
     resolve_model(MODEL)
     assert not any("Authorization" in headers for _, _, headers in hub.seen)
-
-
-def test_without_links_a_file_is_stored_once(hub, monkeypatch):
-    monkeypatch.setattr(os, "symlink", lambda *arguments, **options: os.stat("no links here"))
-    weights = resolve_model(MODEL) / WEIGHTS
-    assert not weights.is_symlink() and weights.stat().st_nlink == 2
 
 
 def test_a_run_keeps_the_commit_that_it_trained_on(hub, t5, tmp_path, monkeypatch):

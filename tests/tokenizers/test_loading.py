@@ -19,7 +19,7 @@ from minicl import load_tokenizer
 from minicl.core.messages import MiniclError
 from minicl.core.tokenizers import byte_level
 from minicl.data.loading import load_task
-from minicl.hub.repository import resolve_model
+from minicl.hub import resolve_model
 
 
 def test_llama3s_own_tokenizer_model_is_passed_over(tmp_path):
