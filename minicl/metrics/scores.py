@@ -122,10 +122,7 @@ def exact_match(prediction: str, reference: str) -> float:
 def rouge_l(prediction: str, reference: str) -> float:
     # Only the reference decides how to split, so that all its predictions are scored alike.
     split = unicode_words if in_other_script(reference) else ascii_words
-    predicted = [stem(word) for word in split(prediction)]
-    expected = [stem(word) for word in split(reference)]
-    common = longest_common_subsequence(predicted, expected)
-    return 200 * common / (len(predicted) + len(expected)) if common else 0.0
+    return overlap([*map(stem, split(prediction))], [*map(stem, split(reference))])
 
 
 def ascii_words(text: str) -> list[str]:
@@ -170,33 +167,20 @@ def in_other_script(text: str) -> bool:
     return 4 * len(others) >= len(words) or not ascii_words(text)
 
 
-def longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> int:
-    lengths = [0] * (len(second) + 1)
-    for word in first:
-        previous = lengths
-        lengths = [0]
-        for index, other in enumerate(second):
-            if word == other:
-                lengths.append(previous[index] + 1)
-            else:
-                lengths.append(max(previous[index + 1], lengths[-1]))
-    return lengths[-1]
+def overlap(predicted: list[str], expected: list[str]) -> float:
+    """Returns the F-measure of the longest common subsequence."""
+    common = max(row[-1] for row in trace.lcs_table(predicted, expected))
+    return 200 * common / (len(predicted) + len(expected)) if common else 0.0
 
 
 def literal_rouge_l(prediction: str, reference: str) -> float:
     """Returns ROUGE-L over accented words, numbers and symbols. Only an equal text scores 100."""
-    if (
-        unicodedata.normalize("NFC", prediction).strip()
-        == unicodedata.normalize("NFC", reference).strip()
-    ):
+    if len({unicodedata.normalize("NFC", text).strip() for text in (prediction, reference)}) == 1:
         return 100.0
-    predicted, expected = literal_words(prediction), literal_words(reference)
-    if len(reference.split()) == len(prediction.split()) == 1 and not strict_rouge_l(
-        prediction, reference
-    ):
+    are_single_words = len(reference.split()) == len(prediction.split()) == 1
+    if are_single_words and not strict_rouge_l(prediction, reference):
         return 0.0
-    common = longest_common_subsequence(predicted, expected)
-    return min(200 * common / (len(predicted) + len(expected)), 99.0) if common else 0.0
+    return min(overlap(literal_words(prediction), literal_words(reference)), 99.0)
 
 
 def literal_words(text: str) -> list[str]:

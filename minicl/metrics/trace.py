@@ -3,6 +3,7 @@
 import html
 import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import chain, product
 from statistics import fmean
@@ -31,18 +32,23 @@ def edit_similarity(prediction: str, reference: str) -> float:
     return float(round(100 * matcher.ratio()))
 
 
+def lcs_table(first: Sequence[str], second: Sequence[str]) -> Iterator[list[int]]:
+    """Yields a row for each prefix of `first`, with a column for each prefix of `second`.
+
+    A cell is the length of the two prefixes' longest common subsequence.
+    """
+    row = [0] * (len(second) + 1)
+    yield row
+    for word in first:
+        above, row = row, [0]
+        for other, diagonal, up in zip(second, above, above[1:]):
+            row.append(diagonal + 1 if word == other else max(up, row[-1]))
+        yield row
+
+
 def common_words(first: list[str], second: list[str]) -> set[str]:
     """Returns the words of a longest common subsequence."""
-    table = [[0] * (len(second) + 1)]
-    for word in first:
-        above = table[-1]
-        row = [0]
-        for index, other in enumerate(second):
-            if word == other:
-                row.append(above[index] + 1)
-            else:
-                row.append(max(above[index + 1], row[-1]))
-        table.append(row)
+    table = list(lcs_table(first, second))
     words = set()
     i, j = len(first), len(second)
     while i and j:

@@ -101,7 +101,8 @@ def test_a_long_word_takes_linear_work(tmp_path, monkeypatch):
     word = "aaaaabab" * 5000
     ids = tokenizer.encode(word)
     assert len(word) - len(ids) <= len(pops) <= 3 * len(word)
-    assert len(ids) < len(word) and tokenizer.decode(ids) == word
+    assert len(ids) < len(word)
+    assert tokenizer.decode(ids) == word
 
 
 def test_words_are_merged_once_and_the_cache_is_bounded(tmp_path, monkeypatch):
@@ -111,7 +112,8 @@ def test_words_are_merged_once_and_the_cache_is_bounded(tmp_path, monkeypatch):
     )
     expected = list(tokenizer.encode(" cat"))
     tokenizer.encode(" cat").append(7)
-    assert tokenizer.encode(" cat cat") == expected * 2 and len(calls) == 1
+    assert tokenizer.encode(" cat cat") == expected * 2
+    assert len(calls) == 1
     monkeypatch.setattr(byte_level, "CACHED_WORDS", 3)
     tokenizer.encode("a b c d e f g")
     assert len(tokenizer._cache) <= 3

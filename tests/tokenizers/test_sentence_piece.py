@@ -91,6 +91,7 @@ def test_added_tokens_extend_a_sentencepiece_model(llama2, source):
         write_json(llama2 / "special_tokens_map.json", {"pad_token": "[PAD]"})
     tokenizer = load_tokenizer(llama2)
     assert tokenizer.size == pad + 3
-    assert tokenizer.encode("[word]") == [pad + 2] and pad not in tokenizer.encode("[PAD]")
+    assert tokenizer.encode("[word]") == [pad + 2]
+    assert pad not in tokenizer.encode("[PAD]")
     assert tokenizer.encode("[PAD]", special=True) == [pad]
     assert tokenizer.decode([*tokenizer.encode("the"), pad, pad + 1, pad + 2]) == "the[word]"

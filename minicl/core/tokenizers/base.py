@@ -61,22 +61,17 @@ class Tokenizer(ABC):
 
         Text that spells a special token is encoded as ordinary text, unless `special` is true.
         """
-        ids: list[int] = []
-        for part in self._parts(text, special):
-            if isinstance(part, int):
-                ids.append(part)
-            else:
-                ids += self._encode_plain(part, first=not ids)
-        return ids
+        return self._encode_parts(self._parts(text, special))
 
     def encode_markup(self, text: str) -> list[int]:
         """Encodes `text` with its special tokens, except for those escaped by `shield`."""
+        parts = self._parts(text, special=True)
+        return self._encode_parts(x if isinstance(x, int) else x.replace(SHIELD, "") for x in parts)
+
+    def _encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         ids: list[int] = []
-        for part in self._parts(text, special=True):
-            if isinstance(part, int):
-                ids.append(part)
-            else:
-                ids += self._encode_plain(part.replace(SHIELD, ""), first=not ids)
+        for part in parts:
+            ids += [part] if isinstance(part, int) else self._encode_plain(part, first=not ids)
         return ids
 
     def shield(self, text: str) -> str:
@@ -87,9 +82,6 @@ class Tokenizer(ABC):
         """Returns the first special token in `text`, if any."""
         match = self._special.search(text)
         return match[0] if match else None
-
-    def token_id(self, token: str) -> int | None:
-        return self._id(token)
 
     def chat_template(self) -> tuple[str | None, dict[str, str]]:
         """Returns the source of the chat template, and the special tokens that it may refer to."""
@@ -130,7 +122,7 @@ class Tokenizer(ABC):
     @abstractmethod
     def _vocabulary_id(self, token: str) -> int | None: ...
 
-    def _id(self, token: Any) -> int | None:
+    def token_id(self, token: Any) -> int | None:
         token = token_text(token)
         if not isinstance(token, str):
             return None
@@ -156,7 +148,7 @@ class Tokenizer(ABC):
             extra = self._settings.get(key) or []
             specials += extra.values() if isinstance(extra, dict) else extra
         for text in map(token_text, specials):
-            id = self._id(text)
+            id = self.token_id(text)
             if id is not None:
                 token = self._added.get(text, AddedToken(id, special=True))
                 self._added[text] = token._replace(special=True)

@@ -48,7 +48,7 @@ class ByteLevelTokenizer(Tokenizer):
         # As in transformers 5, add_bos_token has no say. Saved runs depend on that.
         self.bos_id = leading_id(path, spec.get("post_processor"))
         self.eos_id = self._find_eos()
-        self.unk_id = self._id(self._settings.get("unk_token") or model.get("unk_token"))
+        self.unk_id = self.token_id(self._settings.get("unk_token") or model.get("unk_token"))
         if model.get("unk_token") is not None and len(self._known_bytes) < 256:
             raise unsupported(path, "an unk_token for bytes that its vocabulary lacks")
 
@@ -57,7 +57,7 @@ class ByteLevelTokenizer(Tokenizer):
         if not isinstance(configured, list):
             configured = [configured]
         usual = [self._added[name].id for name in USUAL_EOS_TOKENS if name in self._added]
-        for id in [self._id(self._settings.get("eos_token")), *configured, *usual]:
+        for id in [self.token_id(self._settings.get("eos_token")), *configured, *usual]:
             if isinstance(id, int) and 0 <= id < self.size:
                 return id
         return None

@@ -88,13 +88,13 @@ class SentencePieceTokenizer(Tokenizer):
         """Adds T5's sentinels. By default their ids follow the pieces, in descending order."""
         for number in range(count):
             name = f"<extra_id_{number}>"
-            id = self._id(name)
+            id = self.token_id(name)
             if id is None:
                 id = self._piece_count + count - 1 - number
             self._added[name] = AddedToken(id, special=True)
 
     def _role_id(self, role: str, default: int) -> int | None:
-        id = self._id(self._settings.get(role))
+        id = self.token_id(self._settings.get(role))
         if id is None and default >= 0:  # SentencePiece gives -1 for a token that it lacks
             return default
         return id
