@@ -17,6 +17,7 @@ from .batching import BASE, Job
 from .protocol import ApiError, Json, Progress
 
 LONGEST_LINE = 1 << 20
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what reading a bad reply raises
 
 
 class Upstream:
@@ -42,14 +43,7 @@ class Upstream:
                 connection.request("POST" if body else "GET", path, content or None, headers)
                 with connection.getresponse() as response:
                     yield response
-        except (
-            OSError,
-            HTTPException,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-        ) as error:
+        except (OSError, HTTPException, *MALFORMED) as error:
             self.offered = {}  # it may come back with other adapters
             if isinstance(error, TimeoutError):
                 raise ApiError(504, f"The upstream was silent for {self.timeout:g} s.") from None

@@ -17,7 +17,7 @@ from tiny import run_cli, trained
 from minicl import Learner, MiniclError, Task
 
 openai = pytest.importorskip("openai")
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(held out|were cut|no better|deprecated)")
 PROMPT = PETS.format(text="the cat")
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": {"type": "object"}}}]
 CALL = '{"name": "rain", "arguments": {"city": "Tromsø"}}'
@@ -59,6 +59,14 @@ def test_the_routers_choice_is_forwarded(kind, routed, names):
         assert [each["scale"] for each in other["lora"]] == [0, 0]
 
 
+def test_sampling_settings_are_forwarded(routed, names):
+    with mock_upstream("vllm", names) as mock, served(routed, upstream=mock.url) as server:
+        server.complete(PROMPT, temperature=0.7, top_p=0.4, extra_body={"top_k": 5})
+        server.complete(PROMPT)
+    sent = [[body.get(key) for key in ("temperature", "top_p", "top_k")] for body in mock.bodies]
+    assert sent == [[0.7, 0.4, 5], [0, 1, -1]]
+
+
 def test_a_failing_upstream_gives_502_or_504(routed, names):
     def status():
         return server.send("/v1/completions", {"prompt": PROMPT})[0]
@@ -91,10 +99,13 @@ def test_an_update_waits_for_the_upstreams_new_adapter(own_run, names, tmp_path,
     more = write(tmp_path / "more.csv", [("Text", "Label"), *texts("pets", 9, 4)])
     with mock_upstream("vllm", names) as mock, served(own_run, upstream=mock.url) as server:
         run_cli(capsys, "train", "--out", own_run, "--add", more, "--into", "pets")
-        assert adapter() == names[0] and server.send("/health")[1]["stages"] == 2
+        with pytest.warns(UserWarning, match="earlier model is still being served"):
+            assert adapter() == names[0]
+        assert server.send("/health")[1]["stages"] == 2
         mock.adapters = exported(own_run, tmp_path / "new")
         until(lambda: server.app.run.watch() or server.send("/health")[1]["stages"] == 3)
-        assert adapter() == mock.adapters[0] != names[0] and mock.adapters[1] == names[1]
+        assert adapter() == mock.adapters[0] != names[0]
+        assert mock.adapters[1] == names[1]
 
 
 def test_the_start_checks_the_adapters_and_the_method(routed, names, llama, t5, tmp_path):
@@ -152,7 +163,8 @@ def test_a_later_task_of_a_shared_model_has_the_one_adapter(llama, tmp_path):
     trained(llama, "olora").save(tmp_path / "run")
     names = exported(tmp_path / "run", tmp_path / "export")
     with mock_upstream("vllm", names) as mock, served(tmp_path / "run", upstream=mock.url) as x:
-        assert x.complete("a", "farm") == "the cat" and [mock.bodies[0]["model"]] == names
+        assert x.complete("a", "farm") == "the cat"
+        assert [mock.bodies[0]["model"]] == names
 
 
 def test_stop_ignores_the_tags_that_the_server_adds(tmp_path):
