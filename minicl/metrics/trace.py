@@ -40,9 +40,13 @@ def lcs_table(first: Sequence[str], second: Sequence[str]) -> Iterator[list[int]
     row = [0] * (len(second) + 1)
     yield row
     for word in first:
-        above, row = row, [0]
-        for other, diagonal, up in zip(second, above, above[1:]):
-            row.append(diagonal + 1 if word == other else max(up, row[-1]))
+        above, row, length = row, [0], 0
+        for index, other in enumerate(second):
+            if word == other:
+                length = above[index] + 1
+            elif above[index + 1] > length:
+                length = above[index + 1]
+            row.append(length)
         yield row
 
 
