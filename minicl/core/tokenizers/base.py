@@ -88,9 +88,6 @@ class Tokenizer(ABC):
         match = self._special.search(text)
         return match[0] if match else None
 
-    def token_id(self, token: str) -> int | None:
-        return self._id(token)
-
     def chat_template(self) -> tuple[str | None, dict[str, str]]:
         """Returns the source of the chat template, and the special tokens that it may refer to."""
         source = self._settings.get("chat_template")
@@ -130,7 +127,7 @@ class Tokenizer(ABC):
     @abstractmethod
     def _vocabulary_id(self, token: str) -> int | None: ...
 
-    def _id(self, token: Any) -> int | None:
+    def token_id(self, token: Any) -> int | None:
         token = token_text(token)
         if not isinstance(token, str):
             return None
@@ -156,7 +153,7 @@ class Tokenizer(ABC):
             extra = self._settings.get(key) or []
             specials += extra.values() if isinstance(extra, dict) else extra
         for text in map(token_text, specials):
-            id = self._id(text)
+            id = self.token_id(text)
             if id is not None:
                 token = self._added.get(text, AddedToken(id, special=True))
                 self._added[text] = token._replace(special=True)
