@@ -20,6 +20,7 @@ from peft import LoraConfig
 
 from benchmarks import peer
 from minicl import Learner, Task, load_task
+from minicl.core import Decoding
 from minicl.core.generation.generate import generate
 from minicl.core.models.placement import DTYPES
 from minicl.core.models.tokens import Pair
@@ -53,7 +54,7 @@ class PeerOLoRA(peer.Trainer):
             layer = model.base_model.model.get_submodule(name)
             layer.lora_A["new"].weight.detach().copy_(branches.A)
             for key in ("default", "new"):
-                layer.lora_dropout[key] = torch.nn.Dropout(trainer.training.lora_dropout)
+                layer.lora_dropout[key] = torch.nn.Dropout(trainer.adapters.lora.dropout)
             self.layers.append(layer)
         super().__init__(model, micro_batch=16, lr=trainer.training.lr)
 
@@ -116,11 +117,13 @@ def follow_minicl(learner: Learner, tasks: list[Task], curves: Curves) -> None:
     first, second, *later = tasks
     run, prepared = curves.out / "run", learner.prepare(second, **TRAINING)
     test = prepared.tokenizer.encode(second.test, None)
-    definition = learner.describe(second, prepared.settings).definition
+    definition = second.define(prepared.tokenizer.settings)
     steps = 0
 
     def score() -> float:  # `evaluate` refuses in the middle of a task
-        return definition.mean_score(second.test, generate(learner.network, test, None))
+        decoding = Decoding(max_new_tokens=prepared.tokenizer.settings.max_target_length)
+        answers = generate(learner.network, [pair.prompt for pair in test], decoding)
+        return definition.mean_score(second.test, list(map(prepared.tokenizer.decode, answers)))
 
     def callback(event: dict[str, Any]) -> None:
         nonlocal steps
@@ -137,7 +140,7 @@ def follow_minicl(learner: Learner, tasks: list[Task], curves: Curves) -> None:
         curves.found["first"] = learner.evaluate(first)
         curves.write()
     if second.name not in learner.tasks:
-        learner.learn(prepared, callback)
+        learner.learn(second, callback, **TRAINING)
         learner.save(run)
     for task in later:
         if task.name not in learner.tasks:
@@ -153,10 +156,11 @@ def follow_peft(second: Task, curves: Curves) -> None:
     prepared = learner.prepare(second, **TRAINING)
     with tempfile.TemporaryDirectory() as scratch:
         learner.export_peft(Path(scratch, "adapter"))
-        trainer = Trainer(learner.network, prepared)  # only for its start and its batches
+        # Only for its start and its batches
+        trainer = Trainer(learner.network, prepared.train, prepared.training)
         other = PeerOLoRA(learner, trainer, Path(scratch, "adapter"))
     test = prepared.tokenizer.encode(second.test, None)
-    definition = learner.describe(second, prepared.settings).definition
+    definition = second.define(prepared.tokenizer.settings)
 
     def score() -> float:
         answers = [prepared.tokenizer.decode(ids) for ids in other.answers(test)]

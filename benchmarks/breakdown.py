@@ -13,6 +13,7 @@ from torch.profiler import profile
 from benchmarks.ours import start_training, timed
 from benchmarks.speed import MODELS, TASKS, shuffled_examples
 from minicl import Learner
+from minicl.data.tokenizing import ExampleTokenizer
 
 # An operation belongs to the first kind that lists a substring of its name.
 KINDS = {
@@ -37,7 +38,9 @@ def kind_of(operation: str) -> str:
 def shares(model: str, task: str, data: Path) -> dict[str, float]:
     """Profile one step, and return the fraction of its time spent in each kind of operation."""
     learner = Learner(model, "olora", device="cpu")
-    pairs = learner.network.example_tokenizer.encode(shuffled_examples(task, data)[:32], None)
+    pairs = ExampleTokenizer(learner.network.vocabulary, learner.settings.tokenization).encode(
+        shuffled_examples(task, data)[:32], None
+    )
     trainer = start_training(learner, pairs)
     trainer.compute_gradient(pairs[:8])  # warm-up
     with profile() as recorded:

@@ -15,6 +15,8 @@ from statistics import fmean
 from minicl import Learner, Task
 from minicl.core.training.passes import task_data
 from minicl.data.example import as_prompts
+from minicl.data.tokenizing import ExampleTokenizer
+from minicl.inference.router import BASE, add_topic, choose_branches
 
 from .updates import read
 
@@ -55,13 +57,17 @@ def chat(*said: str, system: str = SYSTEM) -> list[dict]:
 def teach_router(learner: Learner, name: str, rows: list[str]) -> None:
     prepared = learner.prepare(Task(name, [(chat(text), "Done.") for text in rows]))
     data = task_data(learner.network, prepared.train, learner.adapters.lora.task_count)
+    add_topic(learner.run, [pair.prompt for pair in prepared.train], None)
     learner.adapters.open_task(data)
+    learner.adapters.close_task(data)
 
 
 def routed(learner: Learner, chats: list[list[dict]]) -> list[str | None]:
-    pairs = learner.encoder().encode(as_prompts(chats), None, answers=False)
-    gates = learner.network.gates([pair.prompt for pair in pairs], None)
-    return [list(DOMAINS)[row.argmax()] if row.any() else None for row in gates]
+    pairs = ExampleTokenizer(learner.network.vocabulary, learner.settings.tokenization).encode(
+        as_prompts(chats), None, answers=False
+    )
+    branches = choose_branches(learner.run, [pair.prompt for pair in pairs])
+    return [None if branch == BASE else list(DOMAINS)[branch] for branch in branches]
 
 
 def measure(learner: Learner, data: Path, split: str) -> dict[str, float]:

@@ -88,7 +88,7 @@ def main() -> None:
         print(json.dumps({"model": arguments.model} | scores))
     for method, base_kl in product(arguments.methods, arguments.base_kl):
         learner = Learner(arguments.model, method, **settings)
-        learner.history.set_general(general)  # each run of a seed would write the same ones
+        general.save(learner.run.history)  # each run of a seed would write the same ones
         if is_t5:
             others = read(data / "intents/clinc150_out_of_scope_test.csv")
             learner.keep_base([row[0] for row in others[::6]])
@@ -98,7 +98,7 @@ def main() -> None:
         if not arguments.on_train:
             figures |= general_scores(learner, data)
         print(json.dumps(figures), flush=True)
-        general = learner.history.general()
+        general = General.of(learner.run.history)
 
 
 if __name__ == "__main__":

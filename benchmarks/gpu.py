@@ -34,7 +34,9 @@ from benchmarks import gpu_commands, host, peer
 from benchmarks.ours import start_training, timed
 from benchmarks.random_models import write_model
 from minicl import Learner, Task
-from minicl.core.generation.generate import GREEDY, generate_ids
+from minicl.core import Decoding
+from minicl.core.generation.choices import mean_losses
+from minicl.core.generation.generate import generate
 from minicl.core.models.tokens import Pair
 
 CONFIGS: dict[str, Any] = {
@@ -171,7 +173,7 @@ class Comparison:
         learner.learn(Task("any", train=[("a b", "c")]), epochs=1)
         learner.save(self.folder / "run")
         learner.export_peft(self.folder / "adapter")
-        return learner.network.nll(self.probe, None)
+        return mean_losses(learner.network, self.probe)
 
     def measure_peer(self, our_losses: list[float], uses_liger: bool) -> None:
         side = "peft with Liger Kernel" if uses_liger else "peft"
@@ -203,9 +205,11 @@ class Comparison:
         started = time.perf_counter()
         network = Learner.load(self.folder / "run", **self.options).network
         self.report("minicl: opening the run again", f"{time.perf_counter() - started:.1f} s")
-        answer = partial(
-            generate_ids, network, task=None, decoding=GREEDY, tokenizer=network.example_tokenizer
-        )
+        decoding = Decoding(max_new_tokens=network.settings.max_target_length)
+
+        def answer(pairs: list[Pair]) -> None:
+            generate(network, [pair.prompt for pair in pairs], decoding)
+
         for work, batches in self.prompts.items():
             free_memory()
             first, second = (timed(partial(answer, batch)) for batch in batches)

@@ -23,7 +23,6 @@ from minicl import Learner, load_task
 from minicl.core.models.llama import LLaMA
 from minicl.core.models.tokens import Pair
 from minicl.core.training.trainer import Trainer
-from minicl.preparing import PreparedTask
 
 LLAMA3_8B: dict = {
     "model_type": "llama",
@@ -72,9 +71,7 @@ def memory(tokenizer: str) -> None:
         network = learner.network
         # The check before training runs on a short example, and the timed step on 512 tokens.
         short = [Pair([5, 6], [7])]
-        training = learner.settings.for_task({}).training
-        prepared = PreparedTask("a", [], training, network.example_tokenizer, short, [], [])
-        trainer = Trainer(network, prepared)
+        trainer = Trainer(network, short)
         trainer.pairs = [Pair(list(range(10, 490)), list(range(10, 42)))]
         started = time.perf_counter()
         loss = trainer.take_step()["loss"]

@@ -9,12 +9,12 @@ from unittest.mock import patch
 import torch
 
 from minicl import Learner, Task
+from minicl.core.generation.choices import mean_losses
 from minicl.core.generation.generate import generate
 from minicl.core.models.layers import Linear
 from minicl.core.models.tokens import Pair
 from minicl.core.training.trainer import Trainer
-from minicl.preparing import PreparedTask
-from minicl.privacy.trainer import make_trainer
+from minicl.privacy.trainer import PrivateTrainer
 
 Job = dict[str, Any]
 
@@ -30,9 +30,9 @@ def timed(work: Callable[[], Any]) -> float:
 def start_training(learner: Learner, pairs: list[Pair], **options: Any) -> Trainer:
     options = {"epochs": 100, "batch_size": 32, "lr": 3e-4} | options
     training = learner.settings.for_task(options).training
-    network = learner.network
-    prepared = PreparedTask("speed", [], training, network.example_tokenizer, pairs, [], [])
-    return make_trainer(network, prepared)
+    cls = PrivateTrainer if training.is_private else Trainer
+    learner.network.set_dropout(training.dropout, training.lora_dropout)
+    return cls(learner.network, pairs, training, "speed")
 
 
 def pairs_of(job: Job) -> list[Pair]:
@@ -47,9 +47,13 @@ def first_answer(job: Job) -> Job:
 def inference(job: Job) -> Job:
     network = Learner.load(job["run"], device="cpu").network
     pairs = pairs_of(job)
-    losses = network.nll(pairs[:4], None)
+    losses = mean_losses(network, pairs[:4])
     answers: list[str] = []
-    seconds = timed(lambda: answers.extend(generate(network, pairs, None)))
+    seconds = timed(
+        lambda: answers.extend(
+            map(network.tokenizer.decode, generate(network, [x.prompt for x in pairs]))
+        )
+    )
     return {"losses": losses, "answers": answers, "seconds": seconds}
 
 

@@ -19,6 +19,8 @@ from minicl.core.training.passes import task_data
 from minicl.data.benchmarks.orders import ORDERS
 from minicl.data.loading import TaskNotFound, find_task, load_task
 from minicl.data.task import Example, Task
+from minicl.data.tokenizing import ExampleTokenizer
+from minicl.inference.router import choose_branches
 
 from .features import ROUTES
 
@@ -56,19 +58,20 @@ def measure(model: str, data: Path, order: str, other: str, case: str, on_train:
     bare, keeps_base = CASES[case]
     learner = Learner(model, "routed_lora", device="cpu")
     network = learner.network
+    tokenizer = ExampleTokenizer(learner.network.vocabulary, learner.settings.tokenization)
     tasks = load_order(order, data, bare, on_train)
     foreign = load_order(other, data, bare, on_train)
     if keeps_base:
         learner.keep_base([example for task in foreign[::2] for example in task.train])
         foreign = foreign[1::2]
     for index, task in enumerate(tasks):
-        pairs = network.example_tokenizer.encode(task.train, None)
+        pairs = tokenizer.encode(task.train, None)
         learner.adapters.open_task(task_data(network, pairs, index))
 
     def routes(examples: list[Example]) -> torch.Tensor:
         """Return each example's branch, or -1 for the base model."""
-        gates = learner.gates(examples)
-        return torch.where(gates.any(1), gates.argmax(1), -1)
+        pairs = tokenizer.encode(examples, None, answers=False)
+        return torch.tensor(choose_branches(learner.run, [pair.prompt for pair in pairs]))
 
     own = [routes(task.test) for task in tasks]
     shares = [

@@ -123,7 +123,9 @@ def compare(
         "run": str(scratch / "run"),
         "adapter": str(scratch / "adapter"),
     }
-    tokenizer = learner.network.example_tokenizer
+    from minicl.data.tokenizing import ExampleTokenizer
+
+    tokenizer = ExampleTokenizer(learner.network.vocabulary, learner.settings.tokenization)
     methods = ["olora"] if family == "T5" else ["olora", "gainlora_olora"]
     rows: dict[str, list[float]] = {}
 

@@ -15,12 +15,12 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from minicl.experiment.predict import Predictor
 
 from minicl import Learner, run
+from minicl.core import Decoding
 from minicl.core.utils.seeds import shuffled
 from minicl.data.example import as_prompts
-from minicl.settings import Decoding
+from minicl.inference.predictor import Predictor
 
 Rows = list[list[str]]
 # The data set, its number of labels, the training rows for each, the stages, and the flags.
@@ -74,8 +74,8 @@ def learn(out: Path, groups: list[list[str]], train: Rows, test: Rows, **flags) 
 
 def predict(out: Path, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     """Return the labels and confidences of `eval.py --predict`, with the router."""
-    predictor = Predictor(Learner.load(out / "run", precision="fp32"), None, "own", Decoding())
-    found = predictor.predict(as_prompts([row[0] for row in rows]))
+    predictor = Predictor(Learner.load(out / "run", precision="fp32").run, None, "own", Decoding())
+    found = predictor.predict(predictor.route(as_prompts([row[0] for row in rows])))
     return np.array([x.text for x in found]), np.array([x.confidence for x in found])
 
 

@@ -5,9 +5,8 @@ import torch
 import torch.nn.functional as F
 from tiny import (
     make_task,
+    trainer_of,
 )
-
-from minicl.privacy.trainer import make_trainer
 
 
 def logits_of(network, pair):
@@ -19,12 +18,12 @@ def second_task_gradient(learner, edit=True):
 
     The weights are first moved away from where the last task ended, so that penalties are not 0.
     """
-    trainer = make_trainer(learner.network, learner.prepare(make_task("farm")))
+    trainer = trainer_of(learner, learner.prepare(make_task("farm")))
     for weight in trainer.weights.values() if edit else ():
         weight.detach().add_(
             0.04 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
         )
-    loss, penalty, _ = trainer.compute_gradient(trainer.prepared.train)
+    loss, penalty, _ = trainer.compute_gradient(trainer.own_pairs)
     return trainer, loss + penalty, trainer.optimizer.gradient.clone()
 
 

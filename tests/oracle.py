@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from tiny import encode
 
 
 def load_reference(folder):
@@ -27,9 +28,7 @@ def reference_nll(reference, pairs):
 def reference_answers(reference, learner, pairs, **options):
     answers, stop_ids = (
         [],
-        list(
-            dict.fromkeys(learner.network.example_tokenizer.stop_ids + options.pop("stop_ids", []))
-        ),
+        list(dict.fromkeys(learner.network.vocabulary.stop_ids + options.pop("stop_ids", []))),
     )
     for prompt, _ in pairs:
         ids = torch.tensor([[*prompt]])
@@ -42,16 +41,14 @@ def reference_answers(reference, learner, pairs, **options):
             **options,
         )[0, 1 if reference.config.is_encoder_decoder else len(prompt) :].tolist()
         answers.append(
-            learner.network.example_tokenizer.tokenizer.decode(
-                token for token in new if token not in stop_ids
-            )
+            learner.network.tokenizer.decode(token for token in new if token not in stop_ids)
         )
     return answers
 
 
 def assert_agrees(learner, reference, examples, new_tokens=8):
     prompts, answers = zip(*examples)
-    pairs = learner._encode(prompts, answers)
+    pairs = encode(learner, prompts, answers)
     ours, theirs = learner.nll(prompts, answers), reference_nll(reference, pairs)
     print(f"largest difference of losses: {max(abs(a - b) for a, b in zip(ours, theirs)):.1e}")
     assert ours == pytest.approx(theirs, abs=1e-4, rel=0)

@@ -327,7 +327,7 @@ def install(patch):
 def device():
     with pytest.MonkeyPatch.context() as patch, Factories():
         install(patch)
-        patch.setattr("minicl.general.examples.OWN_PROMPTS", 12)
-        patch.setattr("minicl.general.examples.PROMPT_TOKENS", 4)
-        patch.setattr("minicl.general.examples.ANSWER_TOKENS", 3)
+        patch.setattr("minicl.general.writing.OWN_PROMPTS", 12)
+        patch.setattr("minicl.general.writing.PROMPT_TOKENS", 4)
+        patch.setattr("minicl.general.writing.ANSWER_TOKENS", 3)
         yield patch

@@ -5,10 +5,9 @@ import json
 import pytest
 import torch
 from oracle import assert_agrees, load_reference
-from tiny import python_blocks, read_lines, run_cli
+from tiny import encode, python_blocks, read_lines, run_cli
 
 from minicl import Learner, Task, load_task
-from minicl.core.generation.choices import best_choices
 
 pytestmark = pytest.mark.download
 EXAMPLES = [
@@ -40,7 +39,7 @@ def test_agrees_with_transformers(name):
         transformers.AutoTokenizer.from_pretrained(name),
     )
     prompts = [prompt for prompt, _ in EXAMPLES]
-    assert [list(pair.prompt) for pair in learner._encode(prompts)] == tokenizer(prompts).input_ids
+    assert [list(pair.prompt) for pair in encode(learner, prompts)] == tokenizer(prompts).input_ids
     reference = load_reference(name)
     assert_agrees(learner, reference, EXAMPLES, new_tokens=12)
 
@@ -182,8 +181,7 @@ def test_multiple_choice_agrees_with_the_evaluation_harness(test_data, tmp_path)
 
     reading = {"template": "Question: {question}\\nAnswer:", "choices_field": "choices"}
     task, learner = load_task(path, need_train=False, **reading), Learner(name, "seqlora")
-    ours = best_choices(learner.network, learner.encoder(), task.test, None)
-    assert [text for text, _ in ours] == expected
+    assert learner.generate(task.test) == expected
     accuracy = 100 * found["results"]["quiz"]["acc,none"]
     print(f"accuracy: {accuracy:.1f}")
     assert task.mean_score(task.test, expected) == pytest.approx(accuracy)

@@ -13,6 +13,10 @@ from minicl import Learner, Task
 from minicl.cli import main
 from minicl.core.models.llama import LLaMA
 from minicl.core.models.registry import ARCHITECTURES
+from minicl.data.example import as_prompts
+from minicl.data.tokenizing import ExampleTokenizer
+from minicl.inference.routing import shared_tokenization
+from minicl.learning.stage import OpenStage
 
 ROOT = Path(__file__).parents[1]
 PAPER_METHODS = ["seqlora", "inclora", "olora", "inflora", "gainlora_olora", "gainlora_inflora"]
@@ -122,6 +126,19 @@ def trained(model, method, tasks=("pets", "farm"), learn=None, **options):
     for name in tasks:
         learner.learn(make_task(name), **{"epochs": 1, "lr": 1e-2, "batch_size": 5} | (learn or {}))
     return learner
+
+
+def tokenizer_of(learner):
+    """The tokenizer for prompts of no particular task."""
+    return ExampleTokenizer(learner.network.vocabulary, shared_tokenization(learner.run))
+
+
+def encode(learner, prompts, answers=None):
+    return tokenizer_of(learner).encode(as_prompts(prompts, answers), "Input", answers is not None)
+
+
+def trainer_of(learner, prepared):
+    return OpenStage(learner.run, prepared, may_checkpoint=False).trainer
 
 
 def train_flags(model, data, out, method="gainlora_inflora", tasks="pets,farm", *more):

@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 
 import torch
-from minicl.cli.commands import evaluate, train
-from minicl.experiment.signals import Stopped
 from safetensors.torch import save_file
 
+from minicl.cli.evaluating import evaluate
 from minicl.cli.flags import parse
+from minicl.cli.training import train
 from minicl.core.distributed import Distributed
 from minicl.core.training.trainer import Trainer
+from minicl.learning.signals import Stopped
 from minicl.privacy.trainer import PrivateTrainer
 
 dist, finish, take_step = Distributed(distributed=True), Trainer.finish, Trainer.take_step
@@ -36,7 +37,8 @@ def loss_or_no_memory(trainer, pairs):
     if (
         values["out"].endswith("tight")
         and dist.rank == 1
-        and len(trainer.__dict__.get("in_flight", [])) > 1
+        and hasattr(trainer, "at")
+        and len(pairs) > 1
     ):
         Path(f"{values['out']}.failed").touch()
         raise torch.OutOfMemoryError

@@ -1,11 +1,11 @@
 """OpenAI's requests, replies and errors."""
 
 import json
+import os
 import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 from ..core.messages import MiniclError
@@ -161,8 +161,7 @@ class Reply:
 
     def settled(self, raw: str, text: str) -> str:
         """Return the start of an unfinished answer that no later token can change."""
-        pairs = zip(text, self.tokenizer.without_markup(raw + "\0"))
-        text = "".join(x for x, _ in takewhile(lambda x: x[0] == x[1], pairs))
+        text = os.path.commonprefix([text, self.tokenizer.without_markup(raw + "\0")])
         marks = list(self.request.stops)
         if self.tokenizer.is_chatting:
             markup = self.tokenizer.chat.around_answer

@@ -1,7 +1,7 @@
 """The statistics of a task's inputs."""
 
 import torch
-from tiny import prompts_and_answers, trained
+from tiny import encode, prompts_and_answers, trained
 from torch.testing import assert_close
 
 from minicl.core.training.passes import task_data
@@ -10,7 +10,7 @@ from minicl.core.training.passes import task_data
 def test_statistics_cover_real_tokens_however_they_are_batched(model):
     learner = trained(model, "gainlora_inflora", dropout=0.5)
     network, rows = learner.network, {name: [] for name in learner.adapters.lora.projections}
-    pairs = learner._encode(*prompts_and_answers("yard"))
+    pairs = encode(learner, *prompts_and_answers("yard"))
     moments = task_data(network, pairs, network.adapters.lora.task_count - 1).moments(
         dict.fromkeys(rows, 1)
     )

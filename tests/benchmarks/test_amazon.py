@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from tiny import make_model, make_task
+from tiny import make_model, make_task, trainer_of
 
 from benchmarks import amazon
 from benchmarks.amazon import PeerOLoRA, follow
@@ -19,7 +19,7 @@ def test_without_dropout_both_sides_learn_the_same_branch(tmp_path):
     options = {"epochs": 3, "batch_size": 4, "lr": 1e-2}
     learner.learn(make_task("pets"), **options)
     learner.export_peft(tmp_path / "adapter")
-    trainer = Trainer(learner.network, learner.prepare(make_task("farm"), **options))
+    trainer = trainer_of(learner, learner.prepare(make_task("farm"), **options))
     other = PeerOLoRA(learner, trainer, tmp_path / "adapter")
     for _ in range(3):
         other.learn(trainer.next_batch())

@@ -2,7 +2,7 @@
 
 import json
 
-from tiny import make_pairs, outcome, run_cli, train_flags
+from tiny import make_pairs, outcome, run_cli, tokenizer_of, train_flags
 
 from minicl import Learner, load_task
 from minicl.data.benchmarks.orders import ORDERS
@@ -73,7 +73,7 @@ def test_trace_keeps_the_end_of_a_long_prompt(llama, tmp_path):
         )
     task, encoder = (
         load_task(tmp_path / "Py150", benchmark="trace"),
-        Learner(llama, max_source_length=12).encoder(),
+        tokenizer_of(Learner(llama, max_source_length=12)),
     )
     assert (
         list(encoder.encode(task.test, None)[0].prompt)

@@ -13,17 +13,17 @@ from handle_methods import AGEM, ProgressivePrompts
 from routed_run import texts, write
 from served import served
 from simulated import DEVICE, device, limits, state, waits  # noqa: F401
-from tiny import losses, make_model, make_pairs, make_task, run_cli, trained
+from tiny import encode, losses, make_model, make_pairs, make_task, run_cli, trained
 from torch import nn
 
 from minicl import Adapters, Learner, MiniclError, Task
+from minicl.core import Decoding
 from minicl.core.generation.steps import GraphedSteps
 from minicl.core.methods import METHODS
 from minicl.core.tuning import tokens_of
 from minicl.data.example import Example
 from minicl.head.features import Features
 from minicl.serving.batching import BASE, Engine, Job
-from minicl.settings import Decoding
 
 pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
 PROMPTS, ANSWERS = zip(*make_pairs("pets", 2), *make_pairs("farm", 2))
@@ -220,7 +220,7 @@ def test_answering_survives_a_lack_of_memory(t5, small_memory):
     ):
         assert small_memory(work) == pytest.approx(work(), abs=1e-4)
     small_memory(
-        lambda: Features.fit(learner.network, [x.prompt for x in learner._encode(prompts)])
+        lambda: Features.fit(learner.network, [x.prompt for x in encode(learner, prompts)])
     )
     with pytest.raises(torch.OutOfMemoryError):
         small_memory(lambda: learner.generate([" ".join(prompts)]))
@@ -392,7 +392,7 @@ def test_a_batch_that_is_not_finite_does_not_spoil_the_next(model):
 
 def test_the_server_replays_graphs_while_requests_come_and_go(model):
     learner = trained(model, "routed_lora", **SHORT | ON_DEVICE)
-    prompts = [pair.prompt for pair in learner._encode(PROMPTS)]
+    prompts = [pair.prompt for pair in encode(learner, PROMPTS)]
     engine, jobs = Engine(learner.network, 4), []
     engine.close()  # its steps are taken here
     state.replays = 0

@@ -16,13 +16,13 @@ from tiny import (
     outcome,
     run_cli,
     train_flags,
+    trainer_of,
     write_tasks,
 )
 from torch.testing import assert_close
 
 from minicl import Learner
 from minicl.cli import main
-from minicl.privacy.trainer import make_trainer
 
 GAINED = [f"{family}-{method}" for family, method in product(["t5", "llama"], PAPER_METHODS[-2:])]
 OTHERS = [
@@ -146,7 +146,7 @@ def test_private_gradients_on_two_processes(runs, two_processes):
         runs.models["t5"], "olora", dropout=0, lora_rank=16, max_target_length=8, device="cpu"
     )
     prepared = learner.prepare(make_task(), epochs=2, batch_size=5, dp_epsilon=8, dp_clip=0.5)
-    trainer = make_trainer(learner.network, prepared)
+    trainer = trainer_of(learner, prepared)
     alone = sum(trainer.clipped_sum([pair]) for pair in trainer.pairs[:7]) / 5
     assert_close(first["clipped"], alone, atol=1e-5, rtol=0)
     # Noise from each process would be 41% more. The standard error is 0.7%.

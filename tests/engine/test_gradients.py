@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import load_reference
-from tiny import make_model, make_pairs, trained
+from tiny import encode, make_model, make_pairs, trained
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
@@ -77,7 +77,7 @@ def check_against_naive(model, method, rank):
     learner = trained(
         model, method, ["pets", "farm", "yard"], learn={"lr": 3e-3}, lora_rank=rank, memory_eps=0.9
     )
-    pairs = learner._encode(*zip(*make_pairs("yard", 6, seed=3)))
+    pairs = encode(learner, *zip(*make_pairs("yard", 6, seed=3)))
     loss, ours = gradients(learner, pairs)
     state = {
         name: x.requires_grad_(x.is_floating_point())
@@ -104,7 +104,7 @@ def check_against_naive(model, method, rank):
 
 def test_checkpointing_changes_no_gradient_with_dropout_and_gates(model):
     learner, found = trained(model, "gainlora_olora", dropout=0.2), []
-    batches = [learner._encode(*zip(*make_pairs(name, 4))) for name in ("pets", "farm")]
+    batches = [encode(learner, *zip(*make_pairs(name, 4))) for name in ("pets", "farm")]
     for learner.network.backbone.checkpointing in (False, True):
         torch.manual_seed(0)
         with in_mode(
@@ -118,8 +118,9 @@ def test_checkpointing_changes_no_gradient_with_dropout_and_gates(model):
 
 def test_a_shared_prefix_is_computed_once(llama):
     learner, tokens = trained(llama, "olora"), []
-    pairs = learner._encode(
-        *zip(*[("the lazy dog " * 9 + prompt, answer) for prompt, answer in make_pairs("pets", 5)])
+    pairs = encode(
+        learner,
+        *zip(*[("the lazy dog " * 9 + prompt, answer) for prompt, answer in make_pairs("pets", 5)]),
     )
     learner.network.backbone.model.layers[0].register_forward_hook(
         lambda _, inputs, y: tokens.append(len(y))
@@ -134,7 +135,7 @@ def test_a_shared_prefix_is_computed_once(llama):
 def test_filler_tokens_and_factors_made_once_change_nothing(model):
     learner = trained(model, "gainlora_olora")
     pairs, weights = (
-        learner._encode(*zip(*make_pairs("farm", 5))),
+        encode(learner, *zip(*make_pairs("farm", 5))),
         list(learner.adapters.trainable().values()),
     )
     plain = learner.network.token_losses(pairs, None, all_tokens=True)

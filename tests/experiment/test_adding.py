@@ -128,7 +128,7 @@ def test_any_change_to_a_private_test_split_is_refused(t5, tmp_path, capsys, mon
 
 
 def test_an_older_private_run_compares_its_test_prompts(t5, tasks, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("minicl.learner.fingerprint", lambda examples: None)
+    monkeypatch.setattr("minicl.learning.stage.fingerprint", lambda examples: None)
     flags = ["train", "--model", t5, "--out", tmp_path / "run", "--method", "olora"]
     flags += ["--dp-epsilon", 8, "--epochs", 1, "--tasks", tmp_path / "month"]
     shutil.copytree(tasks / "pets", tmp_path / "month")

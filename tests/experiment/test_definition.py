@@ -38,9 +38,9 @@ def prompts(monkeypatch):
     """The examples that were tokenized since the list was last cleared."""
     seen, real = [], ExampleTokenizer.prompt_ids
 
-    def prompt_ids(self, example, losses):
+    def prompt_ids(self, example):
         seen.append(example)
-        return real(self, example, losses)
+        return real(self, example)
 
     monkeypatch.setattr(ExampleTokenizer, "prompt_ids", prompt_ids)
     return seen

@@ -8,7 +8,7 @@ import shutil
 import pytest
 from routed_run import PETS, make_routed_run, texts, write
 from run_folders import SAVED_RUNS
-from tiny import make_pairs, read_lines, run_cli
+from tiny import encode, make_pairs, read_lines, run_cli
 
 from minicl import Learner
 from minicl.cli import main
@@ -69,7 +69,7 @@ def test_one_input_goes_into_the_template(folder, capsys):
     )
     assert free == answer("--prompt", prompt, "--max-new-tokens", 40) and free["task"] == "pets"
     learner = Learner.load(folder)
-    (pair,) = learner._encode([prompt], [free["answer"]])
+    (pair,) = encode(learner, [prompt], [free["answer"]])
     assert free["confidence"] == pytest.approx(
         math.exp(-learner.nll([prompt], [free["answer"]])[0] * len(pair.answer)), rel=1e-3
     )

@@ -2,9 +2,8 @@
 
 from contextlib import ExitStack
 
-from minicl.experiment.setup import set_up
-
 from minicl.core.distributed import Distributed
+from minicl.experiment.checking import check
 
 
 def test_the_data_seed_fixes_the_part_held_out_for_selection(t5, tasks):
@@ -18,9 +17,6 @@ def test_the_data_seed_fixes_the_part_held_out_for_selection(t5, tasks):
                 "dry_run": True,
                 **seeds,
             }
-            return [
-                example
-                for _, example in set_up(values, Distributed(False), stack).work[0].dev_examples
-            ]
+            return check(values, Distributed(False), stack).work[0].dev[0][1]
 
     assert held_out(seed=0, data_seed=1) == held_out(seed=1) != held_out(seed=0)

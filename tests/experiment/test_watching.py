@@ -44,7 +44,4 @@ def test_a_watched_task_is_ranked_over_all_its_labels_and_free_text_is_not(
     run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "seqlora", "pets", *more))
     history = Learner.load(tmp_path / "run").history
     assert [history.task(record).labels for record in history.manifest.watched] == [None, [*"abcd"]]
-    assert (
-        load_task(tasks / "free.jsonl", need_train=False).describe(is_private=True)["labels"]
-        is None
-    )
+    assert load_task(tasks / "free.jsonl", need_train=False).public_labels is None

@@ -3,12 +3,12 @@ from collections import Counter
 import pytest
 import torch
 from oracle import load_reference, reference_answers
-from tiny import make_pairs, trained
+from tiny import encode, make_pairs, tokenizer_of, trained
 
 from minicl import Learner, MiniclError, MiniclWarning, Task
+from minicl.core import Decoding
 from minicl.core.generation.search import draw
 from minicl.data.example import Example
-from minicl.settings import Decoding
 
 PROMPTS = [prompt for name in ("pets", "farm") for prompt, _ in make_pairs(name, 3)] + [
     "",
@@ -18,7 +18,7 @@ PROMPTS = [prompt for name in ("pets", "farm") for prompt, _ in make_pairs(name,
 
 def frequent_tokens(learner):
     """Stop ids that a random model does produce, so that answers end at many lengths."""
-    tokenizer, counts = learner.network.example_tokenizer.tokenizer, Counter()
+    tokenizer, counts = learner.network.tokenizer, Counter()
     decode, tokenizer.decode = (
         tokenizer.decode,
         lambda ids: counts.update(set(ids[2:]) - set(ids[:2])) or "",
@@ -41,10 +41,10 @@ def frequent_tokens(learner):
 def test_search_agrees_with_transformers(model, options):
     learner = Learner(model, device="cpu")
     options = options | {"max_new_tokens": 9, "stop_ids": frequent_tokens(learner)}
-    learner.network.example_tokenizer.tokenizer.decode = lambda ids: " ".join(map(str, ids))
+    learner.network.tokenizer.decode = lambda ids: " ".join(map(str, ids))
     answers = learner.generate(PROMPTS, **options)
     assert answers == reference_answers(
-        load_reference(model), learner, learner._encode(PROMPTS), **options
+        load_reference(model), learner, encode(learner, PROMPTS), **options
     )
     assert min(len(answer.split()) for answer in answers) < 9
 
@@ -105,19 +105,19 @@ def test_eos_is_trained_so_answers_stop(model):
 def test_what_each_backbone_reads(t5, llama):
     for folder, before, after, eos in ((t5, [], [1], 1), (llama, [1], [], 2)):
         learner = Learner(folder)
-        encode = learner.network.example_tokenizer.tokenizer.encode
+        encode = learner.network.tokenizer.encode
         with (
             pytest.warns(MiniclWarning, match="1 of 1 examples hold")
             if folder == t5
             else torch.no_grad()
         ):
-            ((prompt, answer),) = learner._encode(["a {cat} </s> {0}"], ["dog"])
+            ((prompt, answer),) = encode(learner, ["a {cat} </s> {0}"], ["dog"])
         assert (list(prompt), list(answer)) == (
             before + encode("a {cat} </s> {0}") + after,
             [*encode("dog"), eos],
         )
         assert eos not in prompt[:-1]
-        assert eos in Learner(folder, special_tokens=True)._encode(["a </s> a"])[0].prompt[:-1]
+        assert eos in encode(Learner(folder, special_tokens=True), ["a </s> a"])[0].prompt[:-1]
 
 
 def test_a_long_prompt_keeps_its_instruction_and_cue(model):
@@ -128,8 +128,8 @@ def test_a_long_prompt_keeps_its_instruction_and_cue(model):
         Example(f"{body}\nover", ("",)),
     ]
     with pytest.warns(MiniclWarning) as caught:
-        pairs = learner.network.example_tokenizer.encode(examples, "Here")
-    texts = [learner.network.example_tokenizer.tokenizer.decode(pair.prompt) for pair in pairs]
+        pairs = tokenizer_of(learner).encode(examples, "Here")
+    texts = [learner.network.tokenizer.decode(pair.prompt) for pair in pairs]
     assert [len(pair.prompt) for pair in pairs] == [40, 40] and len(pairs[0].answer) == 4
     assert (
         texts[0].startswith("quick fox the cat")
@@ -148,7 +148,7 @@ def test_an_overlong_instruction_does_not_crowd_out_the_input(model):
         Example(f"{head}{word} .", ("",), (len(head), len(head) + 3)) for word in ("dog", "fox")
     ]
     with pytest.warns(MiniclWarning, match="instruction|were cut"):
-        pairs = learner.network.example_tokenizer.encode(examples, "Here")
+        pairs = tokenizer_of(learner).encode(examples, "Here")
     assert pairs[0].prompt != pairs[1].prompt and all(len(pair.prompt) <= 20 for pair in pairs)
 
 

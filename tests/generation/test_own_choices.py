@@ -7,10 +7,11 @@ import random
 import pytest
 from chats import chat_model
 from oracle import load_reference, reference_nll
-from tiny import WORDS, outcome, read_lines, run_cli, train_flags, trained
+from tiny import WORDS, outcome, read_lines, run_cli, tokenizer_of, train_flags, trained
 
 from minicl import Learner, MiniclError, load_task
 from minicl.core.generation.choices import own_choice_scores
+from minicl.inference.routing import route
 
 RNG, VOCABULARY = random.Random(0), " ".join(WORDS.values()).split()
 ROWS = [
@@ -83,14 +84,20 @@ def test_a_bad_row_is_named(tmp_path, row, message):
         read(tmp_path / "quiz.jsonl", [{"question": "which", **row}])
 
 
+def scores_of(learner, examples):
+    (found,) = route(learner.run, examples)
+    choices = [[found.tokenizer.choice_ids(x, text) for text in x.choices] for x in examples]
+    return own_choice_scores(learner.network, found.prompts, choices, None)
+
+
 @pytest.mark.parametrize("family", ["t5", "llama", "chat"])
 def test_the_scores_are_those_of_transformers(family, request, tmp_path):
     model = chat_model(tmp_path / "chat") if family == "chat" else request.getfixturevalue(family)
     learner = trained(model, "olora", chat="on" if family == "chat" else "off", token_budget=60)
     learner.merge(tmp_path / "merged")
-    reference, tokenizer = load_reference(tmp_path / "merged"), learner.encoder()
+    reference, tokenizer = load_reference(tmp_path / "merged"), tokenizer_of(learner)
     examples = read(tmp_path / "quiz.jsonl", ROWS[:8])
-    found = own_choice_scores(learner.network, tokenizer, examples, None)
+    found = scores_of(learner, examples)
     for example, scores in zip(examples, found, strict=True):
         (prompt, _), *_ = tokenizer.encode([example], None, answers=False)
         choices = [tokenizer.choice_ids(example, text) for text in example.choices]
@@ -110,7 +117,7 @@ def test_watching_scoring_and_predicting_agree(model, tasks, tmp_path, capsys):
     run_cli(capsys, "eval", run, "--data", tasks, "--tasks", "pets")
     run_cli(capsys, "train", "--out", run, "--add", tasks / "farm")
     learner, examples = Learner.load(run), read(quiz)
-    scores = own_choice_scores(learner.network, learner.encoder(), examples, None)
+    scores = scores_of(learner, examples)
     chosen = [x.choices[each.argmax()] for x, each in zip(examples, scores)]
     expected = 5 * sum((text,) == right for text, right in zip(chosen, RIGHT))
     assert outcome(run)["results"]["watched"]["quiz"][-1] == expected > 0

@@ -7,6 +7,7 @@ import torch
 from naive import assert_gradient, second_task_gradient, task_loss
 from tiny import (
     make_task,
+    tokenizer_of,
     trained,
 )
 
@@ -26,7 +27,7 @@ def test_ewc_against_a_naive_version(model, checkpointing):
     for name in ("pets", "yard"):
         learner.learn(make_task(name), epochs=1, lr=1e-2)
         weights = list(learner.adapters.lora.parameters())
-        for pair in (pairs := network.example_tokenizer.encode(make_task(name).train, None)):
+        for pair in (pairs := tokenizer_of(learner).encode(make_task(name).train, None)):
             for index, gradient in enumerate(
                 torch.autograd.grad(task_loss(network, [pair]), weights)
             ):

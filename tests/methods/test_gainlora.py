@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiny import make_task, prompts_and_answers, trained
+from tiny import make_task, prompts_and_answers, trained, trainer_of
 from torch.testing import assert_close
 
 from minicl import (
@@ -13,7 +13,6 @@ from minicl import (
     RoutedLoRA,
     SeqLoRA,
 )
-from minicl.privacy.trainer import make_trainer
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])
@@ -45,5 +44,5 @@ def test_gainlora_refuses_what_it_cannot_wrap(inner):
 
 def test_a_gates_key_starts_as_long_as_a_uniform_one(t5):
     learner = Learner(t5, GainLoRA(InfLoRA()))
-    make_trainer(learner.network, learner.prepare(make_task()))
+    trainer_of(learner, learner.prepare(make_task()))
     assert learner.adapters.method.task_gates[0].key.norm().item() == pytest.approx((32 / 3) ** 0.5)

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from tiny import (
     ROOT,
     assert_same_state,
+    encode,
     losses,
     make_pairs,
     make_task,
@@ -161,7 +162,7 @@ def test_learned_positions_act_as_embeddings_before_the_prompt(model):
     first, second = (prompt.detach() for prompt in learner.adapters.method.prompts)
     for task, rows in (("pets", first), ("farm", torch.cat([second, first]))):
         expected, texts = [], []
-        for prompt, answer in learner._encode(prompts, answers):
+        for prompt, answer in encode(learner, prompts, answers):
             embed, is_t5 = reference.get_input_embeddings(), reference.config.is_encoder_decoder
             start = torch.cat([rows, embed(torch.tensor([*prompt]))])
             whole = start if is_t5 else torch.cat([start, embed(torch.tensor([*answer]))])
@@ -173,7 +174,7 @@ def test_learned_positions_act_as_embeddings_before_the_prompt(model):
         assert learner.generate(prompts, task=task, max_new_tokens=5) == texts
 
         choices = sorted(set(answers))
-        sizes = torch.tensor([len(x.answer) for x in learner._encode(prompts[:2], choices)])
+        sizes = torch.tensor([len(x.answer) for x in encode(learner, prompts[:2], choices)])
         totals = -torch.tensor(learner.nll([prompts[0]] * 2, choices, task=task)) * sizes
         found = learner.classify(prompts[:1], choices, task)[0]
         assert torch.allclose(found.log(), totals.log_softmax(0), atol=1e-3)

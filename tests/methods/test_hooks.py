@@ -9,6 +9,7 @@ from own_methods import Mixture, Noisy
 from tiny import (
     assert_same_state,
     make_task,
+    tokenizer_of,
     trained,
 )
 from torch import nn
@@ -40,7 +41,7 @@ def test_a_step_observes_each_real_token_once(model, checkpointing):
         token_budget=60,
         grad_checkpointing=checkpointing,
     )
-    pairs = learner.network.example_tokenizer.encode(make_task().train, None)
+    pairs = tokenizer_of(learner).encode(make_task().train, None)
     prompts, answers = (sum(len(pair[side]) for pair in pairs) for side in (0, 1))
     assert counts == [
         {prompts, answers}
@@ -56,7 +57,7 @@ def test_gradients_of_a_methods_own_weights(t5):
 
     found = {}
     learner = trained(t5, Asking(), ["pets"])
-    pairs = learner.network.example_tokenizer.encode(make_task().train, None)
+    pairs = tokenizer_of(learner).encode(make_task().train, None)
     loss = sum(task_loss(learner.network, [pair]) for pair in pairs) / len(pairs)
     assert_gradient(
         loss, list(found), loss.item(), torch.cat([x.flatten() for x in found.values()])

@@ -3,6 +3,7 @@
 from tiny import (
     assert_same_state,
     make_task,
+    tokenizer_of,
     trained,
 )
 
@@ -11,7 +12,7 @@ import minicl
 
 def test_replay_against_a_naive_version(model):
     learner = trained(model, "replay", ["pets"], replay_share=0.25)
-    pairs = learner.network.example_tokenizer.encode(make_task("pets").train, None)
+    pairs = tokenizer_of(learner).encode(make_task("pets").train, None)
     kept = [make_task("pets").train[pairs.index(pair)] for pair in learner.adapters.method.kept]
     assert len(kept) == 3 and len(trained(model, "replay", ["pets"]).adapters.method.kept) == 1
     naive = trained(model, "seqlora", ["pets"])

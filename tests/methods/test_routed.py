@@ -5,6 +5,7 @@ import pytest
 import torch
 from tiny import (
     assert_same_state,
+    encode,
     make_pairs,
     make_task,
     trained,
@@ -43,7 +44,7 @@ def test_it_answers_as_separate_does_without_being_told_the_task(model):
 def test_the_router_is_the_nearest_mean_by_mahalanobis_distance(t5):
     learner = trained(t5, "routed_lora", NAMES, reject_margin=0)
     rows = [
-        learner.network.features([p.prompt for p in learner._encode(*zip(*make_pairs(n, 13)))])
+        learner.network.features([p.prompt for p in encode(learner, *zip(*make_pairs(n, 13)))])
         for n in NAMES
     ]
     rows = [each.double().numpy() for each in rows]
@@ -149,7 +150,7 @@ def test_a_task_that_the_router_could_never_reach_is_not_learned_silently(t5):
 def test_the_routers_radius(t5):
     learner = trained(t5, "routed_lora", ["pets"])
     features = learner.network.features(
-        [pair.prompt for pair in learner._encode(dict(make_pairs("pets", 13)))]
+        [pair.prompt for pair in encode(learner, dict(make_pairs("pets", 13)))]
     )
     assert len(features) == 13
     far = torch.cdist(features, features.mean(0, keepdim=True)).quantile(0.99)

@@ -5,7 +5,16 @@ import json
 import pytest
 import torch
 from oracle import assert_agrees, load_reference, reference_nll
-from tiny import CONFIGS, add_tokenizer, edit_weights, make_model, make_pairs, make_task, trained
+from tiny import (
+    CONFIGS,
+    add_tokenizer,
+    edit_weights,
+    encode,
+    make_model,
+    make_pairs,
+    make_task,
+    trained,
+)
 
 from minicl import Learner, MiniclError, MiniclWarning
 from minicl.core.generation.choices import choice_scores
@@ -67,7 +76,7 @@ def test_agrees_with_transformers(tmp_path, variant):
         [prompt for prompt, _ in EXAMPLES],
         ["the cat sat on the mat", "the cat", "the dog", "a", ""],
     )
-    pairs = [learner._encode([prompt] * 5, choices) for prompt in prompts]
+    pairs = [encode(learner, [prompt] * 5, choices) for prompt in prompts]
     totals = [
         [-loss * len(pair.answer) for pair, loss in zip(row, reference_nll(reference, row))]
         for row in pairs
@@ -166,20 +175,20 @@ def test_a_small_table_grows_and_is_saved(tmp_path, family):
             Learner(folder, seed=5, device="cpu"),
         )
     tables = [each.network.backbone.embedding.weight for each in (learner, loaded, other_seed)]
-    assert len(tables[0]) == learner.network.example_tokenizer.tokenizer.size
+    assert len(tables[0]) == learner.network.tokenizer.size
     assert torch.equal(tables[0], tables[1]) and not torch.equal(tables[0], tables[2])
 
 
 def test_spare_rows_decode_to_nothing(model):
     network = Learner(model).network
-    spare = range(network.example_tokenizer.tokenizer.size, len(network.backbone.head))
-    assert spare and network.example_tokenizer.tokenizer.decode(spare) == ""
+    spare = range(network.tokenizer.size, len(network.backbone.head))
+    assert spare and network.tokenizer.decode(spare) == ""
 
 
 def test_long_prompts_work_on_t5_with_a_note(t5):
     with pytest.warns(MiniclWarning, match="trained on 512"):
         learner = Learner(t5, max_source_length=1024)
-    (pair,) = learner._encode(["the dog " * 150], ["a"])
+    (pair,) = encode(learner, ["the dog " * 150], ["a"])
     assert len(pair.prompt) > 512 and learner.nll(["the dog " * 150], ["a"])[0] > 0
 
 

@@ -5,12 +5,11 @@ The quick tests trace and differentiate, and leave out only the C++ compiler.
 
 import pytest
 import torch
-from tiny import losses, make_task, trained
+from tiny import losses, make_task, trained, trainer_of
 from torch.testing import assert_close
 
 from minicl import Learner, MiniclError, MiniclWarning
 from minicl.core.models import compiling
-from minicl.privacy.trainer import make_trainer
 
 
 @pytest.fixture
@@ -34,7 +33,7 @@ def graphs(monkeypatch):
 
 
 def gradient_of(learner, name):
-    trainer = make_trainer(learner.network, learner.prepare(make_task(name), batch_size=5, lr=1e-2))
+    trainer = trainer_of(learner, learner.prepare(make_task(name), batch_size=5, lr=1e-2))
     trainer.take_step()  # B is no longer 0, so all weights have a gradient
     loss = trainer.compute_gradient(trainer.pairs)[0]
     return loss, trainer.optimizer.gradient

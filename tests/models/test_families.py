@@ -10,7 +10,7 @@ import pytest
 import torch
 from handle_methods import ProgressivePrompts
 from oracle import assert_agrees, load_reference, reference_answers, reference_nll
-from tiny import CONFIGS, add_tokenizer, edit_weights, make_model, make_pairs, trained
+from tiny import CONFIGS, add_tokenizer, edit_weights, encode, make_model, make_pairs, trained
 
 from minicl import Learner, MiniclError
 from minicl.core.generation.choices import choice_scores
@@ -89,13 +89,13 @@ def test_a_trained_model_answers_as_its_exports_do(tmp_path, variant):
     adapted = peft.PeftModel.from_pretrained(load_reference(base), tmp_path / "adapter").eval()
     merged = load_reference(tmp_path / "merged")
     prompts, answers = zip(*SHARING_A_PREFIX)
-    pairs = learner._encode(prompts, answers)
+    pairs = encode(learner, prompts, answers)
     assert learner.nll(prompts, answers) == pytest.approx(reference_nll(adapted, pairs), abs=1e-4)
     assert_agrees(learner, merged, SHARING_A_PREFIX, new_tokens=7)
     beams = {"num_beams": 3, "max_new_tokens": 7}
     assert learner.generate(prompts, **beams) == reference_answers(merged, learner, pairs, **beams)
 
-    choices = learner._encode([prompts[0]] * 2, ["the cat sat on", "the fox"])
+    choices = encode(learner, [prompts[0]] * 2, ["the cat sat on", "the fox"])
     totals = [-loss * len(x.answer) for x, loss in zip(choices, reference_nll(merged, choices))]
     found = choice_scores(learner.network, [pairs[0].prompt], [x.answer for x in choices], None)
     assert found[0].tolist() == pytest.approx(totals, abs=1e-3)
@@ -115,7 +115,7 @@ def test_gemma_scales_tokens_but_not_learned_positions(tmp_path):
     folder = make_variant(tmp_path, "gemma")
     learner = trained(folder, ProgressivePrompts(), ["pets"])
     reference = load_reference(folder)
-    ((prompt, answer),) = learner._encode(["the lazy dog"], ["a fox"])
+    ((prompt, answer),) = encode(learner, ["the lazy dog"], ["a fox"])
     learned = learner.adapters.method.prompt_embeddings(0)
     tokens = reference.get_input_embeddings()(torch.tensor([*prompt, *answer]))
     logits = reference(inputs_embeds=torch.cat([learned, tokens])[None]).logits[0]

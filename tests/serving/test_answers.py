@@ -14,7 +14,7 @@ from chats import chat_model, turns
 from handle_methods import ProgressivePrompts
 from routed_run import PETS, texts, write
 from served import served, until
-from tiny import make_model, make_pairs, read_lines, run_cli, trained
+from tiny import encode, make_model, make_pairs, read_lines, run_cli, trained
 
 from minicl import Learner, Task, load_task
 from minicl.core.generation.steps import Steps
@@ -106,7 +106,7 @@ def test_sampling_follows_the_seed(server, routed):
 
 def test_usage_and_stop(server, routed):
     reply = server.client.completions.create(model="base", prompt="the cat", max_tokens=30)
-    text, length = reply.choices[0].text, len(Learner.load(routed)._encode(["the cat"])[0].prompt)
+    text, length = reply.choices[0].text, len(encode(Learner.load(routed), ["the cat"])[0].prompt)
     assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (length, length + 30)
     assert reply.choices[0].finish_reason == "length"
     for start in range(3, len(text) - 4, 5):

@@ -12,7 +12,7 @@ import pytest
 from chats import TEMPLATE, chat_model, turns
 from routed_run import PETS, texts, write
 from served import mock_upstream, served, until
-from tiny import run_cli, trained
+from tiny import encode, run_cli, trained
 
 from minicl import Learner, MiniclError, Task
 
@@ -50,7 +50,7 @@ def test_the_routers_choice_is_forwarded(kind, routed, names):
     assert (reply.model, reply.choices[0].text) == ("pets", "the cat")
     assert reply.usage.completion_tokens == 77
     own, other = mock.bodies
-    assert own["prompt"] == list(Learner.load(routed)._encode([PROMPT])[0].prompt)
+    assert own["prompt"] == list(encode(Learner.load(routed), [PROMPT])[0].prompt)
     assert (own["max_tokens"], own["temperature"]) == (8, 0)
     if kind == "vllm":
         assert (own["model"], other["model"], own["stop_token_ids"][0]) == (names[0], "org/base", 2)

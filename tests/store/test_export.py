@@ -4,7 +4,7 @@ import json
 
 import pytest
 from oracle import load_reference, reference_nll
-from tiny import make_model, make_pairs, run_cli, train_flags, trained
+from tiny import encode, make_model, make_pairs, run_cli, train_flags, trained
 
 from minicl import Learner, MiniclError
 from minicl.export import writers as export
@@ -14,10 +14,10 @@ PROMPTS, ANSWERS = zip(*make_pairs("pets", 3), *make_pairs("farm", 3))
 
 def assert_same_loss(learner, reference):
     ours = learner.nll(PROMPTS, ANSWERS)
-    assert reference_nll(reference, learner._encode(PROMPTS, ANSWERS)) == pytest.approx(
+    assert reference_nll(reference, encode(learner, PROMPTS, ANSWERS)) == pytest.approx(
         ours, abs=1e-4, rel=0
     )
-    assert Learner(learner.model, device="cpu").nll(PROMPTS, ANSWERS) != pytest.approx(
+    assert Learner(learner.run.manifest.model, device="cpu").nll(PROMPTS, ANSWERS) != pytest.approx(
         ours, abs=1e-2
     )
 
@@ -77,7 +77,7 @@ def test_each_task_is_an_adapter_and_a_model(model, tasks, tmp_path, capsys, met
     ):
         served.set_adapter(task)
         expected = learner.nll(PROMPTS, ANSWERS, task=task)
-        assert reference_nll(reference, learner._encode(PROMPTS, ANSWERS)) == pytest.approx(
+        assert reference_nll(reference, encode(learner, PROMPTS, ANSWERS)) == pytest.approx(
             expected, abs=1e-4, rel=0
         )
     (usage,) = json.loads((tmp_path / "all/farm/minicl_tasks.json").read_text())["tasks"]

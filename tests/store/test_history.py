@@ -87,7 +87,7 @@ def test_finetune_checkpoints_inside_any_task(t5, tmp_path, earlier):
 
 def test_finetune_keeps_no_copy_of_the_model_that_it_does_not_need(t5):
     learner = trained(t5, "finetune", learn={"callback": lambda event: None})
-    assert not [name for name in learner.history.store.contents if "weights" in name]
+    assert not [name for name in learner.run.history.store.contents if "weights" in name]
 
 
 class Merging(SeqLoRA):
@@ -140,7 +140,7 @@ def test_a_task_that_is_learned_again_keeps_its_old_labels(t5):
     for labels in (["cat", "dog"], ["dog", "fox"]):
         rows = [(f"the mat {number}", labels[number % 2]) for number in range(8)]
         learner.learn(Task("a", rows, labels=labels), epochs=1)
-    (record,) = learner.history.manifest.tasks
+    (record,) = learner.run.history.manifest.tasks
     assert record.definition.labels == ("cat", "dog", "fox")
 
 

@@ -1,5 +1,6 @@
 """`--base-kl` and `drift`."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -17,14 +18,15 @@ from tiny import (
     run_cli,
     train_flags,
     trained,
+    trainer_of,
 )
 
 from minicl import Learner, MiniclError
 from minicl.core.methods.registry import METHODS
 from minicl.core.models import divergence
 from minicl.core.training.handle import Model
-from minicl.core.training.trainer import Trainer
 from minicl.evaluation.compare import summarize_runs
+from minicl.general.examples import General
 
 PROMPTS = [prompt for prompt, _ in make_pairs("yard", 40)]
 TRAINING = {"epochs": 3, "lr": 1e-2, "batch_size": 5}
@@ -37,7 +39,7 @@ def with_general(model, method, **options):
 
 
 def general_of(learner):
-    return learner.history.general()
+    return General.of(learner.run.history)
 
 
 @pytest.fixture
@@ -84,17 +86,17 @@ def test_the_term_limits_the_drift_under_every_method(t5, llama, method):
         assert 0 < drifts[1] < 0.6 * drifts[0]
 
 
-def test_the_step_has_the_gradient_of_the_stated_loss(llama):
+def test_the_step_has_the_gradient_of_the_stated_loss(llama, monkeypatch):
     learner = with_general(llama, "seqlora", token_budget=40)
     learner.learn(make_task(), base_kl=1, **TRAINING)
-    general, gradients = general_of(learner), []
+    gradients, examples, backward = [], [], Model.backward
+    monkeypatch.setattr(Model, "backward", lambda *x: examples.extend(x[1]) or backward(*x))
     for weight in (None, 3.0):
         prepared = learner.prepare(make_task("farm"), base_kl=weight, batch_size=12)
-        trainer = Trainer(learner.network, prepared, general=general)
+        trainer = trainer_of(copy.deepcopy(learner), prepared)
         penalty = trainer.compute_gradient(prepared.train[:4])[1]
         gradients.append(trainer.optimizer.gradient.clone())
-        learner.adapters.lora.task_count -= 1
-    examples = general.batch(0, 12, 0, 1)
+    general = general_of(learner)
     assert len(examples) == 3 and all(x not in general.pairs(True) for x in examples)
     with trainer.model.branches_off():
         base = trainer.model.logits(examples).softmax(1)

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from tiny import make_task
+from tiny import make_task, trainer_of
 from torch.testing import assert_close
 
 from minicl import Learner
+from minicl.core import Training
 from minicl.core.training.optimizers import Adafactor, AdamW, Muon, rate_at
-from minicl.privacy.trainer import make_trainer
-from minicl.settings import Training
 
 
 @pytest.mark.parametrize("name", ["adamw", "adafactor"])
@@ -87,7 +86,7 @@ def test_schedules(schedule, rates):
 
 def test_weight_decay_is_that_of_torchs_adamw(llama):
     learner = Learner(llama, "seqlora", max_target_length=4)
-    trainer = make_trainer(learner.network, learner.prepare(make_task(), lr=0.01, weight_decay=5))
+    trainer = trainer_of(learner, learner.prepare(make_task(), lr=0.01, weight_decay=5))
     copies = [weight.detach().clone() for weight in trainer.weights.values()]
     oracle = torch.optim.AdamW(copies, lr=0.01, weight_decay=5)
     for _ in range(2):

@@ -14,6 +14,7 @@ from tiny import (
     run_cli,
     train_flags,
     trained,
+    trainer_of,
 )
 from torch.testing import assert_close
 
@@ -24,12 +25,11 @@ from minicl import (
     Task,
 )
 from minicl.privacy.accountant import epsilon
-from minicl.privacy.trainer import make_trainer
 
 
 def private_trainer(learner, task=None, **options):
     options = {"dp_epsilon": 8, "batch_size": 5} | options
-    return make_trainer(learner.network, learner.prepare(task or make_task("yard"), **options))
+    return trainer_of(learner, learner.prepare(task or make_task("yard"), **options))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

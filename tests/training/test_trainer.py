@@ -7,6 +7,7 @@ import torch
 from tiny import (
     assert_same_state,
     edit_weights,
+    encode,
     losses,
     make_model,
     make_pairs,
@@ -16,7 +17,7 @@ from tiny import (
 
 from minicl import GainLoRA, IncLoRA, Learner, MiniclError, MiniclWarning, OLoRA, Task
 from minicl.core.training import trainer as loop
-from minicl.preparing import PreparedTask
+from minicl.learning.stage import OpenStage
 
 
 def test_only_the_global_batch_affects_the_result(model):
@@ -27,7 +28,7 @@ def test_only_the_global_batch_affects_the_result(model):
 def test_the_loss_is_the_mean_over_all_answer_tokens(model):
     prompts, answers = zip(*make_pairs("pets", 13))
     base = Learner(model, max_target_length=12, device="cpu")
-    lengths = [len(pair.answer) for pair in base._encode(prompts, answers)]
+    lengths = [len(pair.answer) for pair in encode(base, prompts, answers)]
     expected = sum(
         loss * length for loss, length in zip(base.nll(prompts, answers), lengths)
     ) / sum(lengths)
@@ -45,7 +46,7 @@ def test_each_example_is_trained_on_once_per_epoch(t5, monkeypatch):
         lambda self, batch: batches.append(batch) or real(self, batch),
     )
     learner = trained(t5, "seqlora", ["pets"], {"epochs": 2})
-    everything = sorted(learner._encode(*zip(*make_pairs("pets", 13))))
+    everything = sorted(encode(learner, *zip(*make_pairs("pets", 13))))
     assert list(map(len, batches)) == [5, 5, 3] * 2 and batches[:3] != batches[3:]
     assert sorted(sum(batches[:3], [])) == everything == sorted(sum(batches[3:], []))  # noqa: RUF017
 
@@ -208,7 +209,7 @@ def test_skipped_steps_are_counted_and_a_run_of_them_stops(t5, monkeypatch):
 
 def test_the_best_weights_on_dev_are_kept(t5, monkeypatch):
     scores = iter([10.0, 30.0, 20.0])
-    monkeypatch.setattr(PreparedTask, "dev_score", lambda *arguments: next(scores))
+    monkeypatch.setattr(OpenStage, "dev_score", lambda *arguments: next(scores))
     task = Task("pets", train=make_pairs("pets", 13), dev=make_pairs("pets", 3, seed=5))
     best, second = (Learner(t5, "gainlora_inflora", device="cpu") for _ in range(2))
     best.learn(task, epochs=3, select="best")
@@ -219,9 +220,9 @@ def test_the_best_weights_on_dev_are_kept(t5, monkeypatch):
 def test_a_dev_split_that_copies_test_is_not_selected_on(t5, monkeypatch):
     scored, test = [], make_pairs("farm", 4)
     monkeypatch.setattr(
-        PreparedTask,
+        OpenStage,
         "dev_score",
-        lambda self, _: scored.append([x for _, x in self.dev_examples]) or 0,
+        lambda self, _: scored.append(self.prepared.dev[0][1]) or 0,
     )
     task = Task("pets", train=make_pairs("pets", 20), test=test, dev=test)
     for trust in (False, True):
