@@ -22,7 +22,7 @@ from .evaluation.outputs import make_results
 from .evaluation.scoring import score_missing
 from .export import writers
 from .general.writing import require_prompts
-from .inference.answering import answer_all, answer_losses, label_logits
+from .inference.answering import answer, answer_losses, label_logits
 from .inference.routing import Route, gates_of, gather, route
 from .learning.loop import learn
 from .learning.saving import Saver
@@ -204,7 +204,8 @@ class Learner:
 
         `task` selects that task's lengths and chat mode, and its branch if it has its own.
         """
-        return answer_all(self.run, self._route(as_prompts(prompts), task), Decoding.of(options))
+        routes = self._route(as_prompts(prompts), task)
+        return [each.text for each in answer(self.run, routes, Decoding.of(options))]
 
     def classify(
         self, prompts: Iterable[Prompt], choices: Iterable[str], task: str | None = None

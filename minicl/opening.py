@@ -18,6 +18,7 @@ from .core.methods.registry import method_name
 from .core.network import Network
 from .core.utils.options import names_of
 from .data.task import Task
+from .data.tokenizing import ExampleTokenizer
 from .hub import fingerprints_of, open_model, revision_of
 from .learning.stage import describe
 from .own_method import code_fingerprint
@@ -48,6 +49,7 @@ def new_run(
     dist.device(settings.device)  # NCCL must know it before the first message
     files = open_model(model, dist, revision)
     network = Network(files.folder, method, settings, dist)
+    ExampleTokenizer(network.vocabulary, settings.tokenization)  # which checks the lengths
     built = network.adapters.method
     warn_about_other_methods(options, built, method_name(method))
 

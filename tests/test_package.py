@@ -37,8 +37,8 @@ def run(*command, cwd, **variables):
 
 LAYERS = [
     "version", "core", "hub", "own_method", "settings", "replies", "metrics", "data", "preparing",
-    "privacy", "store", "general", "head", "inference", "evaluation", "updates", "export", "cost",
-    "loop", "learner", "experiment", "serving", "cli",
+    "privacy", "store", "general", "head", "inference", "evaluation", "updates", "export",
+    "learning", "opening", "learner", "experiment", "serving", "cli",
 ]  # fmt: skip
 
 

@@ -79,6 +79,6 @@ def files(out="run"):
 
 def stored(field="examples", out="run"):
     """The first task's stored rows, as (prompt, answer)."""
-    history = Learner.load(out).history
+    history = Learner.load(out).run.history
     names = [getattr(delivery, field) for delivery in history.manifest.tasks[0].deliveries]
     return [(x.prompt, x.answers[0]) for name in names for x in history.store.get_examples(name)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-log = logging.getLogger(__package__)
+log = logging.getLogger(__package__.removesuffix(".core"))
 MAX_NAMED = 3
 
 

@@ -116,8 +116,11 @@ class Network:
         rows = self.backbone.embedding(upload(ids, self.device)).detach()  # fp32
         return F.embedding_bag(upload(places, self.device), rows, starts, mode="mean")
 
-    def gates(self, prompts: Sequences, task: int | None) -> Tensor | None:
-        """Return [prompts, branches], or None for all ones."""
+    def gates(self, prompts: Sequences, task: int | list[int] | None) -> Tensor | None:
+        """Return [prompts, branches], or None for all ones. A list has each prompt's one branch."""
+        if isinstance(task, list):
+            branches = torch.arange(self.adapters.lora.branch_count, device=self.device)
+            return (upload(task, self.device)[:, None] == branches).float()
         if not self.adapters.method.has_gates:
             return None
         is_by_task = type(self.adapters.method).gates is Separate.gates and task is not None

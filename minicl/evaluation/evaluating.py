@@ -8,7 +8,7 @@ from ..data.deliveries import with_current_names
 from ..data.files.paths import match_whole_name
 from ..data.task import Task
 from ..data.updating import warn_about_wording
-from ..inference.answering import answer_all
+from ..inference.answering import answer
 from ..inference.routing import route, shared_tokenization
 from ..preparing import define
 from ..store.names import find_task
@@ -33,7 +33,7 @@ def evaluate(run: Run, task: Task, decoding: Decoding) -> float:
 
     routes = route(run, examples, read_as=record, where=f"Task {task.name!r}, test")
     if record is None:
-        return definition.mean_score(examples, answer_all(run, routes, decoding))
+        return definition.mean_score(examples, [x.text for x in answer(run, routes, decoding)])
     warn_about_wording(record.name, record.definition.recipe, examples)
     if record.definition.ranks_labels:
         definition = replace(definition, labels=record.definition.labels)

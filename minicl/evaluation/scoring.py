@@ -15,7 +15,7 @@ from ..core.utils.seeds import sample
 from ..data.example import Example
 from ..general.writing import base_of
 from ..head.classifier import Head
-from ..inference.answering import Answer, answer, label_logits
+from ..inference.answering import answer, label_logits
 from ..inference.documents import loss_per_token
 from ..inference.routing import Route, gates_of, gather, route
 from ..metrics.calibration import FEWEST_ROWS, fit_temperature
@@ -38,11 +38,11 @@ def scored_answers(
     """Answer a task's test examples as its definition says that they are scored."""
     definition = record.definition
 
-    def work(each: Route) -> list[Answer]:
-        ranks_labels = definition.ranks_labels and not (each.task and each.task.head)
-        return answer(run, each, decoding, definition.labels if ranks_labels else None)
+    def labels_of(each: Route) -> Sequence[str] | None:
+        has_head = each.task and each.task.head  # which knows only its own labels
+        return definition.labels if definition.ranks_labels and not has_head else None
 
-    answers = [each.text for each in gather(run, routes, work)]
+    answers = [each.text for each in answer(run, routes, decoding, labels_of)]
     if definition.recipe.documents and answers:
         model = ", untrained" if all(each.task is None for each in routes) else ""
         log.info(f"Held-out loss of {record.name}{model}: {loss_per_token(answers):.3f} per token")

@@ -101,8 +101,6 @@ def execute(job: Job, stack: ExitStack) -> dict[str, Any]:
 def record_command(job: Job) -> None:
     """Put the command's settings, tasks and general prompts into the run."""
     run, history, resolver = job.run, job.run.history, job.resolver
-    if job.kept_prompts:
-        keep_base(run, job.kept_prompts)
     history.plan(job.planned)
     if job.planned:  # a trial, so that settings that do not fit the model show before any writing
         restore = run.network.snapshot(backbone=False)
@@ -112,6 +110,8 @@ def record_command(job: Job) -> None:
         job.rebuilding.begin(history)
     for record in job.watched:
         history.watch(record)
+    if job.kept_prompts:
+        keep_base(run, job.kept_prompts)
 
     settings, defaults = resolver.run(), resolver.settings()
     if job.command.inherits:  # its flags hold for its own tasks, and do not become the run's

@@ -1,8 +1,9 @@
 """Answer the examples of a route: with its task's head or branch, under today's label names."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ..core.settings import Decoding
 from ..head.classifier import Head
 from ..store.run import Run
 from .documents import document_answers
-from .routing import Route, gather
+from .routing import Route, gather, group_places, using
 
 
 class Answer(NamedTuple):
@@ -24,48 +25,80 @@ class Answer(NamedTuple):
     confidence: float | None = None
 
 
-def answer_all(run: Run, routes: Sequence[Route], decoding: Decoding = GREEDY) -> list[str]:
-    return [x.text for x in gather(run, routes, lambda each: answer(run, each, decoding))]
-
-
 def answer(
     run: Run,
-    route: Route,
+    routes: Sequence[Route],
     decoding: Decoding = GREEDY,
-    labels: Sequence[str] | None = None,
+    labels_of: Callable[[Route], Sequence[str] | None] = lambda route: None,
     with_confidence: bool = False,
 ) -> list[Answer]:
-    """Answer with the likeliest of `labels`, or else in the way that the task and the rows ask for.
+    """Answer the examples of these routes, in the examples' order.
 
-    Call this through `gather`. A generated answer's confidence costs another pass.
+    Args:
+        labels_of: Gives the texts among which a route's answers are chosen, if there are any.
+        with_confidence: Whether a generated answer gets a confidence, which costs another pass.
     """
-    task, first = route.task, route.examples[0]
-    if first.is_document:
-        texts = document_answers(run.network, route.tokenizer, route.examples, route.branch)
-        return list(map(Answer, texts))
-    if task and task.head:
-        labels = labels or task.definition.labels
-    if labels:
-        return likeliest(run, route, labels)
-    if first.choices:
-        return best_choices(run, route)
-    answers = generated(run, route, decoding, with_confidence)
-    return under_present_names(run, route, answers) if task and task.definition.renamed else answers
 
+    @cache
+    def labels(route: Route) -> Sequence[str] | None:
+        task = route.task
+        return labels_of(route) or (task.definition.labels if task and task.head else None)
 
-def generated(run: Run, route: Route, decoding: Decoding, with_confidence: bool) -> list[Answer]:
-    codec = route.tokenizer.codec
-    decoding = decoding.ending(codec.end_id, codec.longest_answer)
-    answers = generate(run.network, route.prompts, decoding, route.branch)
-    if not with_confidence:
-        return [Answer(codec.decode(ids)) for ids in answers]
-    # If the model chose to stop, that counts towards the probability.
-    ended = [
-        ids if len(ids) == decoding.max_new_tokens else [*ids, codec.end_id] for ids in answers
+    def work(route: Route) -> list[Answer]:
+        if route.examples[0].is_document:
+            texts = document_answers(run.network, route.tokenizer, route.examples, route.branch)
+            return list(map(Answer, texts))
+        if own := labels(route):
+            return likeliest(run, route, own)
+        if route.examples[0].choices:
+            return best_choices(run, route)
+        answers = as_answers(run, route, [written[x] for x in route.places], with_confidence)
+        is_renamed = route.task and route.task.definition.renamed
+        return under_present_names(run, route, answers) if is_renamed else answers
+
+    free = [
+        x for x in routes if not (x.examples[0].is_document or labels(x) or x.examples[0].choices)
     ]
-    losses = mean_losses(run.network, list(map(Pair, route.prompts, ended)), route.branch)
-    chances = [math.exp(-loss * len(ids)) for loss, ids in zip(losses, ended)]
-    return list(map(Answer, map(codec.decode, answers), chances))
+    written = generate_together(run, free, decoding)
+    return gather(run, routes, work)
+
+
+def generate_together(
+    run: Run, routes: Sequence[Route], decoding: Decoding
+) -> dict[int, list[int]]:
+    """Return the answers' ids by place, with the end token if the model chose to stop.
+
+    Routes that end alike share their batches, since a GPU takes as long for a few rows as for many.
+    """
+    written = {}
+    endings = [(x.tokenizer.codec.end_id, x.tokenizer.codec.longest_answer) for x in routes]
+    for (end_id, longest), indices in group_places(endings).items():
+        rows = [
+            (*row, routes[i].branch)
+            for i in indices
+            for row in zip(routes[i].places, routes[i].prompts)
+        ]
+        places, prompts, branches = map(list, zip(*rows))
+        own, task = (
+            decoding.ending(end_id, longest),
+            branches if len(set(branches)) > 1 else branches[0],
+        )
+        with using(run, task):
+            answers = generate(run.network, prompts, own, task)
+        for place, ids in zip(places, answers):
+            written[place] = ids if len(ids) == own.max_new_tokens else [*ids, end_id]
+    return written
+
+
+def as_answers(
+    run: Run, route: Route, written: list[list[int]], with_confidence: bool
+) -> list[Answer]:
+    codec = route.tokenizer.codec
+    texts = [codec.decode(ids[:-1] if ids[-1] == codec.end_id else ids) for ids in written]
+    if not with_confidence:
+        return list(map(Answer, texts))
+    losses = mean_losses(run.network, list(map(Pair, route.prompts, written)), route.branch)
+    return list(map(Answer, texts, [math.exp(-x * len(ids)) for x, ids in zip(losses, written)]))
 
 
 def under_present_names(run: Run, route: Route, answers: list[Answer]) -> list[Answer]:

@@ -81,9 +81,14 @@ class Predictor:
         return route(self.run, examples, self.task, where=where)
 
     def predict(self, routes: Sequence[Route]) -> list[Prediction]:
-        return gather(self.run, routes, self.predict_route)
+        answers = answer(self.run, routes, self.decoding, self.labels_of, with_confidence=True)
+        names = gather(self.run, routes, lambda each: [each.name] * len(each.places))
+        return [
+            Prediction(text if (chance or 0) >= self.min_confidence else None, name, chance)
+            for (text, chance), name in zip(answers, names)
+        ]
 
-    def predict_route(self, route: Route) -> list[Prediction]:
+    def labels_of(self, route: Route) -> Sequence[str] | None:
         task, has_choices = route.task, bool(route.examples[0].choices)
         if has_choices and task and task.head:
             raise MiniclError(
@@ -97,11 +102,7 @@ class Predictor:
                 "The confidence is not calibrated, so --min-confidence is a rough guide. That "
                 f"needs a known task with labels, and {FEWEST_ROWS} rows held out of training."
             )
-        answers = answer(self.run, route, self.decoding, labels, with_confidence=True)
-        return [
-            Prediction(text if (chance or 0) >= self.min_confidence else None, route.name, chance)
-            for text, chance in answers
-        ]
+        return labels
 
     # Files
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
 
 
-@dataclass
+@dataclass(eq=False)
 class Route:
     """Examples that are answered alike, and their places among all that were given."""
 
@@ -144,11 +144,15 @@ def warn_if_ambiguous(
             )
 
 
+def using(run: Run, branch: int | list[int] | None) -> AbstractContextManager[None]:
+    return run.network.adapters.switched_off() if branch == BASE else nullcontext()
+
+
 def gather(run: Run, routes: Sequence[Route], work: Callable[[Route], Sequence[T]]) -> list[T]:
     """Return `work`'s result for each example of these routes, in the examples' order."""
     found: dict[int, T] = {}
     for each in routes:
-        with run.network.adapters.switched_off() if each.branch == BASE else nullcontext():
+        with using(run, each.branch):
             found.update(zip(each.places, work(each)))
     return [found[place] for place in range(len(found))]
 

@@ -154,7 +154,8 @@ class OpenStage:
         for definition, examples in self.prepared.dev:
             tokenizer = definition.tokenizer(self.run.network.vocabulary).for_prompt(examples[0])
             prompts = [pair.prompt for pair in tokenizer.encode(examples, None, answers=False)]
-            answers = answer(self.run, Route(None, branch, tokenizer, [], examples, prompts))
+            places = list(range(len(examples)))
+            answers = answer(self.run, [Route(None, branch, tokenizer, places, examples, prompts)])
             meanings = [definition.spellings.meaning(each.text) or "" for each in answers]
             scores += map(definition.score, examples, meanings)
         return fmean(scores)

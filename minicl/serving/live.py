@@ -22,7 +22,7 @@ from ..data.files.records import Record
 from ..data.files.unlabelled import format_rows, prompts_of
 from ..data.options import DataOptions
 from ..hub import open_model
-from ..inference.answering import answer_all
+from ..inference.answering import answer
 from ..inference.predictor import Predictor, as_columns
 from ..inference.routing import BASE, Route, route
 from ..opening import open_run
@@ -149,7 +149,7 @@ class LiveRun:
             progress = self.upstream.forward(job, tokenizer, wait)
         elif task and (task.head or task.definition.renamed):
             # A label that was cut could not be given its new name.
-            (text,) = answer_all(
+            ((text, _),) = answer(
                 self.run, [found], replace(decoding, max_new_tokens=max(count, usual))
             )
             tokenizer.is_chatting = False  # the text has no markup left

@@ -77,7 +77,7 @@ def test_trace_keeps_the_end_of_a_long_prompt(llama, tmp_path):
     )
     assert (
         list(encoder.encode(task.test, None)[0].prompt)
-        == encoder.before + encoder.tokenizer.encode(prompt)[-11:]
+        == encoder.vocabulary.before + encoder.tokenizer.encode(prompt)[-11:]
     )
 
 

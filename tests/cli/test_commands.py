@@ -202,7 +202,7 @@ def test_eval_names_what_is_wrong(finished, t5, tmp_path, capsys):
         ([finished, "--merge", tmp_path / "merged"], "gated method cannot be merged"),
         ([finished, "--no-instruction"], "needs --data"),
         ([finished, "--lora-alpha", 1], "cannot be changed"),
-        ([finished, "--prompt", "a", "--instruction", "b"], "takes the whole prompt"),
+        ([finished, "--prompt", "a", "--instruction", "b"], "cannot be used on a single prompt"),
         ([tmp_path / ("long" * 99)], "error: "),
         ([finished, finished, "--prompt", "a"], "--prompt is for one run"),
     ]:

@@ -127,7 +127,7 @@ TRAIN = BOTH | {
     ),
     "--data-seed": Try("1", given="--max-train 3 --max-test 2"),
     "--skip-untrained": Try(),
-    "--save-every": Try("1", calls="minicl.learner:Learner.checkpoint"),
+    "--save-every": Try("1", calls="minicl.learning.saving:Saver.checkpoint"),
     "--tensorboard": Try(no_effect="It needs an optional package."),
     "--restart-task": Try(no_effect="It needs an interrupted run."),
     "--overwrite": Try(needs="--out run --lr 0.5", silent={"train": "It only permits replacing."}),

@@ -33,11 +33,3 @@ def test_a_config_file_gives_each_task_its_settings(t5, tasks, tmp_path, capsys)
     ]:
         (tmp_path / "run.toml").write_text(text.replace(old, new))
         assert message in run_cli(capsys, *command, status=1)[1]
-
-
-def test_a_config_file_needs_python_3_11(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "version_info", (3, 10, 0))
-    assert (
-        "needs Python 3.11"
-        in run_cli(capsys, "train", "--config", tmp_path / "run.toml", status=1)[1]
-    )

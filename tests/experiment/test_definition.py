@@ -56,7 +56,7 @@ def jsonl(path, rows):
 
 
 def definition(task=0, **options):
-    return Learner.load("run", **options).history.manifest.tasks[task].definition
+    return Learner.load("run", **options).run.history.manifest.tasks[task].definition
 
 
 def predictions(cli, source, *flags):
@@ -182,7 +182,7 @@ def test_more_data_keeps_the_template(t5, cli, prompts):
     after = Learner.load("run")
     assert after.adapters.method.wordings == before.adapters.method.wordings != {}
     assert after.adapters.method.counts == {0: 2 * (20 - len(tested))}
-    assert definition().recipe == before.history.manifest.tasks[0].definition.recipe
+    assert definition().recipe == before.run.history.manifest.tasks[0].definition.recipe
 
 
 def test_python_reads_more_data_with_the_template_too(t5, cli):
@@ -231,13 +231,13 @@ def test_an_encoding_belongs_to_one_file(t5, cli, prompts, tmp_path):
     text = "text,label\n" + "".join(f"погода {n},{n % 2}\n" for n in range(20))
     (tmp_path / "a.csv").write_text(text, "cp1251")
     cli("train", "--model", t5, "--tasks", "a.csv", "--encoding", "cp1251")
-    for encoding in ("utf-8", "cp1251"):
+    for encoding, flags in (("utf-8", []), ("cp1251", ["--encoding", "cp1251"])):
         (tmp_path / "new.csv").write_text("text,label\nхорошая,1", encoding)
         prompts.clear()
-        err = cli("eval", "--predict", "new.csv", "--output", "out.csv")[1]
-        cli("eval", "--tasks", "new.csv", "--task", "a")
+        cli("eval", "--predict", "new.csv", "--output", "out.csv", *flags)
+        cli("eval", "--tasks", "new.csv", "--task", "a", *flags)
         assert {x.prompt for x in prompts} == {"хорошая"}
-        assert ("was read as cp1251" in err) == (encoding == "cp1251")
+    assert "--encoding" in cli("eval", "--predict", "new.csv", "--output", "out.csv", status=1)[1]
 
 
 @pytest.mark.parametrize(

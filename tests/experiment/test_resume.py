@@ -20,6 +20,7 @@ from tiny import (
 )
 
 from minicl import Learner
+from minicl.learning.saving import Saver
 
 
 @pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.slow)])
@@ -123,10 +124,10 @@ def test_a_lost_log_is_written_again_and_a_changed_configuration_gives_a_warning
 def test_a_private_task_whose_steps_were_all_lost_goes_on(t5, tasks, tmp_path, capsys, monkeypatch):
     flags, real = (
         train_flags(t5, tasks, tmp_path / "run", "olora", "pets", "--dp-epsilon", 4),
-        Learner.checkpoint,
+        Saver.checkpoint,
     )
     monkeypatch.setattr(
-        Learner, "checkpoint", lambda *given: 1 / 0 if given[0]._learning[2] else real(*given)
+        Saver, "checkpoint", lambda *given: 1 / 0 if given[1].lines else real(*given)
     )
     with pytest.raises(ZeroDivisionError):
         run_cli(capsys, *flags)

@@ -12,6 +12,7 @@ from tiny import ROOT, make_model, python_blocks, read_lines, run_cli, train_fla
 
 from minicl import Learner, MiniclError, run
 from minicl.experiment.sweep import sweep_runs
+from minicl.own_method import import_method
 
 pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
 
@@ -123,16 +124,17 @@ def test_an_edited_method_warns_and_is_not_averaged(llama, tasks, tmp_path, caps
     assert table.count("Anchor (code=") == 2 and "versions of a method's code" in table
 
 
-def test_a_method_keeps_its_keyword_when_a_flag_of_that_name_appears(
-    llama, tasks, tmp_path, capsys
-):
-    (tmp_path / "old.py").write_text(
-        python_blocks("docs/own-method.md")[0].replace("strength", "weight_decay")
-    )
-    flags = train_flags(llama, tasks, tmp_path / "run", f"{tmp_path}/old.py:Anchor", "pets")
-    run_cli(capsys, *flags, "--weight-decay", 3)
-    settings = results(tmp_path / "run")["settings"]
-    assert (settings["weight_decay"], settings["method.weight_decay"]) == (0, 3)
+def test_a_run_opens_after_its_methods_keyword_has_become_a_flag(llama, tasks, tmp_path, capsys):
+    path = tmp_path / "old.py"
+    path.write_text(python_blocks("docs/own-method.md")[0].replace("strength", "weight_decay"))
+    method = import_method(f"{path}:Anchor")(weight_decay=3)
+    run([tasks / "pets"], method, model=llama, out=tmp_path / "run", epochs=1, max_target_length=9)
+    saved = results(tmp_path / "run")
+    assert saved["settings"]["method.weight_decay"] == 3
+    out, _ = run_cli(capsys, "eval", tmp_path / "run", "--method", f"{path}:Anchor", "--json")
+    assert json.loads(out)["ap"] == saved["ap"]
+    flags = train_flags(llama, tasks, tmp_path / "new", f"{path}:Anchor", "pets")
+    assert "clashes with minicl's --weight-decay" in run_cli(capsys, *flags, status=1)[1]
 
 
 def test_two_files_become_a_table_with_intervals_and_a_figure(tmp_path, capsys, monkeypatch):

@@ -42,6 +42,6 @@ def test_a_watched_task_is_ranked_over_all_its_labels_and_free_text_is_not(
         (tasks / f"{name}.jsonl").write_text("\n".join(rows))
     more = ["--watch", "free,closed", "--max-test", 1, "--epochs", 1]
     run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "seqlora", "pets", *more))
-    history = Learner.load(tmp_path / "run").history
+    history = Learner.load(tmp_path / "run").run.history
     assert [history.task(record).labels for record in history.manifest.watched] == [None, [*"abcd"]]
     assert load_task(tasks / "free.jsonl", need_train=False).public_labels is None

@@ -105,7 +105,7 @@ def test_eos_is_trained_so_answers_stop(model):
 def test_what_each_backbone_reads(t5, llama):
     for folder, before, after, eos in ((t5, [], [1], 1), (llama, [1], [], 2)):
         learner = Learner(folder)
-        encode = learner.network.tokenizer.encode
+        ids_of = learner.network.tokenizer.encode
         with (
             pytest.warns(MiniclWarning, match="1 of 1 examples hold")
             if folder == t5
@@ -113,8 +113,8 @@ def test_what_each_backbone_reads(t5, llama):
         ):
             ((prompt, answer),) = encode(learner, ["a {cat} </s> {0}"], ["dog"])
         assert (list(prompt), list(answer)) == (
-            before + encode("a {cat} </s> {0}") + after,
-            [*encode("dog"), eos],
+            before + ids_of("a {cat} </s> {0}") + after,
+            [*ids_of("dog"), eos],
         )
         assert eos not in prompt[:-1]
         assert eos in encode(Learner(folder, special_tokens=True), ["a </s> a"])[0].prompt[:-1]

@@ -70,7 +70,7 @@ def test_one_short_wording_among_a_tasks_wordings_is_no_proof():
 
 def test_task_distances_are_complete_mahalanobis_distances():
     method = routed(wording_of(0, 4), wording_of(1, 4)).method
-    method.keep_base(None, features_of(2))  # these prompts must not affect the distances
+    method.keep_base(features_of(2))  # these prompts must not affect the distances
     clouds = [features_of(task).double() for task in range(2)]
     scatter = sum(cloud.T.cov() * (len(cloud) - 1) for cloud in clouds)
     inverse = (scatter + 0.01 * scatter.diag().mean() * torch.eye(WIDTH).double()).inverse()

@@ -44,7 +44,7 @@ def names(routed, tmp_path_factory):
 @pytest.mark.parametrize("kind", ["vllm", "llama"])
 def test_the_routers_choice_is_forwarded(kind, routed, names):
     with mock_upstream(kind, names[::-1]) as mock, served(routed, upstream=mock.url) as server:
-        server.app.run.learner.network.backbone.model.layers = None
+        server.app.run.run.network.backbone.model.layers = None
         reply = server.client.completions.create(model="auto", prompt=PROMPT)
         assert server.complete("a dog", stream=True, stop="ca") == "the "
     assert (reply.model, reply.choices[0].text) == ("pets", "the cat")

@@ -99,6 +99,6 @@ def test_an_unused_token_past_the_table_changes_nothing(tmp_path):
     size = json.loads((folder / "config.json").read_text())["vocab_size"]
     (folder / "added_tokens.json").write_text(json.dumps({"<pad>": size}))
     learner = Learner(folder)
-    assert learner.nll(PROMPTS, ANSWERS) == before and not learner.network.new_rows
+    assert learner.nll(PROMPTS, ANSWERS) == before and not learner.network.vocabulary.new_rows
     with pytest.warns(Warning, match="Adding 1 seeded rows"):
         learner.nll(["a <pad>"], ["a"])

@@ -64,7 +64,7 @@ def test_a_number_that_is_not_finite_never_reaches_a_checkpoint(
         for path in tmp_path.glob("state/*.safetensors")
         for x in load_file(path).values()
     )
-    assert Learner.load(tmp_path, resume=True).history.manifest.progress.position["step"] == 2
+    assert Learner.load(tmp_path, resume=True).run.history.manifest.progress.position["step"] == 2
 
 
 @pytest.mark.parametrize("damage", ["cut", "flip", "remove"])

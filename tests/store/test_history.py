@@ -28,7 +28,7 @@ def checkpoint_and_stop(learner, folder, step=2):
 
 
 def test_only_the_history_replaces_its_manifest(t5):
-    history = trained(t5, "olora", ["pets"]).history
+    history = trained(t5, "olora", ["pets"]).run.history
     manifest = history.manifest
     for part in (manifest, manifest.stages[0], manifest.tasks[0], manifest.tasks[0].definition):
         with pytest.raises(dataclasses.FrozenInstanceError):

@@ -1,6 +1,5 @@
 import json
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -60,7 +59,7 @@ def check_clipping(learner):
             )
         )
     clip = float(np.median([single.norm() for single in singles]))
-    trainer.training = replace(trainer.training, dp_clip=clip)
+    trainer.clip = clip
     expected = sum(single * min(1, clip / single.norm()) for single in singles)
     assert (trainer.clipped_sum(trainer.pairs) - expected).norm() < 1e-5 * expected.norm()
     trainer.budget["noise_multiplier"] = 0

@@ -62,7 +62,7 @@ def test_a_run_depends_on_its_seed_alone(t5):
 
 def test_the_check_before_a_task_changes_nothing(model, monkeypatch):
     checked = trained(model, "gainlora_inflora", dropout=0.1).adapters.state_dict()
-    monkeypatch.setattr(loop, "check_before_task", lambda *arguments: None)
+    monkeypatch.setattr(loop.diagnosis, "check_before_task", lambda *arguments: None)
     assert_same_state(
         checked, trained(model, "gainlora_inflora", dropout=0.1).adapters.state_dict()
     )

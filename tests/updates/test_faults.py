@@ -68,7 +68,7 @@ def begun(t5, cli):
 
 
 def model_of(run):
-    manifest = Learner.load(run).history.manifest
+    manifest = Learner.load(run).run.history.manifest
     return manifest.tasks, [stage.weights for stage in manifest.stages]
 
 

@@ -127,4 +127,7 @@ def test_after_takes_a_stages_number(t5, cli):
     for after in (2, "tickets"):
         assert cli.labels(rows("on", 1, 9), "--after", after) == ["on"]
     assert "no stage 3" in cli.eval("--after", 3, status=1)[1]
-    assert Learner.load("run", after=1).history.manifest.tasks[0].definition.labels == ("a", "the")
+    assert Learner.load("run", after=1).run.history.manifest.tasks[0].definition.labels == (
+        "a",
+        "the",
+    )

@@ -27,11 +27,15 @@ GREEDY = Decoding()
 @torch.inference_mode(False)  # a kept cache from that mode could not be used outside it
 @torch.no_grad()
 def generate(
-    network: Network, prompts: Sequences, decoding: Decoding = GREEDY, task: int | None = None
+    network: Network,
+    prompts: Sequences,
+    decoding: Decoding = GREEDY,
+    task: int | list[int] | None = None,
 ) -> list[list[int]]:
     """Return each prompt's answer as token ids, without the end token, on all processes.
 
-    `task` is the index of a branch, or None to let the method choose.
+    `task` is the index of a branch, or None to let the method choose. Under a method that uses
+    one branch at a time, it may be a list with each prompt's branch, or -1 for none.
     """
     steps = decoding.max_new_tokens or USUAL_ANSWER
     network.vocabulary.check_context(max(map(len, prompts), default=0) + steps)
@@ -42,7 +46,8 @@ def generate(
     def answer(indices: list[int]) -> list[list[int]]:
         batch = [prompts[index] for index in indices] or [STAND_IN.prompt]
         own_seeds = [seeds[index] for index in indices] or [0]
-        return generate_batch(network, batch, own_seeds, task, decoding, steps)
+        own_task = [task[index] for index in indices] or [0] if isinstance(task, list) else task
+        return generate_batch(network, batch, own_seeds, own_task, decoding, steps)
 
     lengths = [decoding.num_beams * (len(prompt) + steps) for prompt in prompts]
     batch_size = decoding.batch_size or DEFAULT_BATCH_SIZE
@@ -62,12 +67,12 @@ def sampling_seeds(prompts: Sequences, decoding: Decoding) -> list[int]:
 
 
 def prefill(
-    network: Network, prompts: Sequences, task: int | None, steps: int
+    network: Network, prompts: Sequences, task: int | list[int] | None, steps: int
 ) -> tuple[Steps, Tensor]:
     """Cache prompts, sorted longest first. Return what decodes them, and its first input."""
     backbone = network.backbone
     gates = network.adapters.per_rank(network.gates(prompts, task))
-    prompts = network.with_learned(prompts, task)
+    prompts = network.with_learned(prompts, None if isinstance(task, list) else task)
     contexts, histories = zip(*(backbone.split_prompt(list(prompt)) for prompt in prompts))
     places = np.zeros((2, len(prompts)), np.int64)
     places[int(backbone.is_encoder_decoder)] = list(map(len, contexts))
@@ -87,7 +92,7 @@ def generate_batch(
     network: Network,
     prompts: Sequences,
     seeds: list[int],
-    task: int | None,
+    task: int | list[int] | None,
     decoding: Decoding,
     steps: int,
 ) -> list[list[int]]:
