@@ -1,17 +1,19 @@
 """Add a delivery, which is more data for a learned task, and test a part of it."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
-from ..core.messages import warn
-from ..core.utils.seeds import derive_seed
+from ..core.messages import MiniclError, join_first, warn
+from ..core.utils.options import as_list
 from .example import Example
-from .holding_out import HELD_OUT_SHARE, MOST_HELD_OUT, groups_of
+from .files.fields import parse_template
+from .holding_out import MOST_HELD_OUT, by_label, hold_out
 from .labels import Spellings
 from .loading import warn_about_overlap
+from .options import WORDING_OPTIONS
+from .prompts import Recipe
 from .task import Task, answers_of
-from .updating import take_over
 
 
 def with_delivery(
@@ -30,9 +32,19 @@ def with_delivery(
     """
     task, old_labels = copy.copy(learned), learned.labels or []
     more = with_current_names(more, Spellings(old_labels, learned.renamed), learned.name)
-    take_over(task, more)
+    more.train = more.require("train") + (more.test if more.held_out else [])
+    more.test = [] if more.held_out else more.test
+    reconcile(task, more)
 
     tested = {example.prompt for example in task.test}
+    task.train = [example for example in more.train if example.prompt not in tested]
+    if left_out := len(more.train) - len(task.train):
+        warn(f"Task {task.name!r}: {left_out} new examples in its test split are left out.")
+    task.dev, task.data_seed = more.dev, more.data_seed
+    if (given := as_list(more.options.labels)) or old_labels:
+        task.public_labels = sorted({*old_labels, *given})
+        task.labels = sorted({*task.public_labels, *answers_of(task.train)})
+
     added = [] if keep_test else [x for x in more.test if x.prompt not in tested]
     if not is_private:
         warn_about_overlap(Task(task.name, task.train, added))
@@ -40,7 +52,13 @@ def with_delivery(
         warn(f"Task {task.name!r} has trained on {seen} of the new test rows, which flatters it.")
     task.held_out = holds_out and not (added or keep_test or is_private)
     if task.held_out:
-        task.train, added = hold_out_more(task, old_labels, trained, more.options.max_test)
+        rule = by_label(task, old_labels, trained, more.options.max_test or MOST_HELD_OUT)
+        task.train, added = hold_out(task.train, rule)
+    if task.held_out and added:
+        warn(
+            f"Task {task.name!r}: {len(added)} of the new examples are held out for testing, "
+            "since the new data has no test file."
+        )
     task.test = task.test + added
 
     if not is_private and task.labels != learned.labels:
@@ -54,9 +72,8 @@ def with_delivery(
 
 def listed(labels: Collection[str]) -> str:
     """Name a few labels, as in "labels 'a', 'b', 'c' and 2 more"."""
-    names = ", ".join(f"{label!r:.60}" for label in sorted(labels)[:3])
-    more = f" and {len(labels) - 3} more" if len(labels) > 3 else ""
-    return f"label{'s' * (len(labels) > 1)} {names}{more}"
+    names = join_first([f"{label!r:.60}" for label in sorted(labels)])
+    return f"label{'s' * (len(labels) > 1)} {names}"
 
 
 def with_current_names(more: Task, spellings: Spellings, name: str) -> Task:
@@ -70,40 +87,87 @@ def with_current_names(more: Task, spellings: Spellings, name: str) -> Task:
     return more.with_answers(spellings.in_data)
 
 
-def hold_out_more(
-    task: Task, old_labels: Collection[str], trained: Collection[str], most: int | None
-) -> tuple[list[Example], list[Example]]:
-    """Split the new rows into train and test, so that each new label is tested.
+def reconcile(task: Task, more: Task) -> None:
+    """Give the task's test split and the new examples the same wording, in place.
 
-    A row's side depends only on the rows of its own label, and not on their order.
+    Data that was read without a template gets the task's. If it was read with another template or
+    instruction, that becomes the task's, and the test prompts are rewritten.
     """
-    grouped = list(zip(groups_of(task.train, task.options.rules), task.train))
-    familiar = {group for group, example in grouped if example.digest in trained}
-    by_label = defaultdict(list)
-    for group, example in dict(grouped).items():
-        if group is not None and group not in familiar:
-            by_label[example.answers[0] if task.labels else None].append(group)
-    total = sum(map(len, by_label.values()))
-    share = min(HELD_OUT_SHARE, min(most or MOST_HELD_OUT, MOST_HELD_OUT) / max(total, 1))
-    if total * HELD_OUT_SHARE < 1:
-        share = 0  # a few rows are corrections, and all of them should be learned
-
-    def draw(group: str) -> int:
-        return derive_seed(task.options.seed, "held out", group)
-
-    held = set()
-    for label, groups in by_label.items():
-        groups.sort(key=draw)
-        count = int(share * len(groups) + draw(groups[0]) % 1000 / 1000)  # rounded at random
-        if task.labels and label not in old_labels:
-            count = min(max(count, 1), len(groups) - 1)
-        # A validation run takes the next rows, since an ordinary run tests on the first.
-        start = count if task.options.validate else 0
-        held.update(groups[start : start + count])
-    test = [example for group, example in grouped if group in held]
-    if test:
-        warn(
-            f"Task {task.name!r}: {len(test)} of the new examples are held out for testing, "
-            "since the new data has no test file."
+    old, new = task.recipe or Recipe.for_examples(task.test), more.recipe
+    if task.test and task.test[0].is_document != more.train[0].is_document:
+        raise MiniclError(
+            f"Task {task.name!r} cannot have both documents and prompts with answers."
         )
-    return [example for group, example in grouped if group not in held], test
+    if old.from_file and more.options.template != task.options.template:
+        require_own_fields(task.name, old, more.options.template)
+    if new is None or not new.from_file or is_worded_alike(old, new):
+        warn_about_wording(task.name, old, more.train)
+        return
+
+    has_own_wording = any(new.wording) or more.options.no_instruction
+    if not has_own_wording:
+        if not all(map(old.fits, more.train)):
+            require_one_slot(task.name, old, new)
+            for split in (more.train, more.dev, more.test):
+                split[:] = [old.reworded(example, new) for example in split]
+        return
+
+    if old.from_file or any(old.wording):
+        require_one_slot(task.name, old, new)
+        task.test = [new.reworded(example, old) for example in task.test]
+        warn(f"Task {task.name!r} has a new template from now on, also for its test split.")
+    elif not all(map(new.fits, task.test)):  # its prompts came from Python, already complete
+        raise MiniclError(
+            f"Task {task.name!r} was given as complete prompts, which lack this template or "
+            "instruction. Leave it out, or add the data as a new task."
+        )
+    # What only the first training rows could tell about the fields still holds.
+    if new.parts:
+        new = replace(new, instruction=old.instruction, optional=old.optional)
+    kept = [*WORDING_OPTIONS]
+    if old.from_file:  # the columns of this file may have other names than the task's fields
+        template = (new.template[0], old.template[1], new.template[2])
+        new = replace(new, source=old.source, target=old.target, template=template)
+    else:
+        kept += ["input_field", "output_field", "no_header"]
+    task.recipe = task.public_recipe = replace(new, system=old.system, whole_lists=old.whole_lists)
+    task.options = replace(task.options, **{name: getattr(more.options, name) for name in kept})
+
+
+def is_worded_alike(old: Recipe, new: Recipe) -> bool:
+    if len(old.wording) > 2:  # with several slots, it also matters which field fills which
+        return old.template == new.template
+    if not old.from_file and any(old.wording):  # only the wording of its prompts is known
+        return old.wording == new.wording
+    return (old.wording, old.parts) == (new.wording, new.parts)
+
+
+def require_own_fields(name: str, recipe: Recipe, template: str | None) -> None:
+    for field in parse_template(template or "")[1::2]:
+        if field not in ("input", *recipe.fields):
+            raise MiniclError(
+                f"The template has the field {field!r}, which the test prompts of task {name!r} "
+                f"lack. If that column holds the task's {recipe.input_field!r}, write {{input}} "
+                "in the template, and name the column with --input-field. Otherwise, add the "
+                "data as a new task."
+            )
+
+
+def require_one_slot(name: str, old: Recipe, new: Recipe) -> None:
+    has_one_slot = len(old.wording) == len(new.wording) == 2 and not (old.is_chat or new.is_chat)
+    if not has_one_slot or (old.from_file and old.parts != new.parts):
+        raise MiniclError(
+            f"The new data of task {name!r} has other fields or another template than the task, "
+            "and its prompts cannot be rewritten to match. Leave out --template and "
+            "--instruction, so that the task's own are used, or add the data as a new task. "
+            "In Python, read the file with learner.load_task."
+        )
+
+
+def warn_about_wording(name: str, recipe: Recipe, examples: list[Example]) -> None:
+    if examples and not any(map(recipe.fits, examples)):
+        warn(
+            f"These prompts lack the template or the fixed instruction of task {name!r}. "
+            "To apply that to the rows of a file, leave out --instruction and --no-instruction, "
+            "or in Python read the file with learner.load_task."
+        )

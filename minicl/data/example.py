@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.messages import MiniclError
-from ..settings import RULES
 from .chat.conversations import Turns, as_plain_text, is_messages, read_conversation, read_tools
 
 CUT_LEFT = (0, 0)  # an input span that tells the tokenizer to cut a long prompt at its start
@@ -32,15 +31,6 @@ class Example:
     choices: tuple[str, ...] | None = None  # if the answer is found by ranking these
     tools: str | None = None  # their JSON list, in a conversation with tools or tool calls
     is_document: bool = False  # `prompt` is then a text to learn, and there is no answer
-
-    @property
-    def group(self) -> str:
-        """A key that is equal for all turns of one conversation."""
-        if not self.messages:
-            return self.prompt
-        roles = [role for role, _ in self.messages]
-        first_question = roles.index("user") if "user" in roles else 0
-        return as_plain_text(self.messages[: first_question + 1])
 
     @property
     def digest(self) -> str:
@@ -83,7 +73,7 @@ def as_example(item: Any) -> Example:
         chat = read_conversation(prompt)
         turns = tuple(chat.turns)
         if isinstance(answer, Mapping):
-            chat.add({"role": "assistant", **answer}, RULES)
+            chat.add({"role": "assistant", **answer})
             answer = chat.turns[-1][1]
         tools = read_tools(tools, chat)
         prompt = as_plain_text(turns, tools)

@@ -1,5 +1,7 @@
 """Load a `Task` from a file or a folder: its splits, its metric and its seeded samples."""
 
+import codecs
+import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,24 +12,18 @@ from ..core.messages import MiniclError, warn
 from ..core.utils.options import as_list
 from ..core.utils.seeds import derive_seed, sample
 from .benchmarks.builtin import BUILTIN
-from .benchmarks.orders import METRIC_OF_LAYOUT, TRACE
+from .benchmarks.orders import TRACE
+from .benchmarks.reading import METRIC_OF_LAYOUT
 from .definition import TaskDefinition
 from .example import Example, count_shared
 from .files.documents import divisible, document_splits
 from .files.fields import parse_template
-from .files.paths import (
-    SUFFIXES,
-    find_task,
-    split_files,
-    split_of,
-    task_name,
-)
+from .files.paths import SUFFIXES, find_task, split_files, split_of, task_name
 from .files.reading import Split, read_split
-from .holding_out import HELD_OUT_SHARE, split_off
-from .options import DataOptions
+from .holding_out import at_random, hold_out, validation_splits
+from .options import WORDING_OPTIONS, DataOptions
 from .prompts import Recipe
 from .task import Task, answers_of, are_labels
-from .validation import validation_splits, without_test
 
 DEFAULTS = DataOptions()
 PLACEHOLDERS = {"-1", "-1.0"}
@@ -55,23 +51,7 @@ def load_task(
     """
     options = DataOptions.of(vars(options) | keywords)
     path = Path(path).expanduser()
-    needed = "train" if need_train else "test"
-    files = split_files(path, options.rules) if os.path.isdir(path) else {needed: path}
-    if options.documents and os.path.isdir(path):
-        files = document_splits(path, files, needed)
-    skips_test = options.validate and os.path.isdir(path) and "test" in files
-    if options.validate and os.path.isdir(path):
-        files = without_test(files)
-        if not need_train and "train" not in files and "dev" not in files:
-            raise MiniclError(f"--validate opens no test file, and {path} has no other.")
-        needed = "train" if need_train or "train" in files else "dev"
-    if needed not in files:
-        raise MiniclError(
-            f"{path} has no {needed} file ({', '.join(SUFFIXES)}). Add one. If each file here is "
-            "a task, give this folder as --data and the files' names as --tasks."
-        )
-    if needed != "train":
-        files.pop("train", None)
+    files, needed, skips_test = files_to_read(path, options, need_train)
     name = name or task_name(path)
     # A single split, such as reviews/train.json, still has the layout of its folder.
     home = path.parent if path in files.values() and split_of(path) else path
@@ -83,7 +63,7 @@ def load_task(
     found = {"train" if options.validate and first.others else needed: first}
     for split, file in files.items():
         if split != needed:
-            found[split] = read_split(file, home, options, recipe, may_lack_answers=True)
+            found[split] = read_split(file, home, options, recipe, is_first=False)
         if split != needed or not first.others:
             check_split(found[split], split, name, file, first, files[needed])
     reads_all = need_train or options.validate
@@ -93,7 +73,7 @@ def load_task(
         found.setdefault(split, Split(recipe=other.recipe)).examples += other.examples
     train, dev, test = (found.get(split, Split()) for split in ("train", "dev", "test"))
 
-    if not first.layout and options.rules > 1 and not skips_test:
+    if not first.layout and not skips_test:
         if hides_labels(name, train.examples, test.examples):
             test = Split()
         if dev.examples and not test.examples and ("test" in files or first.others):
@@ -102,18 +82,27 @@ def load_task(
             test, dev = dev, Split()
     held_out = need_test and not test.examples
     if options.validate:
-        is_copy = 2 * count_shared(dev.examples, test.examples) > len(dev.examples)
-        if is_copy or first.layout:  # the benchmarks' dev files repeat their test files
+        repeats_test = 2 * count_shared(dev.examples, test.examples) > len(dev.examples)
+        if repeats_test or first.layout:  # the benchmarks' dev files repeat their test files
             dev = Split()
         if needed == "test" and not first.others:
             warn(f"{path} is a single file, so it is scored as it is, even with --validate.")
             dev = test
         held_out = need_test and not dev.examples
         if held_out:
-            train.examples, dev.examples = validation_splits(name, train.examples, options)
+            train.examples, dev.examples = validation_splits(name, train.examples, options.seed)
         train, dev, test = train if need_train else Split(), Split(), dev
     elif held_out:
-        train.examples, test.examples = hold_out(divisible(train.examples), path, name, options)
+        rule = at_random(options.seed, "held out")
+        train.examples, test.examples = hold_out(divisible(train.examples), rule)
+        if not (count := len(test.examples)):
+            raise MiniclError(
+                f"{path} has one distinct prompt and no test file, so none can be held out. "
+                "Add examples."
+            )
+        warn(
+            f"Task {name!r} has no test file, so {count} of its examples are held out for testing."
+        )
 
     metric = options.metric or METRIC_OF_LAYOUT.get(first.layout or "")
     if options.documents and metric:
@@ -128,12 +117,50 @@ def load_task(
         metric=metric,
         layout=first.layout,
         held_out=held_out,
-        options=replace(options, legacy_encoding=None),
+        options=options,
     )
     task.recipe, task.unused, task.has_reasoning_key = recipe, first.unused, first.has_reasoning_key
-    task.public_recipe = recipe and public_part(recipe, test.recipe or recipe, bool(test.recipe))
+    task.public_recipe = recipe and public_part(recipe, test.recipe)
     cut_down(task, options)
     return task
+
+
+def files_to_read(
+    path: Path, options: DataOptions, need_train: bool
+) -> tuple[dict[str, Path], str, bool]:
+    """Return each split's file, the split that defines the task, and whether test is left out."""
+    needed = "train" if need_train else "test"
+    if not os.path.isdir(path):
+        return {needed: path}, needed, False
+    files = split_files(path)
+    if options.documents:
+        files = document_splits(path, files, needed)
+    test = files.pop("test", None) if options.validate else None
+    if test and "dev" in files and is_copy(files["dev"], test):
+        del files["dev"]
+    if options.validate and not need_train:
+        if not files:
+            raise MiniclError(f"--validate opens no test file, and {path} has no other.")
+        needed = "train" if "train" in files else "dev"
+    if needed not in files:
+        raise MiniclError(
+            f"{path} has no {needed} file ({', '.join(SUFFIXES)}). Add one. If each file here is "
+            "a task, give this folder as --data and the files' names as --tasks."
+        )
+    if needed != "train":
+        files.pop("train", None)
+    return files, needed, test is not None
+
+
+def is_copy(dev: Path, test: Path) -> bool:
+    """Compare the hashes of two files' lines, in any order, so that no test row is parsed."""
+
+    def digest(path: Path) -> bytes:
+        lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
+        return hashlib.sha256(b"\n".join(sorted(filter(None, lines)))).digest()
+
+    are_readable = all(path.is_file() and os.access(path, os.R_OK) for path in (dev, test))
+    return are_readable and digest(dev) == digest(test)
 
 
 def reading_as(
@@ -144,8 +171,8 @@ def reading_as(
     The recipe is None if the file has to supply one: if `given` has another template or
     instruction, or if the task came from Python and has no field names.
     """
-    values = vars(saved) | {"encoding": None, "legacy_encoding": saved.encoding, "labels": None}
-    values |= {"validate": False}
+    # The encoding is not inherited: a file in UTF-8 would decode as cp1251 without any error.
+    values = vars(saved) | {"encoding": None, "labels": None, "validate": False}
     values |= {"choices_field": definition.recipe.choices}
     values |= {"metric": None if definition.recipe.documents else definition.metric}
     if given.keys() & {"instruction", "no_instruction"}:
@@ -158,8 +185,7 @@ def reading_as(
         values["no_header"] = False
     options = DataOptions.of(values | dict(given))
     warn_about_header(options, given)
-    wording = ("template", "instruction", "no_instruction")
-    is_same = all(getattr(options, name) == getattr(saved, name) for name in wording)
+    is_same = all(getattr(options, name) == getattr(saved, name) for name in WORDING_OPTIONS)
     return options, definition.recipe if is_same and definition.recipe.from_file else None
 
 
@@ -185,14 +211,12 @@ def check_split(found: Split, split: str, name: str, file: Path, first: Split, o
         )
 
 
-def public_part(recipe: Recipe, tested: Recipe, has_test_file: bool) -> Recipe:
+def public_part(recipe: Recipe, tested: Recipe | None) -> Recipe:
     """Replace whatever the training rows contributed to a recipe by what the test rows do."""
-    if not has_test_file:
+    if tested is None:
         return replace(recipe, instruction=None, system=None, tools=None, optional=recipe.parts)
-    shared = {
-        name: getattr(tested, name) for name in ("instruction", "system", "tools", "optional")
-    }
-    return replace(recipe, **shared)
+    names = ("instruction", "system", "tools", "optional")
+    return replace(recipe, **{name: getattr(tested, name) for name in names})
 
 
 def hides_labels(name: str, train: list[Example], test: list[Example]) -> bool:
@@ -209,21 +233,6 @@ def hides_labels(name: str, train: list[Example], test: list[Example]) -> bool:
     shown = ", ".join(sorted(tested)[:5])
     warn(f"Task {name!r}: no test label ({shown:.80}) occurs in train. {effect}.")
     return is_hidden
-
-
-def hold_out(
-    examples: list[Example], path: Path, name: str, options: DataOptions
-) -> tuple[list[Example], list[Example]]:
-    train, test = split_off(examples, HELD_OUT_SHARE, options, "held out")
-    if not test:
-        raise MiniclError(
-            f"{path} has one distinct prompt and no test file, so none can be held out. "
-            "Add examples."
-        )
-    warn(
-        f"Task {name!r} has no test file, so {len(test)} of its examples are held out for testing."
-    )
-    return train, test
 
 
 def cut_down(task: Task, options: DataOptions) -> None:
@@ -277,7 +286,7 @@ def resampled(task: Task, name: str | None, options: DataOptions) -> Task:
     if options.validate and not task.options.validate:
         task.held_out = not task.dev or task.dev_copies_test
         if task.held_out:
-            task.train, task.dev = validation_splits(task.name, task.train, options)
+            task.train, task.dev = validation_splits(task.name, task.train, options.seed)
         task.test, task.dev = task.dev, []
         applied["validate"] = True
     task.options = DataOptions.of(vars(task.options) | applied | {"seed": options.seed})

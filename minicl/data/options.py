@@ -7,11 +7,35 @@ from ..core.utils.options import NOT_BLANK, POSITIVE, Options, flag, option
 from ..metrics.scores import METRICS
 from ..settings import RULES
 
+WORDING_OPTIONS = ("instruction", "template", "no_instruction")
+ANSWER_OPTIONS = ("output_field", "choices_field", "labels", "answer_after")
+
 
 @dataclass(frozen=True)
 class DataOptions(Options):
+    # The file
+    encoding: str | None = option(
+        None, str, "Encoding of a file that is not UTF-8, such as cp1251 or utf-16.", NOT_BLANK
+    )
+    no_header: bool = option(False, bool, "The table has no header. Its columns are 1, 2, ...")
+    skip_incomplete: bool = option(False, bool, "Skip rows that lack an input or an answer.")
+    documents: bool = option(
+        False, bool, "Learn plain text, from .txt or .md files or a text field, token by token."
+    )
+    # Its fields
     input_field: str | None = option(None, str, "Column or field with the input.", NOT_BLANK)
     output_field: str | None = option(None, str, "Column or field with the answer.", NOT_BLANK)
+    choices_field: str | None = option(
+        None,
+        str,
+        "Field with each row's list of choices, which are ranked by their probability. The answer "
+        "is one of them, its letter, or its index from 0.",
+        NOT_BLANK,
+    )
+    may_lack_choices: bool = option(
+        False, bool, "Read a file without --choices-field as usual.", hidden=True, local=True
+    )
+    # The prompt
     instruction: str | None = option(None, str, "Text to put before every input.", NOT_BLANK)
     template: str | None = option(
         None, str, "The prompt, with fields in braces, as in 'Review: {text} Stars:'.", NOT_BLANK
@@ -19,6 +43,17 @@ class DataOptions(Options):
     no_instruction: bool = option(
         False, bool, "Leave out a benchmark's task definition, or each row's instruction."
     )
+    benchmark: str | None = option(None, str, "Whose prompts and metrics to use.", hidden=True)
+    # Which rows are used
+    max_train: int | None = option(
+        None, int, "Train on a seeded sample of this many examples per task.", POSITIVE
+    )
+    max_test: int | None = option(
+        None, int, "Score a seeded sample of this many examples per task.", POSITIVE
+    )
+    seed: int = option(0, int, "Seed of samples and held-out rows.", hidden=True)
+    validate: bool = option(False, bool, "Score validation data instead of test.", hidden=True)
+    # Scores
     metric: str | None = option(
         None,
         str,
@@ -26,26 +61,6 @@ class DataOptions(Options):
         "calls, and ROUGE-L for free text.",
         choices=tuple(METRICS),
     )
-    max_train: int | None = option(
-        None, int, "Train on a seeded sample of this many examples per task.", POSITIVE
-    )
-    max_test: int | None = option(
-        None, int, "Score a seeded sample of this many examples per task.", POSITIVE
-    )
-    one_reference: bool = option(
-        False, bool, "Score against one seeded answer, instead of the best of all alternatives."
-    )
-    seed: int = option(0, int, "Seed of samples and held-out rows.", hidden=True)
-    answer_after: str | None = option(
-        None, str, "Score only the text after the last occurrence of this marker.", NOT_BLANK
-    )
-    no_header: bool = option(False, bool, "The table has no header. Its columns are 1, 2, ...")
-    skip_incomplete: bool = option(False, bool, "Skip rows that lack an input or an answer.")
-    encoding: str | None = option(
-        None, str, "Encoding of a file that is not Unicode, such as cp1251.", NOT_BLANK
-    )
-    benchmark: str | None = option(None, str, "Whose prompts and metrics to use.", hidden=True)
-    rules: int = option(RULES, int, "Version of the rules of reading and scoring.", hidden=True)
     labels: str | list[str] | None = option(
         None,
         str,
@@ -54,35 +69,28 @@ class DataOptions(Options):
         NOT_BLANK,
         many=True,
     )
-    legacy_encoding: str | None = option(
-        None, str, "Encoding to assume, with a warning, if not Unicode.", hidden=True, local=True
+    answer_after: str | None = option(
+        None, str, "Score only the text after the last occurrence of this marker.", NOT_BLANK
     )
-    choices_field: str | None = option(
-        None,
-        str,
-        "Field with each row's list of choices, which are ranked by their probability. The answer "
-        "is one of them, its letter, or its index from 0.",
-        NOT_BLANK,
+    one_reference: bool = option(
+        False, bool, "Score against one seeded answer, instead of the best of all alternatives."
     )
-    documents: bool = option(
-        False, bool, "Learn plain text, from .txt or .md files or a text field, token by token."
-    )
-    may_lack_choices: bool = option(
-        False, bool, "Read a file without --choices-field as usual.", hidden=True, local=True
-    )
-    validate: bool = option(False, bool, "Score validation data instead of test.", hidden=True)
+    rules: int = option(RULES, int, "Version of the rules of scoring.", hidden=True)
+
+    @property
+    def scores_strictly(self) -> bool:
+        """Whether signs and punctuation count, and numbers and many labels are recognised."""
+        return self.rules > 1
+
+    @property
+    def scores_replies(self) -> bool:
+        """Whether reasoning is left out of the score, and JSON and tool calls are recognised."""
+        return self.rules > 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        names = (
-            "output_field",
-            "instruction",
-            "template",
-            "choices_field",
-            "labels",
-            "answer_after",
-        )
-        if self.documents and (given := [name for name in names if getattr(self, name)]):
+        given = [x for x in ("instruction", "template", *ANSWER_OPTIONS) if getattr(self, x)]
+        if self.documents and given:
             raise MiniclError(f"--documents have no prompt or answer. Leave out {flag(given[0])}.")
         if self.instruction and self.no_instruction:
             raise MiniclError(

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ..core.messages import MiniclError
@@ -15,6 +16,8 @@ from .files.records import REPEATED, Record, as_json
 SURROGATE = re.compile("[\ud800-\udfff]")
 # A row made from a conversation keeps the turns before its answer here. No file has this field.
 TURNS = "\0turns"
+# macOS may write é as e and an accent, which would turn one label into two.
+composed = partial(unicodedata.normalize, "NFC")
 
 
 class Incomplete(MiniclError):
@@ -28,28 +31,32 @@ class Recipe:
     source: str  # the field with the input
     target: str  # the field with the answer
     template: tuple[str, ...]  # literal text and field names, alternating
-    parts: tuple[str, ...] = ()  # fields that are joined to fill the template's only slot
-    is_chat: bool = False  # rows are conversations, or have `system` and `history` fields
-    no_instruction: bool = False  # a row's instruction is used only if it has no input
-    benchmark: bool = False  # texts stay exactly as published, even empty ones
-    cut_left: bool = False  # long prompts lose their start, as in TRACE
-    conversations: bool = False  # rows are lists of messages, so --instruction is a system turn
-    instruction: str | None = None  # the `instruction` field, if all training rows shared one
-    system: str | None = None  # the system turn, if all training rows shared one
-    optional: tuple[str, ...] = ()  # parts that were empty in some training rows
+    # Fields
     from_file: bool = True  # false if the task came from Python, so no file named its fields
     input_column: str | None = None  # the input field's name in the file that is being read
+    parts: tuple[str, ...] = ()  # fields that are joined to fill the template's only slot
+    no_instruction: bool = False  # a row's instruction is used only if it has no input
     choices: str | None = None  # the field with each row's own choices
-    tools: str | None = None  # the list of tools, if all training rows shared one
-    wraps_question: bool = False  # in a conversation, the template rewrites the user's last turn
     whole_lists: bool = False  # a list is one answer, rather than alternatives
+    # Kinds of rows
     documents: bool = False  # the input is a text to learn
+    benchmark: bool = False  # texts stay exactly as published, even empty ones
+    cut_left: bool = False  # long prompts lose their start, as in TRACE
+    is_chat: bool = False  # rows are conversations, or have `system` and `history` fields
+    conversations: bool = False  # rows are lists of messages, so --instruction is a system turn
+    wraps_question: bool = False  # in a conversation, the template rewrites the user's last turn
+    # What the training rows had in common
+    instruction: str | None = None  # the `instruction` field, if all shared one
+    system: str | None = None  # the system turn, if all shared one
+    tools: str | None = None  # the list of tools, if all shared one
+    optional: tuple[str, ...] = ()  # parts that were empty in some
 
     @classmethod
     def for_examples(cls, examples: Sequence[Example]) -> "Recipe":
         """Return the recipe of a task that was given as complete prompts."""
         parts = ("instruction", "input")
-        recipe = cls("input", "output", ("", "input", ""), parts, optional=parts, from_file=False)
+        template = ("", "input", "")
+        recipe = cls("input", "output", template, from_file=False, parts=parts, optional=parts)
         chats = [example.messages for example in examples if example.messages]
         if not chats or len(chats) < len(examples):
             return recipe
@@ -182,7 +189,7 @@ class Recipe:
                 f"The task's template has several fields ({', '.join(needed)}). "
                 "Use --predict, or --prompt."
             )
-        return self.bare_prompt(Record(needed or [self.input_field], [text], 1))
+        return self.bare_prompt(Record(needed or [self.input_field], [text]))
 
     def prompt_from_chat(self, chat: Example) -> Example:
         """Build the prompt for a conversation, which may already have this recipe's fixed text."""
@@ -200,7 +207,7 @@ class Recipe:
         elif not self.conversations:
             recipe = replace(recipe, wraps_question=True)
         row = [(recipe.input_field, question), (TURNS, turns), ("tools", chat.tools)]
-        return recipe.bare_prompt(Record.of(row, 1))
+        return recipe.bare_prompt(Record.of(row))
 
     def filled_parts(self, record: Record) -> list[str]:
         own = [name for name in self.parts if self.has(record, name)]
@@ -237,8 +244,7 @@ class Recipe:
 
     def text(self, value: Any, name: str) -> str:
         text = as_text(value, name)
-        # macOS may write é as e and an accent, which would turn one label into two.
-        return text if self.benchmark else unicodedata.normalize("NFC", text)
+        return text if self.benchmark else composed(text)
 
     # Complete prompts
 
@@ -248,9 +254,7 @@ class Recipe:
 
     def is_complete(self, text: str) -> bool:
         """Return whether a text starts, goes on and ends as this recipe's prompts do."""
-        rest, first, *middle, last = (
-            unicodedata.normalize("NFC", x.strip()) for x in (text, *self.wording)
-        )
+        rest, first, *middle, last = (composed(x.strip()) for x in (text, *self.wording))
         is_found = rest.startswith(first) and rest.removeprefix(first).endswith(last)
         for literal in filter(None, (first, *middle, last)):
             _, found, rest = rest.partition(literal)
@@ -262,9 +266,8 @@ class Recipe:
         fixed = [*self.wording, self.system or ""]
         if not self.no_instruction:
             fixed.append(self.instruction or "")
-        normal = unicodedata.normalize
-        prompt = normal("NFC", example.prompt)
-        return all(normal("NFC", text.strip()) in prompt for text in fixed)
+        prompt = composed(example.prompt)
+        return all(composed(text.strip()) in prompt for text in fixed)
 
     def rewording(self, old: "Recipe") -> Callable[[Example], Example]:
         """Return the function that gives an example of `old` this recipe's fixed text."""
@@ -320,9 +323,8 @@ def span_to_cut(prompt: str, turns: Turns, tools: str | None) -> tuple[int, int]
     else:
         start = prompt.index("\n\n") if turns[0][0] == "system" else 0
         if tools:  # they come first, and are kept with the system turn
-            start = len(as_plain_text(turns[: turns[0][0] == "system"], tools)) - len(
-                "\n\nAssistant:"
-            )
+            opening = as_plain_text(turns[: turns[0][0] == "system"], tools)
+            start = len(opening.removesuffix("\n\nAssistant:"))
         end = prompt.rfind("\n\n", 0, last_turn)
     return (start, end) if 0 < end - start < len(prompt) else None
 

@@ -27,7 +27,6 @@ from .definition import TaskDefinition, final_answer
 from .example import Example, as_examples, count_shared
 from .options import DataOptions
 from .prompts import Recipe
-from .updating import take_over
 
 MOST_CHOICES = 1000
 NEXT_TOKEN = "next_token_accuracy"  # the metric of documents
@@ -114,12 +113,16 @@ class Task:
         else:
             recipe = self.recipe or Recipe.for_examples(self.train or self.test)
             labels = self.labels
-        return replace(
-            self._scorer(),
+        return TaskDefinition(
             recipe=recipe,
             tokenization=tokenization,
+            metric=self.metric,
             labels=tuple(labels) if labels else None,
             renamed=self.renamed,
+            layout=self.layout,
+            answer_after=self.options.answer_after,
+            is_strict=self.is_strict,
+            rules=self.options.rules,
         )
 
     @classmethod
@@ -144,7 +147,7 @@ class Task:
         labels = sorted(answers_of(examples))
         if self.options.answer_after or not 1 < len(labels) <= MOST_CHOICES or examples[0].choices:
             return None
-        has_reasoning = self.options.rules > 2 and any(split_reasoning(x)[0] for x in labels)
+        has_reasoning = self.options.scores_replies and any(split_reasoning(x)[0] for x in labels)
         if has_reasoning or self.metric in VALUE_METRICS:
             return None
         evidence = examples if examples is self.test else [*examples, *self.test]
@@ -162,26 +165,7 @@ class Task:
     @property
     def is_strict(self) -> bool:
         """Benchmarks, and tasks that began under the first rules, use lenient metrics."""
-        return not self.layout and self.options.rules > 1
-
-    def score(self, example: Example, prediction: str) -> float:
-        return self._scorer().score(example, prediction)
-
-    def mean_score(self, examples: Sequence[Example], predictions: Sequence[str]) -> float:
-        return self._scorer().mean_score(examples, predictions)
-
-    def _scorer(self) -> TaskDefinition:
-        """Return a definition for scoring alone, without a pass over the examples."""
-        return TaskDefinition(
-            Recipe.for_examples([]),
-            DEFAULT_TOKENIZATION,
-            self.metric,
-            tuple(self.labels or ()),
-            self.layout,
-            self.options.answer_after,
-            self.is_strict,
-            rules=self.options.rules,
-        )
+        return not self.layout and self.options.scores_strictly
 
     def baseline(self) -> dict[str, Any] | None:
         """Return the commonest training answer, and the score of always giving it."""
@@ -189,7 +173,8 @@ class Task:
             return None
         answers = Counter(split_reasoning(example.answers[0])[1] for example in self.train)
         answer = answers.most_common(1)[0][0]
-        return {"answer": answer, "score": self.mean_score(self.test, [answer] * len(self.test))}
+        score = self.define().mean_score(self.test, [answer] * len(self.test))
+        return {"answer": answer, "score": score}
 
     def warn_about_scores(self) -> None:
         answers = [answer for example in self.test for answer in example.answers]
@@ -225,8 +210,6 @@ class Task:
                 "scored. To compare them as sets, give --metric label_set."
             )
 
-    # Changed copies
-
     def with_answers(self, change: Callable[[str], str]) -> "Task":
         """Return a copy in which `change` is applied to every answer and label."""
         task = copy.copy(self)
@@ -235,12 +218,6 @@ class Task:
             setattr(task, split, [example.with_answers(change) for example in examples])
         task.labels = self.labels and sorted(set(map(change, self.labels)))
         task.public_labels = self.public_labels and sorted(set(map(change, self.public_labels)))
-        return task
-
-    def with_more(self, more: "Task") -> "Task":
-        """Return this task with the other's training examples. It keeps its test split."""
-        task = copy.copy(self)
-        take_over(task, more.with_answers(str))
         return task
 
 
@@ -273,14 +250,16 @@ def suitable_metric(
         return NEXT_TOKEN
     if has_labels or (examples and examples[0].choices):
         return "exact_match"
-    final = partial(final_answer, marker=options.answer_after, skips_reasoning=options.rules > 2)
+    final = partial(
+        final_answer, marker=options.answer_after, skips_reasoning=options.scores_replies
+    )
     examples = [example.with_answers(final) for example in examples]
-    if options.rules > 2 and not options.labels:
+    if options.scores_replies and not options.labels:
         answers = [example.answers[0] for example in examples]
         json_count = sum(json_in(x) is not None or bool(python_in(x)) for x in answers)
         if 2 * json_count > len(answers) or any(split_calls(answer)[1] for answer in answers):
             return "json"
-    if options.labels or are_labels(examples, any_number=options.rules > 1):
+    if options.labels or are_labels(examples, any_number=options.scores_strictly):
         return "exact_match"
     are_numbers = all(NUMBER.fullmatch(answer.strip()) for answer in answers_of(examples))
-    return "number" if are_numbers and options.rules > 1 else "rouge_l"
+    return "number" if are_numbers and options.scores_strictly else "rouge_l"

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from ..data.example import Example
-from ..data.files.fields import filled_template, parse_template
+from ..data.files.fields import USUAL_PAIRS, filled_template, parse_template
 from ..data.files.records import field_name
 from ..data.options import DataOptions
 from ..data.prompts import Recipe, shared_text
@@ -27,6 +27,9 @@ def migrate(stored: Json, folder: RunFolder, store: Store) -> Json:
         manifest = from_format_1(manifest, folder.read_log() if "run" in stored else [], store)
     if stored["format"] < 3:
         manifest = from_format_2(manifest, store)
+    for record in manifest.get("tasks", []):  # format 1 stored no answer field, even if saved anew
+        recipe = record["definition"]["recipe"]
+        recipe["target"] = recipe["target"] or dict(USUAL_PAIRS).get(recipe["source"], "output")
     return manifest
 
 
@@ -62,11 +65,9 @@ def from_format_1(old: Json, log: list[dict], store: Store) -> Json:
 def run_of_format_1(run: Json, manifest: Json, own: Json, log: list[dict], store: Store) -> Json:
     """Return the fields that a run of train.py adds, and fill in the manifest's stages."""
     reading = DataOptions.among(run["settings"] | FORMAT_1_RULES).saved()
-    records = []
+    records, kept = [], ("name", "test", "fingerprints", "asked_as", "untrained")
     for entry in run["tasks"]:
-        record = {
-            x: entry.get(x) for x in ("name", "test", "fingerprints", "asked_as", "untrained")
-        }
+        record = {key: entry.get(key) for key in kept}
         description = {"metric": entry["metric"], "layout": entry["layout"], "options": reading}
         records.append(record | {"description": description, "settings": own})
     names, learned = [record["name"] for record in records], len(run["matrix"])
@@ -210,9 +211,7 @@ def guess_recipe(task: Task) -> Recipe:
         start, end = task.test[0].input_span or (0, len(prompt))
         return Recipe("input", "output", (prompt[:start], "input", prompt[end:]), benchmark=True)
     source = field_name(options.input_field or "input")
-    template = tuple(
-        filled_template(parse_template(options.template or "{input}"), source, options)
-    )
+    template = filled_template(parse_template(options.template or "{input}"), source, options)
     recipe = replace(plain, template=template, no_instruction=options.no_instruction)
     if options.template or options.input_field:
         recipe = Recipe(template[1], field_name(options.output_field or ""), template)

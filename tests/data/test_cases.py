@@ -1,19 +1,17 @@
 """Files in the shapes of well-known data sets, and scores that must not mislead."""
 
-import csv
 import json
 import random
 import shlex
 import tracemalloc
 import unicodedata
-import warnings
 
 import pytest
 from tiny import run_cli
 
 from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
 from minicl.cli.flags import parse
-from minicl.data.loading import find_task
+from minicl.data.files.paths import find_task
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*held out")
 
@@ -163,21 +161,12 @@ def test_layouts(tmp_path, name, content, options, expected):
         ("a.tsv", 'text\tlabel\tnote\n"a\tb\t\nc\td\tx\ne"\tf\t', "line 2: a quote", None),
     ],
 )
+@pytest.mark.usefixtures("recwarn")  # a mend may warn of what it leaves out
 def test_a_refusal_names_its_cause_and_a_mend_that_works(tmp_path, name, content, message, start):
     with pytest.raises(MiniclError, match=message) as caught:
         pairs(write(tmp_path / name, content))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert not start or pairs(
-            tmp_path / name, **pasted(str(caught.value).removesuffix("."), start)
-        )
-
-
-def test_another_encoding_is_named(tmp_path):
-    (tmp_path / "a.csv").write_bytes("text,label\nхорошая погода,да".encode("cp1251"))
-    with pytest.raises(MiniclError, match="--encoding"):
-        pairs(tmp_path / "a.csv")
-    assert pairs(tmp_path / "a.csv", encoding="cp1251") == [("хорошая погода", "да")]
+    if start:
+        assert pairs(tmp_path / name, **pasted(str(caught.value).removesuffix("."), start))
 
 
 TRAIN = "text,label\n" + "\n".join(f"t{number},{number % 2}" for number in range(20))
@@ -198,7 +187,9 @@ def test_a_test_file_without_true_answers_is_not_scored(tmp_path, test, message,
         write(tmp_path / "validation.csv", "text,label\nv,1")
     with pytest.warns(MiniclWarning) as caught:
         task = load_task(tmp_path)
-    assert message in str(caught[0].message) and task.held_out != has_dev and not task.dev
+    assert message in str(caught[0].message)
+    assert task.held_out != has_dev
+    assert not task.dev
     assert task.test[0].prompt[0] == ("v" if has_dev else "t")
 
 
@@ -220,19 +211,16 @@ def test_a_list_of_answers_gets_a_note(tmp_path):
         )
 
 
-def test_odd_paths(tmp_path):
+def test_a_name_matches_however_its_accents_are_stored(tmp_path):
     path = write(tmp_path / unicodedata.normalize("NFD", "café, May.csv"), TRAIN)
-    assert (
-        find_task("café, May", tmp_path) == find_task(str(tmp_path / "café, May.csv"), None) == path
-    )
-    assert parse(["train", "--tasks", f"{path},b"])["tasks"] == [str(path), "b"]
+    assert find_task("café, May", tmp_path) == path
 
 
 def score(prediction, reference, others=(), **options):
     task = Task(
         "a", [("p", each) for each in (reference, *others)] * 2, [("p", reference)], **options
     )
-    return task.score(task.test[0], prediction)
+    return task.define().score(task.test[0], prediction)
 
 
 @pytest.mark.parametrize("metric", ["exact_match", "rouge_l", "number"])
@@ -248,18 +236,18 @@ def test_different_labels_and_numbers_are_never_equal(metric, one, other):
 
 
 def test_what_counts_as_equal():
-    assert score("us", "US", ["us"]) == 0 and score("us", "US", ["UK"]) == 100
+    assert score("us", "US", ["us"]) == 0
+    assert score("us", "US", ["UK"]) == 100
     assert score("5", "-5", layout="long_sequence") == 100  # as the benchmark has it
-    assert (
-        score("It is $1,200.0", "1200", metric="number") == 100
-        and score("12 or 13", "12", metric="number") == 0
-    )
+    assert score("It is $1,200.0", "1200", metric="number") == 100
+    assert score("12 or 13", "12", metric="number") == 0
     assert score("it is 5 now", "it is -5 now", metric="rouge_l") == 75
 
 
 def test_any_number_of_repeated_labels_gets_exact_match():
     task = Task("a", [(f"p{number}", f"card_{number % 77}") for number in range(400)])
-    assert task.metric == "exact_match" and len(task.labels) == 77
+    assert task.metric == "exact_match"
+    assert len(task.labels) == 77
     assert Task("a", [(f"p{number}", f"{number}.5") for number in range(9)]).metric == "number"
 
 
@@ -272,7 +260,11 @@ def test_only_the_final_answer_is_scored(tmp_path, t5):
         load_task(path, need_train=False).warn_about_scores()
     task = load_task(path, need_train=False, **pasted(str(caught[0].message), "--answer-after"))
     wrong = task.test[1].answers[0]
-    assert [task.score(task.test[2], text) for text in (wrong, "2", "so #### 2.0")] == [0, 100, 100]
+    assert [task.define().score(task.test[2], text) for text in (wrong, "2", "so #### 2.0")] == [
+        0,
+        100,
+        100,
+    ]
     with pytest.warns(MiniclWarning) as caught:
         Learner(t5, max_target_length=5).encoder().encode(task.test, "Task")
     fits = int(str(caught[-1].message).split("--max-target-length ")[1].split()[0])
@@ -317,34 +309,8 @@ def test_the_dry_run_and_the_run_show_the_commonest_answer(t5, tmp_path, capsys)
     assert "commonest answer" in (tmp_path / "run/report.html").read_text()
 
 
-def test_any_table_that_csv_or_json_writes_is_read_back(tmp_path):
-    rng, alphabet = (
-        random.Random(0),
-        ['"', ",", ";", "\n", "é", "{", "}", "\\", "a", " ", "'", "=", "|"],
-    )
-
-    def text():
-        return rng.choice('xy"') + "".join(rng.choices(alphabet, k=rng.randrange(8))) + "z"
-
-    for _ in range(150):
-        rows = [(text(), text()) for _ in range(rng.randint(1, 5))]
-        with open(tmp_path / "a.csv", "w", newline="", encoding="utf-8") as file:
-            style = {
-                "delimiter": rng.choice(",;"),
-                "quoting": rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
-            }
-            csv.writer(file, **style).writerows([("a b", "#c"), *rows])
-        write(tmp_path / "a.jsonl", [{"a b": a, "#c": b} for a, b in rows])
-        for path in tmp_path.glob("a.*"):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                assert pairs(path, template="<{a b}>", output_field="#c") == [
-                    (f"<{a}>", b) for a, b in rows
-                ]
-
-
+@pytest.mark.usefixtures("recwarn")  # random files may earn any warning
 def test_any_json_gives_examples_or_a_message(tmp_path):
-    warnings.simplefilter("ignore")
     rng = random.Random(0)
     names = "messages role content prompt completion history system input output answers text"
     names += " answer_start question context data paragraphs qas conversations from value weight"

@@ -61,7 +61,8 @@ SHAPES = {
 def test_each_answer_of_a_conversation_is_an_example(tmp_path, shape):
     record, count = SHAPES[shape]
     examples = load_task(write(tmp_path / "a.jsonl", [record]), need_train=False).test
-    assert len(examples) == count and examples[-1].answers == ("a2",)
+    assert len(examples) == count
+    assert examples[-1].answers == ("a2",)
     assert examples[-1].messages == tuple((each["role"], each["content"]) for each in TWO[:4])
     assert examples[-1].prompt == "s\n\nUser: q1\n\nAssistant: a1\n\nUser: q2\n\nAssistant:"
 
@@ -73,9 +74,8 @@ def test_a_conversation_stays_on_one_side(tmp_path):
             [{"messages": turns(f"q{n}", "a", "more", "b")} for n in range(30)],
         )
     )
-    assert len(task.test) == 6 and not {x.messages[0] for x in task.test} & {
-        x.messages[0] for x in task.train
-    }
+    assert len(task.test) == 6
+    assert not {x.messages[0] for x in task.test} & {x.messages[0] for x in task.train}
 
 
 def test_the_prompt_is_the_templates_and_the_answer_ends_its_turn(model):
@@ -107,7 +107,8 @@ def test_a_long_conversation_loses_its_oldest_turns_and_never_its_markup(model):
         [turns("mat", "on", "the cat", "sat", "a dog", system="fox")]
     ) == learner._encode([newest])
     (pair,) = learner._encode([turns("the lazy dog " * 90, system="fox")])
-    assert len(pair.prompt) <= room + 3 and [pair.prompt.count(id) for id in (330, 331)] == [3, 2]
+    assert len(pair.prompt) <= room + 3
+    assert [pair.prompt.count(id) for id in (330, 331)] == [3, 2]
     with pytest.raises(MiniclError, match="template alone needs"):
         Learner(model, max_source_length=8)._encode([newest])
 

@@ -38,11 +38,17 @@ def test_files_and_fields_give_the_same_documents():
         assert [example.prompt for example in task.test] == TEXTS
 
 
+def test_a_document_keeps_its_code_fences():
+    Path("a.md").write_text(text := "```python\nprint(1)\n```\n")
+    assert load_task("a.md", documents=True, need_train=False).test[0].prompt == text
+
+
 def test_a_part_of_one_long_text_is_held_out_and_nothing_is_lost():
     Path("book.txt").write_text(text := document(0, paragraphs=60))
     task = load_task("book.txt", documents=True)
     passages = sorted((x.prompt for x in task.train + task.test), key=text.index)
-    assert "".join(passages) == text and len(task.test) == 2
+    assert "".join(passages) == text
+    assert len(task.test) == 2
     assert all(passage.endswith("\n\n") for passage in passages[:-1])
 
 
@@ -53,7 +59,8 @@ def test_a_long_text_is_split_and_every_token_is_learned(llama):
     expected = [token for example in task.train for token in (*encode(example.prompt), 2)]
     assert [token for pair in pairs for token in pair.answer] == expected
     assert max(len(pair.prompt) + len(pair.answer) for pair in pairs) == 16
-    assert list(pairs[0].prompt) == [1] and pairs[1].prompt[0] == pairs[0].answer[-1]
+    assert list(pairs[0].prompt) == [1]
+    assert pairs[1].prompt[0] == pairs[0].answer[-1]
 
 
 def test_the_scores_are_those_of_transformers(llama, capsys):
@@ -65,7 +72,8 @@ def test_the_scores_are_those_of_transformers(llama, capsys):
     output, results = load_reference("merged")(ids, labels=ids), outcome(Path("run"))["results"]
     accuracy = 100 * (output.logits[0, :-1].argmax(1) == ids[0, 1:]).double().mean().item()
     assert results["losses"]["notes"] == [pytest.approx(output.loss.item(), abs=1e-4)]
-    assert results["ap"] == pytest.approx(accuracy) and accuracy > results["untrained"][0]
+    assert results["ap"] == pytest.approx(accuracy)
+    assert accuracy > results["untrained"][0]
     assert f"Held-out loss of notes: {output.loss.item():.3f}" in err
 
 
@@ -83,8 +91,10 @@ def test_documents_work_with_the_rest_of_a_run(llama, tasks, capsys, method):
     Path("yard.txt").write_text(document(0, "yard"))
     train("--watch", "yard.txt", "--documents")
     results = outcome(Path("run"))["results"]
-    assert all(results["losses"]["notes"]) and results["losses"]["yard"][-1]
-    assert results["metrics"][0] == "next_token_accuracy" and results["gates"][0][0] > 0.5
+    assert all(results["losses"]["notes"])
+    assert results["losses"]["yard"][-1]
+    assert results["metrics"][0] == "next_token_accuracy"
+    assert results["gates"][0][0] > 0.5
     out, _ = run_cli(capsys, "eval", "run", "--json")
     assert list(json.loads(out)["scores"].values()) == results["matrix"][-1]
     run_cli(capsys, "eval", "run", "--tasks", "yard.txt", "--task", "notes")

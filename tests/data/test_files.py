@@ -6,7 +6,6 @@ import json
 import os
 import random
 import time
-import warnings
 
 import pytest
 
@@ -14,7 +13,10 @@ from minicl.core.messages import MiniclError, MiniclWarning
 from minicl.data.files import text as decoding
 from minicl.data.files.records import MOST_DEPTH
 from minicl.data.files.tables import MOST_ROWS_ABOVE_HEADER
-from minicl.data.loading import DataOptions, load_task
+from minicl.data.files.unlabelled import read_prompts, read_unlabelled, write_rows
+from minicl.data.loading import load_task
+from minicl.data.options import DataOptions
+from minicl.data.prompts import Recipe
 
 pytestmark = pytest.mark.filterwarnings(
     "error", "ignore:.*(the prompt is made of|no test label|are lists)"
@@ -53,19 +55,12 @@ def read(tmp_path):
 SAVED = {
     "clean": lambda text: text,
     "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be with a mark": lambda text: f"\ufeff{text}".encode("utf-16-be"),
-    "utf-16-le": lambda text: text.encode("utf-16-le"),
-    "utf-16-be": lambda text: text.encode("utf-16-be"),
-    "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
-    "crcrlf": lambda text: text.replace("\n", "\r\r\n"),
     "no last line end": lambda text: text.rstrip("\n"),
     "blank lines around": lambda text: f"\n \n{text}\n\n",
     "separate accents": lambda text: text.replace("é", "e\u0301"),
     "ctrl-z": lambda text: text + "\x1a",
-    "pasted with its fence": lambda text: f"```data\n{text}```\n",
 }
 
 
@@ -75,10 +70,19 @@ def test_every_way_of_saving(read, name, saved):
     assert read(name, SAVED[saved](CLEAN[name])) == PAIRS
 
 
-@pytest.mark.parametrize("name", CLEAN)
-def test_cp1252_is_read_and_the_guess_is_shown(read, name):
-    with pytest.warns(MiniclWarning, match=r"Windows-1252: line \d has .*café"):
-        assert read(name, CLEAN[name].encode("cp1252")) == PAIRS
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_another_encoding_must_be_named(read, name, encoding):
+    content = CLEAN[name].encode(encoding)
+    with pytest.raises(MiniclError, match=f"{name}.*--encoding"):
+        read(name, content)
+    assert read(name, content, encoding=encoding) == PAIRS
+
+
+@pytest.mark.parametrize("encoding", [None, "cp1251", "klingon"])
+def test_utf_16_is_never_read_as_something_else(read, encoding):
+    with pytest.raises(MiniclError, match="--encoding"):
+        read("a.csv", "text,label\na,b".encode("utf-16-le"), encoding=encoding)
 
 
 @pytest.mark.parametrize("name", CLEAN)
@@ -117,7 +121,6 @@ SHAPES = {
     "lines named json": ("a.json", JSONL),
     "list named jsonl": ("a.jsonl", JSON),
     "ndjson": ("a.ndjson", JSONL),
-    "lines named csv": ("a.csv", JSONL),
     "lines with commas and gaps": ("a.jsonl", JSONL.replace("\n", ",\n\n")),
     "one line, escaped": ("a.json", json.dumps(OBJECTS)),
     "wrapped": ("a.json", json.dumps({"version": 2, "tags": ["x"], "data": OBJECTS})),
@@ -184,39 +187,21 @@ ONE = '{"text": "a", "label": "b"}\n'
     [
         ("a.csv", CSV + "a,b,c\n", 8, "3 cells under a header of 2"),
         ("a.csv", "sep=;\ntext;label\na;b;c\n", 3, "holds ';' in quotes"),
-        ("a.csv", "```\ntext,label\na,b,c\n```", 3, "3 cells"),
         ("a.csv", CSV + '"open,b\nc,d\n', 8, "not closed"),
         ("a.csv", 'text,label\n"a" b,c\n', 2, "text after its end"),
         ("a.csv", "Title\n\ntext,label\na,b\n\nc,\n", 6, "'label' is missing or empty"),
         ("a.csv", "text,label\n,b\n", 2, "'text' is missing or empty"),
         ("a.csv", "text,Text,label\na,b,c\n", 2, "two fields are called 'text'"),
-        ("a.csv", "text,label\na\0,b\n", 2, "zero byte"),
-        ("a.csv", "text,label\nпривет,b\n".encode("cp1251"), 2, "encoding"),
-        ("a.csv", "text,label\né,b\n".encode() + b"\xe9,c\n", 3, "encoding"),
-        ("a.csv", "text,label\na,b".encode("utf-16")[:-1], 2, "encoding"),
         ("a.tsv", 'text\tlabel\n"a\tx\nb"\ty\n', 2, "a quote may be text"),
         ("a.tsv", 'label\ttext\nx\t"a\ny\tb"\n', 2, "a quote may be text"),
         ("a.jsonl", ONE + '{"text": "a", "label": "b', 2, "Unterminated string"),
-        ("a.jsonl", ONE + '{"text": "a"\n' + ONE, 3, "begins on line 2"),
-        ("a.jsonl", ONE + '{"text": "a",}', 2, "comma"),
-        ("a.json", f"[\n{ONE.strip()},]", 2, "comma"),
-        ("a.jsonl", ONE + "// note\n", 2, "remove the comment"),
+        ("a.jsonl", ONE + '{"text": "a"\n' + ONE, 2, "delimiter: line 3 column 1"),
         ("a.jsonl", ONE + "{'text': 'a'}", 2, "double quotes"),
-        ("a.jsonl", ONE + '{"text": "a", "label": True}', 2, "write true, false or null"),
         ("a.jsonl", ONE + "7\n", 2, "not an object"),
-        ("a.json", '[["a", "b"]]', 1, "item 1 of the list is not an object"),
-        ("a.json", JSON.replace('"NA"', "null"), 10, "'label' is missing"),
         ("a.jsonl", ONE + '{"text": "a", "label": NaN}', 2, "'label' is missing"),
-        (
-            "a.jsonl",
-            '{"text": "}{\\"", "label": "b", "x": {"y": {}}}\n{"text": "a"}',
-            2,
-            "'label' is missing",
-        ),
         ("a.jsonl", ONE + '{"text": " ", "label": "b"}', 2, "'text' is empty"),
         ("a.jsonl", ONE + '{"text": null, "label": "b"}', 2, "1 of 2 rows lack"),
         ("a.jsonl", ONE + '{"text": "\\ud83d", "label": "b"}', 2, "half of a character"),
-        ("a.json", json.dumps({"train": OBJECTS, "test": OBJECTS}), 1, "several lists"),
     ],
     ids=lambda value: (
         value if isinstance(value, str) and len(value) < 30 and value.isprintable() else ""
@@ -236,18 +221,19 @@ def test_faults_name_file_line_and_cause(read, tmp_path, name, content, line, ca
         ("a.csv", "text,label\n", "has no examples"),
         ("a.json", "[]", "has no examples"),
         ("a.csv", "a,b\nc,d\n", "needs a header row"),
-        (
-            "a.csv",
-            "title\n" * (MOST_ROWS_ABOVE_HEADER + 1) + CSV,
-            "needs a header row|under a header of",
-        ),
+        ("a.csv", "title\n" * (MOST_ROWS_ABOVE_HEADER + 1) + CSV, "at most 50 rows above it"),
+        ("a.csv", JSONL, "needs a header row"),
         ("a.xlsx", "anything", "Save its table as CSV"),
-        ("a.csv", b"PK\x03\x04", "Save its table as CSV"),
+        ("a.json", '[["a", "b"]]', "item 1: this is not an object"),
+        ("a.json", JSON.replace('"NA"', "null"), "item 3: the field 'label' is missing"),
+        ("a.json", f'{{"data": {JSON}}}'.replace('"NA"', "null"), "item 3: the field 'label'"),
+        ("a.json", JSON.replace('"NA"', "NA"), "not valid JSON.*line 12 column"),
+        ("a.json", json.dumps({"train": OBJECTS, "test": OBJECTS}), "several lists"),
         ("a.json", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
-def test_files_that_hold_no_table(read, name, content, cause):
+def test_other_faults_name_file_and_cause(read, name, content, cause):
     with pytest.raises(MiniclError, match=f"{name}.*({cause})"):
         read(name, content)
 
@@ -374,19 +360,16 @@ def any_file(stream):
         text = (
             text[:at] + stream.choice(SIGNS + NAMES) + text[at + stream.choice([0, 0, 1, 5, 500]) :]
         )
-    content = bytearray(
-        text.encode(stream.choice(["utf-8"] * 5 + ["utf-16", "utf-16-be", "cp1252"]), "replace")
-    )
+    content = bytearray(text.encode(stream.choice(["utf-8"] * 9 + ["utf-16", "cp1252"]), "replace"))
     if stream.random() < 0.2:
         content[stream.randrange(len(content))] = stream.randrange(256)
     return bytes(content)
 
 
-@pytest.mark.parametrize("count", [2000, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_any_input_ends_in_a_task_or_a_message(tmp_path, count):
-    stream, loaded = random.Random(count), 0
+@pytest.mark.usefixtures("recwarn")  # random files may earn any warning
+def test_any_input_ends_in_a_task_or_a_message(tmp_path):
+    stream, loaded, count = random.Random(0), 0, 2000
     (tmp_path / "labels.json").write_text('["b", "d"]')
-    warnings.simplefilter("ignore", MiniclWarning)
     for _ in range(count):
         path = tmp_path / stream.choice(["train.csv", "train.tsv", "train.json"])
         path.write_bytes(any_file(stream))
@@ -395,15 +378,13 @@ def test_any_input_ends_in_a_task_or_a_message(tmp_path, count):
                 path, DataOptions(**stream.choice(OPTIONS)), need_train=stream.random() < 0.3
             )
         except MiniclError as error:
-            assert path.name in str(error)
+            assert str(tmp_path) in str(error)
         else:
             loaded += 1
             assert task.test
             for example in task.train + task.test:
-                assert (
-                    example.answers
-                    and "".join([example.prompt, *example.answers]).encode() is not None
-                )
+                assert example.answers
+                assert "".join([example.prompt, *example.answers]).encode()
         path.unlink()
     assert 0.1 < loaded / count < 0.9
 
@@ -414,3 +395,58 @@ def test_any_table_that_the_csv_module_writes_is_read_back(read):
         texts = ["a" + "".join(stream.choices(' ,;|"x\n', k=5)) + "z" for _ in range(6)]
         pairs = list(zip(texts[:3], texts[3:]))
         assert read("a.csv", table(stream.choice(",;|\t"), [("text", "label"), *pairs])) == pairs
+
+
+def test_only_quoted_cells_keep_their_spaces(read):
+    text = 'text,label\n" a ""b"" ", c \n d ," e"\n'
+    assert read("a.csv", text) == [(' a "b" ', "c"), ("d", " e")]
+
+
+def test_a_stray_quote_that_swallows_rows_is_noticed(read):
+    with pytest.warns(MiniclWarning, match="line 2: a quoted cell holds lines like rows"):
+        read("a.csv", 'text,label\n"a,x\nb,y\nc,x\n5",y\n')
+
+
+# Files without answers
+
+PLAIN = Recipe("text", "label", ("", "text", ""))
+
+
+@pytest.mark.parametrize(
+    ("saved", "given", "prediction", "written"),
+    [
+        ("utf-8", None, "да", "utf-8"),
+        ("utf-8-sig", None, "да", "utf-8-sig"),
+        ("utf-16", "utf-16", "да", "utf-16"),
+        ("cp1252", "cp1252", "sí", "cp1252"),
+        ("cp1252", "cp1252", "да", "utf-8-sig"),
+    ],
+)
+@pytest.mark.parametrize("first", ["", "sep=;\r\n"])
+def test_a_sheet_comes_back_as_it_came(tmp_path, first, saved, given, prediction, written):
+    source, target, options = tmp_path / "a.csv", tmp_path / "b.csv", DataOptions(encoding=given)
+    text = "Nr;text;Betrag{}\r\n1;Päckchen, 3 kg;-1.234,50{}\r\n;;{}\r\n3;parcel;{}\r\n"
+    source.write_bytes((first + text.format("", "", "", "=A1")).encode(saved))
+    records, _ = read_unlabelled(source, PLAIN, options)
+    write_rows(target, records, {"prediction": [prediction, None, "x"]}, source, options)
+    expected = first + text.format(";prediction", f";{prediction}", ";", "'=A1;x")
+    assert target.read_bytes() == expected.encode(written)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "field"),
+    [
+        ("a.txt", "a, b\n\nc", None),
+        ("a.txt", "text\na, b\nc", None),
+        ("a.csv", 'Export\nid,Question\n1,"a, b"\n2,c', None),
+        ("a.csv", 'text,body\nx,"a, b"\ny,c', "Body"),
+        ("a.csv", 'text\n"a, b"\nc', "body"),
+        ("a.jsonl", '{"instruction": "a, b", "input": ""}\n{"input": "c"}', None),
+        ("a.jsonl", '{"x": {"y": "a, b"}}\n{"x": {"y": "c"}}', "x.y"),
+        ("a.json", json.dumps([[{"role": "user", "content": x}] for x in ("a, b", "c")]), None),
+    ],
+)
+def test_prompts_that_belong_to_no_task(tmp_path, name, content, field):
+    (tmp_path / name).write_text(content)
+    prompts = read_prompts(tmp_path / name, DataOptions(input_field=field))
+    assert [example.prompt for example in prompts] == ["a, b", "c"]

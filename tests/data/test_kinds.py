@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 from chats import turns
-from tiny import run_cli
 
 from minicl import MiniclError, load_task
+from minicl.data.files.paths import find_task
 
 THINGS = [f"parcel {n}" for n in range(20)]
 ROWS = [{"text": f"{x} is {y}", "label": y} for x in THINGS for y in ("late", "lost")]
@@ -55,7 +55,6 @@ def test_a_masked_turn_is_only_context(mark):
     said[1] |= mark
     expected = "User: 1+1?\n\nAssistant: 3\n\nUser: Sure?\n\nAssistant:", "2"
     assert pairs([{"messages": said}]) == [expected]
-    assert len(pairs([{"messages": said}], rules=2)) == 2
 
 
 @pytest.mark.parametrize(
@@ -95,10 +94,11 @@ def test_reasoning_is_learned_and_not_scored(key):
     task, _ = read(write(rows))
     example = task.test[0]
     reasoning, _, label = example.answers[0].partition("</think>\n\n")
-    assert reasoning.startswith("<think>\nIt says so") and task.metric == "exact_match"
-    assert task.score(example, f"<think>other</think>{label}") == 100
-    assert task.score(example, f"{reasoning}</think>\n\nfound") == 0
-    assert task.score(example, f"<think>{label}") == 0
+    assert reasoning.startswith("<think>\nIt says so")
+    assert task.metric == "exact_match"
+    assert task.define().score(example, f"<think>other</think>{label}") == 100
+    assert task.define().score(example, f"{reasoning}</think>\n\nfound") == 0
+    assert task.define().score(example, f"<think>{label}") == 0
 
 
 def test_the_advised_template_keeps_earlier_turns():
@@ -119,7 +119,8 @@ def test_a_task_without_turns_says_that_it_drops_them():
 def test_conversations_with_one_opener_are_held_out_apart(openers):
     rows = [turns(openers[n % len(openers)], "Yes?", x, y) for n, (x, y) in enumerate(PAIRS)]
     task, _ = read(write([{"messages": row} for row in rows]))
-    assert len(task.test) == 4 and len(task.train) == 76
+    assert len(task.test) == 4
+    assert len(task.train) == 76
     assert not {x.prompt for x in task.test} & {x.prompt for x in task.train}
     assert len(read(write([row | {"history": "none"} for row in ROWS]))[0].test) == 4
 
@@ -129,9 +130,14 @@ def test_other_ways_to_write_a_conversation():
     parts = [[x | {"content": [{"type": "text", "value": x["content"]}]} for x in y] for y in chats]
     assert pairs([{"messages": each} for each in parts]) == PAIRS
     assert pairs(chats) == pairs(chats, "a.json") == PAIRS
-    for spell in (json.dumps, repr):
-        cells = ['"' + spell(chat).replace('"', '""') + '"' for chat in chats]
-        assert pairs("\n".join(["messages", *cells]), "a.csv") == PAIRS
+    cells = ['"' + json.dumps(chat).replace('"', '""') + '"' for chat in chats]
+    assert pairs("\n".join(["messages", *cells]), "a.csv") == PAIRS
+
+
+@pytest.mark.parametrize("header", ["messages,id", "prompt,completion"])
+def test_messages_as_python_prints_them_are_not_learned_as_text(header):
+    with pytest.raises(MiniclError, match=r"line 2: .*Python's notation.*JSONL"):
+        pairs(f'{header}\n"{turns("a", "b")}",c', "a.csv")
 
 
 # Answers and their scores
@@ -151,7 +157,7 @@ def test_json_is_compared_by_value():
         "[" * 5000: 0,
     }
     assert task.metric == "json"
-    assert {text: task.score(task.test[1], text) for text in scores} == scores
+    assert {text: task.define().score(task.test[1], text) for text in scores} == scores
     assert read(write(rows))[0].baseline()["score"] == 0
 
 
@@ -169,10 +175,10 @@ def test_json_is_compared_by_value():
 def test_only_an_equal_text_scores_100(answer, wrong, most):
     path = write([{"input": "q", "output": answer}])
     task, _ = read(path, need_train=False, metric="rouge_l")
-    assert task.score(task.test[0], f"{answer} ") == 100
-    assert task.score(task.test[0], wrong) <= most
+    assert task.define().score(task.test[0], f"{answer} ") == 100
+    assert task.define().score(task.test[0], wrong) <= most
     old, _ = read(path, need_train=False, metric="rouge_l", rules=2)
-    assert old.score(old.test[0], wrong) > most
+    assert old.define().score(old.test[0], wrong) > most
 
 
 def test_one_number_in_two_spellings_gets_a_warning():
@@ -186,8 +192,14 @@ def test_sets_of_labels(join):
     path = write([row | {"label": join(sets[n % 4])} for n, row in enumerate(ROWS)])
     assert "--metric label_set" in read(path)[1]
     task, said = read(path, metric="label_set", need_train=False)
-    assert [task.score(task.test[0], x.answers[0]) for x in task.test[:4]] == [100, 100, 0, 0]
-    assert not said and read(path, metric="label_set")[0].baseline()
+    assert [task.define().score(task.test[0], x.answers[0]) for x in task.test[:4]] == [
+        100,
+        100,
+        0,
+        0,
+    ]
+    assert not said
+    assert read(path, metric="label_set")[0].baseline()
 
 
 @pytest.mark.parametrize("entities", [["Oslo", "Rome"], [{"span": "Oslo"}], [["Oslo", "CITY"]]])
@@ -202,15 +214,15 @@ def test_an_empty_list_is_an_answer(entities):
 @pytest.mark.parametrize(
     "name", ["mail_{}.jsonl", "{}-00000-of-00001.jsonl", "Mail {}ing set.jsonl"]
 )
-def test_a_split_is_found_in_a_longer_name(name, t5, capsys):
+def test_a_split_is_found_in_a_longer_name(name):
     write(ROWS[:30], f"mail/{name.format('train')}")
     write(ROWS[30:], f"mail/{name.format('test')}")
     assert repr(read("mail")[0]).startswith("Task('mail', 30 train, 0 dev, 10 test")
-    flags = ["train", "--model", t5, "--dry-run", "--tasks", "mail"]
     if "_" in name:
-        assert "30 train" in run_cli(capsys, *flags, "--data", ".")[0]
+        assert find_task("mail", Path()) == Path("mail")
     write(ROWS, "mail/more_train.jsonl")
-    assert "several train files" in run_cli(capsys, *flags, status=1)[1]
+    with pytest.raises(MiniclError, match="several train files"):
+        read("mail")
 
 
 def test_a_split_column_is_honoured():
@@ -237,26 +249,10 @@ def test_a_path_may_index_a_list():
     [
         {name: [row[name] for row in ROWS] for name in ROWS[0]},
         {name: {str(n): row[name] for n, row in enumerate(ROWS)} for name in ROWS[0]},
-        {str(n): row for n, row in enumerate(ROWS)},
-        {"columns": ["text", "label"], "index": list(range(40)), "data": PAIRS},
     ],
 )
 def test_json_that_is_laid_out_as_pandas_does(content):
     assert pairs(content, "a.json") == PAIRS
-
-
-@pytest.mark.parametrize(
-    ("encoding", "first"), [("utf-8-sig", ""), ("utf-16", ""), ("utf-8", "sep=;\r\n")]
-)
-def test_a_sheet_comes_back_as_it_came(t5, capsys, encoding, first):
-    run_cli(capsys, "train", "--model", t5, "--tasks", write(ROWS), "--out", "run", "--epochs", 1)
-    lines = ["Nr;text;Betrag", "1;Päckchen, 3 kg;-1.234,50", ";;", "3;parcel;=A1"]
-    Path("neu.csv").write_bytes((first + "\r\n".join(lines)).encode(encoding))
-    run_cli(capsys, "eval", "run", "--predict", "neu.csv", "--output", "out.csv", "--task", "a")
-    content = Path("out.csv").read_bytes()
-    assert content.startswith(f"{first}Nr;text;Betrag;prediction;".encode(encoding))
-    found = content.decode(encoding).removeprefix(first).splitlines()
-    assert [line.rsplit(";", 3)[0] for line in found] == [*lines[:3], "3;parcel;'=A1"]
 
 
 def test_an_answer_after_a_later_system_turn_is_learned():
@@ -294,7 +290,8 @@ def test_rows_marked_as_test_give_the_public_recipe():
 )
 def test_what_a_prompt_leaves_out_is_named(row, options, expected, absent):
     _, said = read(write([row]), need_train=False, **options)
-    assert expected in said and absent not in said
+    assert expected in said
+    assert absent not in said
 
 
 def test_answers_that_once_went_missing():

@@ -12,7 +12,8 @@ from minicl.data.benchmarks import fetch
 from minicl.data.benchmarks.fetch import fetch_order
 from minicl.data.benchmarks.orders import ORDERS
 from minicl.data.benchmarks.published import HASHES
-from minicl.data.loading import find_task, list_tasks, load_task
+from minicl.data.files.paths import find_task, list_tasks
+from minicl.data.loading import load_task
 
 pytestmark = pytest.mark.filterwarnings("error::minicl.core.messages.MiniclWarning")
 
@@ -68,7 +69,8 @@ def test_files_are_fetched_once(tiny, tmp_path):
     folder = fetch_order("long3")
     assert folder == tmp_path / "cache/CL_Benchmark/Long_Sequence"
     task = load_task(find_task("cb", folder))
-    assert task.train[0].prompt == "Do.\ntrain\nOutput: " and task.dev == task.test
+    assert task.train[0].prompt == "Do.\ntrain\nOutput: "
+    assert task.dev == task.test
     assert fetch_order("long4") == folder
     assert tiny.seen == list(tiny.files)
 
@@ -140,10 +142,8 @@ def test_the_real_superni_files_pass_their_hashes(server, test_data):
     for path in (test_data / "data/CL_Benchmark/SuperNI").glob("*/*.json"):
         server.files[f"/{path.relative_to(test_data / 'data').as_posix()}"] = path.read_bytes()
     folder = fetch_order("superni1")
-    assert (
-        len({find_task(name, folder) for name in ORDERS["superni1"]}) == 15
-        and len(server.seen) == 30
-    )
+    assert len({find_task(name, folder) for name in ORDERS["superni1"]}) == 15
+    assert len(server.seen) == 30
 
 
 @pytest.mark.data

@@ -8,15 +8,9 @@ import pytest
 
 from minicl.core.messages import MiniclError, MiniclWarning
 from minicl.data.benchmarks.orders import ORDERS
-from minicl.data.loading import (
-    DataOptions,
-    TaskNotFound,
-    find_task,
-    list_tasks,
-    load_task,
-    task_name,
-    warn_about_overlap,
-)
+from minicl.data.files.paths import TaskNotFound, find_task, list_tasks, task_name
+from minicl.data.loading import load_task, warn_about_overlap
+from minicl.data.options import DataOptions
 
 pytestmark = pytest.mark.filterwarnings(
     "error", "ignore:.*(the prompt is made of|no test label|are lists)"
@@ -53,11 +47,8 @@ PAIRS += " source/target document/summary"
 @pytest.mark.parametrize(
     "pair", [*PAIRS.split(), "instruction/output", "prompt/response", "question/answers"]
 )
-@pytest.mark.parametrize(
-    "spell", [str, str.upper, lambda name: f" {name.title()} "], ids=["plain", "upper", "spaced"]
-)
-def test_usual_names(read, pair, spell):
-    source, target = map(spell, pair.split("/"))
+def test_usual_names(read, pair):
+    source, target = (f" {name.title()} " for name in pair.split("/"))
     (example,) = read([{"id": 1, target: "b", source: " a {x}\n"}])
     assert (example.prompt, example.answers, example.input_span) == (" a {x}\n", ("b",), None)
     assert read(f'id,{target},{source}\n1,b," a {{x}}\n"', "a.csv") == [example]
@@ -125,7 +116,7 @@ def test_flags_name_fields_and_shape_the_prompt(read, options, prompt):
 @pytest.mark.parametrize(
     ("content", "options", "cause"),
     [
-        (REVIEWS, {}, "The fields are 'title', 'review body', 'stars'.*--input-field"),
+        (REVIEWS, {}, "--input-field.*The fields are 'title', 'review body', 'stars'"),
         (REVIEWS, {**FIELDS, "input_field": "body"}, "there is no field 'body'"),
         (REVIEWS, {**FIELDS, "template": "{titel} {input}"}, "there is no field 'titel'"),
         (REVIEWS, {**FIELDS, "template": "plain"}, "names no field"),
@@ -239,13 +230,13 @@ def test_an_original_superni_file_is_a_task(tmp_path):
     ("files", "cause"),
     [
         ({"test.json": numbered(2)}, "has no train file"),
-        ({"train.json": numbered(2), "Train.csv": ""}, "two train files"),
-        ({"train.json": numbered(2), "dev.csv": "", "val.csv": ""}, "two dev files"),
+        ({"train.json": numbered(2), "Train.csv": ""}, "several train files"),
+        ({"train.json": numbered(2), "dev.csv": "", "val.csv": ""}, "several dev files"),
         ({"train.json": numbered(2), "test.json": []}, "test split of task 't' is empty"),
         ({"train.json": numbered(2), "test.xlsx": "x"}, "Save its table as CSV"),
         ({"train.json": numbered(2), "test.json": ORIGINAL}, "different layouts"),
         ({"train.json": numbered(1) * 5}, "one distinct prompt"),
-        ({"train.json": OLORA, "labels.json": {"a": 1}}, "labels.json, line 1: expected one list"),
+        ({"train.json": OLORA, "labels.json": {"a": 1}}, "labels.json: expected one list"),
     ],
 )
 def test_broken_folders(tmp_path, files, cause):
@@ -287,7 +278,8 @@ def test_a_tenth_is_held_out_and_the_run_says_so(tmp_path, count, held):
     write(tmp_path / "train.json", numbered(count))
     with pytest.warns(MiniclWarning, match=f"no test file, so {held} of its examples"):
         task = load_task(tmp_path)
-    assert task.held_out and len(task.test) == held
+    assert task.held_out
+    assert len(task.test) == held
     assert sorted(prompts(task.train + task.test)) == sorted(
         item["input"] for item in numbered(count)
     )
@@ -300,7 +292,8 @@ def test_held_out_examples_follow_the_seed_and_keep_repeats_together(tmp_path):
             load_task(path, DataOptions(**flags)) for flags in ({}, {"max_train": 5}, {"seed": 1})
         )
     assert first.test == cut.test != other.test
-    assert len(first.test) == 15 and not set(first.test) & set(first.train)
+    assert len(first.test) == 15
+    assert not set(first.test) & set(first.train)
 
 
 @pytest.mark.parametrize(
@@ -329,7 +322,8 @@ def test_samples_are_seeded_and_a_copied_dev_stays_a_copy(tmp_path):
     first, again, other = (
         load_task(tmp_path, DataOptions(max_train=5, max_test=5, seed=seed)) for seed in (0, 0, 1)
     )
-    assert first.train == again.train != other.train and first.test == again.test != other.test
+    assert first.train == again.train != other.train
+    assert first.test == again.test != other.test
     assert first.dev_copies_test
 
 
@@ -428,4 +422,18 @@ def test_names_that_find_nothing_or_too_much(data):
 
 def test_each_benchmark_has_two_orders_of_the_same_15_tasks():
     for first, second in (("superni1", "superni2"), ("long3", "long4")):
-        assert sorted(ORDERS[first]) == sorted(set(ORDERS[second])) and len(ORDERS[first]) == 15
+        assert sorted(ORDERS[first]) == sorted(set(ORDERS[second]))
+        assert len(ORDERS[first]) == 15
+
+
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_validation_tells_a_copy_of_test_by_its_lines_and_not_its_size(tmp_path, is_copy):
+    write(tmp_path / "train.json", numbered(20))
+    write(tmp_path / "test.csv", "input,output\nt1,a0\nt2,a1\n")
+    rows = "t2,a1\r\nt1,a0" if is_copy else "d1,a0\nd2,a1\n"
+    write(tmp_path / "dev.csv", f"input,output\n{rows}")
+    if is_copy:
+        with pytest.warns(MiniclWarning, match="no dev split that differs"):
+            assert load_task(tmp_path, validate=True).held_out
+    else:
+        assert prompts(load_task(tmp_path, validate=True).test) == ["d1", "d2"]

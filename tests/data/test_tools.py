@@ -68,7 +68,8 @@ def assert_as_transformers(theirs, pairs, messages, tools=None, **options):
             theirs.apply_chat_template(messages[: place + 1], **options),
             [*prompt, *answer],
         )
-        assert ours == whole[: len(ours)] and not theirs.decode(whole[len(ours) :]).strip()
+        assert ours == whole[: len(ours)]
+        assert not theirs.decode(whole[len(ours) :]).strip()
 
 
 SHAREGPT = [
@@ -143,7 +144,8 @@ def test_a_template_without_tools_is_refused_with_advice_that_works(tmp_path):
         trained_pairs(model, tmp_path, row)
     prepared = trained_pairs(model, tmp_path, row, chat="off")
     prompt, answer = map(prepared.tokenizer.decode, prepared.train[1])
-    assert prompt.startswith(f"Tools: {json.dumps(TOOLS)}") and answer == CALL_TEXT
+    assert prompt.startswith(f"Tools: {json.dumps(TOOLS)}")
+    assert answer == CALL_TEXT
     # Text that only spells a call needs no support.
     assert trained_pairs(model, tmp_path, {"messages": turns("Rain?", CALL_TEXT)}).train
 
@@ -166,8 +168,9 @@ def test_calls_are_scored_by_name_and_arguments(tmp_path):
         CALL_TEXT * 2: 0,
         "Yes.": 0,
     }
-    assert task.metric == "json" and {x: task.score(call, x) for x in scores} == scores
-    assert [task.score(hello, x) for x in ("Hello.", f"Hello. {CALL_TEXT}")] == [100, 0]
+    assert task.metric == "json"
+    assert {x: task.define().score(call, x) for x in scores} == scores
+    assert [task.define().score(hello, x) for x in ("Hello.", f"Hello. {CALL_TEXT}")] == [100, 0]
 
 
 def test_tools_and_thinking_stay_with_a_task(tmp_path, capsys):
@@ -184,7 +187,8 @@ def test_tools_and_thinking_stay_with_a_task(tmp_path, capsys):
     out, _ = run_cli(
         capsys, "train", "--out", run, "--add", tmp_path / "b.jsonl", "--into", "a", "--dry-run"
     )
-    assert '"name": "rain"' in out.partition("--- prompt")[2] and "<think></think>sat" in out
+    assert '"name": "rain"' in out.partition("--- prompt")[2]
+    assert "<think></think>sat" in out
     run_cli(capsys, "eval", run, "--export-peft", tmp_path / "peft")
     a, b = (
         json.loads((tmp_path / f"peft/{x}/minicl_tasks.json").read_text())["tasks"][0] for x in "ab"
@@ -218,7 +222,8 @@ def test_a_long_conversation_is_rendered_only_as_far_as_it_fits(tmp_path, monkey
     learner = Learner(chat_model(tmp_path), max_source_length=150)
     with pytest.warns(MiniclWarning, match="were cut"):
         long, short = learner._encode([turns(*["a dog"] * count) for count in (999, 31)])
-    assert long == short and max(sizes) < 32
+    assert long == short
+    assert max(sizes) < 32
 
 
 # Real templates. MINICL_TEST_TEMPLATES is the folder `chat_templates` of the package `trl`.
@@ -262,7 +267,10 @@ def test_real_templates_with_tools(tmp_path, name, reasoning):
         assert_as_transformers(theirs, prepared.train, messages, TOOLS, enable_thinking=reasoning)
     example = prepared.tasks[0].train[1]
     assert (
-        prepared.tasks[0].score(example, prepared.tokenizer.decode(prepared.train[1].answer)) == 100
+        prepared.tasks[0]
+        .define()
+        .score(example, prepared.tokenizer.decode(prepared.train[1].answer))
+        == 100
     )
 
 
@@ -322,7 +330,7 @@ def test_a_new_task_in_an_older_run_gets_the_present_rules(llama, tmp_path):
 )
 def test_only_the_same_values_score(reference, right, wrong):
     task = Task("a", test=[("Q", reference)])
-    assert [task.score(task.test[0], x) for x in (right, wrong)] == [100, 0]
+    assert [task.define().score(task.test[0], x) for x in (right, wrong)] == [100, 0]
 
 
 def test_many_results_are_cut_in_a_few_passes(tmp_path, monkeypatch):
@@ -330,4 +338,5 @@ def test_many_results_are_cut_in_a_few_passes(tmp_path, monkeypatch):
     kept = [("user", "a"), *[("tool", "the cat " * (40 + n)) for n in range(30)]]
     calls, render = [], chat.prompt_ids
     monkeypatch.setattr(chat, "prompt_ids", lambda *x: calls.append(x) or render(*x))
-    assert 400 < len(chat.truncated(kept, None, 512)) <= 512 and len(calls) < 30
+    assert 400 < len(chat.truncated(kept, None, 512)) <= 512
+    assert len(calls) < 30

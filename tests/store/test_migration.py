@@ -15,8 +15,9 @@ from tiny import (
 )
 
 from minicl import Learner, MiniclError, Task, load_task
-from minicl.store.migration import recipe_of
-from minicl.store.serialization import to_json
+from minicl.data.prompts import Recipe
+from minicl.store.migration import migrate, recipe_of
+from minicl.store.serialization import from_json, to_json
 
 
 def test_a_newer_format_is_refused(t5, tmp_path):
@@ -68,5 +69,7 @@ def test_an_instruction_that_all_rows_shared_is_recovered(tmp_path, has_recipe):
 def test_a_templated_task_of_format_1_reads_its_own_file(tmp_path):
     rows = [("text", "label"), *texts("pets", 4)]
     task, _, path = stored_task(tmp_path, rows, template="the dog {text} .")
-    again = load_task(path, task.options, need_train=False, recipe=recipe_of(None, task))
-    assert again.test == task.test
+    stored = {"format": 3, "tasks": [{"definition": {"recipe": to_json(recipe_of(None, task))}}]}
+    (record,) = migrate(stored, None, None)["tasks"]
+    recipe = from_json(Recipe, record["definition"]["recipe"])
+    assert load_task(path, task.options, need_train=False, recipe=recipe).test == task.test

@@ -1,6 +1,4 @@
-"""The published task orders, prompts and metrics of the benchmarks."""
-
-from pathlib import Path
+"""The published task orders and settings of the benchmarks."""
 
 OLORA6_LAMBDAS = {
     "lambda1": [0, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 5, 5, 5, 5, 5, 5],
@@ -77,44 +75,4 @@ TRACE = {
     "20Minuten": (7, "sari"),
 }
 
-# For each layout, the template for the definition (if the task has one) and that for the input.
-PROMPTS = {
-    "superni": (
-        "Definition: {definition}\n\n",
-        "Now complete the following example -\nInput: {input}\nOutput: ",
-    ),
-    "long_sequence": ("{definition}\n", "{input}\nOutput: "),
-    "olora": ("{definition}\n", "{input}\nOutput: "),
-}
-METRIC_OF_LAYOUT = {"superni": "rouge_l", "long_sequence": "exact_match", "olora": "exact_match"}
-LAYOUT_OF_FOLDER = {"superni": "superni", "long_sequence": "long_sequence"}
 LABELS_FILE = "labels.json"
-
-
-def layout_of_instances(task: Path, has_definition: bool, has_categories: bool) -> str:
-    """Returns "superni" or "long_sequence" for a task in the file format that the two share.
-
-    The name of the parent folder decides if it is a benchmark's. Otherwise the task's contents do.
-    """
-    task = task.resolve()
-    if layout := LAYOUT_OF_FOLDER.get(task.parent.name.lower()):
-        return layout
-    like_long_sequence = (
-        (task / LABELS_FILE).is_file() or task.stem.lower() in ORDERS["long3"] or not has_definition
-    )
-    return "long_sequence" if like_long_sequence and not has_categories else "superni"
-
-
-def olora_heading(task: str, labels: str, with_instruction: bool) -> str | None:
-    """Returns the text that O-LoRA puts before each input, or None if the task is not O-LoRA's."""
-    for kind, (members, question) in OLORA.items():
-        for name in members.split():
-            if name.lower() != task.lower():
-                continue
-            if not with_instruction:
-                return ""
-            heading = f"Task:{kind}\nDataset:{name}\n"
-            if question:
-                heading += f"{question} Choose one from the option.\nOption: {labels} \n"
-            return heading
-    return None

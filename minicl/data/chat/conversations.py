@@ -8,7 +8,6 @@ from typing import Any
 
 from ...core.messages import MiniclError
 from ...replies import Call, as_calls, parsed, reply_text, split_reasoning
-from ...settings import RULES
 from ..files.records import as_json, from_cell
 
 Turns = tuple[tuple[str, str], ...]  # (role, content)
@@ -30,8 +29,6 @@ MOST_TURNS = 1000
 class Tools(str):
     """The JSON list of a conversation's tools. It is "[]" if there are calls but no such list."""
 
-    __slots__ = ()
-
 
 @dataclass
 class Conversation:
@@ -41,7 +38,7 @@ class Conversation:
     has_calls: bool = False
     has_reasoning_key: bool = False
 
-    def add(self, message: Mapping[str, Any], rules: int) -> None:
+    def add(self, message: Mapping[str, Any]) -> None:
         role = role_of(message)
         content, reasoning = content_of(message, role)
         calls = [call for key in CALL_KEYS for call in read_calls(message.get(key))]
@@ -51,7 +48,7 @@ class Conversation:
             content, calls = "", calls + read_calls(rest)
         if content is None and not calls:
             raise MiniclError(f"the content of a message of the {role} is missing, or is not text.")
-        for key in REASONING_KEYS if role in ("assistant", "call") and rules > 2 else ():
+        for key in REASONING_KEYS if role in ("assistant", "call") else ():
             if not reasoning and isinstance(message.get(key), str):
                 reasoning = message[key].strip()
                 known.append(key)
@@ -60,7 +57,7 @@ class Conversation:
             text = f"{self.turns.pop()[1]}\n{text}"
         self.turns.append(("assistant" if role == "call" else role, text))
 
-        for key in MASK_KEYS if rules > 2 else MASK_KEYS[:1]:
+        for key in MASK_KEYS:
             mark = str(message.get(key)).lower()
             if mark in ("0", "0.0", "false"):
                 self.masked.add(len(self.turns) - 1)
@@ -133,7 +130,7 @@ def read_tools(value: Any, conversation: Conversation) -> Tools | None:
     found = as_plain_json(value) if value else []
     tools = [found] if isinstance(found, dict) else found
     if tools is None or not all(isinstance(tool, dict) for tool in tools):
-        raise MiniclError("the tools should be a list of objects, each with a name and parameters.")
+        raise MiniclError("the tools should be a JSON list of objects with a name and parameters.")
     tools = [x if "function" in x else {"type": "function", "function": x} for x in tools]
     role, first = conversation.turns[0]
     # Some files also spell out the tools in the system turn, and the calls in the answers.
@@ -143,19 +140,17 @@ def read_tools(value: Any, conversation: Conversation) -> Tools | None:
     return Tools(json.dumps(tools, ensure_ascii=False))
 
 
-def read_conversation(messages: Any, rules: int = RULES) -> Conversation:
+def read_conversation(messages: Any) -> Conversation:
     if not is_messages(messages):
-        raise MiniclError(
-            "the messages should be a list of objects, each with a role and a content."
-        )
+        raise MiniclError("the messages should be a list of objects, each with a role and content.")
     if len(messages) > MOST_TURNS:
         raise MiniclError(
             f"a conversation has {len(messages):,} turns, and the limit is {MOST_TURNS:,}. "
             "Split it."
         )
     conversation = Conversation()
-    for message in in_order_of_calls(messages) if rules > 2 else messages:
-        conversation.add(message, rules)
+    for message in in_order_of_calls(messages):
+        conversation.add(message)
     return conversation
 
 

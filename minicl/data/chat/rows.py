@@ -1,12 +1,13 @@
 """Turn a file's conversations into rows, with one row for each answer to learn."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ...core.messages import MiniclError, warn
-from ..files.records import Record, field_name, from_cell
+from ..files.records import Record, field_name, from_cell, located
 from ..options import DataOptions
 from ..prompts import TURNS, Recipe
 from .conversations import is_messages, last_question, read_conversation, read_tools, role_of
@@ -14,18 +15,7 @@ from .conversations import is_messages, last_question, read_conversation, read_t
 WHOLE_CHATS = ("messages", "conversations", "conversation")
 LAST_ANSWERS = ("chosen", "completion", "output", "response", "answer")
 REPLACED = (*WHOLE_CHATS, "prompt", "completion", "chosen", "input", "output", "instruction")
-
-
-def with_parsed_cells(record: Record, options: DataOptions) -> Record:
-    """Read messages that a cell holds as JSON text, unless a flag names that cell."""
-    named = [field_name(name or "") for name in (options.input_field, options.output_field)]
-    parsed = {}
-    for name in (*WHOLE_CHATS, "prompt", "completion", "chosen") if options.rules > 2 else ():
-        if isinstance(record.get(name), str) and name not in named:
-            value = from_cell(record[name])
-            if is_messages(value) and value[0].keys() & {"role", "from"}:
-                parsed[name] = value
-    return Record.of({**record, **parsed}.items(), record.line) if parsed else record
+PRINTED_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': ")  # as Python prints them
 
 
 def messages_of(record: Mapping[str, Any]) -> tuple[list[Any], int] | None:
@@ -61,32 +51,55 @@ class ChatSplitter:
     """Splits conversations, and counts what it leaves out."""
 
     def __init__(self, options: DataOptions) -> None:
-        self.rules = options.rules
         self.label = field_name(options.output_field or "")  # a field with the answer, if any
+        self.named = (field_name(options.input_field or ""), self.label)
         self.left_out = Counter[str]()
         self.has_reasoning_key = False
 
-    def split(self, record: Record, keep_last_prompt: bool = False) -> list[Record]:
+    def parsed(self, record: Record) -> Record:
+        """Read messages that a cell holds as JSON text, unless a flag names that cell."""
+        parsed = {}
+        for name in (*WHOLE_CHATS, "prompt", "completion", "chosen"):
+            if isinstance(record.get(name), str) and name not in self.named:
+                if PRINTED_MESSAGES.match(record[name]):
+                    raise MiniclError(
+                        f"the messages in {name!r} are in Python's notation. Save the rows as "
+                        "JSONL, or write that column with json.dumps."
+                    )
+                value = from_cell(record[name])
+                if is_messages(value) and value[0].keys() & {"role", "from"}:
+                    parsed[name] = value
+        return Record.of([*(record | parsed).items()], record) if parsed else record
+
+    def finds_chats(self, first: Record, plain: Sequence[Sequence[str]], path: Path) -> bool:
+        """Return whether a row is a conversation, and no set of fields in `plain` holds text."""
+        (first,) = located(self.parsed, [first], path)
+        for names in plain:
+            values = [first.find(name) for name in names]
+            if any(x is not None for x in values) and not any(map(is_messages, values)):
+                return False
+        return located(messages_of, [first], path)[0] is not None
+
+    def split(self, record: Record, only_last: bool = False) -> list[Record]:
         """Return a record for each answer to learn. Templates see its question as `input`.
 
-        With `keep_last_prompt`, there is one record, for the conversation's last question.
+        With `only_last`, there is one record, for the conversation's last question.
         """
+        record = self.parsed(record)
         messages, context = messages_of(record) or ([], 0)
-        chat, replaced = read_conversation(messages, self.rules), [*REPLACED]
+        chat, replaced = read_conversation(messages), [*REPLACED, "tools", "functions"]
         answer_field = next((name for name in LAST_ANSWERS if record.get(name)), None)
-        if self.rules > 2 and answer_field and chat.turns[-1][0] != "assistant":
+        if answer_field and chat.turns[-1][0] != "assistant":
             context = len(messages)
             messages = [*messages, *after_question(as_messages(record[answer_field]))]
-            chat = read_conversation(messages, self.rules)
+            chat = read_conversation(messages)
             replaced.append(answer_field)
-        if chat.has_calls and self.rules < 3:
-            raise MiniclError("this task began without tool calls. Add these rows as a new task.")
         if context:
-            chat.masked.update(range(len(read_conversation(messages[:context], self.rules).turns)))
+            chat.masked.update(range(len(read_conversation(messages[:context]).turns)))
 
         turns, roles = tuple(chat.turns), [role for role, _ in chat.turns]
-        is_labelled = self.rules > 2 and self.label in record and self.label not in replaced
-        if keep_last_prompt or is_labelled:
+        is_labelled = self.label in record and self.label not in replaced
+        if only_last or is_labelled:
             places = [len(turns) - (roles[-1] == "assistant" and len(turns) > 1)]
             is_cut = is_labelled and places[0] < len(turns)
             self.left_out["end with an assistant's turn, which the prompt leaves out"] += is_cut
@@ -94,9 +107,8 @@ class ChatSplitter:
             places = [len(turns)]  # an incomplete row, which is reported like any other
         else:
             places = [place for place in range(1, len(turns)) if place not in chat.masked]
-            places = [x for x in places if roles[x] == "assistant"]
-            first = 1 if self.rules > 2 else len(turns)  # later system turns may hold context
-            places = [x for x in places if roles[x - 1] != "system" or x > first]
+            # An assistant's turn right after the first system turn answers nothing.
+            places = [x for x in places if roles[x] == "assistant" and roles[:x] != ["system"]]
             self.left_out["have no answer to learn"] += not places
             self.left_out["end with a turn that has no answer"] += roles[-1] != "assistant"
         self.has_reasoning_key |= chat.has_reasoning_key
@@ -112,19 +124,17 @@ class ChatSplitter:
                 self.left_out[f"also have the field {name!r}, which is not used"] += 1
 
         own = [("instruction", turns[0][1])] if roles[0] == "system" else []
-        if self.rules > 2:
-            replaced += ["tools", "functions"]
-            if tools := read_tools(record.get("tools") or record.get("functions"), chat):
-                own.append(("tools", tools))
+        if tools := read_tools(record.get("tools") or record.get("functions"), chat):
+            own.append(("tools", tools))
         shared = [*(pair for pair in record.items() if pair[0] not in replaced), *own]
         records = []
         for place in places:
-            question = turns[last_question(turns[:place]) if self.rules > 2 else place - 1][1]
+            question = turns[last_question(turns[:place])][1]
             answer = turns[place][1] if place < len(turns) else None
             row = [("input", question), ("output", answer), (TURNS, turns[:place])]
             if self.label == answer_field != "output" and answer_field in replaced:
                 row[1] = (self.label, answer)
-            records.append(Record.of([*shared, *row], record.line))
+            records.append(Record.of([*shared, *row], record))
         return records
 
     def warn(self, path: Path, count: int) -> None:
@@ -142,5 +152,5 @@ def warn_about_lost_turns(recipe: Recipe, records: list[Record], path: Path) -> 
     for record in records if not (recipe.is_chat or recipe.conversations) else ():
         roles = [role for role, _ in record.get(TURNS, ())]
         if has_context(record) and not (shows_system and roles == ["system", "user"]):
-            warn(f"{path}, line {record.line}: the task's prompt leaves out the earlier turns.")
+            warn(f"{path}, {record.place}: the task's prompt leaves out the earlier turns.")
             return

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
@@ -31,7 +32,7 @@ def choices_in(value: Any, field: str) -> tuple[list[Any], list[Any]]:
     if not isinstance(value, list) or not 2 <= len(value) <= MOST_CHOICES_IN_A_ROW:
         raise MiniclError(
             f"the field {field!r} must be a list of 2 to {MOST_CHOICES_IN_A_ROW:,} choices, "
-            'such as ["yes", "no"].'
+            'in JSON, such as ["yes", "no"].'
         )
     return value, list(map(str, labels)) if isinstance(labels, list) else []
 
@@ -63,7 +64,9 @@ READINGS: dict[str, Callable[[str, Sequence[str]], str | None]] = {
 }
 
 
-def with_chosen_answers(examples: Sequence[Example], lines: Sequence[int]) -> list[Example]:
+def with_chosen_answers(
+    examples: Sequence[Example], rows: Sequence[Record], path: Path
+) -> list[Example]:
     """Replace each answer by the text of the choice that it names.
 
     One reading must fit the whole file, or else each row must have only one meaning.
@@ -72,14 +75,14 @@ def with_chosen_answers(examples: Sequence[Example], lines: Sequence[int]) -> li
         name: [tuple(read(x.strip(), row.choices or ()) for x in row.answers) for row in examples]
         for name, read in READINGS.items()
     }
-    fitting = {name: rows for name, rows in meanings.items() if all(map(all, rows))}
+    fitting = {name: each for name, each in meanings.items() if all(map(all, each))}
     is_never_first = len(examples) >= 10 and all("0" not in x.answers for x in examples)
     if is_never_first and list(fitting) == ["its index from 0"]:
         warn("The answers are read as indices from 0, but none is 0. Do they count from 1?")
     found = []
-    for index, (example, line) in enumerate(zip(examples, lines)):
-        options = {rows[index] for rows in (fitting or meanings).values() if all(rows[index])}
-        answer = f"line {line}: the answer {example.answers[0]!r:.60}"
+    for index, (example, row) in enumerate(zip(examples, rows)):
+        options = {each[index] for each in (fitting or meanings).values() if all(each[index])}
+        answer = f"{path}, {row.place}: the answer {example.answers[0]!r:.60}"
         if not options:
             raise MiniclError(f"{answer} is not {', nor '.join(READINGS)}.")
         if len(options) > 1:

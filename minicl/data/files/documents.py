@@ -45,8 +45,8 @@ def document_splits(folder: Path, tables: dict[str, Path], needed: str) -> dict[
     return splits
 
 
-def read_documents(path: Path, encoding: str | None, legacy: str | None) -> list[Example]:
-    texts = [read_text(file, encoding, legacy) for file in text_files(path)]
+def read_documents(path: Path, encoding: str | None) -> list[Example]:
+    texts = [read_text(file, encoding) for file in text_files(path)]
     if not any(map(str.strip, texts)):
         raise MiniclError(f"{path} has no text.")
     return [as_document(text) for text in texts if text.strip()]

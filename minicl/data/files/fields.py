@@ -4,11 +4,14 @@ import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from ...core.messages import MiniclError
+from ...core.messages import MiniclError, join_first, warn
 from ..options import DataOptions
 from ..prompts import TURNS, Recipe
+from .layouts import JSON_SUFFIXES
 from .records import field_name
+from .tables import MOST_ROWS_ABOVE_HEADER
 
 USUAL_PAIRS = (
     ("input", "output"),
@@ -21,12 +24,7 @@ USUAL_PAIRS = (
     ("document", "summary"),
 )
 USUAL_INPUTS = tuple(dict.fromkeys(source for source, _ in USUAL_PAIRS))
-USUAL_OUTPUTS = (
-    *dict.fromkeys(target for _, target in USUAL_PAIRS),
-    "response",
-    "answers",
-    "answerkey",
-)
+USUAL_OUTPUTS = (*dict.fromkeys(x for _, x in USUAL_PAIRS), "response", "answers", "answerkey")
 CHAT_FIELDS = ("system", "history")
 BRACES = re.compile(r"(?<!\{)\{([^{}\n]+)\}")  # `{{name}}` is literal
 PLAIN_NAME = re.compile(r""" *\w[^"':,]*""")  # braces around anything else, like JSON, are literal
@@ -38,7 +36,10 @@ NOT_FOR_PROMPTS = re.compile(
     r"(rejected|non_preferred|reasoning|thinking).*|parallel_tool_calls|tool_choice|temperature"
 )
 MOST_NAMED = 12
-NO_HEADER = "--no-header --input-field 1 --output-field 2"
+NO_HEADER = (
+    f"The table needs a header row, with at most {MOST_ROWS_ABOVE_HEADER} rows above it. If that "
+    "is missing, number its columns: --no-header --input-field 1 --output-field 2"
+)
 
 
 def parse_template(template: str, names: Collection[str] = ()) -> list[str]:
@@ -57,21 +58,17 @@ def parse_template(template: str, names: Collection[str] = ()) -> list[str]:
     return parts
 
 
-def template_of(options: DataOptions, names: Collection[str]) -> list[str]:
-    return parse_template(options.template or "{input}", names if options.rules > 1 else ())
-
-
-def filled_template(template: list[str], source: str | None, options: DataOptions) -> Sequence[str]:
+def filled_template(template: list[str], source: str | None, options: DataOptions) -> tuple:
     """Put `source` in the place of `{input}`, and any --instruction in front."""
     template = list(template)
     if source:
         template[1::2] = [source if name == "input" else name for name in template[1::2]]
     if options.instruction:
         template[0] = f"{options.instruction}\n\n{template[0]}"
-    return template
+    return tuple(template)
 
 
-def list_fields(names: Collection[str]) -> str:
+def listed(names: Collection[str]) -> str:
     shown = [repr(name) for name in names if name and name != TURNS]
     return f"The fields are {', '.join(shown[:50]):.300}."
 
@@ -81,7 +78,7 @@ def list_fields(names: Collection[str]) -> str:
 
 def candidate_pairs(names: Collection[str], options: DataOptions) -> list[tuple[str, str]]:
     """Return the fields that could be the input and the output. Several pairs are ambiguous."""
-    in_template = template_of(options, names)[1::2] if options.template else []
+    in_template = parse_template(options.template or "", names)[1::2]
     sources, targets = list(USUAL_INPUTS), list(USUAL_OUTPUTS)
     if options.input_field:
         sources = [field_name(options.input_field)]
@@ -98,85 +95,64 @@ def candidate_pairs(names: Collection[str], options: DataOptions) -> list[tuple[
     return [pair for pair in pairs if pair in USUAL_PAIRS] or pairs
 
 
-def choose_pair(names: Collection[str], options: DataOptions, is_table: bool) -> tuple[str, str]:
-    pairs, template = candidate_pairs(names, options), template_of(options, names)
-    found = list_fields(names)
-    if is_table and not options.no_header:
-        found += " The table needs a header row. If that is missing, number its columns: "
-        found += NO_HEADER
-    if len(template) == 1:
-        raise MiniclError(
-            f"--template {options.template!r} names no field. Write a field as {{name}}. {found}"
-        )
+def why_no_pair(names: Collection[str], options: DataOptions) -> str | None:
+    """Return what prevents choosing the input and the output, if anything does."""
+    pairs, template = candidate_pairs(names, options), parse_template(options.template or "", names)
+    if options.template and len(template) == 1:
+        return f"--template {options.template!r} names no field. Write a field as {{name}}."
     in_template = [name for name in template[1::2] if name != "input"]
     for name in (options.input_field, options.output_field, *in_template):
         if name and field_name(name) not in names:
-            raise MiniclError(f"there is no field {name!r}. {found}")
+            return f"there is no field {name!r}."
     if len(pairs) == 1:
-        return pairs[0]
-
-    targets = (field_name(options.output_field),) if options.output_field else USUAL_OUTPUTS
-    given_away = [name for name in in_template if name in targets]
-    if given_away and not pairs:
-        raise MiniclError(
-            f"--template puts the answer, {given_away[0]!r}, in the prompt. "
-            "End the template before it."
-        )
-    shown = [name for name in names if name and name != TURNS]
-    if len(meaningful(shown)) == 1 and not pairs:
-        raise MiniclError(
-            "one field is not enough: an example needs a prompt and an answer. The fields are "
-            f"{', '.join(shown):.300}. Split each text in two, where the answer begins. "
-            "To learn the texts as they are, give --documents."
-        )
-    cause = "are not known by their names"
+        return None
+    advice = "Name two different fields with --input-field and --output-field."
     if pairs:
-        cause = f"could be {' or '.join(map('/'.join, pairs))}"
-    raise MiniclError(
-        f"the input and the output {cause}. "
-        f"Name two different fields with --input-field and --output-field. {found}"
-    )
+        return f"the input and the output could be {' or '.join(map('/'.join, pairs))}. {advice}"
+    targets = (field_name(options.output_field),) if options.output_field else USUAL_OUTPUTS
+    if shown := [name for name in in_template if name in targets]:
+        return f"--template puts the answer, {shown[0]!r}, in the prompt. End it before that."
+    if len(meaningful(names)) == 1:
+        return (
+            "one field is not enough: an example needs a prompt and an answer. Split each text in "
+            "two, where the answer begins. To learn the texts as they are, give --documents."
+        )
+    return f"the input and the output are not known by their names. {advice}"
 
 
-def choose_recipe(names: Collection[str], options: DataOptions, is_table: bool = False) -> Recipe:
+def choose_recipe(names: Collection[str], options: DataOptions, path: Path) -> Recipe:
     """Decide how a new task's rows become examples, from the names of their fields."""
-    if options.choices_field:
-        recipe = choose_recipe(names, replace(options, choices_field=None), is_table)
-        return with_choices(recipe, names, options)
     if options.documents:
-        return document_recipe(names, options)
-    source, target = choose_pair(names, options, is_table)
+        return document_recipe(names, options, path)
+    if cause := why_no_pair(names, options):
+        needs_header = path.suffix.lower() not in JSON_SUFFIXES and not options.no_header
+        raise MiniclError(f"{path}: {cause} {listed(names)}{f' {NO_HEADER}' * needs_header}")
+    ((source, target),) = candidate_pairs(names, options)
     renamed = source if "input" not in names or options.input_field else None
-    template = tuple(filled_template(template_of(options, names), renamed, options))
-    if options.input_field or options.template:
-        return Recipe(source, target, template)
-
-    parts = ["context", source]
-    if source in ("input", "instruction"):
-        parts = ["instruction", "context", "input"]
-    parts = [name for name in parts if name in names and name != target]
-    is_unshown = options.rules == 1 or (options.rules > 2 and TURNS in names)
-    if is_unshown and "context" in parts:
-        parts.remove("context")
-    is_chat = options.rules > 1 and any(name in names for name in (TURNS, *CHAT_FIELDS))
-    return Recipe(
-        source,
-        target,
-        template,
-        tuple(parts) if len(parts) > 1 else (),
-        is_chat,
-        options.no_instruction,
-        conversations=is_chat and TURNS in names,
-    )
+    template = parse_template(options.template or "{input}", names)
+    recipe = Recipe(source, target, filled_template(template, renamed, options))
+    if not (options.input_field or options.template):
+        parts = ["context", source]
+        if source in ("input", "instruction"):
+            parts = ["instruction", "context", "input"]
+        if TURNS in names:  # a conversation has no place for it
+            parts.remove("context")
+        parts = [name for name in parts if name in names and name != target]
+        recipe = replace(
+            recipe,
+            parts=tuple(parts) if len(parts) > 1 else (),
+            no_instruction=options.no_instruction,
+            is_chat=any(name in names for name in (TURNS, *CHAT_FIELDS)),
+            conversations=TURNS in names,
+        )
+    return with_choices(recipe, names, options, path)
 
 
-def document_recipe(names: Collection[str], options: DataOptions) -> Recipe:
+def document_recipe(names: Collection[str], options: DataOptions, path: Path) -> Recipe:
     source = field_name(options.input_field or "text")
     if source not in names:
-        raise MiniclError(
-            f"there is no field {source!r} with the documents. Name one with --input-field. "
-            + list_fields(names)
-        )
+        advice = f"Name one with --input-field. {listed(names)}"
+        raise MiniclError(f"{path}: there is no field {source!r} with the documents. {advice}")
     return Recipe(source, source, ("", source, ""), documents=True)
 
 
@@ -188,22 +164,19 @@ def named_paths(options: DataOptions, known: Recipe | None) -> list[str]:
     return [field_name(name) for name in named if name and "." in name]
 
 
-def with_choices(recipe: Recipe, names: Collection[str], options: DataOptions) -> Recipe:
+def with_choices(
+    recipe: Recipe, names: Collection[str], options: DataOptions, path: Path
+) -> Recipe:
     field = field_name(options.choices_field) if options.choices_field else recipe.choices
     if options.may_lack_choices and not recipe.choices and field not in names:
         return recipe
     if field and field not in names:
-        raise MiniclError(f"there is no field {field!r} with the choices. {list_fields(names)}")
+        raise MiniclError(f"{path}: there is no field {field!r} with the choices. {listed(names)}")
     return replace(recipe, choices=field)
 
 
 def meaningful(names: Collection[str]) -> list[str]:
-    return [name for name in names if not IDENTIFIER.fullmatch(name)]
-
-
-def only_pair(names: Collection[str]) -> tuple[str, str] | None:
-    """Return the usual input and output fields, if a file has those two and nothing else."""
-    return next((pair for pair in USUAL_PAIRS if {*pair} == {*meaningful(names)}), None)
+    return [name for name in names if name != TURNS and not IDENTIFIER.fullmatch(name)]
 
 
 def unused_fields(names: Collection[str], recipe: Recipe) -> list[str]:
@@ -224,11 +197,23 @@ def unused_fields(names: Collection[str], recipe: Recipe) -> list[str]:
     return meaningful([name for name in visible if name not in used | opened])
 
 
+def warn_about_unused(
+    unused: Sequence[str], recipe: Recipe, names: Collection[str], path: Path, is_new: bool
+) -> None:
+    if recipe.documents and (answers := [name for name in unused if name in USUAL_OUTPUTS]):
+        warn(
+            f"{path} is read as documents, so its field {answers[0]!r} is not used. To learn or "
+            "watch those answers, give the file in a command without --documents."
+        )
+    elif unused and is_new and not recipe.documents:
+        warn(f"{path}: {advice_on_unused(unused, recipe, names)}")
+    elif extra := [name for name in unused if name in ("instruction", "context", *CHAT_FIELDS)]:
+        warn(f"{path}: the task's prompt does not use the field {extra[0]!r}.")
+
+
 def advice_on_unused(unused: Sequence[str], recipe: Recipe, names: Collection[str]) -> str:
     named = [name for name in unused[:MOST_NAMED] if not re.search(r"[{}]|\\n", name)]
-    left_out = ", ".join(map(repr, named))
-    if len(named) < len(unused):
-        left_out += f" and {len(unused) - len(named):,} more"
+    left_out = join_first(list(map(repr, unused)), MOST_NAMED)
     used = [*recipe.fields, *CHAT_FIELDS] if recipe.is_chat else recipe.fields
     if recipe.conversations:  # the template rewrites the last question, and all other turns stay
         used = ["input"]
@@ -240,10 +225,8 @@ def advice_on_unused(unused: Sequence[str], recipe: Recipe, names: Collection[st
         return cause
     lines = [f"{name.capitalize()}: {{{name}}}" for name in dict.fromkeys([*named, *used])]
     template = "\\n".join([*lines, "Answer:"])
-    listed = [name for name in unused if name in ("choices", "options", "endings")]
-    ranking = (
-        f"To rank each row's own choices, give --choices-field {listed[0]}. " if listed else ""
-    )
+    lists = [name for name in unused if name in ("choices", "options", "endings")]
+    ranking = f"To rank each row's own choices, give --choices-field {lists[0]}. " if lists else ""
     return (
         f"{cause} If one of those marks rows that should not be learned, remove the rows. "
         f"{ranking}To add them to the prompt, give this, but first take out any field that "
@@ -296,9 +279,6 @@ def for_file(recipe: Recipe, names: Collection[str], options: DataOptions) -> Re
         recipe = replace(recipe, target=field_name(options.output_field))
     if recipe.documents:
         recipe = replace(recipe, target=recipe.column(recipe.source))
-    if not recipe.target:  # a run of format 1 did not store it
-        usual = [name for name in USUAL_OUTPUTS if name in names and name not in recipe.fields]
-        recipe = replace(recipe, target=usual[0] if len(usual) == 1 else "output")
     if TURNS in names:
         # A task without a template can also answer conversations that have earlier turns.
         is_bare = not any(recipe.wording) and not (recipe.parts and recipe.from_file)
@@ -308,24 +288,35 @@ def for_file(recipe: Recipe, names: Collection[str], options: DataOptions) -> Re
     return recipe
 
 
+def for_split(recipe: Recipe, names: Collection[str], options: DataOptions) -> DataOptions:
+    """Let the splits of one task use different usual names, if they have no other fields."""
+    is_usual = (recipe.source, recipe.target) in USUAL_PAIRS and not recipe.parts
+    pairs = [pair for pair in USUAL_PAIRS if {*pair} == {*meaningful(names)}]
+    if is_usual and pairs and not (options.template or options.input_field):
+        return replace(options, input_field=pairs[0][0], output_field=pairs[0][1])
+    return options
+
+
 def has_fields(recipe: Recipe, names: Collection[str], options: DataOptions) -> bool:
     return not missing_fields(for_file(recipe, names, options), names)
 
 
-def require_fields(recipe: Recipe, names: Collection[str], options: DataOptions) -> Recipe:
+def require_fields(
+    recipe: Recipe, names: Collection[str], options: DataOptions, path: Path
+) -> Recipe:
     """Return the recipe for this file, or refuse the file if it lacks one of the task's fields."""
     recipe = for_file(recipe, names, options)
     if recipe.input_column in set(recipe.row_fields) - {recipe.input_field}:
         raise MiniclError(
-            f"--input-field names the column that holds the task's {recipe.input_field!r}, and "
-            f"{recipe.input_column!r} is another field of its prompt. Leave the flag out."
+            f"{path}: --input-field names the column that holds the task's {recipe.input_field!r}, "
+            f"and {recipe.input_column!r} is another field of its prompt. Leave the flag out."
         )
     if missing := missing_fields(recipe, names):
         advice = "Add it, or rename the column that holds it."
         if missing[0] in (recipe.input_field, recipe.input_column):
             advice = "Rename the column that holds it, or name that with --input-field."
         raise MiniclError(
-            f"there is no field {missing[0]!r}, which the task's prompt needs. "
-            f"{list_fields(names)} {advice}"
+            f"{path}: there is no field {missing[0]!r}, which the task's prompt needs. "
+            f"{listed(names)} {advice}"
         )
-    return with_choices(recipe, names, options)
+    return with_choices(recipe, names, options, path)

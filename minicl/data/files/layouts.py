@@ -1,69 +1,90 @@
-"""Find the rows of a file that is not simply a list of them, and the split that each belongs to."""
+"""Find the rows of a file, whether it is a table, a list of objects or an object around them."""
 
-from collections import defaultdict
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from ...core.messages import MiniclError
 from ..chat.conversations import is_messages
-from .paths import split_named
-from .records import Record, as_records
-from .tables import HeaderTest
-from .text import fault
+from ..chat.rows import WHOLE_CHATS, messages_of
+from ..options import DataOptions
+from .records import Record, as_records, located, parse_json
+from .tables import HeaderTest, read_table
+from .text import read_text
 
-SPLIT_FIELDS = ("split", "subset", "set", "partition")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
-def json_rows(value: Any, path: Path, line: int, is_header: HeaderTest) -> list[Record]:
-    """Return the rows in a top-level value. A bare list of messages is one conversation."""
+def read_records(
+    path: Path,
+    options: DataOptions,
+    is_header: HeaderTest,
+    every_row: bool = False,
+    may_be_lines: bool = False,
+) -> tuple[list[Record], Record | None]:
+    """Return a file's rows, and the object around them if it is a SuperNI task's.
+
+    `is_header` tells the reader the fields to look for. The last two arguments are `read_table`'s.
+    """
+    text = read_text(path, options.encoding)
+    if path.suffix.lower() not in JSON_SUFFIXES:
+
+        def has_fields(names: Any) -> bool:
+            return is_header(names) or any(name in names for name in WHOLE_CHATS)
+
+        test = None if options.no_header else has_fields
+        return read_table(text, path, test, every_row, may_be_lines), None
 
     def as_row(item: Any) -> Any:
+        """A bare list of messages is one conversation."""
         is_chat = is_messages(item) and all(each.keys() & {"role", "from"} for each in item)
         if is_chat and not is_header(list(item[0].names())):
-            return Record(["messages"], [item], item[0].line)
+            return Record(["messages"], [item])
         return item
 
-    value = as_row(value)
-    return as_records(list(map(as_row, value)) if isinstance(value, list) else value, path, line)
+    records = []
+    for line, value in parse_json(text, path):
+        if isinstance(value, list) and isinstance(value := as_row(value), list):
+            value = list(map(as_row, value))
+        records += as_records(value, path, line)
+    if len(records) != 1:
+        return records, None
+    (only,) = records
+    if {"instances", "definition"} <= only.keys():
+        return as_records(only["instances"], path), only
+    if rows := by_columns(only):
+        return as_records(rows, path), None
+    is_row = is_header(list(only.names())) or located(messages_of, records, path)[0]
+    return records if is_row else unwrap(only, path), None
 
 
-def by_columns(record: Record, is_header: HeaderTest) -> list[Record] | None:
+def by_columns(record: Record) -> list[Record] | None:
     """Return the rows of an object with a list or an object for each column, as pandas writes."""
     columns = list(record.cells)
-    if isinstance(record.get("columns"), list) and isinstance(record.get("data"), list):
-        names = list(map(str, record["columns"]))
-        is_table = all(isinstance(row, list) for row in record["data"])
-        return [Record(names, row, record.line) for row in record["data"]] if is_table else None
     if columns and all(isinstance(column, Record) for column in columns):
-        if not is_header(list(record)):
-            return columns if is_header(list(columns[0].names())) else None  # rows by their keys
         keys = list(columns[0])
-        if not all(key.isdecimal() for key in keys) or any(list(x) != keys for x in columns):
-            return None
-        columns = [column.cells for column in columns]
+        if all(key.isdecimal() for key in keys) and all(list(x) == keys for x in columns):
+            columns = [column.cells for column in columns]
     if not all(isinstance(x, list) and not is_messages(x) for x in columns):
         return None
     if len(set(map(len, columns))) != 1 or len(columns[0]) < 2:
         return None
-    return [Record(record.spelled, cells, record.line) for cells in zip(*columns)]
+    return [Record(record.spelled, cells) for cells in zip(*columns)]
 
 
-def split_field(records: list[Record], unused: Collection[str]) -> str | None:
-    """Return the field that says which split each row belongs to, if there is one."""
-    for name in SPLIT_FIELDS:
-        cells = {str(record.get(name)) for record in records} if name in unused else set()
-        # The other names also have other uses, so "blood test" there is no split.
-        if any(split_named(x) and (name == "split" or x.strip().isalpha()) for x in cells):
-            return name
-    return None
-
-
-def by_split(records: list[Record], name: str, path: Path) -> dict[str, list[Record]]:
-    splits = defaultdict(list)
-    for record in records:
-        split = split_named(str(record.get(name)))
-        if split is None:
-            cause = f"the field {name!r} is {record.get(name)!r:.40}"
-            raise fault(path, record.line, f"{cause}. Write train, dev or test there.")
-        splits[split].append(record)
-    return splits
+def unwrap(record: Record, path: Path) -> list[Record]:
+    """Return the rows of a file like `{"version": 2, "data": [...]}`."""
+    lists = [name for name, x in record.items() if type(x) is list and x and type(x[0]) is Record]
+    if len(lists) > 1:
+        raise MiniclError(
+            f"{path}: several lists could be the examples: {', '.join(lists)}. Give each a file."
+        )
+    records = as_records(record[lists[0]], path) if lists else [record]
+    for key in ("paragraphs", "qas"):  # SQuAD nests questions in paragraphs, and those in articles
+        if records and all(isinstance(outer.get(key), list) for outer in records):
+            flat = []
+            for outer in records:
+                for inner in as_records(outer[key], path):
+                    inherited = [x for x in outer.items() if x[0] != key and x[0] not in inner]
+                    flat.append(Record.of([*inherited, *inner.items()]))
+            records = as_records(flat, path)
+    return records

@@ -1,23 +1,20 @@
-"""Records that know their line number, and a parser for JSON and JSON Lines that yields them."""
+"""A row that knows its place in its file, and JSON that is read as such rows."""
 
-import ast
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ...core.messages import MiniclError
-from .text import fault
 
 MOST_DEPTH = 100
 REPEATED = object()  # the value of a field that occurs twice in a record
-STRING = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?')
 NEXT_VALUE = re.compile(r"[^\s,]")
+T = TypeVar("T")
 
 
 @lru_cache(1 << 14)
@@ -28,8 +25,6 @@ def field_name(name: str) -> str:
 class Number(str):
     """A JSON number, kept as the text that the file has."""
 
-    __slots__ = ()
-
 
 class Record(dict[str, Any]):
     """A row of a table or a JSON object.
@@ -37,160 +32,130 @@ class Record(dict[str, Any]):
     Keys are normalized by `field_name`. `spelled` has the names as they are in the file.
     """
 
-    __slots__ = ("cells", "line", "spelled")
+    __slots__ = ("cells", "line", "spelled", "unit")
 
-    def __init__(self, spelled: Sequence[str], cells: Sequence[Any], line: int) -> None:
+    def __init__(self, spelled: Sequence[str], cells: Sequence[Any], line: int = 1) -> None:
         self.spelled = spelled
         self.cells = cells  # a short row has fewer cells than names
-        self.line = line
+        self.unit, self.line = "line", line  # the rows of a JSON list are counted in items
         for name, value in zip(map(field_name, spelled), cells):
             self[name] = REPEATED if name in self else value
 
     @classmethod
-    def of(cls, pairs: Iterable[tuple[str, Any]], line: int) -> "Record":
-        pairs = list(pairs)
-        return cls([name for name, _ in pairs], [value for _, value in pairs], line)
+    def of(cls, pairs: Sequence[tuple[str, Any]], origin: "Record | None" = None) -> "Record":
+        record = cls([name for name, _ in pairs], [value for _, value in pairs])
+        if origin is not None:
+            record.unit, record.line = origin.unit, origin.line
+        return record
+
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.line}"
 
     def find(self, name: str) -> Any:
-        """Returns a field's value. `a.b` is `b` inside `a`, and `a.0` is the first item of `a`."""
+        """Return a field's value. `a.b` is `b` inside `a`, and `a.0` is the first item of `a`."""
         if name in self or "." not in name:
             return self.get(name)
         outer, _, inner = name.partition(".")
         value = self.get(outer)
         if isinstance(value, list):
-            value = Record([str(index) for index in range(len(value))], value, self.line)
+            value = Record([str(index) for index in range(len(value))], value)
         return value.find(inner) if isinstance(value, Record) else None
 
     def names(self) -> Iterator[str]:
-        """Yields the names of all fields, with nested ones as `outer.inner`."""
+        """Yield the names of all fields, with nested ones as `outer.inner`."""
         for name, value in self.items():
             yield name
             if isinstance(value, Record):
                 yield from (f"{name}.{inner}" for inner in value.names())
 
 
+def names_of(records: Sequence[Record], paths: Iterable[str] = ()) -> dict[str, None]:
+    """Return all field names in the file's order, and those of `paths` that lead to a value."""
+    # The rows of a table share one header, which is read once.
+    headers = {id(record.spelled): record.spelled for record in records}.values()
+    names = dict.fromkeys(field_name(name) for header in headers for name in header)
+    names |= dict.fromkeys(name for record in records for name in record.names())
+    return names | {x: None for x in paths if any(row.find(x) is not None for row in records)}
+
+
+def located(convert: Callable[[Record], T], records: Iterable[Record], path: Path) -> list[T]:
+    """Convert each record, and add its file and place to any error."""
+    results = []
+    for record in records:
+        try:
+            results.append(convert(record))
+        except MiniclError as error:
+            raise MiniclError(f"{path}, {record.place}: {error}") from None
+    return results
+
+
 def as_json(value: Any) -> str:
-    """Returns a value as JSON, with names and numbers spelled as in its file."""
+    """Return a value as JSON, with names and numbers spelled as in its file."""
     if isinstance(value, Record):
         pairs = zip_longest(value.spelled, value.cells)
         return "{" + ", ".join(f"{as_json(name)}: {as_json(cell)}" for name, cell in pairs) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(as_json, value))}]"
-    if isinstance(value, Number):
-        return value
-    return json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
+
+
+DECODER = json.JSONDecoder(
+    object_pairs_hook=Record.of,
+    parse_int=Number,
+    parse_float=Number,
+    parse_constant=lambda _: None,  # NaN is how pandas writes a missing value
+)
 
 
 def parse_json(text: str, path: Path) -> list[tuple[int, Any]]:
-    """Returns each top-level value with its line number, for JSON and JSON Lines alike."""
-    lines = iter(object_lines(text, path))
-    decoder = json.JSONDecoder(
-        object_pairs_hook=lambda pairs: Record.of(pairs, next(lines)),
-        parse_int=Number,
-        parse_float=Number,
-        parse_constant=lambda _: None,  # NaN is how pandas writes a missing value
-    )
+    """Return each top-level value with its line number, for JSON and JSON Lines alike."""
     values = []
-    line = 1
-    start = end = 0
+    line, start, end = 1, 0, 0
     while found := NEXT_VALUE.search(text, end):
         line += text.count("\n", start, found.start())
         start = found.start()
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = DECODER.raw_decode(text, start)
+            require_shallow(value)
         except json.JSONDecodeError as error:
-            cause = f"not valid JSON at column {error.colno}: {json_cause(error)}."
-            # An unclosed object in JSON Lines only fails on the next line.
-            if error.lineno > line and text.startswith('{"', start):
-                cause += f" The object begins on line {line}."
-            raise fault(path, error.lineno, cause) from error
+            # An unclosed object in JSON Lines only fails on the next line, so both are named.
+            raise MiniclError(f"{path}, line {line}: not valid JSON. {error}.") from error
+        except RecursionError:
+            cause = f"the JSON is nested deeper than the limit of {MOST_DEPTH}."
+            raise MiniclError(f"{path}, line {line}: {cause}") from None
         values.append((line, value))
     return values
 
 
+def require_shallow(value: Any, depth: int = 1) -> None:
+    """Refuse nesting that the parser survives, but `as_json` and `names` might not."""
+    if isinstance(value, (Record, list)):
+        if depth > MOST_DEPTH:
+            raise RecursionError
+        for item in value.cells if isinstance(value, Record) else value:
+            require_shallow(item, depth + 1)
+
+
 def from_cell(value: Any) -> Any:
-    """Returns the list or object that a cell spells as JSON or Python, or else the cell itself."""
+    """Return the list or object that a cell spells as JSON, or else the cell itself."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
-    for as_json_text in (str, lambda text: json.dumps(ast.literal_eval(text.strip()))):
-        with suppress(MiniclError, ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            ((_, parsed),) = parse_json(as_json_text(value), Path())
-            return parsed
-    return value
+    try:
+        ((_, parsed),) = parse_json(value, Path())
+    except ValueError:
+        return value
+    return parsed
 
 
-def json_cause(error: json.JSONDecodeError) -> str:
-    """Returns advice for common JSON mistakes, or else the parser's own message."""
-    before = error.doc[: error.pos].rstrip()
-    after = error.doc[error.pos : error.pos + 5]
-    if before.endswith(",") and after.startswith(("]", "}")):
-        return "remove the comma before this closing bracket"
-    if error.msg.startswith("Expecting"):
-        if after.startswith(("//", "/*", "#")):
-            return "remove the comment"
-        if after.startswith(("'", "“")):
-            return "put names and texts in straight double quotes"
-        if after.startswith(("True", "False", "None")):
-            return "write true, false or null"
-    return error.msg.removesuffix(" at")
-
-
-def object_lines(text: str, path: Path) -> list[int]:
-    """Returns the line on which each object opens, in the order in which the objects close."""
-    line = 1
-    lines = []
-    opened = []  # the line of each open bracket
-    for found in re.finditer(r"[][{}\n]", STRING.sub("", text)):
-        if found[0] == "\n":
-            line += 1
-        elif found[0] in "[{":
-            opened.append(line)
-            if len(opened) > MOST_DEPTH:
-                cause = f"brackets are left open, or nested deeper than the limit of {MOST_DEPTH}."
-                raise fault(path, line, cause)
-        elif opened:
-            first_line = opened.pop()
-            if found[0] == "}":
-                lines.append(first_line)
-    return lines
-
-
-def as_records(value: Any, path: Path, line: int) -> list[Record]:
-    items = value if isinstance(value, list) else [value]
-    for number, item in enumerate(items, 1):
+def as_records(value: Any, path: Path, line: int = 1) -> list[Record]:
+    """Return the object on this line, or the objects of a list, each with its place."""
+    places = [("line", line, value)]
+    if isinstance(value, list):
+        places = [("item", number, item) for number, item in enumerate(value, 1)]
+    for unit, number, item in places:
         if not isinstance(item, Record):
-            what = f"item {number} of the list" if items is value else "this"
-            cause = f'{what} is not an object such as {{"input": "...", "output": "..."}}.'
-            raise fault(path, line, cause)
-    return items
-
-
-def unwrap(record: Record, path: Path) -> list[Record]:
-    """Returns the examples of a file like `{"version": 2, "data": [...]}`."""
-    lists = [
-        name
-        for name, value in record.items()
-        if isinstance(value, list) and value and type(value[0]) is Record
-    ]
-    if len(lists) > 1:
-        cause = f"several lists could be the examples: {', '.join(lists)}. Give each a file."
-        raise fault(path, record.line, cause)
-    records = [record]
-    if lists:
-        records = as_records(record[lists[0]], path, record.line)
-    for key in ("paragraphs", "qas"):  # SQuAD nests questions in paragraphs, and those in articles
-        if records and all(isinstance(outer.get(key), list) for outer in records):
-            records = flatten(records, key, path)
-    return records
-
-
-def flatten(records: list[Record], key: str, path: Path) -> list[Record]:
-    """Returns the records nested under `key`. Each inherits the other fields of its parent."""
-    flat = []
-    for outer in records:
-        for inner in as_records(outer[key], path, outer.line):
-            inherited = [
-                (name, value) for name, value in outer.items() if name != key and name not in inner
-            ]
-            flat.append(Record.of([*inherited, *inner.items()], inner.line))
-    return flat
+            cause = 'this is not an object such as {"input": "...", "output": "..."}.'
+            raise MiniclError(f"{path}, {unit} {number}: {cause}")
+        item.unit, item.line = unit, number
+    return [item for _, _, item in places]
