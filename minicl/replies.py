@@ -23,11 +23,12 @@ Call = dict[str, Any]  # has a name and arguments
 
 def parsed(text: str, **options: Any) -> Any:
     """Return the object or list that a text spells as JSON, or None."""
+    if not text.lstrip().startswith(("{", "[")):
+        return None
     try:
-        value = json.loads(text, **options)
+        return json.loads(text, **options)
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict | list) else None
 
 
 def reply_text(content: str, reasoning: str = "", calls: Sequence[Call] = ()) -> str:

@@ -38,7 +38,8 @@ class Example:
         return hashlib.sha256(normalized(self.prompt).encode(errors="replace")).hexdigest()[:12]
 
     def with_answers(self, change: Callable[[str], str]) -> "Example":
-        return replace(self, answers=tuple(map(change, self.answers)))
+        answers = tuple(map(change, self.answers))
+        return self if answers == self.answers else replace(self, answers=answers)
 
     def to_json(self) -> list[Any]:
         row: list[Any] = [self.prompt, self.answers, self.input_span]

@@ -371,8 +371,10 @@ def test_any_input_ends_in_a_task_or_a_message(tmp_path):
     stream, loaded, count = random.Random(0), 0, 2000
     (tmp_path / "labels.json").write_text('["b", "d"]')
     for _ in range(count):
-        path = tmp_path / stream.choice(["train.csv", "train.tsv", "train.json"])
-        path.write_bytes(any_file(stream))
+        content = any_file(stream)
+        usual = "train.json" if content.startswith((b"{", b"[")) else "train.csv"
+        path = tmp_path / stream.choice([usual] * 3 + ["train.csv", "train.tsv", "train.json"])
+        path.write_bytes(content)
         try:
             task = load_task(
                 path, DataOptions(**stream.choice(OPTIONS)), need_train=stream.random() < 0.3

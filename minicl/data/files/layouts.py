@@ -1,5 +1,6 @@
 """Find the rows of a file, whether it is a table, a list of objects or an object around them."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def read_records(
     text = read_text(path, options.encoding)
     if path.suffix.lower() not in JSON_SUFFIXES:
 
-        def has_fields(names: Any) -> bool:
+        def has_fields(names: Collection[str]) -> bool:
             return is_header(names) or any(name in names for name in WHOLE_CHATS)
 
         test = None if options.no_header else has_fields
@@ -43,16 +44,15 @@ def read_records(
 
     records = []
     for line, value in parse_json(text, path):
-        if isinstance(value, list) and isinstance(value := as_row(value), list):
-            value = list(map(as_row, value))
-        records += as_records(value, path, line)
+        rows = as_row(value)
+        records += as_records(list(map(as_row, rows)) if type(rows) is list else rows, path, line)
     if len(records) != 1:
         return records, None
     (only,) = records
     if {"instances", "definition"} <= only.keys():
         return as_records(only["instances"], path), only
-    if rows := by_columns(only):
-        return as_records(rows, path), None
+    if transposed := by_columns(only):
+        return as_records(transposed, path), None
     is_row = is_header(list(only.names())) or located(messages_of, records, path)[0]
     return records if is_row else unwrap(only, path), None
 

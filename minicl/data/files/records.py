@@ -117,10 +117,12 @@ def parse_json(text: str, path: Path) -> list[tuple[int, Any]]:
         start = found.start()
         try:
             value, end = DECODER.raw_decode(text, start)
-            require_shallow(value)
+            if text.count("[", start, end) + text.count("{", start, end) > MOST_DEPTH:
+                require_shallow(value)
         except json.JSONDecodeError as error:
             # An unclosed object in JSON Lines only fails on the next line, so both are named.
-            raise MiniclError(f"{path}, line {line}: not valid JSON. {error}.") from error
+            cause = f"not valid JSON at {text[error.pos : error.pos + 10]!r}. {error}."
+            raise MiniclError(f"{path}, line {line}: {cause}") from error
         except RecursionError:
             cause = f"the JSON is nested deeper than the limit of {MOST_DEPTH}."
             raise MiniclError(f"{path}, line {line}: {cause}") from None

@@ -54,13 +54,13 @@ def read_table(
 
     if is_header and (found := find_header(starts, lines, is_header, every_row)):
         delimiter, top = found
-        if top.width == 1:  # the table has one column, so any delimiter in it is text
-            delimiter = NO_DELIMITER
     else:
         delimiter, top = first_full_row(starts, suffix)
         if is_header:  # the caller's error then lists these names
             return [Record(top.cells, [None] * len(top.cells), top.line)] if top.cells else []
         top = Row(0, [str(column + 1) for column in range(top.width)], top.width)
+    if top.width == 1:  # the table has one column, so any delimiter in it is text
+        delimiter = NO_DELIMITER
 
     header = Header(top.cells)
     header.delimiter, header.suffix, header.is_declared = delimiter, suffix, bool(declared)
@@ -100,7 +100,7 @@ def first_full_row(starts: dict[str, list[Row]], suffix: str) -> tuple[str, Row]
         return bool(count) and delimiter == "\t" and suffix == ".tsv", count, width
 
     delimiter = max(starts, key=regularity)
-    rows = starts[delimiter] or [Row(0, [], 0)]
+    rows = starts[delimiter] or [Row(0, [], 1)]
     return delimiter, next((row for row in rows if row.width > 1), rows[0])
 
 

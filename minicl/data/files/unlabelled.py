@@ -44,17 +44,18 @@ def read_unlabelled(
 
 def read_prompts(path: Path, options: DataOptions) -> list[Example]:
     """Read complete prompts that belong to no task, from a field with any of the usual names."""
-    wanted = ["input", "instruction", field_name(options.input_field or "input"), *USUAL_INPUTS]
+    given = field_name(options.input_field or "input")
+    wanted = ["input", given, *(x for x in USUAL_INPUTS if x != "instruction"), "instruction"]
 
     def input_among(names: Collection[str]) -> str | None:
         return next((name for name in wanted if name in names), None)
 
     records, _ = read_records(path, options, lambda x: bool(input_among(x)), every_row=True)
-    column = input_among(names_of(records, wanted[2:3]))
+    column = input_among(names_of(records, [given]))
     if column is None and path.suffix.lower() == ".txt":  # it has one prompt on each line
         options = replace(options, no_header=True)
         records, _ = read_records(path, options, bool, every_row=True, may_be_lines=True)
-    column = None if column in wanted[:2] else column  # these two are joined
+    column = None if column in ("input", "instruction") else column  # the recipe joins these
     options = replace(options, input_field=column, skip_incomplete=True)
     return list(filter(None, prompts_of(records, path, Recipe.for_examples([]), options)))
 
