@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.messages import MiniclError
-from ..settings import RULES
 from .chat.conversations import Turns, as_plain_text, is_messages, read_conversation, read_tools
 
 CUT_LEFT = (0, 0)  # an input span that tells the tokenizer to cut a long prompt at its start
@@ -34,21 +33,13 @@ class Example:
     is_document: bool = False  # `prompt` is then a text to learn, and there is no answer
 
     @property
-    def group(self) -> str:
-        """A key that is equal for all turns of one conversation."""
-        if not self.messages:
-            return self.prompt
-        roles = [role for role, _ in self.messages]
-        first_question = roles.index("user") if "user" in roles else 0
-        return as_plain_text(self.messages[: first_question + 1])
-
-    @property
     def digest(self) -> str:
         """A short hash that recognises the `normalized` prompt."""
         return hashlib.sha256(normalized(self.prompt).encode(errors="replace")).hexdigest()[:12]
 
     def with_answers(self, change: Callable[[str], str]) -> "Example":
-        return replace(self, answers=tuple(map(change, self.answers)))
+        answers = tuple(map(change, self.answers))
+        return self if answers == self.answers else replace(self, answers=answers)
 
     def to_json(self) -> list[Any]:
         row: list[Any] = [self.prompt, self.answers, self.input_span]
@@ -83,7 +74,7 @@ def as_example(item: Any) -> Example:
         chat = read_conversation(prompt)
         turns = tuple(chat.turns)
         if isinstance(answer, Mapping):
-            chat.add({"role": "assistant", **answer}, RULES)
+            chat.add({"role": "assistant", **answer})
             answer = chat.turns[-1][1]
         tools = read_tools(tools, chat)
         prompt = as_plain_text(turns, tools)
