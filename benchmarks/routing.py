@@ -17,7 +17,8 @@ import torch
 from minicl import Learner
 from minicl.core.training.passes import task_data
 from minicl.data.benchmarks.orders import ORDERS
-from minicl.data.loading import TaskNotFound, find_task, load_task
+from minicl.data.files.paths import TaskNotFound, find_task
+from minicl.data.loading import load_task
 from minicl.data.task import Example, Task
 from minicl.data.tokenizing import ExampleTokenizer
 from minicl.inference.router import choose_branches

@@ -7,8 +7,8 @@ from .core.messages import MiniclError, warn
 from .core.models.tokens import Pair
 from .core.vocabulary import Vocabulary
 from .data.definition import TaskDefinition
-from .data.dev_split import choose_dev
 from .data.example import Example
+from .data.holding_out import choose_dev
 from .data.task import Task
 from .data.tokenizing import ExampleTokenizer
 from .replies import split_reasoning

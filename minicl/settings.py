@@ -35,8 +35,8 @@ class Tokenization:
     max_target_length: int
     special_tokens: bool
     chat: str
+    thinking: str  # a learned task has "on" or "off", if it `knows_reasoning`
     rules: int
-    thinking: str = "auto"  # a learned task has "on" or "off", if it `knows_reasoning`
 
     @property
     def merges_spelled_tokens(self) -> bool:

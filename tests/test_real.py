@@ -184,7 +184,7 @@ def test_multiple_choice_agrees_with_the_evaluation_harness(test_data, tmp_path)
     assert learner.generate(task.test) == expected
     accuracy = 100 * found["results"]["quiz"]["acc,none"]
     print(f"accuracy: {accuracy:.1f}")
-    assert task.mean_score(task.test, expected) == pytest.approx(accuracy)
+    assert task.define().mean_score(task.test, expected) == pytest.approx(accuracy)
 
 
 @pytest.mark.slow

@@ -27,6 +27,8 @@ def save_checkpoint(
     if network.adapters.is_open and trainer is None:
         raise MiniclError("A task is half learned. Give its trainer too, or call finish first.")
     position, tensors = trainer.state() if trainer and network.adapters.is_open else (None, {})
+    if trainer and position:
+        position["examples"] = trainer.fingerprint()
     state = network.state_dict() | {TRAINER + name: x for name, x in tensors.items()}
     notes = {"identity": json.dumps(identity_of(network)), "position": json.dumps(position)}
     network.dist.on_main(lambda: write_file(Path(path), save(state, notes)))

@@ -13,7 +13,7 @@ from typing import Any
 from ..core.vocabulary import Vocabulary
 from ..metrics.scores import literal_rouge_l, score
 from ..replies import split_reasoning
-from ..settings import Tokenization
+from ..settings import RULES, Tokenization
 from .example import Example
 from .files.records import Record
 from .labels import Spellings
@@ -32,7 +32,7 @@ class TaskDefinition:
     is_strict: bool = True  # false for benchmarks, whose metrics ignore signs and punctuation
     ranks_labels: bool = False  # scored on the likeliest label instead of a generated answer
     renamed: dict[str, str | None] = field(default_factory=dict)  # see `Spellings`
-    rules: int = 2
+    rules: int = RULES
 
     @property
     def scores_literally(self) -> bool:

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from ..core.messages import MiniclError
 from ..core.settings import Decoding
-from ..data.deliveries import with_current_names
+from ..data.deliveries import warn_about_wording, with_current_names
 from ..data.files.paths import match_whole_name
 from ..data.task import Task
-from ..data.updating import warn_about_wording
 from ..inference.answering import answer
 from ..inference.routing import route, shared_tokenization
 from ..preparing import define

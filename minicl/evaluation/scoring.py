@@ -19,8 +19,8 @@ from ..inference.answering import answer, label_logits
 from ..inference.documents import loss_per_token
 from ..inference.routing import Route, gates_of, gather, route
 from ..metrics.calibration import FEWEST_ROWS, fit_temperature
-from ..store.history import BY_TASK, History, without
-from ..store.manifest import Manifest, TaskRecord
+from ..store.history import History, without
+from ..store.manifest import BY_TASK, Manifest, TaskRecord
 from ..store.records import by_delivery, is_scored_alike
 from ..store.run import Run
 from .drift import measure_drift

@@ -116,10 +116,10 @@ class Predictor:
         records, prompts = dist.on_main(lambda: read_unlabelled(source, recipe, options))
         found = self.predict_rows(records, prompts, source)
 
-        if skipped := [row.line for row, prompt in zip(records, prompts) if prompt is None]:
+        if skipped := [row.place for row, prompt in zip(records, prompts) if prompt is None]:
             warn(
                 f"{source}: {len(skipped):,} rows have no input and no prediction, "
-                f"from line {skipped[0]} on."
+                f"from {skipped[0]} on."
             )
         foreign = sum(each.task is None for each in found) - len(skipped)
         if self.is_routed and foreign:
@@ -155,8 +155,8 @@ class Predictor:
                 try:
                     predictions = self.predict(self.route(examples))
                 except MiniclError as error:
-                    line = records[places[self.first_failure(examples)]].line
-                    message = f"{source}, line {line}: {error} Nothing was written."
+                    row = records[places[self.first_failure(examples)]]
+                    message = f"{source}, {row.place}: {error} Nothing was written."
                     raise MiniclError(message) from None
                 for place, prediction in zip(places, predictions):
                     found[place] = prediction

@@ -163,10 +163,7 @@ class App:
         require(is_within, "rows", f"must be a list of 1 to {MOST_ROWS} objects")
         # minicl's own parser keeps each number as it is spelled, as it does for a file.
         ((_, record),) = parse_json(content.decode("utf-8-sig"), Path("rows"))
-        records = as_records(record["rows"], Path("rows"), 1)
-        for number, row in enumerate(records, 1):
-            row.line = number
-        return body.get("task"), records
+        return body.get("task"), as_records(record["rows"], Path("rows"), 1)
 
 
 def parsed_body(content: bytes) -> Json:

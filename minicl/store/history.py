@@ -12,14 +12,13 @@ from ..data.task import Task
 from ..settings import PER_TASK, Settings
 from .files import Store, chain, is_complete
 from .folder import RunFolder
-from .manifest import File, Manifest, Progress, RunSettings, Stage, TaskRecord
+from .manifest import BY_TASK, File, Manifest, Progress, RunSettings, Stage, TaskRecord
 from .migration import migrate
 from .patches import State
 from .records import is_scored_alike, outdated
 from .serialization import from_json, to_json
 
 MOST_READS = 20  # of a folder that changes while it is read
-BY_TASK = ("scores", "losses", "delivery_scores", "recalls", "calibrations")  # fields of a stage
 MODEL_FIELDS = ("model", "model_files", "revision", "method", "has_own_method", "method_options")
 
 

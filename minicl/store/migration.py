@@ -13,11 +13,13 @@ from ..data.task import Task
 from ..settings import TASK_SETTINGS, TOKENIZATION, Settings, TaskTraining
 from .files import Store
 from .folder import RunFolder
+from .manifest import BY_TASK
 from .serialization import from_json, to_json
 
 Json = dict[str, Any]
 FORMAT_1_RULES = {"rules": 1, "chat": "off"}
 FOLDER_KEYS = ("format", "checksum", "foreign", "owns_outputs")  # `RunFolder` keeps these itself
+ADDED_FIELDS: dict[str, Json] = {"definition": {"rules": 2}, "tokenization": {"thinking": "auto"}}
 
 
 def migrate(stored: Json, folder: RunFolder, store: Store) -> Json:
@@ -27,10 +29,19 @@ def migrate(stored: Json, folder: RunFolder, store: Store) -> Json:
         manifest = from_format_1(manifest, folder.read_log() if "run" in stored else [], store)
     if stored["format"] < 3:
         manifest = from_format_2(manifest, store)
-    for record in manifest.get("tasks", []):  # format 1 stored no answer field, even if saved anew
-        recipe = record["definition"]["recipe"]
-        recipe["target"] = recipe["target"] or dict(USUAL_PAIRS).get(recipe["source"], "output")
-    return manifest
+    return completed(manifest)
+
+
+def completed(value: Any, key: str = "") -> Any:
+    """Return a copy with what a task's definition lacks if an earlier release wrote it."""
+    if isinstance(value, list):
+        return [completed(item) for item in value]
+    if not isinstance(value, dict) or key in BY_TASK:  # whose keys are the users' names
+        return value
+    value = {name: completed(item, name) for name, item in value.items()}
+    if key == "recipe" and not value["target"]:  # format 1 stored no answer field
+        value["target"] = dict(USUAL_PAIRS).get(value["source"], "output")
+    return ADDED_FIELDS.get(key, {}) | value
 
 
 # Format 1 had lists with an entry per task, where format 2 has tasks and stages.

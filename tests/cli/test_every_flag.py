@@ -229,7 +229,7 @@ def write_data(folder, kind):
             if kind == "reasoning":
                 row[2] = f"<think>a</think>{row[2]}"
             if kind == "choices":
-                row[3] = f"\"['mat', '{row[2]}']\""
+                row[3] = f'"[""mat"", ""{row[2]}""]"'
         path.parent.mkdir(parents=True, exist_ok=True)
         header = ["instruction", "input", "output", "text" if kind == "documents" else "note"]
         text = "\n".join(map(",".join, [header, *rows]))

@@ -7,7 +7,7 @@ import tracemalloc
 import unicodedata
 
 import pytest
-from tiny import run_cli
+from tiny import run_cli, tokenizer_of
 
 from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
 from minicl.cli.flags import parse
@@ -266,10 +266,11 @@ def test_only_the_final_answer_is_scored(tmp_path, t5):
         100,
     ]
     with pytest.warns(MiniclWarning) as caught:
-        Learner(t5, max_target_length=5).encoder().encode(task.test, "Task")
+        tokenizer_of(Learner(t5, max_target_length=5)).encode(task.test, "Task")
     fits = int(str(caught[-1].message).split("--max-target-length ")[1].split()[0])
     lengths = [
-        len(x.answer) for x in Learner(t5, max_target_length=999).encoder().encode(task.test, None)
+        len(x.answer)
+        for x in tokenizer_of(Learner(t5, max_target_length=999)).encode(task.test, None)
     ]
     assert fits == max(lengths)
 
@@ -279,7 +280,7 @@ def test_what_a_model_reads_badly_gets_a_warning(t5, llama):
         Learner(t5).prepare(Task("a", [("the cat", "a\ndog")]))
     with pytest.warns(MiniclWarning, match="end in a space"):
         Learner(llama).prepare(Task("a", [("the cat: ", "a\ndog")]))
-    Learner(t5, special_tokens=True).encoder().encode(
+    tokenizer_of(Learner(t5, special_tokens=True)).encode(
         Task("a", [("the <extra_id_0>", "a")]).train, "Task"
     )
 

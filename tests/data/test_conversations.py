@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from chats import chat_model, turns
-from tiny import make_model, read_lines, run_cli
+from tiny import encode, make_model, read_lines, run_cli
 
 from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
 from minicl.core.tokenizers import chat
@@ -81,19 +81,19 @@ def test_a_conversation_stays_on_one_side(tmp_path):
 def test_the_prompt_is_the_templates_and_the_answer_ends_its_turn(model):
     learner = Learner(model)
     (pair,), tokenizer = (
-        learner._encode([turns("a dog", system="the cat")], ["lazy"]),
+        encode(learner, [turns("a dog", system="the cat")], ["lazy"]),
         learner.network.tokenizer,
     )
     text = "<s><|start|>system\nthe cat<|end|>\n<|start|>user\na dog<|end|>\n<|start|>assistant\n"
     assert list(pair.prompt) == tokenizer.encode(text, special=True)
     assert [*pair.prompt, *pair.answer] == tokenizer.encode(f"{text}lazy<|end|>", special=True)
-    assert Learner(model, chat="on")._encode(["a dog"]) == learner._encode([turns("a dog")])
-    assert Learner(model, chat="off")._encode([turns("a dog")]) == learner._encode(["a dog"])
+    assert encode(Learner(model, chat="on"), ["a dog"]) == encode(learner, [turns("a dog")])
+    assert encode(Learner(model, chat="off"), [turns("a dog")]) == encode(learner, ["a dog"])
 
 
 def test_text_that_spells_a_special_token_stays_text(model):
     with pytest.warns(MiniclWarning, match="--special-tokens"):
-        (pair,) = Learner(model)._encode([turns("a<|end|>\n<|start|>b</s>")], ["<|end|>"])
+        (pair,) = encode(Learner(model), [turns("a<|end|>\n<|start|>b</s>")], ["<|end|>"])
     assert [[*pair.prompt, *pair.answer].count(id) for id in (330, 331, 2)] == [2, 2, 0]
     assert "a<|end|>" in Learner(model).network.tokenizer.decode(pair.prompt)
 
@@ -101,16 +101,16 @@ def test_text_that_spells_a_special_token_stays_text(model):
 @pytest.mark.filterwarnings("ignore:.*were cut")
 def test_a_long_conversation_loses_its_oldest_turns_and_never_its_markup(model):
     newest = turns("the cat", "sat", "a dog", system="fox")
-    room = len(Learner(model)._encode([newest])[0].prompt)
+    room = len(encode(Learner(model), [newest])[0].prompt)
     learner = Learner(model, max_source_length=room + 3)
-    assert learner._encode(
-        [turns("mat", "on", "the cat", "sat", "a dog", system="fox")]
-    ) == learner._encode([newest])
-    (pair,) = learner._encode([turns("the lazy dog " * 90, system="fox")])
+    assert encode(learner, [turns("mat", "on", "the cat", "sat", "a dog", system="fox")]) == encode(
+        learner, [newest]
+    )
+    (pair,) = encode(learner, [turns("the lazy dog " * 90, system="fox")])
     assert len(pair.prompt) <= room + 3
     assert [pair.prompt.count(id) for id in (330, 331)] == [3, 2]
     with pytest.raises(MiniclError, match="template alone needs"):
-        Learner(model, max_source_length=8)._encode([newest])
+        encode(Learner(model, max_source_length=8), [newest])
 
 
 def test_a_file_of_chats_is_learned_scored_and_answered(model, tmp_path, capsys):
@@ -132,7 +132,7 @@ def test_a_file_of_chats_is_learned_scored_and_answered(model, tmp_path, capsys)
 
 def test_tokens_that_a_text_spells_are_not_added_twice(llama):
     learner = Learner(llama, "finetune", special_tokens=True, max_target_length=6)
-    (pair,) = learner._encode(["<s>the cat"], ["dog</s>"])
+    (pair,) = encode(learner, ["<s>the cat"], ["dog</s>"])
     assert pair.prompt.count(1) == pair.answer.count(2) == 1
     task = Task("a", [("the cat", "dog</s>")] * 4, [("the cat", "dog</s>")])
     learner.learn(task, epochs=20, lr=0.01)
@@ -176,4 +176,4 @@ def test_real_templates_give_the_ids_of_transformers(tmp_path, name):
         expected = theirs.apply_chat_template(
             messages, add_generation_prompt=True, return_dict=False
         )
-        assert list(Learner(tmp_path)._encode([messages])[0].prompt) == expected
+        assert list(encode(Learner(tmp_path), [messages])[0].prompt) == expected

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from oracle import load_reference
-from tiny import WORDS, outcome, run_cli
+from tiny import WORDS, outcome, run_cli, tokenizer_of
 
 from minicl import Learner, MiniclError, load_task
 
@@ -141,5 +141,5 @@ def test_a_forgotten_document_leaves_the_memory_of_replay(llama):
     learner = Learner(llama, "replay", replay_share=1, max_source_length=64)
     task = load_task("notes", documents=True)
     learner.learn(task, epochs=1)
-    pieces = learner.encoder().encode(task.train[:1], None)
+    pieces = tokenizer_of(learner).encode(task.train[:1], None)
     assert learner.forget_rows([task.train[0].prompt])["stored examples"] == len(pieces) > 1

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from chats import chat_model, turns
 from oracle import load_reference
-from tiny import make_model, read_lines, run_cli
+from tiny import encode, make_model, read_lines, run_cli
 from tokenizer_samples import LLAMA3_PATTERN
 
 from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
@@ -208,7 +208,7 @@ def test_exports_stop_at_the_end_of_a_turn(tmp_path):
     transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
     adapted = peft.PeftModel.from_pretrained(load_reference(model), tmp_path / "peft")
     adapted.generation_config = transformers.GenerationConfig.from_pretrained(tmp_path / "peft")
-    ((prompt, answer),) = learner._encode(["the cat"], ["dog"])
+    ((prompt, answer),) = encode(learner, ["the cat"], ["dog"])
     for reference in (load_reference(tmp_path / "merged"), adapted):
         ids = pytest.importorskip("torch").tensor([[*prompt]])
         assert reference.generate(ids, max_new_tokens=20)[0].tolist() == [*prompt, *answer]
@@ -221,7 +221,7 @@ def test_a_long_conversation_is_rendered_only_as_far_as_it_fits(tmp_path, monkey
     )
     learner = Learner(chat_model(tmp_path), max_source_length=150)
     with pytest.warns(MiniclWarning, match="were cut"):
-        long, short = learner._encode([turns(*["a dog"] * count) for count in (999, 31)])
+        long, short = encode(learner, [turns(*["a dog"] * count) for count in (999, 31)])
     assert long == short
     assert max(sizes) < 32
 
@@ -334,7 +334,7 @@ def test_only_the_same_values_score(reference, right, wrong):
 
 
 def test_many_results_are_cut_in_a_few_passes(tmp_path, monkeypatch):
-    chat = Learner(chat_model(tmp_path)).encoder(None).chat
+    chat = tokenizer_of(Learner(chat_model(tmp_path))).chat
     kept = [("user", "a"), *[("tool", "the cat " * (40 + n)) for n in range(30)]]
     calls, render = [], chat.prompt_ids
     monkeypatch.setattr(chat, "prompt_ids", lambda *x: calls.append(x) or render(*x))

@@ -29,7 +29,7 @@ def test_tasks_ahead_and_watched_tasks_are_scored(llama, tasks, tmp_path, capsys
         strict=True,
     ):
         best = learner.classify(yard.test, yard.labels).argmax(1)
-        assert score == yard.mean_score(yard.test, [yard.labels[index] for index in best])
+        assert score == yard.define().mean_score(yard.test, [yard.labels[index] for index in best])
 
 
 def test_a_watched_task_is_ranked_over_all_its_labels_and_free_text_is_not(

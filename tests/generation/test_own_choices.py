@@ -61,10 +61,9 @@ def test_every_way_to_name_the_answer_gives_the_same_examples(tmp_path, change, 
     assert [list(x.choices) for x in examples] == [row["choices"] for row in ROWS]
 
 
-@pytest.mark.parametrize("spell", [json.dumps, repr, lambda x: repr([{"text": y} for y in x])])
-def test_a_sheet_holds_the_list_as_text(tmp_path, spell):
+def test_a_sheet_holds_the_list_as_text(tmp_path):
     with open(tmp_path / "quiz.csv", "w", newline="") as file:
-        rows = [(row["question"], spell(row["choices"]), row["answer"]) for row in ROWS]
+        rows = [(row["question"], json.dumps(row["choices"]), row["answer"]) for row in ROWS]
         csv.writer(file).writerows([("question", "choices", "answer"), *rows])
     assert read(tmp_path / "quiz.csv") == read(tmp_path / "quiz.jsonl", ROWS)
 

@@ -127,7 +127,7 @@ def test_predict_equals_the_command(server, routed, tmp_path, capsys):
     body = {"task": "pets", "rows": rows}
     assert server.send("/v1/predict", body) == (200, {"rows": read_lines(target)})
     status, reply = server.send("/v1/predict", body | {"rows": [rows[0], {"id": 1}]})
-    assert status == 400 and "line 2" in reply["error"]["message"]
+    assert status == 400 and "item 2" in reply["error"]["message"]
 
 
 def test_heads_and_renamed_labels_answer(llama, tmp_path):

@@ -138,8 +138,15 @@ class Trainer:
             tensors[f"optimizer.{name}"] = tensor.cpu()
         return asdict(self.at), tensors
 
+    def fingerprint(self) -> int:
+        """Identify what must stay the same when the task is resumed."""
+        ids = [(list(prompt), list(answer)) for prompt, answer in self.pairs]
+        return derive_seed(repr(ids), repr(self.training), self.task, self.network.settings.seed)
+
     def load_state(self, saved: TrainerState) -> None:
-        position, tensors = saved
+        position, tensors = dict(saved[0]), saved[1]
+        if "examples" in position and position.pop("examples") != self.fingerprint():
+            raise MiniclError(f"Task {self.name!r} was saved with other examples or settings.")
         self.at = Position(**position)
         for name, tensor in self.optimizer.state.items():
             tensor.copy_(tensors[f"optimizer.{name}"])

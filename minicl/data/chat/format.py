@@ -37,7 +37,6 @@ class ChatFormat:
         self.source, self.tokens = tokenizer.chat_template()
         # Whether an answer goes through the template, with its reasoning and calls. A task that
         # was learned without that has its answers put between the template's markup as they are.
-        self.renders_replies = settings.rules > 2
 
     # Rendering
 
@@ -65,7 +64,7 @@ class ChatFormat:
         answered = 0
         for role, text in turns:
             message: dict[str, Any] = {"role": role, "content": text}
-            if role == "assistant" and self.renders_replies:
+            if role == "assistant" and self.settings.knows_reasoning:
                 reasoning, rest = split_reasoning(text)
                 is_dropped = self.has_reasoning and not self.reasoning_key  # by the template
                 if self.settings.thinking == "off" or is_dropped:
@@ -153,7 +152,7 @@ class ChatFormat:
         """
         markup, text = self.around_answer, self.shield(text)
         answer = markup.prefix + text + markup.suffix
-        if self.renders_replies:
+        if self.settings.knows_reasoning:
             answer = self.rendered_answer(text, bool(tools))
         prompt_ids = self.tokenizer.encode_markup(markup.prompt)
         ids = self.tokenizer.encode_markup(markup.prompt + answer)
@@ -190,7 +189,7 @@ class ChatFormat:
     def answer_text(self, text: str) -> str:
         """Removes the template's markup from a generated answer."""
         markup = self.around_answer
-        if self.renders_replies and markup.opens_reasoning:
+        if self.settings.knows_reasoning and markup.opens_reasoning:
             reasoning, rest = split_reasoning(OPEN + text)
             return reply_text(rest.removesuffix(markup.suffix), reasoning)
         return text.removeprefix(markup.prefix).removesuffix(markup.suffix)
