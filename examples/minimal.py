@@ -11,7 +11,7 @@ import random
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1]))  # so that minicl need not be installed
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # so that minicl need not be installed
 
 from minicl.core import (
     Decoding,

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from chats import chat_model, turns
 from oracle import load_reference
-from tiny import encode, make_model, read_lines, run_cli
+from tiny import encode, make_model, read_lines, run_cli, tokenizer_of
 from tokenizer_samples import LLAMA3_PATTERN
 
 from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
@@ -314,7 +314,7 @@ def test_a_template_must_show_results_even_without_calls(tmp_path):
 
 def test_a_new_task_in_an_older_run_gets_the_present_rules(llama, tmp_path):
     task, learner = Task("a", [("a", "b")]), Learner(llama, rules=2)
-    learner.learn(task, epochs=1)
+    learner.learn(task, epochs=1, rules=2)
     learner.save(tmp_path)
     learner = Learner.load(tmp_path)
     assert learner.prepare(Task("b", task.train)).tokenizer.settings.rules == 3
