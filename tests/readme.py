@@ -11,7 +11,7 @@ from tiny import ROOT
 
 MODEL = "google/flan-t5-small"
 FENCED_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-INSTALL_LINE = re.compile(r"^(make|pip install) .*\n", re.MULTILINE)
+INSTALL_LINE = re.compile(r"^(make|pip install|python3 -m venv) .*\n", re.MULTILINE)
 FUNCTIONS = """
 python() { "$PYTHON" "$@"; }
 torchrun() { "$PYTHON" -m torch.distributed.run --standalone "$@"; }
