@@ -3,9 +3,7 @@
 import json
 from pathlib import Path
 
-from tiny import (
-    make_pairs,
-)
+from tiny import make_pairs
 
 from minicl import Learner
 from minicl.core.training.trainer import Trainer

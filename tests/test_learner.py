@@ -5,18 +5,9 @@ import threading
 
 import pytest
 import torch
-from tiny import (
-    assert_same_state,
-    make_pairs,
-    make_task,
-    trained,
-)
+from tiny import assert_same_state, make_pairs, make_task, trained
 
-from minicl import (
-    Learner,
-    MiniclError,
-    Task,
-)
+from minicl import Learner, MiniclError, Task
 
 
 def test_a_callback_saves_between_tasks_only(t5, tmp_path):

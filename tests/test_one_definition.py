@@ -21,7 +21,7 @@ from minicl import Learner, load_task, load_tokenizer
 from minicl.core.models.llama import LLaMA
 from minicl.core.models.t5 import T5
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings("default::minicl.MiniclWarning")
 SEEDS = range(12)
 RANK, ROWS = 2, 6
 LAYOUTS = ["text", "named", "template", "two fields", "alpaca", "conversation"]

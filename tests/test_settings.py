@@ -3,9 +3,7 @@
 import math
 
 import pytest
-from tiny import (
-    run_cli,
-)
+from tiny import run_cli
 
 from minicl import Learner, MiniclError
 

@@ -1,17 +1,23 @@
-"""Print results, log messages and warnings."""
+"""Print results, log messages, warnings and errors."""
 
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from ..core.distributed import Distributed
-from ..core.messages import MiniclWarning, log
+from ..core.messages import MiniclError, MiniclWarning, log
 from ..evaluation.text import as_text
+from ..own_method import USERS_FILES
+from ..updates.release import UpdateRejected
+
+REJECTED = 3  # the exit status when --max-drop stops an update
 
 
 def show(text: str, dist: Distributed) -> None:
@@ -51,3 +57,32 @@ def console_logging(is_main: bool) -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+def report_error(error: Exception, is_shown: bool = True, where: str = "") -> int:
+    """Print an error and return the exit status. A bug in minicl itself is raised instead.
+
+    An error in the user's own method is printed with the traceback from the user's code onwards.
+    """
+    frames = traceback.extract_tb(error.__traceback__)
+    in_user_code = [index for index, frame in enumerate(frames) if frame.filename in USERS_FILES]
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        say(
+            "error: Out of memory. Add --grad-checkpointing or --shard, or lower --token-budget. "
+            "That last one changes the dropout masks, as another seed would."
+        )
+    elif (in_user_code or isinstance(error, SyntaxError)) and not isinstance(error, MiniclError):
+        lines = ["Traceback (most recent call last):\n"]
+        location = ""
+        if in_user_code:
+            first, last = frames[in_user_code[0]], frames[in_user_code[-1]]
+            lines += traceback.format_list(frames[in_user_code[0] :])
+            location = f" in {first.name}, at {last.filename}:{last.lineno}"
+        lines += traceback.format_exception_only(error)
+        lines.append(f"error: Your method failed{location}. See above.")
+        say("".join(lines))
+    elif not isinstance(error, MiniclError | OSError):
+        raise error
+    elif is_shown:
+        say(f"error{where}: {error}")
+    return REJECTED if isinstance(error, UpdateRejected) else 1

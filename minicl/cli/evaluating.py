@@ -32,8 +32,6 @@ from .rescore import PROMPT_FLAGS, tasks_to_score
 
 Values = dict[str, Any]
 MOST_GATES_SHOWN = 20
-
-
 MODEL_SETTINGS = (
     *("precision", "device", "shard", "token_budget", "lora_alpha", "reject_margin"),
     *("max_source_length", "max_target_length", "chat", "cuda_graphs", "no_triton"),
@@ -69,8 +67,9 @@ class Compare(Command):
             warn_no_effect(values, ["format"], "with --json")
         form = "json" if self.json else self.format
         table = compare_runs(runs, form, self.by_order, self.cost, self.versus)
-        if plot := self.plot:
-            dist.on_main(lambda: write_plot(runs, Path(plot).expanduser()))
+        if self.plot is not None:
+            path = Path(self.plot).expanduser()
+            dist.on_main(lambda: write_plot(runs, path))
         show(table, dist)
 
 
@@ -170,8 +169,8 @@ class Answer(Use):
 class Predict(Answer):
     purpose = "with --predict"
 
-    predict: str | None = local(None, str, "Answer each row of this file.", metavar="FILE")
-    output: str | None = local(
+    predict: str = local(None, str, "Answer each row of this file.", metavar="FILE")
+    output: str = local(
         None, str, "Where --predict writes: .csv, .tsv, .jsonl or .json.", metavar="FILE"
     )
 
@@ -179,7 +178,7 @@ class Predict(Answer):
         return {*super().usable(), *FILE_OPTIONS}
 
     def execute(self, folder: RunFolder, values: Values, dist: Distributed) -> None:
-        source, target = Path(self.predict or "").expanduser(), Path(self.output or "").expanduser()
+        source, target = Path(self.predict).expanduser(), Path(self.output).expanduser()
         dist.on_main(lambda: check_output(source, target, folder.path))
         count = self.predictor(folder, values).label_file(source, target, values)
         log.info(f"Wrote {count:,} rows to {target}.")
@@ -233,9 +232,10 @@ class Export(Use):
         return super().usable() - {"token_budget", "reject_margin", "precision"}
 
     def execute(self, folder: RunFolder, values: Values, dist: Distributed) -> None:
-        place = Path(self.merge or self.export_peft or "").expanduser()
-        refuse_run_files("--merge" if self.merge else "--export-peft", place, folder.path)
-        if self.merge:
+        action = "export_peft" if self.merge is None else "merge"
+        place = Path(values[action]).expanduser()
+        refuse_run_files(flag(action), place, folder.path)
+        if action == "merge":
             open_learner(folder, values | {"precision": "fp32"}).merge(place, self.task)
         else:
             open_learner(folder, values).export_peft(place, self.task)

@@ -11,8 +11,8 @@ from ..core.utils.keywords import options_class
 from ..core.utils.options import Options, flag
 from ..data.options import DataOptions
 from ..evaluation.text import as_text
-from ..experiment.commands import COMMANDS, OPTION_NAMES
 from ..experiment.config import read_config
+from ..experiment.requests import COMMANDS, OPTION_NAMES
 from ..own_method import import_method, is_import_path, own_keywords
 from ..settings import Serving, Settings, TaskTraining
 from ..version import __version__
@@ -51,6 +51,8 @@ METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
 class Parser(argparse.ArgumentParser):
+    commands: list["Parser"]  # of the top parser: those that take the flags of a user's method
+
     def __init__(self, **options: Any) -> None:
         super().__init__(
             **options,
@@ -143,15 +145,11 @@ def add_eval_flags(parser: Parser) -> None:
 
 def add_model_flags(parser: Parser, names: Sequence[str]) -> None:
     title, settings = "the model (the defaults are those of the run)", visible(Settings)
-    add = add_group(
-        parser, title, [settings[name] for name in names], shows_default=False
-    ).add_argument
-    add(
-        "--model",
-        metavar="ID_OR_FOLDER",
-        help="The base model, if it has moved or is not recorded.",
-    )
-    add("--method", metavar="FILE.py:CLASS", help="Your own method, if the run used one.")
+    group = add_group(parser, title, [settings[name] for name in names], shows_default=False)
+    about = "The base model, if it has moved or is not recorded."
+    group.add_argument("--model", metavar="ID_OR_FOLDER", help=about)
+    about = "Your own method, if the run used one."
+    group.add_argument("--method", metavar="FILE.py:CLASS", help=about)
 
 
 def add_serve_flags(parser: Parser) -> None:
@@ -160,8 +158,7 @@ def add_serve_flags(parser: Parser) -> None:
     add_model_flags(parser, SERVE_SETTINGS)
 
 
-def make_parser(own_options: type[Options] | None = None) -> Parser:
-    """Build the parser. `own_options` are the options of a user's method."""
+def make_parser() -> Parser:
     parser = Parser(prog="minicl", description="Continual learning with LoRA on T5 and LLaMA.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -177,8 +174,7 @@ def make_parser(own_options: type[Options] | None = None) -> Parser:
     add_serve_flags(serve)
     add_train_flags(train)
     add_eval_flags(evaluate)
-    for command in (train, evaluate) if own_options else ():
-        add_group(command, "your method", visible(own_options or Options).values(), negatable=True)
+    parser.commands = [train, evaluate]
     return parser
 
 
@@ -191,25 +187,20 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     known = vars(first.parse_known_args(arguments)[0])
     if "config" in known:
         known = read_config(known.pop("config"), known)
-    method, own = known.get("method"), {}
+    parser, method, own = make_parser(), known.get("method"), {}
+    taken = {"command", *OPTION_NAMES}
+    taken |= {action.dest for command in parser.commands for action in command._actions}
     if is_import_path(method):
-        method, taken = import_method(known["method"]), flag_names(make_parser())
+        method = import_method(known["method"])
         own = {name: x for name, x in own_keywords(method).items() if name not in taken}
-    values = vars(
-        make_parser(options_class("OwnOptions", own) if own else None).parse_args(arguments)
-    )
-    if method is None:
-        return values
-    if values["command"] != "train":
-        given = {name: values.pop(name) for name in own if name in values}
-        return values | {"method": (method, given)}
-    if isinstance(method, type):
+        entries = fields(options_class("OwnOptions", own))
+        for command in parser.commands:
+            add_group(command, "your method", entries, negatable=True)
+
+    values = vars(parser.parse_args(arguments))
+    if values["command"] == "train" and isinstance(method, type):
         own_keywords(method, taken)  # a saved run still opens with such a class, but none begins
         values["method"] = method
+    elif values["command"] != "train" and method is not None:
+        values["method"] = method, {name: values.pop(name) for name in own if name in values}
     return values
-
-
-def flag_names(parser: Parser) -> set[str]:
-    (commands,) = (action.choices for action in parser._actions if isinstance(action.choices, dict))
-    names = {action.dest for name in ("train", "eval") for action in commands[name]._actions}
-    return {"command", *OPTION_NAMES, *names}

@@ -1,18 +1,15 @@
 """Choose and read the tasks that eval.py scores."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..core.messages import MiniclError, log, warn
 from ..core.utils.options import as_list, flag, warn_no_effect
 from ..data.files.paths import find_task, match_name, match_whole_name, task_name
 from ..data.loading import cut_down, is_built_in, open_task, reading_as
 from ..data.task import Task
-from ..experiment.commands import READING
-from ..experiment.resolve import data_options
-from ..settings import RULES
+from ..experiment.commands import READING, Values
+from ..experiment.resolve import reading_to_score
 from ..store.history import History
 from ..store.manifest import TaskRecord
 from ..store.names import find_task as find_record
@@ -20,7 +17,7 @@ from ..store.names import find_task as find_record
 PROMPT_FLAGS = ("input_field", "output_field", "instruction", "template", "no_instruction")
 
 
-def tasks_to_score(history: History, values: Mapping[str, Any]) -> tuple[list[Task], list[str]]:
+def tasks_to_score(history: History, values: Values) -> tuple[list[Task], list[str]]:
     """Return the tasks that eval.py's `values` ask for, and the names of the stored ones.
 
     A task is one of the run's stored test splits, or a file that is read as one of its tasks.
@@ -60,7 +57,7 @@ def tasks_to_score(history: History, values: Mapping[str, Any]) -> tuple[list[Ta
     return list(tasks.values()), from_run
 
 
-def stored_task(history: History, record: TaskRecord, given: Mapping[str, Any]) -> Task:
+def stored_task(history: History, record: TaskRecord, given: Values) -> Task:
     if refused := given.keys() & {*PROMPT_FLAGS, "one_reference", "choices_field", "documents"}:
         raise MiniclError(
             f"{flag(min(refused))} needs --data, or a file in --tasks: "
@@ -74,11 +71,7 @@ def stored_task(history: History, record: TaskRecord, given: Mapping[str, Any]) 
 
 
 def file_task(
-    history: History,
-    name: str,
-    data: Path | None,
-    record: TaskRecord | None,
-    given: Mapping[str, Any],
+    history: History, name: str, data: Path | None, record: TaskRecord | None, given: Values
 ) -> Task:
     """Read a file as `record`'s task, or as the task of the same name, or else as a new task."""
     manifest = history.manifest
@@ -97,12 +90,7 @@ def file_task(
                 "which may hold what the run trained on."
             )
     else:
-        saved = manifest.settings_by_name() | {"rules": RULES, "labels": None}
-        saved |= {"choices_field": None, "documents": False, "validate": False}
-        saved |= {"encoding": None}
-        if given.keys() & {"instruction", "no_instruction"}:
-            saved |= {"instruction": None, "no_instruction": False}
-        options = data_options({**saved, **given})
+        options = reading_to_score(manifest, given)
         task = open_task(name, data, options, need_train=False, name=record and record.name)
         wordings = {each.definition.recipe.wording for each in manifest.tasks}
         if len(wordings) > 1 and not (task.layout or given.keys() & {*PROMPT_FLAGS}):

@@ -4,25 +4,26 @@ import gc
 import json
 import os
 import traceback
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from ..core.distributed import Distributed
 from ..core.messages import MiniclError, log
-from ..experiment.checking import check, check_values
+from ..experiment.checking import check
 from ..experiment.preview import preview_run
+from ..experiment.requests import read_command
+from ..experiment.resolve import Resolver
 from ..experiment.run import execute
 from ..experiment.sweep import sweep_runs
 from ..learning.cost import reset_peak_memory
 from ..store.folder import REPORT
 from ..updates.release import UpdateRejected
-from .console import show
+from .console import report_error, show
 
 Values = dict[str, Any]
 
 
-def train(values: Values, dist: Distributed) -> None:
+def train_one(values: Values, dist: Distributed) -> None:
     with ExitStack() as stack:
         job = check(values, dist, stack)
         try:
@@ -43,14 +44,13 @@ def train(values: Values, dist: Distributed) -> None:
     log.info(message)
 
 
-def train_all(values: Values, dist: Distributed, report: Callable[[Exception], Any]) -> None:
-    """Run train.py's command, or each one of its sweep. `report` prints a run's error."""
+def train(values: Values, dist: Distributed) -> None:
     index = values.pop("sweep_index", None)
     runs = sweep_runs(values)
     if not runs:
         if index is not None:
             raise MiniclError("--sweep-index needs a --config file with a [sweep] table.")
-        return train(values, dist)
+        return train_one(values, dist)
     index = os.environ.get("SLURM_ARRAY_TASK_ID") if index is None else str(index)
     if index is not None:
         if index not in map(str, range(len(runs))):
@@ -59,26 +59,26 @@ def train_all(values: Values, dist: Distributed, report: Callable[[Exception], A
                 f"SLURM_ARRAY_TASK_ID is {index}."
             )
         log.info(f"Sweep index {index}: {runs[int(index)]['out']}")
-        return train(runs[int(index)], dist)
+        return train_one(runs[int(index)], dist)
 
     failed, have_all_failed = [], dist.meeting_point()
     for number, run in enumerate(runs):
         try:
             if run.get("dry_run"):
                 show(f"{number}\t{run['out']}", dist)
-                check_values(run)
+                Resolver.of(*read_command(run), None)  # which checks the names and values
                 continue
             log.info(f"Sweep index {number} ({number + 1} of {len(runs)}): {run['out']}")
             gc.collect()  # the last run's model
             reset_peak_memory()
-            train(run, dist)
+            train_one(run, dist)
         except Exception as error:
             if not have_all_failed():
                 raise  # the others wait for this process in the middle of the run
             failed.append(str(number))
             try:
-                report(error)
-            except Exception:
+                report_error(error, dist.is_main)
+            except Exception:  # a bug in minicl, which need not affect the other runs
                 log.error(traceback.format_exc())
     if failed:
         raise MiniclError(

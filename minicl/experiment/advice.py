@@ -23,17 +23,6 @@ STEP_FLAGS = {"save_every", "tensorboard", "compile", "grad_checkpointing"}
 MANY_LABELS, SHORT_PROMPT = 10, 100  # from and up to which, in tokens, a head is suggested
 
 
-def warn_about_command(command: Amend, given: Collection[str]) -> None:
-    command.warn_about_idle(given)
-    if command.dry_run:
-        warn_no_effect(given, ("json", "max_drop"), "with --dry-run")
-    if command.skip_untrained and (command.score == "full" or command.watch):
-        warn(
-            "With --skip-untrained there is no forward transfer, and no change on watched tasks, "
-            "to report."
-        )
-
-
 def warn_about_tasks(
     command: Amend, given: Collection[str], resolved: Sequence[ResolvedTask]
 ) -> None:
@@ -49,7 +38,7 @@ def warn_about_tasks(
         warn_no_effect(given, ["max_target_length"], "on watched tasks, whose labels are ranked")
     if command.keep_base:
         given = set(given) - {"input_field", "encoding"}
-    files = [each.task for each in new if is_read_now(each)]
+    files = [each.task for each in new if isinstance(each.request.source, str) and each.task.recipe]
     if not files:
         warn_no_effect(given, FILE_FLAGS, "on tasks that are not read from a file")
     elif all(task.layout and task.layout != "trace" for task in files):
@@ -58,11 +47,33 @@ def warn_about_tasks(
         warn_no_effect(given, ["no_instruction"], "on these tasks, which have no instruction")
 
 
-def advise_on_heads(run: Run, given: Collection[str], work: Sequence[PreparedTask]) -> None:
-    if work and all(prepared.training.head for prepared in work):
+def advise_on_training(
+    run: Run, command: Amend, given: Collection[str], work: Sequence[PreparedTask]
+) -> None:
+    if not work:
+        return
+    if all(prepared.training.select != "best" for prepared in work):
+        work[0].training.warn_about_selection(given)
+    if all(prepared.training.head for prepared in work):
         idle = {*names_of(StageTraining), *STEP_FLAGS} - {"head", "rehearse", "keep_test"}
         warn_no_effect(given, idle, "on a task with --head, which takes no training steps")
-    for prepared in work if run.router else ():
+    stages, base_kl = run.manifest.stages, [prepared.training.base_kl for prepared in work]
+    if stages and stages[-1].training.base_kl and base_kl[0] is None:
+        warn(
+            f"The last stage had --base-kl {stages[-1].training.base_kl:g}, which held for that "
+            "command only. Give it again to keep limiting the drift, or give --base-kl 0."
+        )
+    if run.router:
+        suggest_heads(work)
+    elif command.keep_base and set(base_kl) == {None}:
+        warn(
+            f"{run.manifest.method} has no router, so --keep-base only measures the drift. "
+            "To limit it, add --base-kl 1."
+        )
+
+
+def suggest_heads(work: Sequence[PreparedTask]) -> None:
+    for prepared in work:
         task = prepared.tasks[0]
         if prepared.training.head or prepared.is_more or task.layout:
             continue
@@ -72,29 +83,6 @@ def advise_on_heads(run: Run, given: Collection[str], work: Sequence[PreparedTas
                 f"Task {task.name!r} has many labels and short inputs. With --head, it would "
                 "probably score higher, train faster, and learn new labels without forgetting."
             )
-
-
-def warn_about_general_prompts(run: Run, command: Amend, work: Sequence[PreparedTask]) -> None:
-    stages = run.manifest.stages
-    if stages and stages[-1].training.base_kl and work and work[0].training.base_kl is None:
-        warn(
-            f"The last stage had --base-kl {stages[-1].training.base_kl:g}, which held for that "
-            "command only. Give it again to keep limiting the drift, or give --base-kl 0."
-        )
-    if (
-        command.keep_base
-        and work
-        and not run.router
-        and all(x.training.base_kl is None for x in work)
-    ):
-        warn(
-            f"{run.manifest.method} has no router, so --keep-base only measures the drift. "
-            "To limit it, add --base-kl 1."
-        )
-
-
-def is_read_now(resolved: ResolvedTask) -> bool:
-    return isinstance(resolved.request.source, str) and resolved.task.recipe is not None
 
 
 def has_instruction(task: Task) -> bool:

@@ -1,17 +1,20 @@
-"""The kinds of command that train.py takes. Each is a frozen dataclass, whose fields are flags."""
+"""The kinds of command that train.py takes. Each is a frozen dataclass, whose fields are flags.
+
+The flag that chooses a kind is always given, so its field is never None. This file has the base
+and the kinds that train. The others are in `amend.py`.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ..core.messages import MiniclError
+from ..core.messages import MiniclError, warn
 from ..core.methods import DEFAULT_METHOD, METHODS
 from ..core.utils.options import (
     NOT_BLANK,
     NOT_NEGATIVE,
     POSITIVE,
     Options,
-    as_list,
     flag,
     names_of,
     option,
@@ -19,10 +22,14 @@ from ..core.utils.options import (
 )
 from ..data.benchmarks.orders import ORDERS
 from ..data.options import DataOptions
+from ..evaluation.standing import Standing, standing
 from ..opening import DEFAULT_MODEL
 from ..settings import TASK_SETTINGS, TOKENIZATION, Settings
+from ..store.manifest import Manifest
+from ..store.run import Run
 from .presets import PRESETS
 
+Values = Mapping[str, Any]  # by the names of the flags
 READING = [name for name in names_of(DataOptions) if name not in names_of(DataOptions, "hidden")]
 FOR_FILES = {*READING, "data", "data_seed", "preset"}
 FOR_TRAINING = {*TASK_SETTINGS, "compile", "grad_checkpointing"}
@@ -45,9 +52,9 @@ class Command(Options):
         warn_no_effect(given, set(given) - self.usable(), self.purpose)
 
 
-def action_among(values: Mapping[str, Any], actions: Collection[str]) -> str | None:
+def action_among(values: Values, actions: Collection[str]) -> str | None:
     """Return the one flag that says what a command does."""
-    given = [name for name in actions if values.get(name, False) is not False]
+    given = [name for name in actions if name in values]
     if len(given) > 1:
         raise MiniclError(
             f"{flag(given[0])} and {flag(given[1])} both say what to do with the run. "
@@ -62,7 +69,6 @@ INTO = local(
     None, str, "The task that gets the file in --add as more data, or whose labels change."
 )
 NAME = local(None, str, "Name of a single task, instead of its file's.", NOT_BLANK)
-OVERWRITE = local(False, bool, "Replace the run that is in --out.")
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,7 @@ class Amend(Command):
         str,
         "File of general prompts, for --base-kl and for measuring drift. routed_lora also leaves "
         "prompts like these to the base model.",
+        NOT_BLANK,
         metavar="FILE",
     )
     preset: str | None = option(
@@ -110,6 +117,7 @@ class Amend(Command):
         False, bool, "Check everything and show what the model will see, but write nothing."
     )
     restart_task: bool = local(False, bool, "Discard the unfinished task's steps.")
+    overwrite: bool = local(False, bool, "Replace the run that is in --out.")
 
     def usable(self) -> set[str]:
         names = {*super().usable(), *names_of(Settings)} - FOR_FILES - FOR_TRAINING
@@ -119,46 +127,28 @@ class Amend(Command):
             names.discard("preset")
         return names | ({"input_field", "encoding"} if self.keep_base else set())
 
+    def warn_about_idle(self, given: Collection[str]) -> None:
+        super().warn_about_idle(given)
+        if self.dry_run:
+            warn_no_effect(given, ("json", "max_drop"), "with --dry-run")
+        if self.skip_untrained and (self.score == "full" or self.watch):
+            warn(
+                "With --skip-untrained there is no forward transfer, and no change on watched "
+                "tasks, to report."
+            )
 
-@dataclass(frozen=True)
-class Undo(Amend):
-    undo: bool = local(False, bool, "Remove the run's last stage.")
+    def change(self, run: Run, flags: Values) -> Values:
+        """Make this kind's change in memory. Return what --json reports besides the scores."""
+        return {}
 
-
-@dataclass(frozen=True)
-class Forget(Amend):
-    forget: str | None = local(None, str, "Remove this task from the run in --out.")
-
-
-@dataclass(frozen=True)
-class ForgetRows(Amend):
-    forget_rows: str | None = local(
-        None, str, "Remove this file's inputs from all data that the run stores.", metavar="FILE"
-    )
-
-    def usable(self) -> set[str]:
-        return super().usable() | {"input_field", "encoding", "no_header"}
+    def scores_before(self, found: Manifest, now: Manifest) -> Standing:
+        """Return the scores that the new ones are compared with."""
+        return standing(found)
 
 
-@dataclass(frozen=True)
-class Relabel(Amend):
-    into: str | None = INTO
-    rename_label: str | list[str] | None = local(
-        None,
-        str,
-        "With --into, rename a label, or merge it into another. This flag may be repeated.",
-        many=True,
-        repeats=True,
-        metavar="OLD=NEW",
-    )
-    drop_label: str | list[str] | None = local(
-        None,
-        str,
-        "With --into, retire a label. This flag may be repeated.",
-        many=True,
-        repeats=True,
-        metavar="NAME",
-    )
+def before_new_stages(found: Manifest, now: Manifest) -> Standing:
+    """A repeated command adds no stage, and so reports the last one."""
+    return standing(now, min(len(found.stages), len(now.stages) - 1))
 
 
 @dataclass(frozen=True)
@@ -182,6 +172,9 @@ class Learn(Amend):
     def usable(self) -> set[str]:
         return (super().usable() | FOR_FILES | FOR_TRAINING) - {"keep_test"}
 
+    def scores_before(self, found: Manifest, now: Manifest) -> Standing:
+        return before_new_stages(found, now)
+
 
 @dataclass(frozen=True)
 class Train(Learn):
@@ -199,12 +192,11 @@ class Train(Learn):
         choices=tuple(ORDERS),
     )
     name: str | None = NAME
-    overwrite: bool = OVERWRITE
 
 
 @dataclass(frozen=True)
 class Add(Learn):
-    add: str | list[str] | None = ADD
+    add: str | list[str] = ADD
     name: str | None = NAME
 
 
@@ -214,8 +206,8 @@ class Update(Learn):
 
     purpose = "with --into"
 
-    add: str | list[str] | None = ADD
-    into: str | None = INTO
+    add: str | list[str] = ADD
+    into: str = INTO
 
     def usable(self) -> set[str]:
         return (super().usable() | {"keep_test"}) - {"preset"}
@@ -226,64 +218,12 @@ class Rebuild(Learn):
     purpose = "with --rebuild, which reads no file"
     inherits = False  # from the run in --out. It takes those of the old run.
 
-    rebuild: str | None = local(
+    rebuild: str = local(
         None,
         str,
         "Train this run's stages again into --out, from the rows that --rehearse all stored.",
         metavar="OLD_RUN",
     )
-    overwrite: bool = OVERWRITE
 
     def usable(self) -> set[str]:
         return (Amend.usable(self) | FOR_TRAINING) - {"keep_test"}
-
-
-KINDS: dict[str, type[Amend]] = {
-    "tasks": Train,
-    "order": Train,
-    "add": Add,
-    "forget": Forget,
-    "undo": Undo,
-    "forget_rows": ForgetRows,
-    "rebuild": Rebuild,
-    "rename_label": Relabel,
-    "drop_label": Relabel,
-}
-COMMANDS = [*dict.fromkeys(KINDS.values()), Update]
-OPTION_NAMES = [
-    *(x for cls in (*COMMANDS, Settings, DataOptions) for x in names_of(cls)),
-    *TASK_SETTINGS,
-]
-
-
-def command_of(values: Mapping[str, Any], has_run: bool) -> Amend:
-    """Return the command that these flags give. `has_run` if the folder in --out holds one."""
-    action = action_among(
-        values, [x for x in KINDS if x != "drop_label" or "rename_label" not in values]
-    )
-    kind = KINDS[action] if action else Train
-    is_amending = values.get("watch") or (values.get("keep_base") and not values.get("data"))
-    if not action and is_amending and has_run and not values.get("overwrite"):
-        kind = Amend
-    if kind is Add and "into" in values:
-        kind = Update
-    command = kind.among(values)
-
-    if values.get("overwrite") and command.inherits:
-        raise MiniclError(
-            f"--overwrite starts again, and {flag(action or '')} changes the run that is there. "
-            "Give one."
-        )
-    if kind is Relabel and "into" not in values:
-        raise MiniclError(f"{flag(action or '')} needs the name of a task. Give it with --into.")
-    if "max_drop" in values and (
-        other := next(filter(values.get, ("overwrite", "keep_base")), None)
-    ):
-        raise MiniclError(
-            f"--max-drop cannot take back what {flag(other)} does. Give them in separate commands."
-        )
-    if "into" in values and kind is not Relabel and len(as_list(values.get("add"))) != 1:
-        raise MiniclError("--into goes with --add, and one file or folder.")
-    if "name" in values and len(as_list(values.get("add") or values.get("tasks"))) != 1:
-        raise MiniclError("--name goes with one file or folder in --tasks or --add.")
-    return command

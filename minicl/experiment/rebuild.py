@@ -1,9 +1,9 @@
 """Train another run's stages again, from the examples that it stores."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..core.adapters.state import read_notes
 from ..core.messages import MiniclError, warn
@@ -18,6 +18,7 @@ from ..store.manifest import Stage, TaskRecord
 from ..store.records import by_delivery
 from ..store.run import Run
 from .commands import Rebuild
+from .resolve import Resolver
 
 
 class Step(NamedTuple):
@@ -58,7 +59,7 @@ class Rebuilding:
 
 
 def read_source(command: Rebuild, folder: RunFolder) -> History:
-    source = RunFolder(command.rebuild or "")
+    source = RunFolder(command.rebuild)
     if source.path.resolve() == folder.path.resolve():
         raise MiniclError("--rebuild leaves the old run as it is. Give a new folder with --out.")
     history = History.read(source)
@@ -83,12 +84,10 @@ def read_source(command: Rebuild, folder: RunFolder) -> History:
     return history
 
 
-def plan_rebuild(
-    run: Run, source: History, folder: RunFolder, given: Mapping[str, Any]
-) -> Rebuilding:
-    """The flags that are `given` replace each stage's settings."""
+def plan_rebuild(run: Run, source: History, folder: RunFolder, resolver: Resolver) -> Rebuilding:
+    """The command's flags replace each stage's settings."""
     history = run.history
-    own = {name: value for name, value in given.items() if name in TASK_SETTINGS}
+    own = {name: value for name, value in resolver.flags.items() if name in TASK_SETTINGS}
     identity = checksum_of({"source": source.origin, "flags": own})
     if history.manifest.begun_stages and history.manifest.rebuilt_from != identity:
         raise MiniclError(
@@ -101,8 +100,8 @@ def plan_rebuild(
         if not stage.relabelled and not records[0].deliveries[-1].examples:
             warn(f"Stage {number} is left out, since all of its training rows were removed.")
             continue
-        values = vars(records[0].definition.tokenization) | vars(stage.training) | own
-        steps.append(Step(stage, records, run.settings.for_task(values)))
+        trained_with = TaskSettings(records[0].definition.tokenization, stage.training)
+        steps.append(Step(stage, records, resolver.task({}, None, trained_with.by_name())))
     return Rebuilding(source, identity, steps[len(history.manifest.stages) :])
 
 

@@ -22,13 +22,13 @@ from ..learning.saving import Saver
 from ..learning.signals import Stopped
 from ..learning.tensorboard import remove_curves
 from ..preparing import PreparedTask
+from ..store.manifest import Manifest
 from ..updates.keeping import keep_base
 from ..updates.release import UpdateRejected, summary_of
 from ..version import __version__
-from . import amend
+from .amend import Forget, Undo
 from .checking import Job, check
-from .commands import Forget, ForgetRows, Learn, Relabel, Undo
-from .resolve import Resolver
+from .commands import Learn
 
 
 def run(
@@ -58,21 +58,17 @@ def execute(job: Job, stack: ExitStack) -> dict[str, Any]:
     """Return the scores, and how the command changed them. `stack` holds the folder's lock."""
     command, run, found = job.command, job.run, job.run.manifest
     restore = run.history.snapshot()
-    forgotten, removed = None, None
-    if isinstance(command, Undo):
-        amend.undo(run, job.folder)
+    if isinstance(command, Undo):  # first, so that it takes back nothing of this command
+        command.take_back(run)
     record_command(job)
-    if isinstance(command, Forget):
-        forgotten = amend.forget(run, job.folder, command.forget or "")
-    elif isinstance(command, Relabel):
-        amend.relabel(run, command)
-    elif isinstance(command, ForgetRows):
-        removed = amend.forget_rows(run, command, job.resolver.given)
+    details = command.change(run, job.resolver.flags)
     if command.dry_run:
         return summary_of(standing(found), standing(run.manifest))
 
-    saver = open_folder(job, stack, forgotten)
+    run.network.dist.on_main(lambda: claim_folder(job, stack, found))
+    saver = Saver(run, job.folder)
     if isinstance(command, Learn):
+        saver = Saver(run, job.folder, command.overwrite, command.save_every, command.tensorboard)
         try:
             learn(run, announced(job), command.max_drop, saver)
         except UpdateRejected:
@@ -85,17 +81,8 @@ def execute(job: Job, stack: ExitStack) -> dict[str, Any]:
     if not job.work:
         score_missing(run, is_last=True)
         saver.publish()
-
-    before, after, stages = standing(found), standing(run.manifest), run.manifest.stages
-    if isinstance(command, Learn | Relabel):  # a repeated command reports its last stage
-        before = standing(run.manifest, min(len(found.stages), len(stages) - 1))
-    if isinstance(command, Relabel):  # scores on other labels or rows cannot be compared
-        before.pop(stages[-1].name, None)
-    return (
-        summary_of(before, after)
-        if removed is None
-        else summary_of(after, after) | {"removed": removed}
-    )
+    before = command.scores_before(found, run.manifest)
+    return {**summary_of(before, standing(run.manifest)), **details}
 
 
 def record_command(job: Job) -> None:
@@ -115,7 +102,7 @@ def record_command(job: Job) -> None:
 
     settings, defaults = resolver.run(), resolver.settings()
     if job.command.inherits:  # its flags hold for its own tasks, and do not become the run's
-        inherited = Resolver(resolver.saved, {})
+        inherited = replace(resolver, given={}, preset={})
         settings = replace(run.manifest.run or inherited.run(), score=settings.score)
         defaults = inherited.settings()
     history.set_run(settings, defaults, versions(run.network))
@@ -134,24 +121,18 @@ def versions(network: Network) -> dict[str, str]:
     }
 
 
-def open_folder(job: Job, stack: ExitStack, forgotten: str | None) -> Saver:
-    command, folder = job.command, job.folder
-    overwrite = getattr(command, "overwrite", False)
-
-    def on_main() -> None:
-        if not folder.is_locked:  # one that held a run was locked before it was read
-            stack.enter_context(folder.locked())
-            if folder.has_run:
-                raise MiniclError(
-                    f"Another run has just started in {folder.path}. Use another --out."
-                )
-        if overwrite or forgotten:
-            remove_curves(folder.path, forgotten)
-
-    job.run.network.dist.on_main(on_main)
-    if isinstance(command, Learn):
-        return Saver(job.run, folder, overwrite, command.save_every, command.tensorboard)
-    return Saver(job.run, folder)
+def claim_folder(job: Job, stack: ExitStack, found: Manifest) -> None:
+    """Lock a new folder, and remove the curves of the tasks that the command removes."""
+    folder = job.folder
+    if not folder.is_locked:  # one that held a run was locked before it was read
+        stack.enter_context(folder.locked())
+        if folder.has_run:
+            raise MiniclError(f"Another run has just started in {folder.path}. Use another --out.")
+    if job.command.overwrite:
+        remove_curves(folder.path, None)
+    if isinstance(job.command, Forget):
+        for name in set(found.branches) - set(job.run.manifest.branches):
+            remove_curves(folder.path, name)
 
 
 def announced(job: Job) -> Iterator[PreparedTask]:

@@ -1,6 +1,13 @@
-"""Read a command's tasks, and find out which of them the run has already learned or begun."""
+"""Read a command's tasks, and find out which of them the run has already learned or begun.
 
+Under --tasks, a task stands for the run's task at the same place. Under --add, it stands for the
+learned task of the same name, or else for the unfinished one. It must then have that task's name,
+settings and data. A learned task's files may be gone.
+"""
+
+import os
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +16,22 @@ from ..data.benchmarks.builtin import BUILTIN
 from ..data.benchmarks.fetch import fetch_order
 from ..data.benchmarks.orders import ORDERS
 from ..data.example import fingerprint
-from ..data.files.paths import TaskNotFound, list_tasks, task_name
+from ..data.files import paths
 from ..data.loading import open_task, resampled
 from ..data.options import DataOptions
 from ..data.task import Task, suitable_metric
-from ..store.folder import RunFolder
+from ..settings import TaskSettings
 from ..store.history import History
 from ..store.manifest import Manifest, TaskRecord
 from ..store.names import find_task
-from . import resume
-from .commands import READING, Add, Amend, Rebuild, Train, Undo, Update
+from .amend import Undo
+from .commands import Add, Rebuild, Train, Update
 from .requests import Request
 from .resolve import Resolver
+from .resume import refuse_differences
+
+FINISHED = " A finished task needs no files, so they may also be moved away."
+RESTART = " To drop only the unfinished task, add --restart-task."
 
 
 @dataclass(frozen=True)
@@ -29,16 +40,78 @@ class ResolvedTask:
     request: Request
     record: TaskRecord | None = None  # if the run has begun this task, or it gets more data
     is_learned: bool = False
-    data: str | None = None  # for more data, its `data_fingerprint`
+    data: str | None = None  # identifies more data for a learned task
 
 
-@dataclass(frozen=True)
 class Reader:
-    command: Amend
-    folder: RunFolder
-    old: History | None
-    resolver: Resolver
-    data: Path | None
+    """Reads the tasks of one command. `old` is the run that it starts from."""
+
+    def __init__(self, resolver: Resolver, old: History | None) -> None:
+        self.resolver, self.command, self.old = resolver, resolver.command, old
+        self.data = Path(self.command.data).expanduser() if self.command.data else None
+
+    def to_learn(self) -> list[ResolvedTask]:
+        command, old, requests = self.command, self.old, self.requests()
+        if old and old.manifest.stages_to_rebuild and not isinstance(command, Rebuild):
+            raise MiniclError(f"{command.out} is being rebuilt. Repeat that command to finish it.")
+        if isinstance(command, Rebuild | Undo):
+            return []
+        if old and isinstance(command, Update):
+            return [self.more_data(old.manifest, requests[0], command.into)]
+
+        found: dict[str, ResolvedTask] = {}
+        begun = self.begun(old.manifest, requests) if old else []
+        for request, record in zip_longest(requests, begun):
+            if old and record:
+                resolved = self.known(old, request, record)
+            else:
+                task = self.open(request, self.resolver.reading(request.own))
+                resolved = ResolvedTask(task, request)
+            name = resolved.task.name
+            if name in found:
+                raise MiniclError(f"Two tasks are named {name!r}. Rename a file or a folder.")
+            if old and not record and any(name == each.name for each in old.manifest.tasks):
+                raise self.name_is_taken(name)
+            found[name] = resolved
+        return list(found.values())
+
+    def to_watch(self) -> list[ResolvedTask]:
+        """Return the tasks of --watch that the run does not watch yet."""
+        known = {x.asked_as: x for x in self.old.manifest.watched} if self.old else {}
+        new = []
+        for request in self.resolver.flags.get("watch", []):
+            if record := known.get(request.asked_as):
+                if "add" not in self.resolver.flags:  # otherwise the flags are for the added task
+                    given = self.resolver.reading_flags(request.own)
+                    refuse_differences(
+                        self.command, record.reading.saved(), given, task=record.name
+                    )
+                continue
+            options = self.resolver.reading(request.own)
+            task = self.open(request, options, need_train=False)
+            # A sample may lack some of the labels.
+            complete = self.open(request, replace(options, max_test=None), need_train=False)
+            task.labels = task.public_labels = complete.labels or complete.public_labels
+            new.append(ResolvedTask(task, request))
+        return new
+
+    def requests(self) -> list[Request]:
+        flags = self.resolver.flags
+        if order := flags.get("order"):
+            self.data = self.data or fetch_order(order)
+            return list(map(Request, ORDERS[order]))
+        requests = flags.get("tasks") or flags.get("add") or []
+        if isinstance(self.command, Train | Add) and self.command.name:
+            return [replace(requests[0], name=self.command.name)]
+        if requests or not isinstance(self.command, Train):
+            return requests
+        if self.data:
+            known = ", ".join(map(paths.task_name, paths.list_tasks(self.data))) or "none"
+            raise MiniclError(
+                "Say which tasks to learn, in order, with --tasks A,B,C. "
+                f"Under {self.data} there are: {known}."
+            )
+        return list(map(Request, BUILTIN))
 
     def open(self, request: Request, options: DataOptions, **keywords: Any) -> Task:
         keywords.setdefault("name", request.name)
@@ -46,116 +119,19 @@ class Reader:
             task = resampled(request.source, request.name, options)
         else:
             task = open_task(request.source, self.data, options, **keywords)
-            is_private = self.resolver.task(request, None, {}).training.is_private
+            is_private = self.resolver.task(request.own, None, {}).training.is_private
             if is_private and not options.metric and not task.layout:
                 task.metric = suitable_metric(task.test, options)  # without the private answers
         task.data_seed = self.resolver.values.get("data_seed")
         return task
 
-    def open_begun(self, request: Request, record: TaskRecord, is_learned: bool) -> Task | None:
-        """Read a task that the run knows, to notice a change. A learned one may be gone."""
-        options = self.resolver.reading(request, record)
-        is_added_again = isinstance(self.command, Add) and is_learned
-        if (
-            isinstance(request.source, str)
-            and not is_added_again
-            and resume.is_named(request, record)
-        ):
-            saved = record.reading.saved()
-            if not record.definition.recipe.from_file:  # such as a built-in task
-                saved = {name: saved[name] for name in ("max_train", "max_test", "metric")}
-            resume.refuse_differences(self.folder, saved, options.saved(), task=record.name)
-        name = record.name if record.asked_as == request.asked_as else None
-        try:
-            return self.open(request, options, name=request.name or name)
-        except MiniclError as error:
-            if not is_learned:
-                raise
-            if is_added_again and not isinstance(error, TaskNotFound):
-                taken = resume.name_is_taken(self.folder, record.name)
-                raise MiniclError(f"{error} {taken}") from error
-            if is_added_again and not resume.is_same_path(request, record):
-                raise
-            resume.excuse_unreadable(request, record, error)
-            return None
-
-    def to_learn(self, requests: list[Request]) -> list[ResolvedTask]:
-        finished, unfinished = self.begun(self.old.manifest, requests) if self.old else ([], [])
-        records = [*finished, *unfinished]
-        taken = [record.name for record in self.old.manifest.tasks] if self.old else []
-        found: dict[str, ResolvedTask] = {}
-        for index, request in enumerate(requests):
-            if index < len(records):
-                resolved = self.known(request, records[index], index + 1, index < len(finished))
-            else:
-                task = self.open(request, self.resolver.reading(request, None))
-                resolved = ResolvedTask(task, request)
-            name = resolved.task.name
-            if name in found:
-                raise MiniclError(f"Two tasks are named {name!r}. Rename a file or a folder.")
-            if not resolved.record and name in taken:
-                raise resume.name_is_taken(self.folder, name)
-            found[name] = resolved
-        return list(found.values())
-
-    def known(
-        self, request: Request, record: TaskRecord, number: int, is_learned: bool
-    ) -> ResolvedTask:
-        assert self.old
-        record = self.old.manifest.as_first_learned(record)
-        task = self.open_begun(request, record, is_learned)
-        if task is None:
-            return ResolvedTask(self.old.task(record), request, record, is_learned)
-        # A private task has no fingerprints, so its name alone would pass for its data.
-        is_named_privately = (
-            isinstance(self.command, Train) and self.command.name and not record.fingerprints
-        )
-        must_be_same = (isinstance(self.command, Add) and is_learned) or is_named_privately
-        if must_be_same and resume.is_other_data(self.old, request, record, task):
-            raise resume.other_data(self.folder, record, is_learned)
-        resume.refuse_other_task(self.folder, number, record, task, is_learned)
-        if resume.is_other_private_data(self.old, request, record, task):
-            raise resume.other_data(self.folder, record, is_learned)
-        return ResolvedTask(task, request, record, is_learned)
-
-    def begun(
-        self, manifest: Manifest, requests: list[Request]
-    ) -> tuple[list[TaskRecord], list[TaskRecord]]:
-        """Return the records of the leading requests: the finished ones, and any in progress."""
-        in_progress = manifest.progress.stage.tasks if manifest.progress else ()
-        unfinished = [record for record in manifest.planned if record.name in in_progress]
-        if in_progress and not unfinished:  # an old task was getting more data
-            raise self.unfinished(manifest)
-        if not isinstance(self.command, Train):
-            finished = []  # a repeated command finds its first tasks learned
-            for request in requests:
-                known = [record for record in manifest.tasks if resume.is_named(request, record)]
-                if not known:
-                    break
-                finished.append(known[0])
-            if len(manifest.planned) > len(requests) - len(finished):
-                raise self.unfinished(manifest)
-            return finished, unfinished
-
-        names = [record.name for record in (*manifest.tasks, *unfinished)]
-        is_joint = any(stage.tasks != (stage.name,) for stage in manifest.begun_stages)
-        is_demo = (
-            not (self.command.tasks or self.command.order) and names[0] != requests[0].asked_as
-        )
-        if is_demo or len(requests) < len(names) or (is_joint and len(requests) != len(names)):
-            raise MiniclError(
-                f"{self.folder.path} is a run of {manifest.method} on {', '.join(names)}. Name "
-                "those in --tasks, or use --add, or another --out."
-                + (resume.RESTART if unfinished else "")
-            )
-        return list(manifest.tasks), unfinished
-
     def more_data(self, manifest: Manifest, request: Request, into: str) -> ResolvedTask:
         record = find_task(into, manifest.tasks, is_whole=True)
-        options, recipe = self.resolver.reading_more(request, record)
+        options, recipe = self.resolver.reading_more(request.own, record)
         task = self.open(request, options, need_test=False, recipe=recipe)
-        training = self.resolver.task(request, record, manifest.settings_for_more(record)).training
-        data = data_fingerprint(task, request, training.is_private)
+        settings = self.resolver.task(request.own, record, manifest.settings_for_more(record))
+        # Of private data, only the path may be stored.
+        data = request.asked_as if settings.training.is_private else fingerprint(task.train)
         last = manifest.begun_stages[-1]
         is_repeated = (last.name, last.data) == (record.name, data)
         if manifest.planned or (manifest.progress and not is_repeated):
@@ -168,65 +144,173 @@ class Reader:
             )
         return ResolvedTask(task, request, record, is_learned, data)
 
-    def to_watch(self, request: Request) -> ResolvedTask:
-        options = self.resolver.reading(request, None)
-        task = self.open(request, options, need_train=False)
-        # A sample may lack some of the labels.
-        complete = self.open(request, replace(options, max_test=None), need_train=False)
-        task.labels = task.public_labels = complete.labels or complete.public_labels
-        return ResolvedTask(task, request)
+    # Tasks that the run has begun
+
+    def begun(self, manifest: Manifest, requests: list[Request]) -> list[TaskRecord]:
+        """Return the records that the leading requests stand for."""
+        in_progress = manifest.progress.stage.tasks if manifest.progress else ()
+        unfinished = [record for record in manifest.planned if record.name in in_progress]
+        if in_progress and not unfinished:  # an old task was getting more data
+            raise self.unfinished(manifest)
+        if not isinstance(self.command, Train):
+            learned = []  # a repeated command finds its first tasks learned
+            for request in requests:
+                named = [record for record in manifest.tasks if is_named(request, record)]
+                if not named:
+                    break
+                learned.append(named[0])
+            if len(manifest.planned) > len(requests) - len(learned):
+                raise self.unfinished(manifest)
+            return learned + unfinished
+
+        records = [*manifest.tasks, *unfinished]
+        names = [record.name for record in records]
+        is_joint = any(stage.tasks != (stage.name,) for stage in manifest.begun_stages)
+        is_demo = not (self.command.tasks or self.command.order)
+        has_right_count = len(requests) == len(names) if is_joint else len(requests) >= len(names)
+        if not has_right_count or (is_demo and names[0] != requests[0].asked_as):
+            raise MiniclError(
+                f"{self.command.out} is a run of {manifest.method} on {', '.join(names)}. Name "
+                f"those in --tasks, or use --add, or another --out.{RESTART if unfinished else ''}"
+            )
+        return records
+
+    def known(self, old: History, request: Request, record: TaskRecord) -> ResolvedTask:
+        """Read a task that stands for `record`, and require that it is the same."""
+        command, is_learned = self.command, record in old.manifest.tasks
+        number = old.manifest.records.index(record) + 1
+        record = old.manifest.as_first_learned(record)
+        is_added_again = is_learned and isinstance(command, Add)  # which need repeat no setting
+        options = self.resolver.reading(request.own, record)
+        if isinstance(request.source, str) and is_named(request, record) and not is_added_again:
+            saved = record.reading.saved()
+            if not record.definition.recipe.from_file:  # such as a built-in task
+                saved = {name: saved[name] for name in ("max_train", "max_test", "metric")}
+            refuse_differences(command, saved, options.saved(), task=record.name)
+
+        name = record.name if is_added_again or request.asked_as == record.asked_as else None
+        try:
+            task = self.open(request, options, name=request.name or name)
+        except MiniclError as error:
+            if not is_learned:
+                raise
+            self.excuse_unreadable(request, record, error)
+            return ResolvedTask(old.task(record), request, record, is_learned)
+
+        if task.name != record.name:
+            raise MiniclError(
+                f"Task {number} of {command.out} is {record.name!r}, not {task.name!r}. Add new "
+                "tasks at the end, or use another --out, or start again with --overwrite."
+                + ("" if is_learned else RESTART)
+            )
+        # With --add or --name, any private file could pass for the task's, unless paths must match.
+        may_move = not is_added_again and not (isinstance(command, Train) and command.name)
+        if changed := what_changed(old, request, record, task, may_move):
+            raise self.other_data(record, changed, is_learned)
+        return ResolvedTask(task, request, record, is_learned)
+
+    def excuse_unreadable(self, request: Request, record: TaskRecord, error: MiniclError) -> None:
+        """Accept that a learned task's files are gone, unless the command means another task."""
+        is_gone, is_added = isinstance(error, paths.TaskNotFound), isinstance(self.command, Add)
+        if is_added and not is_gone:
+            raise MiniclError(f"{error} {self.name_is_taken(record.name)}") from error
+        if is_added and not is_same_path(request, record):
+            raise error
+        is_same_name = paths.match_name(stem_of(request.asked_as), [record.name]) is not None
+        if request.asked_as != record.asked_as and not is_same_name:
+            raise MiniclError(f"{error} At this place, the run has learned {record.name!r}.")
+        if not is_gone:
+            warn(
+                f"Task {record.name!r} is learned. Its files are no longer a complete task, "
+                "and are not looked at."
+            )
+
+    def other_data(self, record: TaskRecord, changed: str, is_learned: bool) -> MiniclError:
+        name, out = record.name, self.command.out
+        if record.training.is_private:
+            advice = "Restore them to resume it."
+            if is_learned:
+                advice = (
+                    f"If the training data is new, use --add PATH --into {name}, which spends more "
+                    "of the privacy budget, or give a new task another name with --name. To only "
+                    f"score another test split, use eval.py with --tasks FILE --task {name}."
+                )
+            return MiniclError(
+                f"{out} already has a task {name!r}, from other data: the files or the test split "
+                f"differ. {advice}"
+            )
+        if is_learned and isinstance(self.command, Add):
+            return self.name_is_taken(name)
+        return MiniclError(
+            f"The {changed} of task {name!r} has changed since {out} used it. Restore it, or start "
+            f"again with --overwrite.{FINISHED if is_learned else RESTART}"
+        )
+
+    def name_is_taken(self, name: str) -> MiniclError:
+        return MiniclError(
+            f"{self.command.out} already has a task {name!r}, from other data. To train it "
+            f"further, add --into {name}. For a new task, give another name with --name."
+        )
 
     def unfinished(self, manifest: Manifest) -> MiniclError:
         name = manifest.progress.stage.name if manifest.progress else manifest.planned[0].name
         return MiniclError(
-            f"{self.folder.path} has not finished {name!r}. Resume it with the command and the "
-            f"data that began it.{resume.RESTART}"
+            f"{self.command.out} has not finished {name!r}. Resume it with the command and the "
+            f"data that began it.{RESTART}"
         )
 
 
-def resolve_tasks(
-    command: Amend,
-    folder: RunFolder,
-    old: History | None,
-    resolver: Resolver,
-    requests: dict[str, list[Request]],
-) -> tuple[list[ResolvedTask], list[ResolvedTask]]:
-    """Return the tasks to learn and the new tasks to watch. `requests` is by flag."""
-    data = Path(command.data).expanduser() if command.data else None
-    asked = requests.get("tasks") or requests.get("add") or []
-    if isinstance(command, Train) and command.order:
-        asked, data = list(map(Request, ORDERS[command.order])), data or fetch_order(command.order)
-    elif isinstance(command, Train) and not asked:
-        if data:
-            known_tasks = ", ".join(map(task_name, list_tasks(data))) or "none"
-            raise MiniclError(
-                f"Say which tasks to learn, in order, with --tasks A,B,C. "
-                f"Under {data} there are: {known_tasks}."
-            )
-        asked = list(map(Request, BUILTIN))
-    if isinstance(command, Train | Add) and command.name:
-        asked = [replace(asked[0], name=command.name)]
-    if old and old.manifest.stages_to_rebuild and not isinstance(command, Rebuild):
-        raise MiniclError(f"{folder.path} is being rebuilt. Repeat that command to finish it.")
+def what_changed(
+    old: History, request: Request, record: TaskRecord, task: Task, may_move: bool
+) -> str | None:
+    """Name the first difference between a task's data and that which `record` was trained on."""
+    if record.fingerprints:
+        for split in ("train", "dev", "test"):
+            if record.fingerprints.get(split) not in (None, fingerprint(getattr(task, split))):
+                return f"{split} data"
+        return None
 
-    reader, tasks = Reader(command, folder, old, resolver, data), []
-    if old and isinstance(command, Update):
-        tasks = [reader.more_data(old.manifest, asked[0], command.into or "")]
-    elif not isinstance(command, Rebuild | Undo):
-        tasks = reader.to_learn(asked)
-
-    known = {record.asked_as: record for record in old.manifest.watched} if old else {}
-    new = []
-    for request in requests.get("watch", []):
-        if record := known.get(request.asked_as):
-            given = {x: y for x, y in {**resolver.given, **request.own}.items() if x in READING}
-            if "add" not in requests:  # otherwise the flags are for the added task
-                resume.refuse_differences(folder, record.reading.saved(), given, task=record.name)
-        else:
-            new.append(reader.to_watch(request))
-    return tasks, new
+    # Of a private task, the run knows only the path and the test split.
+    has_same_stem = stem_of(request.asked_as) == stem_of(record.asked_as or request.asked_as)
+    is_moved = may_move and (has_same_stem or not request.name)
+    if not is_same_path(request, record) and not is_moved:
+        return "path"
+    stored = old.store.get_examples(record.test)
+    if record.test_fingerprint:  # after --forget-rows, the file may have or lack the removed rows
+        is_same = fingerprint(task.test) in (record.test_fingerprint, fingerprint(stored))
+    else:  # of an older format
+        is_same = [x.prompt for x in stored] == [x.prompt for x in task.test]
+    return None if is_same else "test data"
 
 
-def data_fingerprint(task: Task, request: Request, is_private: bool) -> str:
-    """Identify more data for a task. Of private data, only the path may be stored."""
-    return request.asked_as if is_private else fingerprint(task.train)
+def settings_of(resolved: ResolvedTask, resolver: Resolver, manifest: Manifest) -> TaskSettings:
+    """Resolve a task's settings, and compare them with those that it was begun with."""
+    command, own, record = resolver.command, resolved.request.own, resolved.record
+    if record and isinstance(command, Update):
+        settings = resolver.task(own, record, manifest.settings_for_more(record))
+        begun: Any = manifest.progress
+    else:
+        settings = resolver.task(own, record, resolver.task_presets.get(resolved.task.name, {}))
+        begun = None if isinstance(command, Add) and resolved.is_learned else record
+    if record and begun:
+        refuse_differences(command, begun.settings.by_name(), settings.by_name(), task=record.name)
+    return settings
+
+
+def is_named(request: Request, record: TaskRecord) -> bool:
+    """Return whether a request would give a task with this record's name."""
+    if request.name:
+        return request.name == record.name
+    if request.asked_as == record.asked_as:
+        return True
+    return paths.match_whole_name(stem_of(request.asked_as), [record.name]) is not None
+
+
+def is_same_path(request: Request, record: TaskRecord) -> bool:
+    return os.path.abspath(request.asked_as) == os.path.abspath(record.asked_as or "")
+
+
+def stem_of(asked_as: str) -> str:
+    """Return the name that a path gives its task, even if the files are gone."""
+    path = Path(asked_as)
+    return paths.task_name(path) if path.suffix.lower() in paths.SUFFIXES else path.name

@@ -43,20 +43,17 @@ def test_a_run_writes_its_files(finished, t5):
         str(t5),
         ["pets", "farm", "yard"],
     )
-    assert (
-        list(map(len, results["matrix"])) == [1, 2, 3]
-        and len(results["untrained"]) == 3
-        and results["complete"]
-    )
-    assert results["ap"] == pytest.approx(sum(results["matrix"][-1]) / 3) and None not in (
+    assert list(map(len, results["matrix"])) == [1, 2, 3]
+    assert len(results["untrained"]) == 3
+    assert results["complete"]
+    assert results["ap"] == pytest.approx(sum(results["matrix"][-1]) / 3)
+    assert None not in (
         results["ft"],
         results["bwt"],
     )
     assert results["settings"].items() >= {"seed": 0, "lr": 0.003, "lora_alpha": 32}.items()
-    assert (
-        results["versions"].keys() >= {"minicl", "torch"}
-        and len(results["fingerprints"]["model"]) == 64
-    )
+    assert results["versions"].keys() >= {"minicl", "torch"}
+    assert len(results["fingerprints"]["model"]) == 64
     assert len({splits["train"] for splits in results["fingerprints"]["data"].values()}) == 3
     log = read_lines(finished / "log.jsonl")
     assert [(line["task"], line["step"]) for line in log] == [
@@ -90,7 +87,8 @@ def test_eval_reproduces_the_scores_of_a_moved_run(finished, tmp_path, capsys):
 def test_eval_takes_a_prompt_and_other_data(finished, tasks, capsys):
     line = read_lines(finished / "predictions.jsonl")[0]
     out, err = run_cli(capsys, "eval", finished, "--prompt", line["prompt"])
-    assert out == line["prediction"] + "\n" and "gates: pets 0." in err
+    assert out == line["prediction"] + "\n"
+    assert "gates: pets 0." in err
     (tasks / "pets").rename(tasks / "other")
     own = json.loads(run_cli(capsys, "eval", finished, "--json", "--tasks", "pets")[0])
     flags = ["--json", "--data", tasks, "--tasks", "other", "--metric", "rouge_l"]
@@ -109,7 +107,8 @@ def test_eval_finds_and_samples_the_runs_own_tasks(finished, tasks, capsys, monk
     monkeypatch.chdir(tasks)
     for name in ("farm", "FARM", "./farm"):
         run_cli(capsys, "eval", finished, "--tasks", name, "--max-test", 3)
-    assert len(scored[0]) == 3 and scored[0] == scored[1] == scored[2] != scored[3]
+    assert len(scored[0]) == 3
+    assert scored[0] == scored[1] == scored[2] != scored[3]
 
 
 def test_eval_compares_runs(finished, t5, tasks, tmp_path, capsys):
@@ -118,7 +117,9 @@ def test_eval_compares_runs(finished, t5, tasks, tmp_path, capsys):
         *train_flags(t5, tasks, tmp_path / "b", "gainlora_olora", "pets,farm,yard", "--seed", 1),
     )
     out, err = run_cli(capsys, "eval", finished, tmp_path / "b", "--format", "markdown")
-    assert out.count("gainlora_olora") == 1 and "±" in out and "warning" not in err
+    assert out.count("gainlora_olora") == 1
+    assert "±" in out
+    assert "warning" not in err
 
 
 def test_the_command_line_and_python_train_alike(t5, tasks, tmp_path, capsys):
@@ -132,17 +133,17 @@ def test_absent_scores_are_reported_as_absent(t5, tasks, tmp_path, capsys, metho
     run_cli(capsys, *train_flags(t5, tasks, tmp_path, method, "pets,farm,yard", *more))
     results = outcome(tmp_path)["results"]
     assert [score is None for score in results["matrix"][1]] == [True, method == "joint"]
-    assert (
-        results["ft"] is None
-        and results["bwt"] == (None if method == "joint" else 0)
-        and results["complete"]
-    )
+    assert results["ft"] is None
+    assert results["bwt"] == (None if method == "joint" else 0)
+    assert results["complete"]
     assert json.loads(run_cli(capsys, "eval", tmp_path, "--json")[0])["ap"] == results["ap"]
 
 
 def test_a_dry_run_shows_prompts_and_writes_nothing(t5, tmp_path, capsys):
     out, _ = run_cli(capsys, "train", "--model", t5, "--out", tmp_path / "run", "--dry-run")
-    assert out.count("=== Task(") == 3 and "Support ticket." in out and not any(tmp_path.iterdir())
+    assert out.count("=== Task(") == 3
+    assert "Support ticket." in out
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -157,6 +158,7 @@ def test_a_dry_run_shows_prompts_and_writes_nothing(t5, tmp_path, capsys):
         (["--preset", "paper"], "drop the preset"),
         (["--dp-clip", "2"], "without --dp-epsilon"),
         (["--method", "finetune", "--shard"], "Drop --shard"),
+        (["--keep-base", ""], "(--keep-base) must be text that is not blank"),
         (["--chunks", "5"], "do not divide into 5"),
         (["--lora-rank", "64"], "more than the 32 inputs"),
         (["--out", f"{__file__}/run", "--dry-run"], "not a folder that you may write in"),
@@ -166,13 +168,17 @@ def test_a_mistake_has_a_short_message_and_writes_nothing(
     t5, tasks, tmp_path, capsys, more, message
 ):
     out, err = run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run"), *more, status=1)
-    assert message in err and not out and not (tmp_path / "run").exists()
+    assert message in err
+    assert not out
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_broken_later_task_is_found_before_any_training(t5, tasks, tmp_path, capsys):
     (tasks / "farm" / "test.jsonl").write_text('{"input": "a", "output": "b"}\n{"input": "a"')
     _, err = run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run"), status=1)
-    assert "test.jsonl" in err and "line 2" in err and not (tmp_path / "run").exists()
+    assert "test.jsonl" in err
+    assert "line 2" in err
+    assert not (tmp_path / "run").exists()
 
 
 def test_warnings_count_what_was_lost(t5, tasks, tmp_path, capsys):
@@ -204,9 +210,19 @@ def test_eval_names_what_is_wrong(finished, t5, tmp_path, capsys):
         ([finished, "--lora-alpha", 1], "cannot be changed"),
         ([finished, "--prompt", "a", "--instruction", "b"], "cannot be used on a single prompt"),
         ([tmp_path / ("long" * 99)], "error: "),
+        ([finished, "--plot", ""], "error: "),
         ([finished, finished, "--prompt", "a"], "--prompt is for one run"),
     ]:
         assert message in run_cli(capsys, "eval", *arguments, status=1)[1]
+
+
+def test_an_empty_place_is_the_current_folder_for_a_merge(t5, tmp_path, capsys, monkeypatch):
+    trained(t5, "olora", ["pets"]).save(tmp_path / "run")
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    run_cli(capsys, "eval", tmp_path / "run", "--merge", "")
+    assert (tmp_path / "here/config.json").exists()
+    assert not (tmp_path / "here/adapter_config.json").exists()
 
 
 def test_names_and_prompts_stay_text_in_any_terminal(t5, tmp_path, capsys, monkeypatch):
@@ -219,4 +235,5 @@ def test_names_and_prompts_stay_text_in_any_terminal(t5, tmp_path, capsys, monke
         for more in (["--dry-run"], []):
             assert minicl.cli.main([*map(str, flags), *more]) == 0
     text = (tmp_path / "terminal").read_text("cp1252")
-    assert "\x1b" not in text and "\\u65e5\\u672c\\x1b[2J" in text
+    assert "\x1b" not in text
+    assert "\\u65e5\\u672c\\x1b[2J" in text

@@ -18,7 +18,7 @@ from chats import chat_model
 from routed_run import texts, write
 from tiny import make_model, read_lines
 
-from minicl.cli import flags, main
+from minicl.cli import console, flags, main
 from minicl.data.definition import TaskDefinition
 
 QUICK = "--epochs 1 --batch-size 2 --lr 0.02 --max-target-length 4"
@@ -277,6 +277,14 @@ def summary(arguments):
     return [x if isinstance(x, str) else x.detach().sum().item() for x in plain]
 
 
+def calls_idle(warning, flag):
+    return " no effect" in warning and flag in warning.replace(",", " ").split()
+
+
+class CalledIdle(BaseException):
+    """Ends a command as soon as it has said that the flag has no effect."""
+
+
 class Bench:
     """Runs commands, each on a new copy of a run of two tasks."""
 
@@ -303,7 +311,7 @@ class Bench:
             self.outcomes[key] = self.run(words, entry, capsys)
         return self.outcomes[key]
 
-    def run(self, words, entry, capsys):
+    def run(self, words, entry, capsys, until_idle=None):
         place, scored, calls = self.place(entry.rows), [], []
         if entry.rows == "alternatives":
             words = [x if x.startswith("out.") else x.replace(".csv", ".jsonl") for x in words]
@@ -320,8 +328,14 @@ class Bench:
             scored.append((example.prompt, example.answers, prediction, value))
             return value
 
+        def say(message, real=console.say):
+            real(message)
+            if until_idle and calls_idle(message, until_idle):
+                raise CalledIdle
+
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(place)
+            patch.setattr(console, "say", say)
             patch.setattr(TaskDefinition, "score", score)
             if entry.calls:
                 real, target = resolve_name(entry.calls), entry.calls.replace(":", ".")
@@ -331,6 +345,8 @@ class Bench:
                 status = main(words)
             except SystemExit as stop:  # from argparse
                 status = stop.code
+            except CalledIdle:
+                status = 0
         out, err = capsys.readouterr()
         assert not status or "error: " in err
         lines = err.splitlines()
@@ -350,11 +366,16 @@ class Bench:
             changed = [*words, flag, *split(entry.value)]  # the last value counts
         else:
             changed = [x for x in words if x != flag] if flag in words else [*words, flag]
-        before, after = (self.outcome(each, entry, capsys) for each in (words, changed))
-        assert not before.status or entry.rows != "plain" or entry.needs, command
+        # If the command already has the flag, a warning about it need not be due to the change.
+        is_new = flag not in words
+        after = self.run(changed, entry, capsys, until_idle=named if is_new else None)
         if after.status:
             return "error"
-        if any(named in line and " no effect" in line for line in after.warnings - before.warnings):
+        if is_new and any(calls_idle(line, named) for line in after.warnings):
+            return "warning"
+        before = self.outcome(words, entry, capsys)
+        assert not before.status or entry.rows != "plain" or entry.needs, command
+        if any(calls_idle(line, named) for line in after.warnings - before.warnings):
             return "warning"
         if before.status or after.results != before.results:
             return "effect"
@@ -395,4 +416,6 @@ def test_a_flag_is_never_ignored(program, flag, bench, capsys):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_same_command_shows_no_effect(name, bench, capsys):
     words, entry = split(COMMANDS[name]), Try(calls=PASSES)
-    assert bench.run(words, entry, capsys) == bench.outcome(words, entry, capsys)
+    outcome = bench.run(words, entry, capsys)
+    assert outcome.status == 0
+    assert outcome == bench.outcome(words, entry, capsys)

@@ -11,7 +11,5 @@ def test_no_flag_abbreviates_one_of_torchrun():
         name for command in commands.choices.values() for name in command._option_string_actions
     } - {"-h", "--help"}
     theirs = get_args_parser()._option_string_actions
-    assert (
-        len(ours) > 50
-        and [name for name in ours if any(other.startswith(name) for other in theirs)] == []
-    )
+    assert len(ours) > 50
+    assert [name for name in ours if any(other.startswith(name) for other in theirs)] == []

@@ -19,6 +19,10 @@ from tiny import (
 import minicl
 from minicl import Learner, MiniclError, MiniclWarning
 
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning", "ignore:.*no better than always answering"
+)
+
 
 @pytest.mark.parametrize("method", ["routed_lora", "gainlora_inflora", "replay", "finetune"])
 def test_adding_one_at_a_time_equals_one_long_run(t5, tasks, tmp_path, capsys, method):
@@ -83,7 +87,8 @@ def test_the_first_task_can_be_named(t5, tmp_path, capsys):
     run_cli(capsys, *flags, tmp_path / "jan.csv")
     assert outcome(run) == found
     run_cli(capsys, "train", "--out", run, "--add", tmp_path / "feb.csv", "--into", "intents")
-    assert results(run)["tasks"] == ["intents"] and len(results(run)["matrix"]) == 2
+    assert results(run)["tasks"] == ["intents"]
+    assert len(results(run)["matrix"]) == 2
 
 
 def test_a_name_does_not_pass_for_private_data(t5, tasks, tmp_path, capsys):
@@ -146,7 +151,8 @@ def test_a_private_command_can_be_repeated_after_rows_are_forgotten(t5, tasks, t
     first, *others = (moved / "test.jsonl").read_text().splitlines()
     (tmp_path / "rows.jsonl").write_text(first)
     errors = run_cli(capsys, "train", "--out", run, "--forget-rows", tmp_path / "rows.jsonl")[1]
-    assert "private training rows" in errors and "not found" not in errors
+    assert "private training rows" in errors
+    assert "not found" not in errors
     (moved / "test.jsonl").write_text("\n".join(others))
     for more in ([tasks / "pets"], [tasks / "pets", "--name", "pets"], [moved]):
         assert "already learned" in "".join(run_cli(capsys, *flags, "--tasks", *more))
@@ -186,28 +192,29 @@ def test_a_save_from_python_takes_more_tasks(t5, tasks, tmp_path, capsys):
     run_cli(capsys, "train", "--out", tmp_path / "run", "--add", tasks / "farm")
     assert_same_state(state(tmp_path / "run"), trained(t5, "olora").adapters.state_dict())
     found = results(tmp_path / "run")
-    assert found["complete"] and found["ft"] is not None and found["untrained"][0] is not None
+    assert found["complete"]
+    assert found["ft"] is not None
+    assert found["untrained"][0] is not None
 
 
-@pytest.mark.parametrize("method", ["routed_lora", "separate"])
+@pytest.mark.parametrize(("backbone", "method"), [("t5", "routed_lora"), ("llama", "separate")])
 def test_more_data_trains_one_branch_and_leaves_the_others(
-    model, tasks, tmp_path, capsys, monkeypatch, method
+    request, tasks, tmp_path, capsys, monkeypatch, backbone, method
 ):
-    run = tmp_path / "run"
+    model, run = request.getfixturevalue(backbone), tmp_path / "run"
     run_cli(capsys, *train_flags(model, tasks, run, method, "pets,farm,yard"))
     before, new = Learner.load(run), make_pairs("pets", 20, 3)
     shutil.copytree(run, tmp_path / "stopped")
     more = ["train", "--add", sheet(tmp_path / "more.csv", "pets"), "--into", "pets", "--out"]
     run_cli(capsys, *more, run)
     after = Learner.load(run)
-    assert after.tasks == before.tasks and results(run)["stages"] == [0, 1, 2, 0]
+    assert after.tasks == before.tasks
+    assert results(run)["stages"] == [0, 1, 2, 0]
     for old, now in zip(before.adapters.lora, after.adapters.lora):
         (old_A, old_B), (A, B) = old.stacked(), now.stacked()
-        assert (
-            A[2:].equal(old_A[2:])
-            and B[:, 2:].equal(old_B[:, 2:])
-            and not B[:, :2].equal(old_B[:, :2])
-        )
+        assert A[2:].equal(old_A[2:])
+        assert B[:, 2:].equal(old_B[:, 2:])
+        assert not B[:, :2].equal(old_B[:, :2])
     assert sum(after.nll(*zip(*new), task="pets")) < sum(before.nll(*zip(*new), task="pets"))
     assert "not learned again" in run_cli(capsys, *more, run)[1]
 
@@ -227,17 +234,16 @@ def test_more_private_data_is_one_more_stage_and_spends_budget(t5, tasks, tmp_pa
     more = sheet(tmp_path / "more.csv", "pets")
     run_cli(capsys, "train", "--out", tmp_path / "run", "--add", more, "--into", "pets")
     found = results(tmp_path / "run")
-    assert found["tasks"] == ["pets"] and len(found["matrix"]) == len(found["privacy"]) == 2
-    assert (
-        found["privacy_total"]["epsilon"] > 4.5
-        and Learner.load(tmp_path / "run").adapters.lora.branch_count == 2
-    )
+    assert found["tasks"] == ["pets"]
+    assert len(found["matrix"]) == len(found["privacy"]) == 2
+    assert found["privacy_total"]["epsilon"] > 4.5
+    assert Learner.load(tmp_path / "run").adapters.lora.branch_count == 2
 
 
-@pytest.mark.parametrize("method", ["gainlora_inflora", "routed_lora", "finetune"])
 def test_appending_tasks_equals_one_longer_run_and_needs_no_old_data(
-    model, method, tasks, tmp_path, capsys
+    llama, tasks, tmp_path, capsys
 ):
+    model, method = llama, "gainlora_inflora"  # the test of --add above has other methods, on T5
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     run_cli(capsys, *train_flags(model, tasks, whole, method, "pets,farm"))
     run_cli(capsys, *train_flags(model, tasks, parts, method, "pets"))

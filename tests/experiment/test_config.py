@@ -1,16 +1,9 @@
 """Config files."""
 
-import sys
-
-import pytest
 from run_folders import sheet
-from tiny import (
-    read_lines,
-    run_cli,
-)
+from tiny import read_lines, run_cli
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="tomllib")
 def test_a_config_file_gives_each_task_its_settings(t5, tasks, tmp_path, capsys):
     sheet(tmp_path / "may.csv", "farm", ("Text", "Kind"))
     text = f"""model = '{t5}'\nepochs = 1\nlr = 0.01\nmax_target_length = 4

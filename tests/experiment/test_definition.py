@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import stat
 
 import pytest
@@ -10,9 +11,15 @@ from routed_run import texts, write
 from tiny import read_lines, run_cli
 
 from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
+from minicl.cli import main
 from minicl.data.tokenizing import ExampleTokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning",
+    "ignore:.*answers were cut to",
+    "ignore:.*held out for testing",
+    "ignore:.*vocabulary cannot represent",
+)
 QUICK = ["--epochs", 1, "--max-target-length", 6, "--skip-untrained", "--device", "cpu"]
 
 
@@ -31,6 +38,22 @@ def cli(capsys, tmp_path, monkeypatch):
         return run_cli(capsys, command, *start, *flags, status=status)
 
     return call
+
+
+@pytest.fixture(scope="module")
+def first_run(t5, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        flags = ["--out", "run", *QUICK, "--model", t5, "--tasks", sheet("a.csv")]
+        assert main(["train", *map(str, flags)]) == 0
+    return folder
+
+
+@pytest.fixture
+def learned(first_run, tmp_path):
+    """Puts `a.csv`, and a run that has learned it, into the test's folder."""
+    shutil.copytree(first_run, tmp_path, dirs_exist_ok=True)
 
 
 @pytest.fixture
@@ -71,7 +94,8 @@ def test_a_file_is_scored_as_the_task_that_it_names(t5, cli, prompts):
     expected = {f"a fox\n\n{text}" for text, _ in texts("farm", 3, 7)}
     prompts.clear()
     out, _ = cli("eval", "--tasks", "fresh.csv", "--task", "b", "--json")
-    assert {x.prompt for x in prompts} == expected and list(json.loads(out)["scores"]) == ["b"]
+    assert {x.prompt for x in prompts} == expected
+    assert list(json.loads(out)["scores"]) == ["b"]
     prompts.clear()
     cli("eval", "--tasks", "./b.csv")
     assert {x.prompt for x in prompts} == {f"a fox\n\n{text}" for text, _ in texts("farm", 20)}
@@ -100,21 +124,18 @@ def test_a_shared_model_needs_the_task_if_chat_modes_differ(chat, cli):
         Learner.load("run").generate(["fox"])
 
 
-@pytest.mark.parametrize(
-    "rows",
-    [
+def test_no_other_column_is_guessed(t5, cli):
+    source = sheet("a.csv", columns=("Review", "label"))
+    cli("train", "--model", t5, "--tasks", source, "--input-field", "Review")
+    for rows in [
         [("review_text", "source"), ("the cat", "web")],
         [("id", "Comment", "kind"), (1, "a", "praise"), (2, "b", "question"), (3, "c", "praise")],
         [("id", "Comment", "kind"), (1, "a", "praise"), (2, "b", "review"), (3, "c", "praise")],
         [("text",), ("the cat",)],
-    ],
-)
-def test_no_other_column_is_guessed(t5, cli, rows):
-    source = sheet("a.csv", columns=("Review", "label"))
-    cli("train", "--model", t5, "--tasks", source, "--input-field", "Review")
-    flags = ["--predict", write("new.csv", rows), "--output", "out.csv"]
-    assert "no field 'review'" in cli("eval", *flags, status=1)[1]
-    assert len(predictions(cli, "new.csv", "--input-field", rows[0][-1])) == len(rows) - 1
+    ]:
+        flags = ["--predict", write("new.csv", rows), "--output", "out.csv"]
+        assert "no field 'review'" in cli("eval", *flags, status=1)[1]
+        assert len(predictions(cli, "new.csv", "--input-field", rows[0][-1])) == len(rows) - 1
 
 
 def test_a_file_that_lacks_one_of_several_fields_is_refused(t5, cli, tmp_path):
@@ -178,7 +199,8 @@ def test_more_data_keeps_the_template(t5, cli, prompts):
     prompts.clear()
     more = sheet("more.csv", columns=("Comment", "label"))
     _, err = cli("train", "--add", more, "--into", "a", "--input-field", "Comment")
-    assert all(x.prompt.startswith("a dog : ") for x in prompts) and "are left out" in err
+    assert all(x.prompt.startswith("a dog : ") for x in prompts)
+    assert "are left out" in err
     after = Learner.load("run")
     assert after.adapters.method.wordings == before.adapters.method.wordings != {}
     assert after.adapters.method.counts == {0: 2 * (20 - len(tested))}
@@ -212,8 +234,7 @@ def test_new_settings_of_more_data_hold_from_then_on(chat, cli, prompts):
     assert all(x.prompt.startswith("fox ") and "dog :" not in x.prompt for x in prompts)
 
 
-def test_more_data_adds_its_labels_to_the_old_ones(t5, cli):
-    cli("train", "--model", t5, "--tasks", sheet("a.csv"))
+def test_more_data_adds_its_labels_to_the_old_ones(learned, cli):
     more = write("more.csv", [("text", "label"), *((f"fox {n}", "dog") for n in range(6))])
     cli("train", "--add", more, "--into", "a")
     assert definition().labels == ("cat sat", "dog", "the")
@@ -255,8 +276,9 @@ def test_an_encoding_belongs_to_one_file(t5, cli, prompts, tmp_path):
         ),
     ],
 )
-def test_each_row_in_gives_one_row_out(t5, cli, prompts, tmp_path, name, content, flags, expected):
-    cli("train", "--model", t5, "--tasks", sheet("train.csv"))
+def test_each_row_in_gives_one_row_out(
+    learned, cli, prompts, tmp_path, name, content, flags, expected
+):
     (tmp_path / name).write_text(content)
     prompts.clear()
     cli("eval", "--predict", name, "--output", "out.csv", *flags)
@@ -277,13 +299,15 @@ def private_task(folder, seed=0, common="the"):
 def test_a_private_task_can_be_given_its_labels(t5, cli, tmp_path):
     flags = ["--model", t5, "--method", "olora", "--dp-epsilon", 8]
     flags += ["--tasks", private_task(tmp_path / "a")]
-    assert "--labels" in cli("train", *flags)[1] and "the" not in definition().labels
+    assert "--labels" in cli("train", *flags)[1]
+    assert "the" not in definition().labels
     assert (
         "not among its --labels"
         in cli("train", *flags, "--overwrite", "--labels", "a,b", status=1)[1]
     )
     _, err = cli("train", *flags, "--overwrite", "--labels", "the,quick,brown fox")
-    assert "--labels" not in err and definition().labels == ("brown fox", "quick", "the")
+    assert "--labels" not in err
+    assert definition().labels == ("brown fox", "quick", "the")
 
 
 def test_a_private_task_stores_no_text_that_only_its_training_rows_have(t5, cli, tmp_path):
@@ -320,7 +344,8 @@ def test_a_watched_task_has_one_score_and_its_own_template(t5, cli, tmp_path):
     with open("run/results.json") as file:
         watched = json.load(file)["watched"]
     scores = json.loads(cli("eval", "--tasks", "w,v", "--json")[0])["scores"]
-    assert scores == {name: values[-1] for name, values in watched.items()} and scores["w"] > 0
+    assert scores == {name: values[-1] for name, values in watched.items()}
+    assert scores["w"] > 0
     assert definition().recipe.wording == ("", "")
 
 
@@ -330,8 +355,7 @@ def test_another_model_is_named_before_other_tasks(t5, llama, cli):
     assert "is a run of routed_lora on news" in cli("train", "--model", t5, status=1)[1]
 
 
-def test_a_dry_run_checks_the_task_to_forget(t5, cli):
-    cli("train", "--model", t5, "--tasks", sheet("a.csv"))
+def test_a_dry_run_checks_the_task_to_forget(learned, cli):
     assert "does not name" in cli("train", "--forget", "nope", "--dry-run", status=1)[1]
     cli("train", "--forget", "a", "--dry-run")
     assert Learner.load("run").tasks == ["a"]
@@ -344,8 +368,7 @@ def test_an_export_says_that_its_base_must_be_nf4(llama, cli):
         assert json.load(file)["base_quantization"] == "nf4"
 
 
-def test_the_output_spares_the_run_and_keeps_its_mode(t5, cli, tmp_path):
-    cli("train", "--model", t5, "--tasks", sheet("a.csv"))
+def test_the_output_spares_the_run_and_keeps_its_mode(learned, cli, tmp_path):
     stored = next(tmp_path.glob("run/state/test-*.json"))
     assert "run's own state" in cli("eval", "--predict", "a.csv", "--output", stored, status=1)[1]
     (tmp_path / "out.csv").touch(0o600)
@@ -392,8 +415,7 @@ def test_complete_prompts_cannot_get_an_instruction_later(t5, cli):
     assert "complete prompts" in cli("train", *flags, status=1)[1]
 
 
-def test_column_names_given_beside_a_new_instruction_hold_for_that_file(t5, cli, prompts):
-    cli("train", "--model", t5, "--tasks", sheet("a.csv"))
+def test_column_names_given_beside_a_new_instruction_hold_for_that_file(learned, cli, prompts):
     write("b.csv", texts("pets", 5, 1))
     numbered = ["--no-header", "--input-field", 1, "--output-field", 2]
     cli("train", "--add", "b.csv", "--into", "a", *numbered, "--instruction", "fox")
@@ -409,22 +431,22 @@ def test_a_task_without_test_rows_still_has_its_template(t5, cli, prompts):
     learner.save("run")
     prompts.clear()
     cli("eval", "--tasks", sheet("b.csv", seed=1), "--task", "a")
-    assert prompts and all(x.prompt.startswith("fox ") for x in prompts)
+    assert prompts
+    assert all(x.prompt.startswith("fox ") for x in prompts)
 
 
-def test_watching_a_file_again_in_another_way_is_refused(t5, cli):
-    cli("train", "--model", t5, "--tasks", sheet("a.csv"))
+def test_watching_a_file_again_in_another_way_is_refused(learned, cli):
     watch = ["--watch", sheet("c.csv", "farm"), "--template"]
     cli("train", *watch, "fox {text}")
     cli("train", *watch, "fox {text}")
     assert "--template was fox" in cli("train", *watch, "cat {text}", status=1)[1]
 
 
-def test_another_methods_option_only_warns_when_a_task_is_added(t5, cli):
-    cli("train", "--model", t5, "--tasks", sheet("a.csv"))
+def test_another_methods_option_only_warns_when_a_task_is_added(learned, cli):
     before = Learner.load("run").settings
     error = cli("train", "--add", sheet("b.csv", "farm"), "--ewc-lambda", 5)[1]
-    assert "--ewc-lambda has no effect" in error and Learner.load("run").settings == before
+    assert "--ewc-lambda has no effect" in error
+    assert Learner.load("run").settings == before
 
 
 def test_one_field_of_a_template_cannot_stand_for_another(t5, cli):

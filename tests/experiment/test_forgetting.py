@@ -2,10 +2,7 @@
 
 import pytest
 from run_folders import results, sheet
-from tiny import (
-    run_cli,
-    train_flags,
-)
+from tiny import run_cli, train_flags
 
 from minicl import Learner
 
@@ -28,9 +25,9 @@ def test_forgetting_leaves_nothing_in_any_file(t5, tasks, tmp_path, capsys):
     assert len(holders()) > 8
     assert "does not name" in run_cli(capsys, "train", "--out", run, "--forget", "far", status=1)[1]
     run_cli(capsys, "train", "--out", run, "--forget", "farm")
-    assert (
-        holders() == [] and results(run)["tasks"] == ["pets", "yard"] and results(run)["complete"]
-    )
+    assert holders() == []
+    assert results(run)["tasks"] == ["pets", "yard"]
+    assert results(run)["complete"]
     for after, task in (("pets", "pets"), (None, "pets"), (None, "yard")):
         losses = [
             each.nll(["a dog"], ["a"], task=task)

@@ -13,7 +13,12 @@ from tiny import encode, make_pairs, read_lines, run_cli
 from minicl import Learner
 from minicl.cli import main
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning",
+    "ignore:.*answers were cut to",
+    "ignore:.*held out for testing",
+    "ignore:.*no better than always answering",
+)
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +43,8 @@ def test_rows_come_out_in_order_with_their_own_fields(folder, tmp_path, capsys):
         == ["ID", "text", "Task", "prediction", "minicl_task", "confidence"]
     )
     assert [row[2] for row in rows] == ["'=1+1", "-5", "'" + notes[2], ""]
-    assert [line["Task"] or "" for line in lines] == notes and lines[0]["ID"] == rows[0][0] == "007"
+    assert [line["Task"] or "" for line in lines] == notes
+    assert lines[0]["ID"] == rows[0][0] == "007"
     labels = ["cat sat", "the"]
     chances, best = (
         Learner.load(folder)
@@ -67,7 +73,8 @@ def test_one_input_goes_into_the_template(folder, capsys):
     free = answer(
         "--input", "on mat", "--task", "pets", "--choices", "none", "--max-new-tokens", 40
     )
-    assert free == answer("--prompt", prompt, "--max-new-tokens", 40) and free["task"] == "pets"
+    assert free == answer("--prompt", prompt, "--max-new-tokens", 40)
+    assert free["task"] == "pets"
     learner = Learner.load(folder)
     (pair,) = encode(learner, [prompt], [free["answer"]])
     assert free["confidence"] == pytest.approx(

@@ -3,11 +3,7 @@
 import json
 
 import pytest
-from tiny import (
-    make_pairs,
-    outcome,
-    run_cli,
-)
+from tiny import make_pairs, outcome, run_cli
 
 from minicl import Learner
 
@@ -41,10 +37,10 @@ def test_the_strong_preset_adapts_every_projection_and_holds_for_added_tasks(
     run_cli(capsys, *flags, "--add", "farm")
     for task in ("pets", "farm"):
         rates = [line["lr"] for line in outcome(tmp_path)["log"] if line["task"] == task]
-        assert (
-            rates == pytest.approx([1e-3 * (1 - step / len(rates)) for step in range(len(rates))])
-            and rates[1:]
+        assert rates == pytest.approx(
+            [1e-3 * (1 - step / len(rates)) for step in range(len(rates))]
         )
+        assert rates[1:]
     assert {
         name.rpartition(".")[2] for name in Learner.load(tmp_path).adapters.lora.projections
     } > {*"qkvo"}

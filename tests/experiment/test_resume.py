@@ -26,7 +26,7 @@ from minicl.learning.saving import Saver
 @pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.slow)])
 def test_a_killed_run_resumes_bit_identically(t5, tasks, tmp_path, kills):
     more = ["--save-every", 2, "--select", "best", "--schedule", "cosine"]
-    more += ["--dropout", 0.1, "--max-target-length", 6]
+    more += ["--dropout", 0.1, "--max-target-length", 6, "--max-test", 2]
     flags = train_flags(t5, tasks, tmp_path / "run", "gainlora_inflora", "pets,farm", *more)
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
@@ -44,16 +44,22 @@ def test_a_killed_run_resumes_bit_identically(t5, tasks, tmp_path, kills):
 
 
 @pytest.mark.parametrize(
-    ("number", "method", "more"),
+    ("backbone", "number", "method", "more"),
     [
-        (signal.SIGTERM, "gainlora_olora", ["--precision", "fp16", "--optimizer", "adafactor"]),
-        (signal.SIGINT, "routed_lora", ["--dropout", 0.1]),
-        (signal.SIGUSR1, "finetune", ["--weight-decay", 0.1]),
+        (
+            "t5",
+            signal.SIGTERM,
+            "gainlora_olora",
+            ["--precision", "fp16", "--optimizer", "adafactor"],
+        ),
+        ("llama", signal.SIGINT, "routed_lora", ["--dropout", 0.1]),
+        ("llama", signal.SIGUSR1, "finetune", ["--weight-decay", 0.1]),
     ],
 )
 def test_a_signal_saves_and_stops(
-    model, tasks, tmp_path, capsys, monkeypatch, number, method, more
+    request, tasks, tmp_path, capsys, monkeypatch, backbone, number, method, more
 ):
+    model = request.getfixturevalue(backbone)
     run_cli(capsys, *train_flags(model, tasks, tmp_path / "whole", method, "pets,farm", *more))
     flags = train_flags(model, tasks, tmp_path / "run", method, "pets,farm", *more)
     before_step(monkeypatch, "farm", 2, lambda trainer: os.kill(os.getpid(), number))
@@ -118,7 +124,8 @@ def test_a_lost_log_is_written_again_and_a_changed_configuration_gives_a_warning
     make_model(model, "t5", layer_norm_epsilon=1e-3)
     _, err = run_cli(capsys, *flags)
     assert len(read_lines(tmp_path / "run/log.jsonl")) == 12
-    assert "config.json of" in err and "no longer a complete task" in err
+    assert "config.json of" in err
+    assert "no longer a complete task" in err
 
 
 def test_a_private_task_whose_steps_were_all_lost_goes_on(t5, tasks, tmp_path, capsys, monkeypatch):

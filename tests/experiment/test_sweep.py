@@ -14,7 +14,9 @@ from minicl import Learner, MiniclError, run
 from minicl.experiment.sweep import sweep_runs
 from minicl.own_method import import_method
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning", "ignore:.*no better than always answering"
+)
 
 
 @pytest.fixture
@@ -32,7 +34,8 @@ def config(llama, tasks, tmp_path):
 def test_a_failed_run_stops_no_other_and_the_command_resumes(config, tmp_path, capsys, monkeypatch):
     flags = ["train", "--config", config("[sweep]\ntasks = ['absent', 'pets,farm']\nseed = [0, 1]")]
     listed = run_cli(capsys, *flags, "--dry-run")[0].splitlines()
-    assert listed[3] == f"3\t{tmp_path}/runs/tasks=pets+farm,seed=1" and len(listed) == 4
+    assert listed[3] == f"3\t{tmp_path}/runs/tasks=pets+farm,seed=1"
+    assert len(listed) == 4
     assert not (tmp_path / "runs").exists()
     with monkeypatch.context() as patch:
         patch.setenv("SLURM_ARRAY_TASK_ID", "3")
@@ -40,7 +43,8 @@ def test_a_failed_run_stops_no_other_and_the_command_resumes(config, tmp_path, c
         assert "0 to 3" in run_cli(capsys, *flags, "--sweep-index", 4, status=1)[1]
     assert [path.name for path in (tmp_path / "runs").iterdir()] == ["tasks=pets+farm,seed=1"]
     errors = run_cli(capsys, *flags, status=1)[1]
-    assert "Their indices are 0, 1," in errors and errors.count("already learned") == 1
+    assert "Their indices are 0, 1," in errors
+    assert errors.count("already learned") == 1
     assert sorted(results(x)["settings"]["seed"] for x in (tmp_path / "runs").iterdir()) == [0, 1]
 
 
@@ -100,7 +104,8 @@ def test_costs_count_parameters_and_survive_more_stages(llama, tasks, tmp_path, 
     cost, branch = results(tmp_path)["cost"], 2 * 2 * (32 + 32 + 32 + 16)
     assert (cost["trained_parameters"], cost["stored_parameters"]) == (branch, 2 * branch)
     steps = sum(line["seconds"] for line in read_lines(tmp_path / "log.jsonl"))
-    assert steps <= cost["seconds"] < steps + 60 and cost["peak_bytes"] > 1e8
+    assert steps <= cost["seconds"] < steps + 60
+    assert cost["peak_bytes"] > 1e8
     run_cli(capsys, "train", "--out", tmp_path, "--add", tasks / "yard")
     assert results(tmp_path)["cost"]["stored_parameters"] == 3 * branch
     run_cli(capsys, "train", "--out", tmp_path, "--undo")
@@ -121,7 +126,8 @@ def test_an_edited_method_warns_and_is_not_averaged(llama, tasks, tmp_path, caps
     assert "code of Anchor has changed" in train(source.replace("square", "abs"), 0)
     train(source.replace("square", "abs"), 1)
     table = run_cli(capsys, "eval", tmp_path / "0", tmp_path / "1")[0]
-    assert table.count("Anchor (code=") == 2 and "versions of a method's code" in table
+    assert table.count("Anchor (code=") == 2
+    assert "versions of a method's code" in table
 
 
 def test_a_run_opens_after_its_methods_keyword_has_become_a_flag(llama, tasks, tmp_path, capsys):
@@ -149,15 +155,18 @@ def test_two_files_become_a_table_with_intervals_and_a_figure(tmp_path, capsys, 
         program, *words = shlex.split(line)
         words = [y for x in words for y in (sorted(Path().glob(x)) if "*" in x else [x])]
         table = run_cli(capsys, program.removesuffix(".py"), *words)[0]
-    assert table.count(" to ") == 3 and r"95\% interval & trained parameters" in table
-    assert "not comparable" not in table and Path("figure.svg").exists()
+    assert table.count(" to ") == 3
+    assert r"95\% interval & trained parameters" in table
+    assert "not comparable" not in table
+    assert Path("figure.svg").exists()
 
     runs = sorted(Path("paper").iterdir())
     flags = ["--by-order", "--versus", "olora", "--json"]
     rows = {x["method"]: x for x in json.loads(run_cli(capsys, "eval", *runs, *flags)[0])["rows"]}
     own = rows["Anchor"]
     assert own["difference"] == pytest.approx(own["mean"] - rows["olora"]["mean"])
-    assert own["low"] < own["difference"] < own["high"] and own["seeds"] == [0, 1, 2]
+    assert own["low"] < own["difference"] < own["high"]
+    assert own["seeds"] == [0, 1, 2]
     assert "--by-order" in run_cli(capsys, "eval", *runs, "--versus", "olora", status=1)[1]
     lines = Path(own["runs"][0], "predictions.jsonl")
     lines.write_text(lines.read_text().partition("\n")[2])

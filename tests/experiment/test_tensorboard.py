@@ -14,9 +14,8 @@ def test_tensorboard_gets_each_steps_loss_until_the_task_is_forgotten(t5, tasks,
         [line["loss"] for line in outcome(tmp_path / "run")["log"][6:]]
     )
     run_cli(capsys, "train", "--out", tmp_path / "run", "--forget", "farm")
-    assert [path.name for path in tmp_path.glob("run/tensorboard/*")] == ["pets"] and Learner.load(
-        tmp_path / "run"
-    )
+    assert [path.name for path in tmp_path.glob("run/tensorboard/*")] == ["pets"]
+    assert Learner.load(tmp_path / "run")
     run_cli(
         capsys,
         *train_flags(t5, tasks, tmp_path / "run", "separate", "yard"),

@@ -10,7 +10,15 @@ from tiny import make_pairs, make_task, read_lines, run_cli, train_flags
 
 from minicl import MiniclError, load_task, run
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning",
+    "ignore:.*no better than always answering",
+    "ignore:.*held out for testing",
+    "ignore:.*has no dev split that differs",
+    "ignore:.*without 'note'",
+    "ignore:.*has no answers, so it is not scored",
+    "ignore:.*is scored on its dev rows",
+)
 
 
 def prompts(examples):
@@ -34,7 +42,8 @@ def test_every_later_command_keeps_validating(t5, unreadable_tests, tmp_path, ca
     run_cli(capsys, "train", "--out", out, "--add", data / "yard", "--into", "pets")
     scored = [x["prompt"] for x in read_lines(out / "predictions.jsonl") if x["task"] == "farm"]
     assert scored == [prompt for prompt, _ in make_pairs("farm", 5, 3)]
-    assert results(out)["split"] == "dev" and "validation" in (out / "report.html").read_text()
+    assert results(out)["split"] == "dev"
+    assert "validation" in (out / "report.html").read_text()
     assert "validation" in run_cli(capsys, "eval", out)[1]
     assert "test.jsonl" in run_cli(capsys, "eval", out, "--data", data, status=1)[1]
 
@@ -50,7 +59,9 @@ def test_a_copy_of_test_is_not_used_as_dev(tasks):
     for folder in (tasks / "pets", published):
         usual, task = load_task(folder), load_task(folder, validate=True)
         assert prompts(task.train) | prompts(task.test) == prompts(usual.train)
-        assert task.test and not task.dev and not prompts(task.train) & prompts(task.test)
+        assert task.test
+        assert not task.dev
+        assert not prompts(task.train) & prompts(task.test)
 
 
 @pytest.mark.parametrize("kind", ["one file", "unlabelled test", "dev rows"])
@@ -61,7 +72,8 @@ def test_the_rows_that_an_ordinary_run_tests_on_are_never_scored(kind, tmp_path)
     if kind == "unlabelled test":
         (tmp_path / "test.csv").write_text("input\na\nb")
     usual, task = load_task(tmp_path), load_task(tmp_path, validate=True)
-    assert task.test and not prompts(task.test) & prompts(usual.test)
+    assert task.test
+    assert not prompts(task.test) & prompts(usual.test)
 
 
 def test_more_data_is_validated_on_other_rows_and_splits_never_mix(t5, tasks, tmp_path, capsys):
@@ -71,7 +83,8 @@ def test_more_data_is_validated_on_other_rows_and_splits_never_mix(t5, tasks, tm
         run_cli(capsys, *train_flags(t5, tasks, out, "olora", "pets", "--rehearse", "all", *flags))
         run_cli(capsys, "train", "--out", out, "--add", more, "--into", "pets", "--epochs", 1)
         scored.append({row["prompt"] for row in read_lines(out / "predictions.jsonl")})
-    assert len(scored[1]) > 5 and not scored[0] & scored[1]
+    assert len(scored[1]) > 5
+    assert not scored[0] & scored[1]
     flags = ["--out", tmp_path / "new", "--rebuild", tmp_path / "test", "--validate"]
     assert "would score both" in run_cli(capsys, "train", *flags, status=1)[1]
 
@@ -90,7 +103,8 @@ def test_a_task_from_python_and_a_folder_with_only_a_test_file(t5, tasks, tmp_pa
     task = make_task()
     assert run([task], model=t5, out=tmp_path / "run", epochs=1, validate=True)["split"] == "dev"
     scored = {row["prompt"] for row in read_lines(tmp_path / "run/predictions.jsonl")}
-    assert scored < prompts(task.train) and len(task.train) == 13
+    assert scored < prompts(task.train)
+    assert len(task.train) == 13
     Path(tasks / "pets/train.jsonl").unlink()
     with pytest.raises(MiniclError, match="opens no test file"):
         load_task(tasks / "pets", need_train=False, validate=True)

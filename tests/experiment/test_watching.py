@@ -3,10 +3,7 @@
 import json
 
 from run_folders import results
-from tiny import (
-    run_cli,
-    train_flags,
-)
+from tiny import run_cli, train_flags
 
 import minicl
 from minicl import Learner, load_task
@@ -18,10 +15,8 @@ def test_tasks_ahead_and_watched_tasks_are_scored(llama, tasks, tmp_path, capsys
     found, options = results(tmp_path / "run"), {"seed": 5, "max_test": 5, "metric": "rouge_l"}
     farm, yard = (minicl.load_task(tasks / name, **options) for name in ("farm", "yard"))
     first = Learner.load(tmp_path / "run", after="pets")
-    assert (
-        found["ahead"] == [[None, first.evaluate(farm)], [None, None]]
-        and len(found["matrix"][0]) == 1
-    )
+    assert found["ahead"] == [[None, first.evaluate(farm)], [None, None]]
+    assert len(found["matrix"][0]) == 1
     assert found["fwt"] == first.evaluate(farm) - found["untrained"][1]
     for learner, score in zip(
         (Learner(llama), first, Learner.load(tmp_path / "run")),
