@@ -21,7 +21,15 @@ from minicl import Learner, load_task, load_tokenizer
 from minicl.core.models.llama import LLaMA
 from minicl.core.models.t5 import T5
 
-pytestmark = pytest.mark.filterwarnings("default::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning",
+    "ignore:.*no better than always answering",
+    "ignore:.*(answers|prompts) were cut to",
+    "ignore:.*lost part of their instruction",
+    "ignore:.*vocabulary cannot represent",
+    "ignore:.*does not know the token that ends",
+    "ignore:.*without 'source'",
+)
 SEEDS = range(12)
 RANK, ROWS = 2, 6
 LAYOUTS = ["text", "named", "template", "two fields", "alpaca", "conversation"]

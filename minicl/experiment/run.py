@@ -95,8 +95,10 @@ def record_command(job: Job) -> None:
         restore()
     if job.rebuilding:
         job.rebuilding.begin(history)
+    watched = {record.asked_as for record in run.manifest.watched}  # --undo may bring one back
     for record in job.watched:
-        history.watch(record)
+        if record.asked_as not in watched:
+            history.watch(record)
     if job.kept_prompts:
         keep_base(run, job.kept_prompts)
 

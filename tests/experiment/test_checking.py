@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings(
     "error::minicl.MiniclWarning",
     "ignore:.*no better than always answering",
     "ignore:.*best weights are chosen on",
+    "ignore:.*held out for testing",
 )
 FIRST = {"tasks": ["pets", "farm"], "data": "data", "epochs": 1, "rehearse": "all"}
 FIRST |= {"max_target_length": 12, "skip_untrained": True}
@@ -87,6 +88,12 @@ def test_adding_a_learned_task_under_another_spelling_needs_the_same_data(here):
         file.write('\n{"input": "cat", "output": "the"}')
     with pytest.raises(MiniclError, match="already has a task 'pets', from other data"):
         run(out="run", add="other/Pets")
+
+
+def test_undo_may_name_the_watched_task_that_it_brings_back(here):
+    run(out="run", watch="data/yard")
+    run(out="run", add="data/yard")
+    assert list(run(out="run", undo=True, watch="data/yard")["watched"]) == ["yard"]
 
 
 def test_a_flag_for_selection_needs_it(here):
