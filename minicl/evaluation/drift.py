@@ -20,10 +20,8 @@ def measure_drift(run: Run) -> float | None:
     tokens = sum(len(pair.answer) for pair in pairs)
 
     def shares(each: Route) -> list[float]:
-        model, own = (
-            Model(run.network, each.tokenizer.codec, each.branch),
-            [pairs[i] for i in each.places],
-        )
+        model = Model(run.network, each.tokenizer.codec, each.branch)
+        own = [pairs[place] for place in each.places]
         mean = float(model.mean_loss(own, general.divergence(model, base_head)))
         return [mean * len(pair.answer) / tokens for pair in own]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from statistics import fmean
 from typing import Any
 
@@ -19,8 +18,8 @@ from ..inference.answering import answer, label_logits
 from ..inference.documents import loss_per_token
 from ..inference.routing import Route, gates_of, gather, route
 from ..metrics.calibration import FEWEST_ROWS, fit_temperature
-from ..store.history import History, without
-from ..store.manifest import BY_TASK, Manifest, TaskRecord
+from ..store.history import History
+from ..store.manifest import BY_TASK, TaskRecord
 from ..store.records import by_delivery, is_scored_alike
 from ..store.run import Run
 from .drift import measure_drift
@@ -56,48 +55,17 @@ def score_missing(run: Run, is_last: bool) -> None:
         return
     if run.history.scores_untrained:
         score_untrained(run, manifest.records)
-    if manifest.stages:
-        score_stage(run, tasks_to_score(manifest, is_last))
-        if manifest.general and manifest.stages[-1].drift is None:
-            run.history.set_drift(measure_drift(run))
-
-
-def score_all(run: Run) -> None:
-    """Score every learned and watched task, whatever `--score` says."""
-    manifest = run.manifest
-    if manifest.stages:
-        score_stage(run, (*manifest.tasks, *manifest.watched))
-    else:
-        score_untrained(run, manifest.watched)
-
-
-def rescore_earlier(run: Run, names: set[str]) -> None:
-    """Score these tasks again with each earlier stage's model, after they have lost test rows."""
-    stages, has_reloaded = list(run.manifest.stages), False
-    for index, stage in enumerate(stages):
-        due = names & stage.scores.keys()
-        stages[index] = reduce(without, names, stage)
-        if due and stage.weights and index < len(stages) - 1:
-            history = History(replace(run.manifest, stages=tuple(stages)), run.history.store)
-            history.go_back_to(index + 1, keep_progress=False)
-            past = Run(run.network, history)
-            past.reload_weights()
-            add_scores(past, [x for x in past.manifest.records if x.name in due])
-            stages[index], has_reloaded = past.manifest.stages[-1], True
-    run.history.set_stages(stages)
-    if has_reloaded:
-        run.reload_weights()
-
-
-def tasks_to_score(manifest: Manifest, is_last: bool) -> list[TaskRecord]:
-    assert manifest.run
+    if not manifest.stages:
+        return
     records = list(manifest.tasks)
     if manifest.run.score == "ends" and not is_last:
         records = [record for record in records if record.name in manifest.stages[-1].tasks]
     records += manifest.watched
     if manifest.run.score == "full":
         records += manifest.planned
-    return records
+    score_stage(run, records)
+    if manifest.general and manifest.stages[-1].drift is None:
+        run.history.change_last_stage(drift=measure_drift(run))
 
 
 def score_stage(run: Run, records: Sequence[TaskRecord]) -> None:
@@ -109,19 +77,20 @@ def score_stage(run: Run, records: Sequence[TaskRecord]) -> None:
     for record in records:
         if record.name in new and record.name in stage.tasks:
             warn_if_no_better(record, stage.scores[record.name])
-    if new:
-        warn_about_falls(run.manifest, new)
+    changes = last_changes(run.manifest) if new else {}
+    falls = [f"{name!r} fell {x}" for name, x in changes.items() if name in new and x.is_clear_fall]
+    if falls:
+        warn(f"In stage {len(run.manifest.stages)}, {join_first(falls, MOST_FALLS_NAMED)}.")
 
 
 def add_scores(run: Run, records: Sequence[TaskRecord]) -> None:
     manifest, store = run.manifest, run.history.store
     stage, learned = manifest.stages[-1], {record.name for record in manifest.tasks}
-    answered, recalls = store.get_json(manifest.answers, {}), manifest.latest("recalls")
+    answers, recalls = store.get_json(manifest.answers, {}), manifest.latest("recalls")
     found: dict[str, dict[str, Any]] = {field: {} for field in BY_TASK}
-    answers = {}
     for record in records:
         name, definition = record.name, record.definition
-        is_done = name in stage.scores and (name in answered or name not in learned)
+        is_done = name in stage.scores and (name in answers or name not in learned)
         if is_done or not (test := store.get_examples(record.test)):
             continue
         routes = route(run, test, read_as=record, where=None)
@@ -132,19 +101,19 @@ def add_scores(run: Run, records: Sequence[TaskRecord]) -> None:
             found["losses"][name] = loss_per_token(texts)
         if name not in learned:
             continue
-        answers[name] = [
-            texts,
-            gates_of(run, routes).mean(0).tolist() if run.method.has_gates else None,
-        ]
+        gates = gates_of(run, routes).mean(0).tolist() if run.method.has_gates else None
+        answers[name] = [texts, gates]
         if len(record.deliveries) > 1:
             parts = by_delivery(record, scores)
             found["delivery_scores"][name] = [fmean(part) if part else None for _, part in parts]
         if definition.labels:
             own = recalls_of(count_confusions(definition, test, texts))
-            found["recalls"] |= {name: own} if own != recalls.get(name) else {}
+            if own != recalls.get(name):
+                found["recalls"][name] = own
             if name in stage.tasks or not run.method.uses_one_branch:
                 found["calibrations"][name] = calibration_of(run, record)
-    run.history.add_scores(found, answers)
+    run.history.change_last_stage(**{x: getattr(stage, x) | found[x] for x in BY_TASK})
+    run.history.change(answers=store.put_json("answers", dict(sorted(answers.items()))))
     if found["scores"]:
         run.history.add_fast_paths(run.network.tuning.fast.used)
 
@@ -176,11 +145,10 @@ def score_untrained(run: Run, records: Sequence[TaskRecord]) -> None:
         test = store.get_examples(record.test)
         known, known_score = already_scored(run.history, record, test)
         routes = route(base, test[known:], read_as=record, to_base=True, where=None)
-        scores = list(
-            map(record.definition.score, test[known:], scored_answers(base, record, routes))
-        )
-        total = known * known_score + sum(scores)
-        run.history.set_untrained_score(record, total / len(test) if known else fmean(scores))
+        texts = scored_answers(base, record, routes)
+        scores = list(map(record.definition.score, test[known:], texts))
+        mean = (known * known_score + sum(scores)) / len(test) if known else fmean(scores)
+        run.history.replace_record(replace(record, untrained=mean))
 
 
 def already_scored(history: History, record: TaskRecord, test: list[Example]) -> tuple[int, float]:
@@ -201,13 +169,3 @@ def warn_if_no_better(record: TaskRecord, score: float) -> None:
             f"{record.baseline['answer']!r:.60} ({record.baseline['score']:.1f}). "
             "Check it with --dry-run, or train longer."
         )
-
-
-def warn_about_falls(manifest: Manifest, names: set[str]) -> None:
-    falls = [
-        f"{name!r} fell {change}"
-        for name, change in last_changes(manifest).items()
-        if name in names and change.is_clear_fall
-    ]
-    if falls:
-        warn(f"In stage {len(manifest.stages)}, {join_first(falls, MOST_FALLS_NAMED)}.")

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..store.manifest import Manifest, Stage, TaskRecord
+from ..store.manifest import Manifest, Stage
 from .matrix import weighted_mean
 
 SMALLEST_CLEAR_FALL = 2  # points
@@ -34,10 +34,6 @@ def delivery_scores(stage: Stage, name: str) -> list[float | None]:
     return stage.delivery_scores.get(name) or [stage.scores.get(name)]
 
 
-def parts_of(record: TaskRecord, scores: list[float | None]) -> Parts:
-    return [(delivery.test_rows, score) for delivery, score in zip(record.deliveries, scores)]
-
-
 def standing(manifest: Manifest, stage_count: int | None = None) -> Standing:
     """Return the newest scores of the learned and the watched tasks after this many stages."""
     stages = manifest.stages[:stage_count]
@@ -45,9 +41,12 @@ def standing(manifest: Manifest, stage_count: int | None = None) -> Standing:
     for record in (*manifest.tasks_after(len(stages)), *manifest.watched):
         stage = next((x for x in reversed(stages) if record.name in x.scores), None)
         if stage:
-            found[record.name] = parts_of(record, delivery_scores(stage, record.name))
+            scores = delivery_scores(stage, record.name)
         elif not stages and record.untrained is not None:
-            found[record.name] = parts_of(record, [record.untrained])
+            scores = [record.untrained]
+        else:
+            continue
+        found[record.name] = [(x.test_rows, score) for x, score in zip(record.deliveries, scores)]
     return found
 
 

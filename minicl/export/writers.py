@@ -78,9 +78,8 @@ def record_stops(network: Network, folder: Path, stop_ids: list[int]) -> None:
     known = as_list(config.get("eos_token_id"))
     if set(stop_ids) <= set(known):
         return
-    write_json(
-        folder / GENERATION, config | {"eos_token_id": list(dict.fromkeys(known + stop_ids))}
-    )
+    config["eos_token_id"] = list(dict.fromkeys(known + stop_ids))
+    write_json(folder / GENERATION, config)
     if (folder / "adapter_config.json").exists():
         warn(
             "The base model does not know the token that ends this adapter's answers. After "

@@ -49,11 +49,6 @@ class General:
             self.examples.append(GeneralExample(prompt, is_given, index < held_out, stages))
         return bool(new)
 
-    def fingerprint(self) -> str | None:
-        """Identify the prompts that the user gave."""
-        given = [example.prompt for example in self.examples if example.is_given]
-        return fingerprint(given)[:8] if given else None
-
     def pairs(self, is_held_out: bool) -> list[Pair]:
         return [x.pair for x in self.examples if x.pair and x.is_held_out == is_held_out]
 
@@ -94,7 +89,8 @@ class General:
         states = [example.states for example in self.examples if example.pair]
         state = {"notes": as_notes({"rows": rows}), "states": torch.cat(states or [torch.empty(0)])}
         name = history.store.put_tensors("general", state) if rows else None
-        history.set_general(name, self.fingerprint())
+        given = [example.prompt for example in self.examples if example.is_given]
+        history.change(general=name, given_prompts=fingerprint(given)[:8] if given else None)
 
     @classmethod
     def of(cls, history: History) -> "General":

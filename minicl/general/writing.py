@@ -35,9 +35,8 @@ def base_of(run: Run) -> Run:
 
 
 def require_prompts(run: Run) -> None:
-    if run.network.backbone.is_encoder_decoder and not (
-        run.manifest.given_prompts or run.kept_prompts
-    ):
+    has_prompts = run.manifest.given_prompts or run.kept_prompts
+    if run.network.backbone.is_encoder_decoder and not has_prompts:
         raise MiniclError(
             "--base-kl needs general prompts, and T5 cannot write its own. Give a file of varied "
             "prompts with --keep-base FILE, or in Python call keep_base first."
@@ -49,23 +48,19 @@ def general_examples(run: Run, to_train: bool) -> General:
     general = General.of(run.history)
     if not general.examples or general.unanswered(to_train):
         log.info("The base model is writing general examples, which the run needs only once.")
-        network, tokenizer = base_of(run).network, general_tokenizer(run)
+        # General prompts go through the chat template if there is one, unless the run has it off.
+        is_chat = run.network.tokenizer.chat_template()[0] and run.settings.chat != "off"
+        network, tokenizer = base_of(run).network, tokenizer_with(run, "on" if is_chat else "off")
         if not general.examples:
             require_prompts(run)
             texts = continued(network, tokenizer, [""] * OWN_PROMPTS, PROMPT_TOKENS)
             general.add([Example(text, ("",)) for text in texts], False, len(run.manifest.stages))
-        answer(network, tokenizer, general.unanswered(to_train))
+        write_answers(network, tokenizer, general.unanswered(to_train))
         general = network.dist.on_main(lambda: general)  # unlike hardware rounds differently
         general.save(run.history)
     if to_train and not general.pairs(is_held_out=False):
         raise MiniclError("There are too few general prompts. Give more with --keep-base FILE.")
     return general
-
-
-def general_tokenizer(run: Run) -> ExampleTokenizer:
-    """General prompts go through the chat template if there is one, unless the run has it off."""
-    is_chat = run.network.tokenizer.chat_template()[0] and run.settings.chat != "off"
-    return tokenizer_with(run, chat="on" if is_chat else "off")
 
 
 def tokenizer_with(run: Run, chat: str) -> ExampleTokenizer:
@@ -74,7 +69,7 @@ def tokenizer_with(run: Run, chat: str) -> ExampleTokenizer:
 
 
 @torch.no_grad()
-def answer(
+def write_answers(
     network: Network, tokenizer: ExampleTokenizer, examples: Sequence[GeneralExample]
 ) -> None:
     """Have the base model answer these examples, and record its states."""

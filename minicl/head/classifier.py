@@ -1,6 +1,5 @@
 """The head of a label task: a closed-form classifier with a calibrated confidence."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -8,8 +7,9 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor
 
+from ..core.adapters.state import as_notes, read_notes
 from ..core.models.tokens import Sequences
-from ..core.network import Network
+from ..core.network import Network, State
 from ..core.utils.seeds import sample
 from ..metrics.calibration import FEWEST_ROWS, fit_temperature
 from .features import Features
@@ -18,7 +18,6 @@ from .lda import Solution, Sums, indices_of
 MOST_CALIBRATION_ROWS = 2000
 UNTYPICAL_SHARE = 0.01  # of a task's own prompts, which count as more likely to have no label
 TYPICAL_MARGIN = math.log(99)  # in temperatures: the median prompt keeps 99% of its confidence
-State = dict[str, Tensor]
 
 
 def lead_of(scores: Tensor) -> Tensor:
@@ -94,14 +93,13 @@ class Head:
         return network.dist.on_main(lambda: found)
 
     def state_dict(self) -> State:
-        notes = json.dumps({"labels": self.labels, "calibration": asdict(self.calibration)})
-        text = torch.frombuffer(bytearray(notes.encode()), dtype=torch.uint8)
-        tensors = vars(self.features) | {"weight": self.weight, "bias": self.bias, "notes": text}
+        notes = as_notes({"labels": self.labels, "calibration": asdict(self.calibration)})
+        tensors = vars(self.features) | {"weight": self.weight, "bias": self.bias, "notes": notes}
         return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Tensor]) -> "Head":
-        notes = json.loads(state["notes"].numpy().tobytes())
+        notes = read_notes(state)
         features = Features(state["prefix"], state["suffix"], state["centre"])
         calibration = Calibration(**notes["calibration"])
         return cls(features, notes["labels"], state["weight"], state["bias"], calibration)

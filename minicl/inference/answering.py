@@ -1,10 +1,11 @@
 """Answer the examples of a route: with its task's head or branch, under today's label names."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,12 +13,13 @@ from torch import Tensor
 from ..core.generation.choices import choice_scores, mean_losses, own_choice_scores
 from ..core.generation.generate import GREEDY, generate
 from ..core.messages import MiniclError, warn
+from ..core.methods.registry import is_built_in
 from ..core.models.tokens import Pair
 from ..core.settings import Decoding
 from ..head.classifier import Head
 from ..store.run import Run
 from .documents import document_answers
-from .routing import Route, gather, group_places, using
+from .routing import Route, gather, using
 
 
 class Answer(NamedTuple):
@@ -56,10 +58,10 @@ def answer(
         is_renamed = route.task and route.task.definition.renamed
         return under_present_names(run, route, answers) if is_renamed else answers
 
-    free = [
-        x for x in routes if not (x.examples[0].is_document or labels(x) or x.examples[0].choices)
-    ]
-    written = generate_together(run, free, decoding)
+    def is_free(route: Route) -> bool:
+        return not (route.examples[0].is_document or labels(route) or route.examples[0].choices)
+
+    written = generate_together(run, list(filter(is_free, routes)), decoding)
     return gather(run, routes, work)
 
 
@@ -69,21 +71,20 @@ def generate_together(
     """Return the answers' ids by place, with the end token if the model chose to stop.
 
     Routes that end alike share their batches, since a GPU takes as long for a few rows as for many.
+    Under a user's method they do not, since a batch of several branches bypasses its hooks.
     """
+    groups: dict[tuple, list[Route]] = defaultdict(list)
+    for route in routes:
+        codec, apart = route.tokenizer.codec, None if is_built_in(run.method) else route.branch
+        groups[codec.end_id, codec.longest_answer, apart].append(route)
     written = {}
-    endings = [(x.tokenizer.codec.end_id, x.tokenizer.codec.longest_answer) for x in routes]
-    for (end_id, longest), indices in group_places(endings).items():
-        rows = [
-            (*row, routes[i].branch)
-            for i in indices
-            for row in zip(routes[i].places, routes[i].prompts)
-        ]
-        places, prompts, branches = map(list, zip(*rows))
-        own, task = (
-            decoding.ending(end_id, longest),
-            branches if len(set(branches)) > 1 else branches[0],
-        )
-        with using(run, task):
+    for (end_id, longest, _), group in groups.items():
+        places = [place for route in group for place in route.places]
+        prompts = [prompt for route in group for prompt in route.prompts]
+        branches: list[Any] = [route.branch for route in group for _ in route.places]
+        task = branches if len(set(branches)) > 1 else branches[0]
+        own = decoding.ending(end_id, longest)
+        with using(run.network, task):
             answers = generate(run.network, prompts, own, task)
         for place, ids in zip(places, answers):
             written[place] = ids if len(ids) == own.max_new_tokens else [*ids, end_id]

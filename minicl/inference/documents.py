@@ -30,7 +30,8 @@ def document_answers(
         for part, wanted in zip(states.split(TOKENS_AT_A_TIME), labels.split(TOKENS_AT_A_TIME)):
             logits = product(part, network.backbone.head).float()
             losses = torch.nn.functional.cross_entropy(logits, wanted, reduction="none")
-            rows.append(torch.stack([logits.argmax(1) == wanted, losses, 1 + 0 * losses], 1))
+            ones = torch.ones_like(losses)
+            rows.append(torch.stack([logits.argmax(1) == wanted, losses, ones], 1))
         by_pair = require_finite(torch.cat(rows).cpu()).split([len(x.answer) for x in batch])
         return [each.sum(0).tolist() for each in by_pair]
 

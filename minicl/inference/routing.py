@@ -1,6 +1,5 @@
 """Decide which task answers a prompt. `route` gives each example its task, branch and ids."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.messages import warn
+from ..core.network import Network
 from ..data.example import Example
 from ..data.tokenizing import ExampleTokenizer, warn_about_losses
 from ..settings import TOKENIZATION, Tokenization
@@ -19,7 +19,6 @@ from ..store.run import Run
 from .router import BASE, choose_branches
 
 T = TypeVar("T")
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(eq=False)
@@ -78,13 +77,13 @@ def route(
     else:
         versions = [own] if read_as or not tasks else [x.definition.tokenization for x in tasks]
         branches = ask_router(run, {each: tokenized(each)[1] for each in versions})
-        choices = [(None if index == BASE else tasks[index], index) for index in branches]
+        owners = dict(enumerate(tasks))  # which lacks `BASE`, and a task that is being learned
+        choices = [(owners.get(index), index) for index in branches]
 
     routes: dict[Hashable, Route] = {}
     for place, (example, (owner, branch)) in enumerate(zip(examples, choices)):
-        tokenizer, prompts = tokenized(
-            owner.definition.tokenization if owner and not read_as else own
-        )
+        tokenization = owner.definition.tokenization if owner and not read_as else own
+        tokenizer, prompts = tokenized(tokenization)
         key = branch, tokenizer.turns_of(example) is None, bool(example.choices)
         if key not in routes:
             routes[key] = Route(owner, branch, tokenizer.for_prompt(example))
@@ -100,7 +99,7 @@ def ask_router(run: Run, versions: dict[Tokenization, list[Any]]) -> list[int]:
 
     A router knows a task's prompts as that task tokenizes them, so that version counts first.
     """
-    tokenizations = [task.definition.tokenization for task in run.tasks]
+    tokenizations = {index: x.definition.tokenization for index, x in enumerate(run.tasks)}
     candidates = []  # by version, and then by example
     for tokenization, prompts in versions.items():
         branches, distances = choose_branches(run, prompts), None
@@ -108,7 +107,7 @@ def ask_router(run: Run, versions: dict[Tokenization, list[Any]]) -> list[int]:
             distances = run.router.task_distances(run.network.features(prompts)).tolist()
         ranks = []
         for place, (prompt, branch) in enumerate(zip(prompts, branches)):
-            is_foreign = branch == BASE or tokenizations[branch] != tokenization
+            is_foreign = tokenizations.get(branch) != tokenization
             # Features are means over tokens, so a chat template's many fixed tokens shrink
             # every distance. Distances between sums of tokens can be compared.
             distance = distances[place][branch] * len(prompt) ** 2 if distances else 0
@@ -144,15 +143,15 @@ def warn_if_ambiguous(
             )
 
 
-def using(run: Run, branch: int | list[int] | None) -> AbstractContextManager[None]:
-    return run.network.adapters.switched_off() if branch == BASE else nullcontext()
+def using(network: Network, branch: int | list[int] | None) -> AbstractContextManager[None]:
+    return network.adapters.switched_off() if branch == BASE else nullcontext()
 
 
 def gather(run: Run, routes: Sequence[Route], work: Callable[[Route], Sequence[T]]) -> list[T]:
     """Return `work`'s result for each example of these routes, in the examples' order."""
     found: dict[int, T] = {}
     for each in routes:
-        with using(run, each.branch):
+        with using(run.network, each.branch):
             found.update(zip(each.places, work(each)))
     return [found[place] for place in range(len(found))]
 
@@ -169,10 +168,3 @@ def gates_of(run: Run, routes: Sequence[Route]) -> Tensor:
 
     found = gather(run, routes, rows)
     return torch.tensor(found) if found else torch.ones(0, count)
-
-
-def group_places(keys: Sequence[Key]) -> dict[Key, list[int]]:
-    groups = defaultdict(list)
-    for place, key in enumerate(keys):
-        groups[key].append(place)
-    return groups

@@ -130,11 +130,11 @@ def fit_topic(
     weights = {x: 1 / (1 + COMMON_WEIGHT * n / len(usual)) for x, n in counts.items() if n > 1}
     centre = reader.embed(sorted({token for turn in general or own for token in turn})).mean(0)
     wording = (find_wording(own) or ([], 0))[0]
-    topic = Topic(centre, weights, centre, centre, 0.0, wording, [], -1)
+    unfitted = torch.empty(0)  # `features` needs only the centre and the weights
+    topic = Topic(centre, weights, unfitted, unfitted, 0.0, wording, [], -1)
 
-    x = topic.features(
-        [*own, *general, *look_alikes(own, general, counts)], reader
-    ).double()  # [turns, width]
+    turns = [*own, *general, *look_alikes(own, general, counts)]
+    x = topic.features(turns, reader).double()  # [turns, width]
     targets = (torch.arange(len(x), device=x.device) < len(own)).to(x)
     inverse = torch.linalg.inv((x @ x.T).square() + RIDGE * torch.eye(len(x)).to(x))
     coefficients = inverse @ targets

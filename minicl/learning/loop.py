@@ -8,7 +8,7 @@ from ..core.adapters.snapshot import undone_on_error
 from ..evaluation.scoring import score_missing
 from ..preparing import PreparedTask
 from ..store.run import Run
-from ..updates.release import UpdateRejected, check_release, standing_before
+from ..updates.release import UpdateRejected, check_release, score_before
 from .saving import Saver
 from .stage import OpenStage
 
@@ -35,7 +35,8 @@ def learn(
 
     for prepared in work:
         score_missing(run, is_last=False)  # such as the untrained model
-        before = {} if max_drop is None else standing_before(run)
+        if max_drop is not None:
+            score_before(run)
         try:
             with undone_on_error(run.snapshot()):
                 run.open_stage = stage = OpenStage(run, prepared, may_checkpoint=bool(callback))
@@ -52,7 +53,7 @@ def learn(
 
                 # Accept the stage, or leave this block by an error, which restores the run.
                 if max_drop is not None:
-                    check_release(run, before, max_drop)
+                    check_release(run, max_drop)
         except UpdateRejected:
             run.history.set_progress(None)  # a rejected stage must not be resumed
             raise

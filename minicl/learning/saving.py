@@ -38,6 +38,10 @@ class Saver:
         self.signals: list[int] = []
         self.add_to_curves: Callable[[dict], None] | None = None
 
+    def is_new_here(self) -> bool:
+        """Return whether the folder's outputs may be those of another state of the run."""
+        return self.run.history.published_in != self.folder.path.absolute()
+
     def write(self, outputs: Callable[[RunFolder, History], None] | None) -> None:
         """Commit the history. For a run of train.py, then call `outputs`."""
         history, folder = self.run.history, self.folder
@@ -64,9 +68,8 @@ class Saver:
         """Save, and log the scores. A long run does not write its report after every stage."""
         manifest = self.run.manifest
         is_last, is_short = not manifest.has_stages_left, len(manifest.stages) <= FEW_STAGES
-        is_due = (
-            is_last or is_short or time.monotonic() - self.last_report > SECONDS_BETWEEN_REPORTS
-        )
+        is_overdue = time.monotonic() - self.last_report > SECONDS_BETWEEN_REPORTS
+        is_due = is_last or is_short or is_overdue
         self.save(with_outputs=is_due)
         if is_due:
             self.last_report = time.monotonic()
@@ -77,13 +80,12 @@ class Saver:
     def checkpoint(self, stage: OpenStage) -> None:
         if not stage.trainer:
             return
-        history = self.run.history
         with stage.stopwatch.paused():
-            if not stage.lines and not history.manifest.progress:
+            if not stage.lines and not self.run.manifest.progress:
                 # The log counts private steps, so an older run's must be gone before any is taken.
-                self.write(write_outputs if history.is_new_here(self.folder) else None)
+                self.write(write_outputs if self.is_new_here() else None)
             stage.record_progress()
-            self.write(write_log if history.is_new_here(self.folder) else None)
+            self.write(write_log if self.is_new_here() else None)
         self.last_save = time.monotonic()
 
     @contextmanager
@@ -94,7 +96,7 @@ class Saver:
             if self.has_curves and self.dist.is_main:
                 curves = tensorboard.curves(self.folder.path, stage.prepared.name)
                 self.add_to_curves = stack.enter_context(curves)
-            is_new_here = self.dist.on_main(lambda: self.run.history.is_new_here(self.folder))
+            is_new_here = self.dist.on_main(self.is_new_here)
             if is_new_here or stage.prepared.training.is_private:
                 self.checkpoint(stage)
             yield

@@ -27,10 +27,8 @@ def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
     if threading.current_thread() is threading.main_thread():
         numbers = list(SIGNALS)
         # Clusters send SIGUSR1 before they stop a job. A program's own handler for it stays.
-        if hasattr(signal, "SIGUSR1") and signal.getsignal(signal.SIGUSR1) in (
-            signal.SIG_DFL,
-            stop_now,
-        ):
+        usual = signal.SIG_DFL, stop_now
+        if hasattr(signal, "SIGUSR1") and signal.getsignal(signal.SIGUSR1) in usual:
             numbers.append(signal.SIGUSR1)
         previous = {number: signal.signal(number, handler) for number in numbers}
     try:

@@ -94,9 +94,8 @@ class OpenStage:
         is_new = not (prepared.is_more and run.method.uses_one_branch)
         self.stage = Stage(prepared.name, names, training, is_new, prepared.data, code=run.code)
         self.into = None if is_new else run.manifest.branch_of(prepared.name)
-        run.network.tuning.fast.used = set(
-            progress.stage.cost.get("fast_paths", ()) if progress else ()
-        )
+        used = progress.stage.cost.get("fast_paths", ()) if progress else ()
+        run.network.tuning.fast.used = set(used)
 
         extra_loss = None
         if training.has_general:
@@ -107,7 +106,8 @@ class OpenStage:
                 extra_loss = general.extra_loss(run.network, training.base_kl, training.batch_size)
 
         # A copy of the backbone for each task is too much to hold for a save that may never come.
-        is_missing, self.origin = not run.history.has_weights(), run.history.origin
+        stages, self.origin = run.manifest.stages, run.history.origin
+        is_missing = not (stages[-1].weights if stages else run.manifest.initial)
         self.drops_weights = is_missing and run.method.trains_backbone and not run.manifest.run
         if is_missing and (may_checkpoint or not self.drops_weights):
             run.store_weights()
@@ -175,10 +175,8 @@ class OpenStage:
         stage = replace(self.stage, weights=weights, log=log_file, log_lines=len(self.lines))
         if used := run.network.tuning.fast.used:
             stage = replace(stage, cost={"fast_paths": sorted(used)})
-        tokenization, trainer = (
-            self.prepared.tokenizer.settings,
-            store.put_tensors("trainer", tensors),
-        )
+        tokenization = self.prepared.tokenizer.settings
+        trainer = store.put_tensors("trainer", tensors)
         run.history.set_progress(Progress(stage, tokenization, memory, trainer, position))
 
     def finish(self) -> None:
@@ -190,11 +188,9 @@ class OpenStage:
             head = learn_head(run, prepared, self.into)
         weights = trainer.weights.values() if trainer else ()
         stage = replace(self.stage, cost={"trained_parameters": sum(x.numel() for x in weights)})
-        if isinstance(
-            trainer, PrivateTrainer
-        ):  # time and memory would reveal the examples' lengths
+        if isinstance(trainer, PrivateTrainer):
             stage = replace(stage, privacy=trainer.budget)
-        else:
+        else:  # in private training, these would reveal the examples' lengths
             stage.cost.update(time_and_memory(run.network, self.stopwatch.seconds()))
 
         if self.drops_weights and run.history.origin == self.origin:  # no checkpoint has them

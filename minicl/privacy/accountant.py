@@ -69,23 +69,20 @@ def epsilon(history: Sequence[tuple[float, float, int]], delta: float) -> float:
     return max(0.0, float(bounds.min()))
 
 
-_epsilon = epsilon  # the parameter of `find_noise` shadows this function
-
-
-def find_noise(epsilon: float, delta: float, sample_rate: float, steps: int) -> float:
+def find_noise(budget: float, delta: float, sample_rate: float, steps: int) -> float:
     """Return the smallest noise multiplier, to 0.01%, that keeps training within the budget."""
-    if not 0 < epsilon < math.inf:
-        raise MiniclError(f"The privacy budget epsilon must be positive and finite, not {epsilon}.")
-    smallest = _epsilon([(MAX_NOISE, sample_rate, steps)], delta)
-    if smallest > epsilon:
+    if not 0 < budget < math.inf:
+        raise MiniclError(f"The privacy budget epsilon must be positive and finite, not {budget}.")
+    smallest = epsilon([(MAX_NOISE, sample_rate, steps)], delta)
+    if smallest > budget:
         raise MiniclError(
-            f"No amount of noise reaches epsilon {epsilon:g} at delta {delta:g}: "
+            f"No amount of noise reaches epsilon {budget:g} at delta {delta:g}: "
             f"the accountant cannot show less than {smallest:.4g}. Raise epsilon or delta."
         )
     low, high = MIN_NOISE, MAX_NOISE
     while high > 1.0001 * low:
         middle = math.sqrt(low * high)
-        if _epsilon([(middle, sample_rate, steps)], delta) <= epsilon:
+        if epsilon([(middle, sample_rate, steps)], delta) <= budget:
             high = middle
         else:
             low = middle

@@ -6,7 +6,7 @@ import os
 import selectors
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent import futures
 from contextlib import ExitStack, suppress
 from http import HTTPStatus
@@ -64,7 +64,8 @@ class App:
 
         def begin(code: int, kind: str) -> int:
             headers = [("Content-Type", kind), ("Cache-Control", "no-store")]
-            headers += {401: [("WWW-Authenticate", "Bearer")]}.get(code, [])
+            if code == 401:
+                headers.append(("WWW-Authenticate", "Bearer"))
             start_response(f"{code} {HTTPStatus(code).phrase}", headers)
             return code
 
@@ -134,7 +135,8 @@ class App:
         request = Request(body, "chat" in route, self.limits.max_new_tokens)
         reply = in_engine(lambda: self.run.start(request, wait, is_over))
         entry["model"] = reply.model
-        stack.callback(getattr(reply.progress, "close", list))
+        if isinstance(reply.progress, Generator):  # it may hold a connection to the upstream
+            stack.callback(reply.progress.close)
         return reply.chunks() if request.streams else json.dumps(reply.whole())
 
     def read(self, environ: Json) -> bytes:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from threading import Event, Thread
@@ -18,7 +18,7 @@ from ..core.models.matmul import product
 from ..core.models.packing import upload
 from ..core.network import Network
 from ..core.settings import Decoding
-from ..inference.routing import BASE, group_places
+from ..inference.routing import BASE, using
 
 
 @dataclass(eq=False)
@@ -63,7 +63,8 @@ class Engine:
     @torch.no_grad()
     def loop(self) -> None:
         while not self.is_closed:
-            for _ in range(self.calls.qsize() or not (self.waiting or self.running)):
+            least = 0 if self.waiting or self.running else 1  # when idle, wait for a call
+            for _ in range(max(self.calls.qsize(), least)):
                 work, future = self.calls.get()
                 try:
                     if future.set_running_or_notify_cancel():
@@ -90,9 +91,8 @@ class Engine:
                 self.decode()
         except Exception as error:
             jobs, self.running = self.running, []
-            has_freed = (
-                isinstance(error, torch.OutOfMemoryError) and self.network.tuning.make_room()
-            )
+            is_full = isinstance(error, torch.OutOfMemoryError)
+            has_freed = is_full and self.network.tuning.make_room()
             if has_freed and not self.has_freed:  # once, since the jobs will fill a cache again
                 self.has_freed = True
                 self.waiting.extendleft(reversed(jobs))
@@ -115,14 +115,15 @@ class Engine:
         if not new:
             return
         parts, jobs = [], self.running[:old]
-        for branch, places in group_places([job.branch for job in new]).items():
-            for place in places:
-                new[place].step = 0
-                jobs.append(new[place])
-            with network.adapters.switched_off() if branch == BASE else nullcontext():
-                part, tokens = prefill(network, [new[x].prompt for x in places], branch, ROOM)
+        for branch in dict.fromkeys(job.branch for job in new):
+            own = [job for job in new if job.branch == branch]
+            for job in own:
+                job.step = 0
+            jobs += own
+            with using(network, branch):
+                part, tokens = prefill(network, [job.prompt for job in own], branch, ROOM)
             if part.gates is None:
-                shape = len(places), lora.branch_count * lora.rank
+                shape = len(own), lora.branch_count * lora.rank
                 part.gates = torch.full(shape, float(branch != BASE), device=network.device)
             parts.append(part)
             self.tokens += tokens.tolist()

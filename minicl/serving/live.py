@@ -24,7 +24,7 @@ from ..data.options import DataOptions
 from ..hub import open_model
 from ..inference.answering import answer
 from ..inference.predictor import Predictor, as_columns
-from ..inference.routing import BASE, Route, route
+from ..inference.routing import Route, route
 from ..opening import open_run
 from ..settings import PER_TASK, Serving
 from ..store.folder import RunFolder
@@ -56,11 +56,12 @@ class LiveRun:
 
     def load(self, history: History) -> Run:
         history.go_back_to(len(history.manifest.stages), keep_progress=False)
-        options = {"model": None, "method": None} | copy.deepcopy(self.options)
+        options = copy.deepcopy(self.options)  # a method object serves only one network
         if self.upstream:
             # In their stored type, weights are only mapped, and the router reads just one table.
-            revision = None if options["model"] else history.manifest.revision
-            files = open_model(options["model"] or history.manifest.model, Distributed(), revision)
+            revision = None if options.get("model") else history.manifest.revision
+            model = options.get("model") or history.manifest.model
+            files = open_model(model, Distributed(), revision)
             stored = str(files.mapped(max(files.path_of)).dtype)
             options |= {"device": "cpu", "precision": PRECISIONS.get(stored, "fp32")}
         return open_run(history, **options)
@@ -111,7 +112,7 @@ class LiveRun:
     def model_names(self) -> list[str]:
         has_base = not (self.run.network.changes_base or hook_of(self.run.method, "adapt_layer"))
         tasks = [record.name for record in self.run.tasks]
-        return list(dict.fromkeys(["auto", *tasks, *["base"] * has_base]))
+        return list(dict.fromkeys(["auto", *tasks, "base"] if has_base else ["auto", *tasks]))
 
     def route(self, model: str, example: Example) -> Route:
         task = next((record for record in self.run.tasks if record.name == model), None)
@@ -149,9 +150,8 @@ class LiveRun:
             progress = self.upstream.forward(job, tokenizer, wait)
         elif task and (task.head or task.definition.renamed):
             # A label that was cut could not be given its new name.
-            ((text, _),) = answer(
-                self.run, [found], replace(decoding, max_new_tokens=max(count, usual))
-            )
+            whole = replace(decoding, max_new_tokens=max(count, usual))
+            text = answer(self.run, [found], whole)[0].text
             tokenizer.is_chatting = False  # the text has no markup left
             length = len(tokenizer.tokenizer.encode(text))
             is_cut = length >= count and text not in (task.definition.labels or ())
@@ -159,7 +159,7 @@ class LiveRun:
         else:
             self.engine.waiting.append(job)
             progress = generated()
-        model = {None: request.model, BASE: "base"}.get(found.branch, found.name or "")
+        model = request.model if found.branch is None else found.name or "base"
         tools = found.examples[0].tools if request.is_chat else None
         return Reply(request, model, tokenizer, len(prompt), tools, progress)
 
@@ -172,9 +172,8 @@ class LiveRun:
         routes = predictor.route(prompts, where=None)
         refuse_cut(routes)
         columns = as_columns(predictor.predict(routes))
-        return predictor.task.name if predictor.task else "auto", format_rows(
-            rows, columns, ".json"
-        )
+        name = predictor.task.name if predictor.task else "auto"
+        return name, format_rows(rows, columns, ".json")
 
 
 def what_answers(manifest: Manifest) -> tuple[Any, ...]:

@@ -94,19 +94,18 @@ class Reply:
 
     def whole(self) -> Json:
         text = "".join(self.texts())
-        message = {"role": "assistant", "content": text}
+        message: Json = {"role": "assistant", "content": text}
         if self.calls:
-            message |= {"content": text or None, "tool_calls": self.calls}  # type: ignore[dict-item]
-        choice = {"message": message} if self.request.is_chat else {"text": text}
+            message |= {"content": text or None, "tool_calls": self.calls}
+        choice: Json = {"message": message} if self.request.is_chat else {"text": text}
         return self.envelope("") | self.choices(choice, self.reason) | {"usage": self.usage}
 
     def chunks(self) -> Iterator[Json]:
         envelope, role = self.envelope(".chunk"), {"role": "assistant"}
 
         def chunk(delta: Json, reason: str | None = None) -> Json:
-            choice = (
-                {"delta": delta} if self.request.is_chat else {"text": delta.get("content", "")}
-            )
+            text = delta.get("content", "")
+            choice: Json = {"delta": delta} if self.request.is_chat else {"text": text}
             return envelope | self.choices(choice, reason)
 
         for text in self.texts():

@@ -93,8 +93,8 @@ class Upstream:
 
     def forward(self, job: Job, tokenizer: ExampleTokenizer, check: Callable[[], None]) -> Progress:
         # The name is taken now, since the run may change before the generator starts.
-        index = job.branch or 0 if len(self.adapters) > 1 else 0  # most methods have one for all
-        name = None if job.branch == BASE else self.adapters[index]
+        index = job.branch if len(self.adapters) > 1 else 0  # most methods have one for all
+        name = None if job.branch == BASE else self.adapters[index or 0]
         return self.stream(name, job, tokenizer, check)
 
     def stream(
@@ -113,7 +113,8 @@ class Upstream:
             body |= dict.fromkeys(["stop", "preserved_tokens"], [end] if end else [])
         else:
             body |= {"stop_token_ids": list(job.stop_ids), "repetition_penalty": 1}
-        space = " " * (" " in words.decode(words.encode("a") * 2))  # SentencePiece's first token
+        # SentencePiece puts a space before the first token, which decoding here would drop.
+        space = " " if " " in words.decode(words.encode("a") * 2) else ""
         text, count, reason = "", 0, None
         with self.open("/v1/completions", body) as response:
             while True:

@@ -1,7 +1,7 @@
 """The files that a manifest names, held in memory so that a learner outlives its folder."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 from safetensors.torch import load, save
 
 from ..core.messages import MiniclError
+from ..core.network import State
 from ..data.example import Example
 from .folder import RunFolder, digest
 from .manifest import File, Stage
-from .patches import State, apply_patch, make_patch
+from .patches import apply_patch, make_patch
 
 LARGEST_PATCH = 0.9  # as a share of the complete state
 
@@ -54,6 +55,10 @@ class Store:
 
     def put_examples(self, role: str, examples: Iterable[Example]) -> File:
         return self.put_json(role, [example.to_json() for example in examples])
+
+    def put_rows(self, role: str, examples: Sequence[Example]) -> File | None:
+        """Like `put_examples`, but with no file for no rows."""
+        return self.put_examples(role, examples) if examples else None
 
     def get_examples(self, name: File | None) -> list[Example]:
         return [Example.from_json(row) for row in self.get_json(name, [])]
@@ -100,18 +105,19 @@ class Store:
                 return self.put_tensors("patch", patch)
         return self.put_tensors("weights", state)
 
-    def all_weights(self, stages: Sequence[Stage]) -> Iterator[tuple[Stage, State | None]]:
-        """Yield each stage with the weights after it, if they were kept."""
+    def rewrite_weights(
+        self, stages: Sequence[Stage], change: Callable[[State], State], left_out: str | None = None
+    ) -> tuple[Stage, ...]:
+        """Store each stage's weights as `change` gives them, and return stages that name those.
+
+        The stages of the task `left_out` are dropped, though later ones were patches to them.
+        """
         state: State = {}
+        kept: list[Stage] = []
         for stage in stages:
             if stage.weights:
                 state = self.apply(state, stage.weights)
-            yield stage, state if stage.weights else None
-
-    def put_stages(self, stages: Iterable[tuple[Stage, State | None]]) -> tuple[Stage, ...]:
-        """Store each stage's weights again, and return stages that name the new files."""
-        stored: list[Stage] = []
-        for stage, state in stages:
-            weights = None if state is None else self.put_weights(state, stored)
-            stored.append(replace(stage, weights=weights))
-        return tuple(stored)
+            if stage.name != left_out:
+                weights = stage.weights and self.put_weights(change(state), kept)
+                kept.append(replace(stage, weights=weights))
+        return tuple(kept)

@@ -1,6 +1,7 @@
-"""The content of `minicl.json`. It is immutable: `History` replaces it through named operations."""
+"""The content of `minicl.json`. It is immutable, so keeping one is enough to go back to it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..data.definition import TaskDefinition
@@ -88,6 +89,12 @@ class Stage:
     # The keys of `cost` in `results.json`, and "fast_paths".
     cost: dict[str, Any] = field(default_factory=dict)
     code: str | None = None  # the fingerprint of a user's method
+
+    def without_scores(self, tasks: Collection[str]) -> "Stage":
+        kept: dict[str, Any] = {}
+        for name in BY_TASK:
+            kept[name] = {task: x for task, x in getattr(self, name).items() if task not in tasks}
+        return replace(self, **kept)
 
 
 @dataclass(frozen=True)

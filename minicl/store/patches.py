@@ -10,7 +10,8 @@ A patch has three kinds of key:
 import torch
 from torch import Tensor
 
-State = dict[str, Tensor]
+from ..core.network import State
+
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

@@ -20,50 +20,34 @@ def by_delivery(record: TaskRecord, rows: Sequence[T]) -> Iterator[tuple[Deliver
         start += delivery.test_rows
 
 
-def changed_file(store: Store, role: str, name: File | None, change: RowChange) -> File | None:
-    rows = list(filter(None, map(change, store.get_examples(name))))
-    return store.put_examples(role, rows) if rows else None
-
-
 def with_changed_rows(store: Store, record: TaskRecord, change: RowChange) -> TaskRecord:
     """Apply `change` to the task's test rows, dev rows and stored training examples."""
+
+    def changed(role: str, name: File | None) -> File | None:
+        return store.put_rows(role, list(filter(None, map(change, store.get_examples(name)))))
+
     test = [change(example) for example in store.get_examples(record.test)]
     deliveries = []
     for delivery, rows in by_delivery(record, test):
-        dev = changed_file(store, "dev", delivery.dev, change)
-        examples = changed_file(store, "examples", delivery.examples, change)
+        dev, examples = changed("dev", delivery.dev), changed("examples", delivery.examples)
         count = sum(row is not None for row in rows)
         deliveries.append(replace(delivery, test_rows=count, dev=dev, examples=examples))
-    new = replace(record, test=store.put_examples("test", filter(None, test)))
-    return replace(new, deliveries=tuple(deliveries), **fresh_scores(store, record, new))
+    test_file = store.put_examples("test", filter(None, test))
+    new = replace(record, test=test_file, deliveries=tuple(deliveries))
+    return with_fresh_scores(store, record, new)
 
 
-def fresh_scores(store: Store, old: TaskRecord, new: TaskRecord) -> dict:
-    """Return the baseline and the untrained score, as far as they hold for the new test split."""
+def with_fresh_scores(store: Store, old: TaskRecord, new: TaskRecord) -> TaskRecord:
+    """Give `new` the baseline and the untrained score of `old`, as far as they still hold."""
     if is_scored_alike(old, new):
-        return {"baseline": old.baseline, "untrained": old.untrained}
+        return replace(new, baseline=old.baseline, untrained=old.untrained)
     baseline, test = None, store.get_examples(new.test)
     if old.baseline and test:
         answer = new.definition.spellings.in_data(old.baseline["answer"])
         if answer in (new.definition.labels or ()):
             score = new.definition.mean_score(test, [answer] * len(test))
             baseline = {"answer": answer, "score": score}
-    return {"baseline": baseline, "untrained": None}
-
-
-def updated(store: Store, old: TaskRecord, new: TaskRecord) -> TaskRecord:
-    """Return a task's record after more data, which may bring labels, lengths or a template."""
-    training = replace(old.training, rehearse=new.training.rehearse)
-    record = replace(old, definition=new.definition, reading=new.reading, training=training)
-    return replace(record, test=new.test, **fresh_scores(store, old, new))
-
-
-def with_labels(old: TaskRecord, new: TaskRecord) -> TaskRecord:
-    """Return the record of a task whose name was learned again. It only gains labels."""
-    if not old.definition.labels:
-        return old
-    labels = sorted({*old.definition.labels, *(new.definition.labels or ())})
-    return replace(old, definition=replace(old.definition, labels=tuple(labels)))
+    return replace(new, baseline=baseline, untrained=None)
 
 
 def outdated(store: Store, newer: TaskRecord, record: TaskRecord) -> TaskRecord:
@@ -76,23 +60,14 @@ def outdated(store: Store, newer: TaskRecord, record: TaskRecord) -> TaskRecord:
     if record.head and newer.head and record.head.sums != newer.head.sums:
         record = replace(record, head=replace(record.head, sums=None))
     deliveries = list(record.deliveries)
+    reword = newer.definition.recipe.rewording(record.definition.recipe)
     for index, (delivery, later) in enumerate(zip(record.deliveries, newer.deliveries)):
         if not later.has_all and delivery.examples not in (None, later.examples):
-            kept = store.get_examples(later.examples)
-            examples = changed_file(store, "examples", delivery.examples, only(kept, record, newer))
+            prompts = {example.prompt for example in store.get_examples(later.examples)}
+            rows = [x for x in store.get_examples(delivery.examples) if reword(x).prompt in prompts]
+            examples = store.put_rows("examples", rows)
             deliveries[index] = replace(delivery, examples=examples, has_all=False)
     return replace(record, deliveries=tuple(deliveries))
-
-
-def only(kept: list[Example], record: TaskRecord, newer: TaskRecord) -> RowChange:
-    """Return the change that removes those rows of `record` that are not among `newer`'s `kept`."""
-    prompts = {example.prompt for example in kept}
-    reword = rewording(record, newer)
-    return lambda example: example if reword(example).prompt in prompts else None
-
-
-def rewording(old: TaskRecord, new: TaskRecord) -> Callable[[Example], Example]:
-    return new.definition.recipe.rewording(old.definition.recipe)
 
 
 def is_scored_alike(old: TaskRecord, new: TaskRecord) -> bool:

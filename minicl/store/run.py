@@ -1,6 +1,6 @@
 """An open run: a network, and the history of how it was trained. This keeps the two in step."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -75,9 +75,8 @@ class Run:
         store = self.history.store
         if self.method.trains_backbone:
             earlier = []  # every weight has changed, so a patch would save nothing
-        memory_file = (
-            store.put_tensors("memory", memory) if memory and not self.lacks_memory else None
-        )
+        has_memory = memory and not self.lacks_memory
+        memory_file = store.put_tensors("memory", memory) if has_memory else None
         return store.put_weights(weights, earlier), memory_file
 
     def store_weights(self) -> None:
@@ -102,28 +101,32 @@ class Run:
 
     def forget_task(self, name: str) -> None:
         """Remove a task from the model, from each earlier stage's weights, and from the records."""
-        network, store, branches = self.network, self.history.store, self.manifest.branches
+        network, history, old = self.network, self.history, self.manifest
 
         def forget_branches() -> None:
             for index in reversed(range(network.task_count)):
-                if branches[index] == name:
+                if old.branches[index] == name:
                     network.adapters.forget(index)
 
-        def other_stages() -> Iterator[tuple[Stage, State | None]]:
-            for stage, weights in store.all_weights(self.manifest.stages):
-                if stage.name == name:
-                    continue
-                if weights is not None and name in branches[: int(weights["task_count"])]:
-                    network.load_state_dict(weights, with_memory=False)
-                    forget_branches()
-                    weights = self.split_state()[0]
-                yield stage, weights
+        def without_task(weights: State) -> State:
+            if name not in old.branches[: int(weights["task_count"])]:
+                return weights
+            network.load_state_dict(weights, with_memory=False)
+            forget_branches()
+            return self.split_state()[0]
 
         with undone_on_error(self.snapshot()):
             forget_branches()
             restore_present = network.snapshot()
             network.adapters.reset()
-            stages = network.dist.on_main(lambda: store.put_stages(other_stages()))
+            stages = network.dist.on_main(
+                lambda: history.store.rewrite_weights(old.stages, without_task, left_out=name)
+            )
             restore_present()
-            self.history.remove_task(name, stages)
+            history.change(
+                stages=tuple(stage.without_scores([name]) for stage in stages),
+                tasks=tuple(record for record in old.tasks if record.name != name),
+                answers=None,
+            )
+            history.clear_scores()  # the present model is not quite the one that was scored
             self.store_weights()

@@ -8,7 +8,7 @@ from ..core.adapters.state import without_pairs
 from ..core.messages import join_first, warn
 from ..core.models.tokens import Pair
 from ..data.example import Example, normalized
-from ..evaluation.scoring import rescore_earlier
+from ..evaluation.scoring import add_scores
 from ..general.examples import remove_examples
 from ..store.history import History
 from ..store.manifest import Manifest, TaskRecord
@@ -39,11 +39,16 @@ def forget_rows(run: Run, wanted: Sequence[Wanted]) -> dict[str, int]:
         return replace(record, deliveries=tuple(deliveries))
 
     counts = stored_counts(history)
-    history.change_rows(without_rows)
+    history.change_versions(without_rows)
+    history.change_records(without_rows)
     counts.subtract(stored_counts(history))
     counts["stored examples"] += forget_replayed(run, matcher)
     counts["stored examples"] += remove_examples(history, lambda x: matcher.matches(x.prompt))
-    history.change_rows(without_digests)
+    # The digests come last, since the matcher learns more of them from the rows that it finds.
+    history.change_versions(without_digests)
+    history.change_records(without_digests)
+    history.change(answers=None)
+    history.clear_scores()
     versions = zip(manifest.all_versions, history.manifest.all_versions)
     rescore_earlier(run, {old.name for old, new in versions if old.test != new.test})
 
@@ -87,11 +92,28 @@ def forget_replayed(run: Run, matcher: Matcher) -> int:
 
     without_pairs(history.weights(), is_removed)
     if removed:
-        states = store.all_weights(manifest.stages)
-        cleaned = ((stage, x and without_pairs(x, is_removed)) for stage, x in states)
-        history.set_stages(store.put_stages(cleaned))
+        stages = store.rewrite_weights(manifest.stages, lambda x: without_pairs(x, is_removed))
+        history.change(stages=stages)
         run.reload_weights()
     return len(removed)
+
+
+def rescore_earlier(run: Run, names: set[str]) -> None:
+    """Score these tasks again with each earlier stage's model, after they have lost test rows."""
+    stages, has_reloaded = list(run.manifest.stages), False
+    for index, stage in enumerate(stages):
+        due = names & stage.scores.keys()
+        stages[index] = stage.without_scores(names)
+        if due and stage.weights and index < len(stages) - 1:
+            history = History(replace(run.manifest, stages=tuple(stages)), run.history.store)
+            history.go_back_to(index + 1, keep_progress=False)
+            past = Run(run.network, history)
+            past.reload_weights()
+            add_scores(past, [x for x in past.manifest.records if x.name in due])
+            stages[index], has_reloaded = past.manifest.stages[-1], True
+    run.history.change(stages=tuple(stages))
+    if has_reloaded:
+        run.reload_weights()
 
 
 def what_they_trained(manifest: Manifest) -> str:

@@ -15,7 +15,7 @@ from ..settings import TaskTraining
 from ..store.files import Store
 from ..store.history import History
 from ..store.manifest import Delivery, HeadFiles, TaskRecord
-from ..store.records import rewording, updated, with_changed_rows, with_labels
+from ..store.records import with_changed_rows, with_fresh_scores
 
 
 def more_data(
@@ -64,18 +64,23 @@ def record_after(
     store, training = history.store, prepared.training
     old = next((x for x in history.manifest.tasks if x.name == new.name), None)
     record, test_rows = replace(new, deliveries=()), len(task.test)
-    if old and prepared.is_more:
-        record = updated(store, with_changed_rows(store, old, rewording(old, new)), new)
+    if old and prepared.is_more:  # which may bring labels, lengths or a template
+        old = with_changed_rows(store, old, new.definition.recipe.rewording(old.definition.recipe))
+        record = replace(old, definition=new.definition, reading=new.reading, test=new.test)
+        record = replace(record, training=replace(old.training, rehearse=training.rehearse))
+        record = with_fresh_scores(store, old, record)
         test_rows -= sum(delivery.test_rows for delivery in old.deliveries)
-    elif old:
-        record, test_rows = with_labels(old, new), 0
+    elif old:  # its name was learned again, and it only gains labels
+        record, test_rows = old, 0
+        if old.definition.labels:
+            labels = sorted({*old.definition.labels, *(new.definition.labels or ())})
+            record = replace(old, definition=replace(old.definition, labels=tuple(labels)))
 
     delivery = Delivery(test_rows, task.held_out)
     if not training.is_private:
-        dev = dev_to_keep(task, training)
+        dev = store.put_rows("dev", dev_to_keep(task, training))
         digests = store.put_json("digests", sorted({example.digest for example in task.train}))
-        delivery = replace(delivery, digests=digests, has_all=True)
-        delivery = replace(delivery, dev=store.put_examples("dev", dev) if dev else None)
+        delivery = replace(delivery, dev=dev, digests=digests, has_all=True)
     deliveries = with_examples(store, (*record.deliveries, delivery), task, training)
     return replace(record, deliveries=deliveries, head=head)
 
@@ -86,9 +91,8 @@ def dev_to_keep(task: Task, training: TaskTraining) -> list[Example]:
         return task.dev
     if training.head or not task.labels or task.dev_copies_test:
         return []
-    return [
-        task.dev[index] for index in sample(len(task.dev), MOST_CALIBRATION_ROWS, "calibration")
-    ]
+    chosen = sample(len(task.dev), MOST_CALIBRATION_ROWS, "calibration")
+    return [task.dev[index] for index in chosen]
 
 
 def with_examples(
@@ -106,7 +110,7 @@ def with_examples(
         kept[index].append(example)
     found = []
     for delivery, part, examples in zip(deliveries, parts, kept):
-        name = store.put_examples("examples", examples) if examples else None
+        name = store.put_rows("examples", examples)
         has_all = delivery.has_all and len(examples) == len(part)
         found.append(replace(delivery, examples=name, has_all=has_all))
     return tuple(found)

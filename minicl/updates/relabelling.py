@@ -8,7 +8,7 @@ from ..data.example import Example
 from ..data.labels import Renames
 from ..head.learning import relabel_head
 from ..store.manifest import Stage, TaskRecord
-from ..store.records import fresh_scores, with_changed_rows
+from ..store.records import with_changed_rows, with_fresh_scores
 from ..store.run import Run
 
 
@@ -27,7 +27,7 @@ def relabel(run: Run, old: TaskRecord, changes: Renames) -> None:
     if old.baseline:
         answer = changes.get(old.baseline["answer"], old.baseline["answer"])
         old = replace(old, baseline=old.baseline | {"answer": answer})
-    record = replace(record, **fresh_scores(history.store, old, record))
+    record = with_fresh_scores(history.store, old, record)
     if old.head:
         record = replace(record, head=relabel_head(run.network, history.store, old.head, changes))
     stage = Stage(old.name, (old.name,), old.training, is_new=False, relabelled=dict(changes))

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..core.messages import MiniclError, join_first, warn
 from ..evaluation.matrix import weighted_mean
-from ..evaluation.scoring import score_all
+from ..evaluation.scoring import score_stage, score_untrained
 from ..evaluation.standing import Standing, changes, last_changes, standing
 from ..store.run import Run
 
@@ -17,18 +17,21 @@ class UpdateRejected(MiniclError):
         self.summary = summary
 
 
-def standing_before(run: Run) -> Standing:
-    """Score all that a stage could harm, and return those scores."""
-    score_all(run)
-    before = standing(run.manifest)
-    if untested := [x.name for x in run.manifest.tasks if x.name not in before]:
+def score_before(run: Run) -> None:
+    """Score all that the next stage could harm, whatever `--score` says."""
+    manifest = run.manifest
+    if manifest.stages:
+        score_stage(run, (*manifest.tasks, *manifest.watched))
+    else:
+        score_untrained(run, manifest.watched)
+    scored = standing(run.manifest)
+    if untested := [x.name for x in manifest.tasks if x.name not in scored]:
         warn(f"--max-drop cannot protect {join_first(untested)}: there are no test rows.")
-    return before
 
 
-def check_release(run: Run, before: Standing, max_drop: float) -> None:
+def check_release(run: Run, max_drop: float) -> None:
     """Score the last stage, and raise `UpdateRejected` if a task has fallen."""
-    score_all(run)
+    score_stage(run, (*run.manifest.tasks, *run.manifest.watched))
     manifest = run.manifest
     falls = [
         f"{name!r} fell {change}"
@@ -36,6 +39,7 @@ def check_release(run: Run, before: Standing, max_drop: float) -> None:
         if -change.points > max_drop
     ]
     if falls:
+        before = standing(manifest, len(manifest.stages) - 1)
         raise UpdateRejected(
             f"The update of {manifest.stages[-1].name!r} was rejected, and the model is as it was "
             f"before it: {join_first(falls)}, and --max-drop allows {max_drop:g} points.",
