@@ -1,9 +1,13 @@
 """Label tasks that tiny random models can learn, and a command line for updating them."""
 
 import json
+import os
 import random
+import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 from routed_run import write
 from tiny import read_lines, run_cli
 
@@ -67,6 +71,28 @@ class Commands:
 
     def labels(self, content, *flags, out="run"):
         return [row["prediction"] for row in self.predict(content, *flags, out=out)]
+
+
+@contextmanager
+def copies_before_each_write(run):
+    """Yield a list that gains a copy of the folder wherever a kill could have stopped the block.
+
+    Every change to a run's folder is a rename or a removal.
+    """
+    copies = []
+
+    def copying(real):
+        def call(path, *arguments, **options):
+            if os.path.exists(path):
+                copies.append(shutil.copytree(run, Path(f"{run}.{len(copies)}")))
+            return real(path, *arguments, **options)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "replace", copying(os.replace))
+        patch.setattr(Path, "unlink", copying(Path.unlink))
+        yield copies
 
 
 def results(out="run"):

@@ -57,7 +57,8 @@ def arc(row, labels):
 )
 def test_every_way_to_name_the_answer_gives_the_same_examples(tmp_path, change, recwarn):
     examples = read(tmp_path / "quiz.jsonl", [row | change(row) for row in ROWS])
-    assert [x.answers for x in examples] == RIGHT and not recwarn.list
+    assert [x.answers for x in examples] == RIGHT
+    assert not recwarn.list
     assert [list(x.choices) for x in examples] == [row["choices"] for row in ROWS]
 
 
@@ -108,11 +109,11 @@ def test_the_scores_are_those_of_transformers(family, request, tmp_path):
         assert scores.tolist() == pytest.approx(expected, abs=1e-3)
 
 
-def test_watching_scoring_and_predicting_agree(model, tasks, tmp_path, capsys):
+def test_watching_scoring_and_predicting_agree(llama, tasks, tmp_path, capsys):
     quiz, run = write(tmp_path / "quiz.jsonl", ROWS), tmp_path / "run"
     flags = ["--choices-field", "choices"]
     for _ in range(2):  # the same command resumes
-        run_cli(capsys, *train_flags(model, tasks, run, "olora", "pets", "--watch", quiz, *flags))
+        run_cli(capsys, *train_flags(llama, tasks, run, "olora", "pets", "--watch", quiz, *flags))
     run_cli(capsys, "eval", run, "--data", tasks, "--tasks", "pets")
     run_cli(capsys, "train", "--out", run, "--add", tasks / "farm")
     learner, examples = Learner.load(run), read(quiz)

@@ -25,7 +25,8 @@ def test_features_are_means_over_each_prompts_own_tokens_with_the_branches_off(m
 def test_the_projection_never_changes():
     """Saved heads depend on it."""
     signs = projection(8, torch.device("cpu"))
-    assert signs.shape == (16, 64) and signs[0, :12].tolist() == [
+    assert signs.shape == (16, 64)
+    assert signs[0, :12].tolist() == [
         1,
         -1,
         -1,

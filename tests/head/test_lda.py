@@ -59,5 +59,7 @@ def test_held_out_scores_equal_fitting_without_the_row():
 def test_sums_are_saved_exactly():
     sums = sums_of(list(range(30)))
     loaded = Sums.from_state(sums.state_dict(), sums.labels, torch.device("cpu"))
-    assert torch.equal(loaded.scatter.triu(), sums.scatter.triu()) and loaded.rows == 30
-    assert torch.equal(loaded.scatter, loaded.scatter.T) and torch.equal(loaded.means, sums.means)
+    assert torch.equal(loaded.scatter.triu(), sums.scatter.triu())
+    assert loaded.rows == 30
+    assert torch.equal(loaded.scatter, loaded.scatter.T)
+    assert torch.equal(loaded.means, sums.means)

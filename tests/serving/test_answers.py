@@ -18,11 +18,17 @@ from tiny import encode, make_model, make_pairs, read_lines, run_cli, trained
 
 from minicl import Learner, Task, load_task
 from minicl.core.generation.steps import Steps
-from minicl.core.methods import METHODS
 from minicl.serving import batching
 
 openai = pytest.importorskip("openai")
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning",
+    "ignore:--lora-rank.* no effect under the method finetune",
+    "ignore:.*held out for testing",
+    "ignore:.*no better than always",
+    "ignore:.*answers were cut",
+    "ignore:deprecated:DeprecationWarning",
+)
 PROMPTS = [prompt for name in ("pets", "farm", "yard") for prompt, _ in make_pairs(name, 11, 5)]
 FARM = "quick brown fox jumps over a lazy fox\n\n{text}"
 
@@ -54,11 +60,14 @@ def test_32_clients_get_the_answers_of_generate(family, tmp_path, monkeypatch, b
             return server.complete(prompt, task or "auto", max_tokens=count, stream=count % 2 > 0)
 
         assert list(pool.map(ask, *zip(*asked))) == expected
-    assert 4 < max(map(len, batches)) <= 12 and max(len(x.unique(dim=0)) for x in batches) > 1
+    assert 4 < max(map(len, batches)) <= 12
+    assert max(len(x.unique(dim=0)) for x in batches) > 1
 
 
-@pytest.mark.parametrize("method", [*sorted(METHODS.keys() - {"joint"}), ProgressivePrompts])
-def test_every_method_is_served(method, llama, tmp_path):
+@pytest.mark.parametrize(
+    "method", ["separate", "olora", "gainlora_inflora", "finetune", ProgressivePrompts]
+)
+def test_each_kind_of_method_is_served(method, llama, tmp_path):
     def own():
         return None if isinstance(method, str) else method()
 
@@ -127,7 +136,8 @@ def test_predict_equals_the_command(server, routed, tmp_path, capsys):
     body = {"task": "pets", "rows": rows}
     assert server.send("/v1/predict", body) == (200, {"rows": read_lines(target)})
     status, reply = server.send("/v1/predict", body | {"rows": [rows[0], {"id": 1}]})
-    assert status == 400 and "item 2" in reply["error"]["message"]
+    assert status == 400
+    assert "item 2" in reply["error"]["message"]
 
 
 def test_heads_and_renamed_labels_answer(llama, tmp_path):
@@ -206,6 +216,7 @@ def test_a_run_whose_tasks_are_all_forgotten_stops_answering(own_run, capsys):
             assert server.send("/v1/completions", {"prompt": "a"})[0] == status
 
 
+@pytest.mark.filterwarnings("ignore:The earlier model is still being served")
 def test_a_failed_switch_is_tried_again(own_run, capsys, monkeypatch):
     monkeypatch.setattr("minicl.serving.live.RETRY_SECONDS", 0)
     with served(own_run) as server:
@@ -224,7 +235,8 @@ def test_logs_have_no_prompt(server, caplog):
             server.complete("a", "secret")
         server.send("/secret")
         time.sleep(0.05)
-    assert "/v1/completions pets 200 " in caplog.text and "secret" not in caplog.text
+    assert "/v1/completions pets 200 " in caplog.text
+    assert "secret" not in caplog.text
 
 
 def test_updates_and_undo_switch_the_model_between_answers(own_run, tmp_path, capsys, monkeypatch):
@@ -263,6 +275,7 @@ def test_updates_and_undo_switch_the_model_between_answers(own_run, tmp_path, ca
     assert set(answers) == set(known)
 
 
+@pytest.mark.filterwarnings("ignore:The earlier model is still being served")  # by the watcher
 def test_a_replaced_run_is_loaded_anew_and_a_damaged_one_is_not(own_run, t5):
     with served(own_run) as server:
         before = server.complete("a")

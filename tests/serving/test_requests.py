@@ -18,6 +18,10 @@ from tiny import ROOT, run_cli
 from minicl import Learner
 from minicl.core.generation.steps import Steps
 
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning", "ignore:deprecated:DeprecationWarning"
+)
+
 openai = pytest.importorskip("openai")
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": turns("a")}
@@ -63,7 +67,8 @@ def server(routed):
 )
 def test_a_bad_request_gets_an_error_object(server, path, body, status, cause):
     found, reply = server.send(path, body)
-    assert found == status and cause in reply["error"]["message"]
+    assert found == status
+    assert cause in reply["error"]["message"]
     assert reply["error"].keys() == {"message", "type", "param", "code"}
 
 
@@ -92,7 +97,8 @@ def test_a_client_that_leaves_stops_its_work(server, stream, monkeypatch):
         until(lambda: engine.running)
         (job,) = engine.running
     until(lambda: not engine.running)
-    assert job.is_over.is_set() and len(job.ids) < 100
+    assert job.is_over.is_set()
+    assert len(job.ids) < 100
 
 
 def test_a_full_queue_gets_503_and_health_still_answers(routed):
@@ -102,7 +108,8 @@ def test_a_full_queue_gets_503_and_health_still_answers(routed):
         until(lambda: server.app.places._value == 0)
         statuses = server.send(CHAT, HELLO)[0], server.send("/health")[0]
         go.set()
-        assert statuses == (503, 200) and len({each.result() for each in waiting}) == 1
+        assert statuses == (503, 200)
+        assert len({each.result() for each in waiting}) == 1
 
 
 def test_a_key_guards_every_route_but_health(routed, monkeypatch):

@@ -87,7 +87,9 @@ def test_ten_minutes_of_load(own_run, tmp_path, capsys):
     finally:
         process.terminate()
     print(sum((counts for _, counts in results), Counter()), memory)
-    assert versions[0] == versions[2] != versions[1] and "Traceback" not in log.read_text()
+    assert versions[0] == versions[2] != versions[1]
+    assert "Traceback" not in log.read_text()
     for first, last, prompt, answer in set().union(*(seen for seen, _ in results)):
         assert answer in [version[prompt] for version in versions[first : last + 2]]
-    assert memory[-1] < 1.05 * memory[0] and " 500 " not in log.read_text()
+    assert memory[-1] < 1.05 * memory[0]
+    assert " 500 " not in log.read_text()

@@ -17,7 +17,12 @@ from tiny import encode, run_cli, trained
 from minicl import Learner, MiniclError, Task
 
 openai = pytest.importorskip("openai")
-pytestmark = pytest.mark.filterwarnings("ignore:.*(held out|were cut|no better|deprecated)")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning",
+    "ignore:--lora-rank.* no effect under the method finetune",
+    "ignore:The base model does not know the token",
+    "ignore:deprecated:DeprecationWarning",
+)
 PROMPT = PETS.format(text="the cat")
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": {"type": "object"}}}]
 CALL = '{"name": "rain", "arguments": {"city": "Tromsø"}}'
@@ -90,6 +95,7 @@ def test_a_failing_upstream_gives_502_or_504(routed, names):
             assert status() == 502
 
 
+@pytest.mark.filterwarnings("ignore:The earlier model is still being served")  # by the watcher
 def test_an_update_waits_for_the_upstreams_new_adapter(own_run, names, tmp_path, capsys):
     def adapter():
         server.app.run.watch()

@@ -9,6 +9,10 @@ from tiny import encode, make_model, make_pairs, run_cli, train_flags, trained
 from minicl import Learner, MiniclError
 from minicl.export import writers as export
 
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning", "ignore:--lora-rank.* no effect under the method finetune"
+)
+
 PROMPTS, ANSWERS = zip(*make_pairs("pets", 3), *make_pairs("farm", 3))
 
 
@@ -22,9 +26,13 @@ def assert_same_loss(learner, reference):
     )
 
 
-@pytest.mark.parametrize("method", ["seqlora", "olora", "inflora"])
-def test_peft_and_transformers_load_what_eval_exports(model, method, tasks, tmp_path, capsys):
-    peft = pytest.importorskip("peft")
+@pytest.mark.parametrize(
+    ("family", "method"), [("t5", "olora"), ("llama", "seqlora"), ("llama", "inflora")]
+)
+def test_peft_and_transformers_load_what_eval_exports(
+    request, family, method, tasks, tmp_path, capsys
+):
+    peft, model = pytest.importorskip("peft"), request.getfixturevalue(family)
     run_cli(capsys, *train_flags(model, tasks, tmp_path / "run", method, "pets,farm,yard"))
     run_cli(capsys, "eval", tmp_path / "run", "--export-peft", tmp_path / "adapter")
     run_cli(capsys, "eval", tmp_path / "run", "--merge", tmp_path / "merged")
@@ -57,8 +65,9 @@ def test_merging_a_tied_and_grown_model_into_shards(tmp_path, family, method, mo
     assert sorted(path.name for path in tmp_path.iterdir()) == ["base", "merged"]
 
 
-@pytest.mark.parametrize("method", ["routed_lora", "separate"])
-def test_each_task_is_an_adapter_and_a_model(model, tasks, tmp_path, capsys, method):
+@pytest.mark.parametrize(("family", "method"), [("llama", "routed_lora"), ("t5", "separate")])
+def test_each_task_is_an_adapter_and_a_model(request, family, method, tasks, tmp_path, capsys):
+    model = request.getfixturevalue(family)
     peft, run = pytest.importorskip("peft"), tmp_path / "run"
     run_cli(
         capsys, *train_flags(model, tasks, run, method, "pets,farm", "--template", "{{a}} {input}:")
@@ -99,6 +108,7 @@ def test_an_unused_token_past_the_table_changes_nothing(tmp_path):
     size = json.loads((folder / "config.json").read_text())["vocab_size"]
     (folder / "added_tokens.json").write_text(json.dumps({"<pad>": size}))
     learner = Learner(folder)
-    assert learner.nll(PROMPTS, ANSWERS) == before and not learner.network.vocabulary.new_rows
+    assert learner.nll(PROMPTS, ANSWERS) == before
+    assert not learner.network.vocabulary.new_rows
     with pytest.warns(Warning, match="Adding 1 seeded rows"):
         learner.nll(["a <pad>"], ["a"])

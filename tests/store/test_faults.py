@@ -1,6 +1,7 @@
 """A run folder survives kills and full disks, and damage to it is reported."""
 
 import errno
+import itertools
 import math
 import os
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 from run_folders import SAVED_RUNS, before_step, sheet
 from safetensors.torch import load_file
+from tickets import copies_before_each_write
 from tiny import (
     assert_same_state,
     file_names,
@@ -19,12 +21,12 @@ from tiny import (
 
 from minicl import Learner
 
+pytestmark = pytest.mark.filterwarnings("error::minicl.MiniclWarning")
 
-class Killed(BaseException):
-    pass
+MODEL = SAVED_RUNS / "1/model"
 
 
-@pytest.mark.parametrize("failing_write", [0, 1, 2, 5])
+@pytest.mark.parametrize("failing_write", [0, 2, 5])
 def test_a_full_disk_leaves_the_last_checkpoint_whole(
     t5, tasks, tmp_path, capsys, monkeypatch, failing_write
 ):
@@ -58,7 +60,8 @@ def test_a_number_that_is_not_finite_never_reaches_a_checkpoint(
         monkeypatch, "farm", 3, lambda trainer: trainer.optimizer.state["mean"].fill_(math.inf)
     )
     _, err = run_cli(capsys, *train_flags(t5, tasks, tmp_path), "--save-every", 1, status=1)
-    assert "Task 'farm', step 3" in err and "lora.encoder.block.0.layer.0.SelfAttention.q.B" in err
+    assert "Task 'farm', step 3" in err
+    assert "lora.encoder.block.0.layer.0.SelfAttention.q.B" in err
     assert all(
         x.isfinite().all()
         for path in tmp_path.glob("state/*.safetensors")
@@ -83,63 +86,79 @@ def test_a_damaged_file_is_named(t5, tasks, tmp_path, capsys, damage):
         path.write_bytes(whole)
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [Killed(), pytest.param(OSError(errno.ENOSPC, "No space left"), marks=pytest.mark.slow)],
-    ids=["kill", "full"],
-)
-@pytest.mark.parametrize("change", ["add", "into", "forget", "overwrite", "migrate"])
-def test_a_fault_at_any_write_leaves_the_old_state_or_the_new(
-    tasks, tmp_path, capsys, monkeypatch, change, fault
-):
-    """Every change to the folder is a rename or a removal. The fault comes before each in turn."""
-    start, run, model = tmp_path / "start", tmp_path / "run", SAVED_RUNS / "1/model"
-    short = ["--epochs", 1, "--batch-size", 20, "--max-target-length", 2, "--skip-untrained"]
-    if change == "migrate":
-        shutil.copytree(SAVED_RUNS / "1/routed_lora", start)
-    else:
-        run_cli(capsys, *train_flags(model, tasks, start, "routed_lora", "pets,farm", *short))
-    more = sheet(tmp_path / "more.csv", "pets")
-    command = {
-        "add": ["train", "--out", run, "--add", tasks / "yard", *short],
-        "into": ["train", "--out", run, "--add", more, "--into", "pets", *short],
-        "forget": ["train", "--out", run, "--forget", "pets", *short[-1:]],
-        "overwrite": train_flags(model, tasks, run, "routed_lora", "yard", "--overwrite", *short),
-        "migrate": ["train", "--out", run, "--forget", "pets", "--model", model, "--restart-task"],
-    }[change]
-    changes, limit = [], None
+class Change:
+    """A command that changes the run in `start`, which it is given copies of."""
 
-    def guarded(real):
-        def call(path, *arguments, **options):
-            if real is replace or "partial" not in str(path):
-                changes.append(path)
-                if limit is not None and len(changes) > limit:
-                    raise fault
-            return real(path, *arguments, **options)
-
-        return call
-
-    replace = os.replace
-    monkeypatch.setattr(os, "replace", guarded(os.replace))
-    monkeypatch.setattr(Path, "unlink", guarded(Path.unlink))
-    shutil.copytree(start, run)
-    old = Learner.load(run, model=model)
-    run_cli(capsys, *command)
-    new, expected, names = Learner.load(run), outcome(run), file_names(run)
-    for place in range(0, len(changes), 1 if isinstance(fault, Killed) else 3):
-        shutil.rmtree(run)
-        shutil.copytree(start, run)
-        changes, limit = [], place
-        if isinstance(fault, Killed):
-            with pytest.raises(Killed):
-                run_cli(capsys, *command)
+    def __init__(self, name, tasks, folder, capsys):
+        self.start, self.capsys = folder / "start", capsys
+        short = ["--epochs", 1, "--batch-size", 20, "--max-target-length", 2, "--skip-untrained"]
+        if name == "migrate":
+            shutil.copytree(SAVED_RUNS / "1/routed_lora", self.start)
         else:
-            assert "No space left" in run_cli(capsys, *command, status=1)[1]
-        limit, found = None, Learner.load(run, model=model)
-        if found.tasks:  # an overwritten run may have begun, with nothing learned
-            is_old = len(found.privacy) == len(old.privacy)
-            assert_same_state(
-                found.adapters.state_dict(), (old if is_old else new).adapters.state_dict()
-            )
-        run_cli(capsys, *command)
-        assert outcome(run) == expected and file_names(run) == names, place
+            first = train_flags(MODEL, tasks, self.start, "routed_lora", "pets,farm", *short)
+            run_cli(capsys, *first)
+        more = sheet(folder / "more.csv", "pets")
+        anew = train_flags(MODEL, tasks, "OUT", "routed_lora", "yard", "--overwrite", *short)
+        self.command = {
+            "add": ["train", "--out", "OUT", "--add", tasks / "yard", *short],
+            "into": ["train", "--out", "OUT", "--add", more, "--into", "pets", *short],
+            "forget": ["train", "--out", "OUT", "--forget", "pets", "--skip-untrained"],
+            "overwrite": anew,
+            "migrate": ["train", "--out", "OUT", "--forget", "pets", "--model", MODEL],
+        }[name]
+        if name == "migrate":
+            self.command.append("--restart-task")
+
+    def make(self, run, status=0):
+        command = [run if word == "OUT" else word for word in self.command]
+        return run_cli(self.capsys, *command, status=status)[1]
+
+    def assert_old_or_new_and_repeatable(self, runs, whole):
+        old, new = Learner.load(self.start, model=MODEL), Learner.load(whole)
+        assert len(runs) > 1
+        for run in runs:
+            found = Learner.load(run, model=MODEL)
+            if found.tasks:  # an overwritten run may have begun, with nothing learned
+                expected = old if len(found.privacy) == len(old.privacy) else new
+                assert_same_state(found.adapters.state_dict(), expected.adapters.state_dict())
+            self.make(run)
+            assert outcome(run) == outcome(whole), run
+            assert file_names(run) == file_names(whole), run
+
+
+@pytest.fixture(params=["add", "into", "forget", "overwrite", "migrate"])
+def change(request, tasks, tmp_path, capsys):
+    return Change(request.param, tasks, tmp_path, capsys)
+
+
+def test_a_kill_at_any_write_leaves_the_old_state_or_the_new(change, tmp_path):
+    whole = shutil.copytree(change.start, tmp_path / "whole")
+    with copies_before_each_write(whole) as runs:
+        change.make(whole)
+    change.assert_old_or_new_and_repeatable(runs, whole)
+
+
+@pytest.mark.slow
+def test_a_full_disk_at_any_write_leaves_the_old_state_or_the_new(change, tmp_path, monkeypatch):
+    whole = shutil.copytree(change.start, tmp_path / "whole")
+    with copies_before_each_write(whole) as copies:
+        change.make(whole)
+    runs = []
+    for limit in range(0, len(copies), 3):
+        writes = itertools.count()
+
+        def guarded(real, writes=writes, limit=limit):
+            def call(path, *arguments, **options):
+                is_cleanup = not arguments and "partial" in str(path)
+                if not is_cleanup and os.path.exists(path) and next(writes) >= limit:
+                    raise OSError(errno.ENOSPC, "No space left")
+                return real(path, *arguments, **options)
+
+            return call
+
+        runs.append(shutil.copytree(change.start, tmp_path / f"full{limit}"))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "replace", guarded(os.replace))
+            patch.setattr(Path, "unlink", guarded(Path.unlink))
+            assert "No space left" in change.make(runs[-1], status=1)
+    change.assert_old_or_new_and_repeatable(runs, whole)

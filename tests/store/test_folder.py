@@ -19,6 +19,8 @@ from tiny import (
 
 from minicl import Learner, MiniclError, MiniclWarning
 
+pytestmark = pytest.mark.filterwarnings("error::minicl.MiniclWarning")
+
 
 @pytest.mark.parametrize("more", [[], ["--overwrite"]])
 def test_a_second_run_is_refused_while_the_first_is_alive(
@@ -72,7 +74,8 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_has_begun(t5, tasks, tmp_
     err = run_cli(
         capsys, *train_flags(broken, tasks, tmp_path / "run", "olora"), "--overwrite", status=1
     )[1]
-    assert "check before task" in err and outcome(tmp_path / "run") == before
+    assert "check before task" in err
+    assert outcome(tmp_path / "run") == before
 
 
 def test_files_that_minicl_did_not_write_stay(t5, tasks, tmp_path, capsys):
@@ -83,7 +86,8 @@ def test_files_that_minicl_did_not_write_stay(t5, tasks, tmp_path, capsys):
     for _ in range(2):
         trained(t5, "olora", ["pets"]).save(tmp_path / "mine", overwrite=True)
     err = run_cli(capsys, "train", "--out", tmp_path / "mine", "--add", tasks / "farm", status=1)[1]
-    assert "did not write" in err and [path.read_text() for path in theirs] == ["mine"] * 3
+    assert "did not write" in err
+    assert [path.read_text() for path in theirs] == ["mine"] * 3
 
 
 def test_weights_whose_manifest_was_lost_stay(t5, tasks, tmp_path, capsys):

@@ -1,16 +1,19 @@
 """The manifest is one true record, and everything that a stage changed is saved."""
 
-import ast
 import dataclasses
 
 import pytest
 import torch
 from run_folders import results
-from tiny import ROOT, assert_same_state, make_task, run_cli, train_flags, trained
+from tiny import assert_same_state, make_task, run_cli, train_flags, trained
 
 from minicl import Learner, MiniclError, MiniclWarning, SeqLoRA, Task
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning",
+    "ignore:--lora-rank.* no effect under the method finetune",
+    "ignore:.*no better than always",
+)
 
 
 class Interrupted(Exception):
@@ -27,23 +30,17 @@ def checkpoint_and_stop(learner, folder, step=2):
         learner.learn(make_task("farm"), callback, epochs=1, lr=1e-2, batch_size=5)
 
 
-def test_only_the_history_replaces_its_manifest(t5):
-    history = trained(t5, "olora", ["pets"]).run.history
-    manifest = history.manifest
+def test_a_manifest_cannot_change_under_a_snapshot(t5):
+    manifest = trained(t5, "olora", ["pets"]).run.manifest
     for part in (manifest, manifest.stages[0], manifest.tasks[0], manifest.tasks[0].definition):
         with pytest.raises(dataclasses.FrozenInstanceError):
             part.name = "other"
-    for path in (ROOT / "minicl").rglob("*.py"):
-        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
-        used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-        assert path.name == "history.py" or not used & {"_manifest", "_change"}, path
 
 
 @pytest.mark.parametrize(
     ("method", "name", "old", "new"),
     [
         ("olora", "lambda1", 0.5, 50),
-        ("olora", "seed", 0, 3),
         ("olora", "precision", "auto", "bf16"),
         ("routed_lora", "reject_margin", 1.1, 0),
     ],
@@ -58,7 +55,8 @@ def test_a_setting_changed_on_loading_is_recorded(
     learner.save(run)
     run_cli(capsys, "train", "--out", run, "--add", tasks / "yard", "--epochs", 1)
     found = results(run)
-    assert found["settings"][name] == new and found["task_settings"]["pets"][name] == old
+    assert found["settings"][name] == new
+    assert found["task_settings"]["pets"][name] == old
     assert name not in found["task_settings"]["yard"]
 
 

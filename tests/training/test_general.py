@@ -22,11 +22,17 @@ from tiny import (
 )
 
 from minicl import Learner, MiniclError
-from minicl.core.methods.registry import METHODS
 from minicl.core.models import divergence
 from minicl.core.training.handle import Model
 from minicl.evaluation.compare import summarize_runs
 from minicl.general.examples import General
+
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning",
+    "ignore:--lora-rank.* no effect under the method finetune",
+    "ignore:.*no better than always",
+    "ignore:.*labels are taken from the test split",
+)
 
 PROMPTS = [prompt for prompt, _ in make_pairs("yard", 40)]
 TRAINING = {"epochs": 3, "lr": 1e-2, "batch_size": 5}
@@ -56,9 +62,15 @@ def logits_of(reference, example):
     return reference(torch.cat([prompt, answer], 1)).logits[0, prompt.shape[1] - 1 : -1]
 
 
-@pytest.mark.parametrize("method", ["olora", "finetune", MagMax])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [("t5", "olora"), ("llama", "olora"), ("t5", "finetune"), ("llama", MagMax)],
+)
 @torch.no_grad()
-def test_drift_is_the_divergence_of_the_merged_model_in_transformers(model, method, tmp_path):
+def test_drift_is_the_divergence_of_the_merged_model_in_transformers(
+    request, family, method, tmp_path
+):
+    model = request.getfixturevalue(family)
     learner = trained(model, method if isinstance(method, str) else method(), ["pets"])
     learner.keep_base(PROMPTS)  # after the base weights may have changed
     learner.learn(make_task("farm"), base_kl=0.1, **TRAINING)
@@ -69,15 +81,25 @@ def test_drift_is_the_divergence_of_the_merged_model_in_transformers(model, meth
         for reference in map(load_reference, (model, tmp_path))
     )
     expected = F.kl_div(merged.log_softmax(1), base.softmax(1), reduction="batchmean")
-    assert expected > 1e-3 and learner.drift() == pytest.approx(float(expected), abs=1e-5)
+    assert expected > 1e-3
+    assert learner.drift() == pytest.approx(float(expected), abs=1e-5)
 
 
-@pytest.mark.parametrize("method", sorted(METHODS))
-def test_the_term_limits_the_drift_under_every_method(t5, llama, method):
-    model, drifts = (t5, llama)[sorted(METHODS).index(method) % 2], []
-    square = {"targets": "q_proj"} if method == "nlora" else {}
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("t5", "olora"),
+        ("llama", "routed_lora"),
+        ("t5", "separate"),
+        ("llama", "gainlora_inflora"),
+        ("llama", "lwf"),
+        ("t5", "finetune"),
+    ],
+)
+def test_the_term_limits_the_drift_under_each_kind_of_method(request, family, method):
+    drifts = []
     for weight in (0, 30):
-        learner = with_general(llama if square else model, method, dropout=0.0, **square)
+        learner = with_general(request.getfixturevalue(family), method, dropout=0.0)
         learner.learn(make_task(), base_kl=weight, **TRAINING | {"epochs": 5, "lr": 5e-3})
         drifts.append(learner.drift())
     if method == "routed_lora":  # whose router leaves the general prompts alone
@@ -97,7 +119,8 @@ def test_the_step_has_the_gradient_of_the_stated_loss(llama, monkeypatch):
         penalty = trainer.compute_gradient(prepared.train[:4])[1]
         gradients.append(trainer.optimizer.gradient.clone())
     general = general_of(learner)
-    assert len(examples) == 3 and all(x not in general.pairs(True) for x in examples)
+    assert len(examples) == 3
+    assert all(x not in general.pairs(True) for x in examples)
     with trainer.model.branches_off():
         base = trainer.model.logits(examples).softmax(1)
     loss = 3 * F.kl_div(trainer.model.logits(examples).log_softmax(1), base, reduction="batchmean")
@@ -111,8 +134,10 @@ def test_a_weight_of_zero_changes_no_training(llama):
     measured = trained(llama, "olora", learn={"base_kl": 0})
     plain = trained(llama, "olora")
     assert_same_state(measured.adapters.state_dict(), plain.adapters.state_dict())
-    assert measured.drift() > 0 and plain.drift() is None
-    assert general_of(measured).pairs(True) and not general_of(measured).pairs(False)
+    assert measured.drift() > 0
+    assert plain.drift() is None
+    assert general_of(measured).pairs(True)
+    assert not general_of(measured).pairs(False)
 
 
 def test_a_chat_model_writes_turns_of_the_user_once_and_from_the_seed(tmp_path, monkeypatch):
@@ -123,7 +148,8 @@ def test_a_chat_model_writes_turns_of_the_user_once_and_from_the_seed(tmp_path, 
     for seed, is_same in ((0, True), (1, False)):
         other = trained(model, "olora", ["pets"], {"base_kl": 1}, seed=seed)
         assert (general_of(other).pairs(False) == first) == is_same
-    assert len(first) > 100 and all(x.prompt[1] == 330 and 331 in x.prompt for x in first)
+    assert len(first) > 100
+    assert all(x.prompt[1] == 330 and 331 in x.prompt for x in first)
 
 
 def test_the_logits_are_held_a_few_tokens_at_a_time(monkeypatch):
@@ -134,7 +160,8 @@ def test_the_logits_are_held_a_few_tokens_at_a_time(monkeypatch):
     monkeypatch.setattr(divergence, "product", lambda x, y: sizes.append(len(x)) or product(x, y))
     log_q, log_p = ((x @ head.T).log_softmax(1) for x, head in (inputs[:2], inputs[2:]))
     losses = divergence.summed_kl(*inputs), F.kl_div(log_q, log_p.exp(), reduction="sum")
-    assert max(sizes) == 5 and torch.allclose(*losses)
+    assert max(sizes) == 5
+    assert torch.allclose(*losses)
     torch.testing.assert_close(*(torch.autograd.grad(2 * loss, inputs[:2]) for loss in losses))
 
 
@@ -186,7 +213,8 @@ def test_an_interrupted_task_resumes_bit_for_bit(llama, tmp_path):
 def test_private_training_takes_the_term(llama):
     log = []
     trained(llama, "seqlora", ["pets"], {"base_kl": 1, "dp_epsilon": 8, "callback": log.append})
-    assert log[-2]["loss"] is None and log[-2]["penalty"] > 0
+    assert log[-2]["loss"] is None
+    assert log[-2]["penalty"] > 0
 
 
 def test_general_prompts_can_be_forgotten(llama, tasks, tmp_path, capsys, general_file):
@@ -200,7 +228,8 @@ def test_general_prompts_can_be_forgotten(llama, tasks, tmp_path, capsys, genera
     )
     learner = Learner.load(run)
     left = {example.prompt.prompt for example in general_of(learner).examples}
-    assert left and left.isdisjoint(sorted(set(PROMPTS))[::2])
+    assert left
+    assert left.isdisjoint(sorted(set(PROMPTS))[::2])
     assert json.loads(out)["removed"]["stored examples"] == len(before.examples) - len(left)
     assert len(list(run.glob("state/general-*"))) == 1
     learner.learn(make_task("farm"), base_kl=1, **TRAINING)

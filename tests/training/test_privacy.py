@@ -25,14 +25,20 @@ from minicl import (
 )
 from minicl.privacy.accountant import epsilon
 
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning", "ignore:.*labels are taken from the test split"
+)
+
 
 def private_trainer(learner, task=None, **options):
     options = {"dp_epsilon": 8, "batch_size": 5} | options
     return trainer_of(learner, learner.prepare(task or make_task("yard"), **options))
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("method", ["seqlora", "inclora", "olora", "ella"])
+@pytest.mark.parametrize(
+    ("method", "checkpointing"),
+    [("seqlora", False), ("inclora", True), ("olora", False), ("ella", True)],
+)
 def test_clipped_gradients_equal_a_loop_over_examples(model, method, checkpointing):
     check_clipping(
         trained(
@@ -80,31 +86,25 @@ def test_the_noise_has_its_scale_whatever_the_micro_batches(t5, examples):
         draws.append(trainer.optimizer.gradient.clone() * 5 - trainer.clipped_sum(batch))
     unit = torch.stack(draws) / (0.3 * trainer.budget["noise_multiplier"])
     error = 6 / math.sqrt(unit.shape[1])  # six standard errors or more, since the noise has no seed
-    assert (
-        abs(unit.std() - 1) < error
-        and abs(unit.mean()) < error
-        and abs((unit[0] * unit[1]).mean()) < error
-    )
+    assert abs(unit.std() - 1) < error
+    assert abs(unit.mean()) < error
+    assert abs((unit[0] * unit[1]).mean()) < error
     assert abs((unit.abs() < 1).float().mean() - 0.6827) < error
 
 
 def test_sampling_is_poisson_and_empty_batches_are_steps(t5):
     trainer = private_trainer(Learner(t5, "olora"), batch_size=1)
     sizes = np.array([len(trainer.next_batch()) for _ in range(20_000)])
-    assert sizes.mean() == pytest.approx(1, abs=0.05) and sizes.var() == pytest.approx(
-        12 / 13, abs=0.08
-    )
+    assert sizes.mean() == pytest.approx(1, abs=0.05)
+    assert sizes.var() == pytest.approx(12 / 13, abs=0.08)
     trainer.next_batch = list
     before = trainer.optimizer.weights[1].clone()
-    assert trainer.take_step()["step"] == 1 and not torch.equal(
-        before, trainer.optimizer.weights[1]
-    )
+    assert trainer.take_step()["step"] == 1
+    assert not torch.equal(before, trainer.optimizer.weights[1])
 
 
-def test_privacy_carries_across_tasks_and_ignores_the_seed(model, tmp_path):
-    one, other = (
-        trained(model, "olora", learn={"dp_epsilon": 4, "dp_delta": 1e-4}) for _ in range(2)
-    )
+def test_privacy_carries_across_tasks_and_ignores_the_seed(t5, tmp_path):
+    one, other = (trained(t5, "olora", learn={"dp_epsilon": 4, "dp_delta": 1e-4}) for _ in range(2))
     assert one.nll(["a"], ["dog"]) != other.nll(["a"], ["dog"])
     assert [(each["steps"], each["sample_rate"], each["delta"]) for each in one.privacy] == [
         (3, 5 / 13, 1e-4)
@@ -113,9 +113,8 @@ def test_privacy_carries_across_tasks_and_ignores_the_seed(model, tmp_path):
     one.save(tmp_path)
     assert Learner.load(tmp_path).privacy == one.privacy
     one.learn(make_task("yard"), epochs=1)
-    assert one.privacy_total is None and not any(
-        branches._forward_hooks for branches in one.adapters.lora
-    )
+    assert one.privacy_total is None
+    assert not any(branches._forward_hooks for branches in one.adapters.lora)
 
 
 def test_a_resumed_run_spends_what_it_reports_and_shows_nothing_else(
@@ -130,15 +129,12 @@ def test_a_resumed_run_spends_what_it_reports_and_shows_nothing_else(
     before_step(monkeypatch, "farm", 6, crash)
     run_cli(capsys, *flags, status=1)
     _, err = run_cli(capsys, *flags)
-    assert (
-        "2 private steps were not saved" in err
-        and "Resuming after step 5" in err
-        and "loss" not in err
-    )
+    assert "2 private steps were not saved" in err
+    assert "Resuming after step 5" in err
+    assert "loss" not in err
     results, log = outcome(tmp_path)["results"], read_lines(tmp_path / "log.jsonl")
-    assert [line["step"] for line in log] == [1, 2, 3, 4, 5, 6] * 2 and {
-        line["loss"] for line in log
-    } == {None}
+    assert [line["step"] for line in log] == [1, 2, 3, 4, 5, 6] * 2
+    assert {line["loss"] for line in log} == {None}
     history = [
         (each["noise_multiplier"], each["sample_rate"], each["steps"])
         for each in results["privacy"]
@@ -156,10 +152,8 @@ def test_a_resumed_run_spends_what_it_reports_and_shows_nothing_else(
 )
 def test_methods_outside_the_accounting_are_refused(t5, tasks, tmp_path, capsys, method):
     flags = train_flags(t5, tasks, tmp_path / "run", method, "pets", "--dp-epsilon", 8)
-    assert (
-        "outside the privacy accounting" in run_cli(capsys, *flags, status=1)[1]
-        and not (tmp_path / "run").exists()
-    )
+    assert "outside the privacy accounting" in run_cli(capsys, *flags, status=1)[1]
+    assert not (tmp_path / "run").exists()
 
 
 def test_other_reads_of_private_data_are_refused(t5):

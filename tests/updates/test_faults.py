@@ -4,17 +4,17 @@ import errno
 import json
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
-from processes import start, torchrun
-from tickets import files, folder, results, rows, sheet
+from processes import torchrun
+from tickets import copies_before_each_write, files, folder, results, rows, sheet
 from tiny import ROOT, outcome
 
-from minicl import Learner
+from minicl.store.folder import RunFolder
+from minicl.store.history import History
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings("error::minicl.MiniclWarning")
 SWAPPED = rows("a the", 60, seed=4, keywords={"a": "fox", "the": "cat"})
 INTO = ["--into", "tickets"]
 CHANGES = {
@@ -26,72 +26,58 @@ CHANGES = {
     "forget rows": ["--forget-rows", "gone.csv"],
     "rebuild": ["--rebuild", "start"],
 }
-# Kills a forked child with SIGKILL just before its Nth change to a folder, for each N in turn.
-KILLER = """
-import json, os, pathlib, shutil, signal, sys
-from minicl.cli.running import run_arguments as main  # loads torch before any fork
 
-def attempt(flags, limit):
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    changes = []
-    def guarded(real):
-        def call(*arguments, **options):
-            changes.extend([1] * ("partial" not in str(arguments[-1])))
-            if len(changes) > limit:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return real(*arguments, **options)
-        return call
-    os.replace, pathlib.Path.unlink = guarded(os.replace), guarded(pathlib.Path.unlink)
-    os.fsync = lambda descriptor: None
-    os._exit(main(flags))
 
-for name, flags in json.loads(sys.argv[1]).items():
-    for limit in range(0, 100, int(sys.argv[2])):
-        out = f"killed/{name}/{limit}"
-        if name != "rebuild":
-            shutil.copytree("start", out)
-        if attempt(["train", "--out", out, *map(str, flags)], limit) != -signal.SIGKILL:
-            shutil.rmtree(out)
-            break
-"""
+@pytest.fixture(scope="module")
+def three_stages(tmp_path_factory):
+    return tmp_path_factory.mktemp("three_stages") / "shared"
 
 
 @pytest.fixture
-def begun(t5, cli):
+def begun(t5, cli, three_stages):
+    """The tests only copy the run in start/, so the first one trains it for all."""
+    if three_stages.exists():
+        shutil.copytree(three_stages, ".", dirs_exist_ok=True)
+        return
     cli.start(t5, "--head", "--rehearse", "all", "--skip-untrained", out="start")
     cli.into(rows("on"), out="start")
     cli.into(rows("on", seed=1), out="start")
     sheet("good.csv", rows("over"))
     sheet("bad.csv", SWAPPED)
     sheet("gone.csv", rows("a")[:2])
+    shutil.copytree(".", three_stages)
 
 
 def model_of(run):
-    manifest = Learner.load(run).run.history.manifest
-    return manifest.tasks, [stage.weights for stage in manifest.stages]
+    history = History.read(RunFolder(run))
+    history.verify(RunFolder(run))
+    return history.manifest.tasks, [stage.weights for stage in history.manifest.stages]
 
 
-def assert_old_or_new_and_repeatable(cli, name, runs):
-    flags, status = CHANGES[name], 3 * name.startswith("rejected")
-    if name != "rebuild":
-        shutil.copytree("start", name)
-    cli.train(*flags, out=name, status=status)
-    states, expected = [model_of("start"), model_of(name)], outcome(Path(name))
+def change(cli, name, out):
+    cli.train(*CHANGES[name], out=out, status=3 if name.startswith("rejected") else 0)
+
+
+def assert_old_or_new_and_repeatable(cli, name, runs, stride=1):
+    """The folder `whole` has the result of the change."""
+    old, new, expected = model_of("start"), model_of("whole"), outcome(Path("whole"))
     assert len(runs) > 1
-    for run in runs:
-        assert name == "rebuild" or model_of(run) in states, run
-        cli.train(*flags, out=run, status=status)
-        assert model_of(run) == states[1] and outcome(run) == expected, run
+    for run in runs if name != "rebuild" else ():
+        assert model_of(run) in (old, new), run
+    for run in runs[::stride]:
+        change(cli, name, run)
+        assert model_of(run) == new, run
+        assert outcome(run) == expected, run
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 @pytest.mark.parametrize("stride", [4, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_kill_at_any_write_leaves_the_old_state_or_the_new(begun, cli, stride):
-    killer = start("-c", KILLER, json.dumps(CHANGES), stride)
-    assert "Traceback" not in killer.communicate(timeout=280)[1]
-    for name in CHANGES:
-        assert_old_or_new_and_repeatable(cli, name, sorted(Path("killed", name).iterdir()))
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_kill_at_any_write_leaves_the_old_state_or_the_new(begun, cli, name, stride):
+    if name != "rebuild":
+        shutil.copytree("start", "whole")
+    with copies_before_each_write("whole") as runs:
+        change(cli, name, "whole")
+    assert_old_or_new_and_repeatable(cli, name, runs, stride)
 
 
 @pytest.mark.parametrize("name", ["head", "undo", "rename", "forget rows"])
@@ -109,6 +95,7 @@ def test_a_full_disk_leaves_the_old_state_or_the_new(begun, cli, name, monkeypat
         with monkeypatch.context() as patch:
             patch.setattr(os, "replace", replace)
             assert "No space left" in cli.train(*CHANGES[name], out=runs[-1], status=1)[1]
+    change(cli, name, shutil.copytree("start", "whole"))
     assert_old_or_new_and_repeatable(cli, name, runs)
 
 
@@ -127,7 +114,8 @@ def test_two_processes_give_the_results_of_one(llama, cli):
     Path("commands.json").write_text(json.dumps(two))
     torchrun(1, 2, ROOT / "tests/worker.py", "commands.json")
     for key in ("matrix", "labels", "deliveries"):
-        assert results("two2")[key] == results("one2")[key] and results("two")[key]
+        assert results("two2")[key] == results("one2")[key]
+        assert results("two")[key]
     ours, alone = (cli.predict(rows("a on", 3, 9), out=out) for out in ("two2", "one2"))
     assert [x["confidence"] for x in ours] == pytest.approx([x["confidence"] for x in alone], 0.01)
     assert len(files("two")) == len(files("one"))

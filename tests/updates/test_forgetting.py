@@ -13,7 +13,9 @@ from tiny import assert_same_state, outcome, read_lines
 
 from minicl import Learner, MiniclError
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning", "ignore:.*no better than always"
+)
 
 
 def holds(text, out="run"):
@@ -27,15 +29,35 @@ def test_rows_leave_every_version_of_every_task(t5, cli):
     cli.train("--add", "other.csv", "--instruction", "a the")
     cli.train("--watch", sheet("quiz.csv", [tested, *rows("the", 5, 3)]))
     cli.into(rows("over"), "--template", "on {text} .")
-    assert holds(trained[0]) and holds(tested[0])
+    assert holds(trained[0])
+    assert holds(tested[0])
     weights = Learner.load("run").adapters.state_dict()
 
     write("gone.csv", [("text",), (trained[0].upper(),), (tested[0],)])
     err = cli.train("--forget-rows", "gone.csv")[1]
-    assert "2 test rows" in err and "1 in stage 1 ('tickets')" in err and "--rebuild" in err
-    assert not holds(trained[0]) and not holds(tested[0]) and holds(rows("a")[1][0])
+    assert "2 test rows" in err
+    assert "1 in stage 1 ('tickets')" in err
+    assert "--rebuild" in err
+    assert not holds(trained[0])
+    assert not holds(tested[0])
+    assert holds(rows("a")[1][0])
     assert_same_state(Learner.load("run").adapters.state_dict(), weights)
     assert "1 in stage 1 ('tickets')" in cli.train("--forget-rows", "gone.csv")[1]
+
+
+def test_rows_leave_a_task_that_is_only_planned(t5, cli, monkeypatch):
+    def stop(trainer):
+        raise MiniclError("stop")
+
+    before_step(monkeypatch, "other", 1, stop)
+    names = f"{folder('tickets', 'a the')},{folder('other', 'on over')}"
+    cli.train("--model", t5, "--tasks", names, "--epochs", 1, "--skip-untrained", status=1)
+    gone = rows("on", 10, 100)[0][0]
+    assert holds(gone)
+    learner = Learner.load("run")
+    assert learner.forget_rows([gone])["test rows"] == 1
+    learner.save("run")
+    assert not holds(gone)
 
 
 def test_rows_leave_what_replay_keeps(t5, cli):
@@ -54,7 +76,8 @@ def test_every_turn_after_a_removed_message_goes(cli, tmp_path):
     cli.train("--model", model, "--tasks", "chats.jsonl", *flags)
     gone, _ = rows("a")[0]
     cli.train("--forget-rows", write("gone.csv", [("text",), (gone,)]))
-    assert not holds(gone) and holds(rows("a")[1][0])
+    assert not holds(gone)
+    assert holds(rows("a")[1][0])
 
 
 def six_stages(cli, model, *flags, out="run"):
@@ -82,7 +105,8 @@ def test_a_rebuild_on_the_same_model_gives_the_same_run(t5, cli, flags, monkeypa
     assert "other flags" in cli.train("--rebuild", "run", "--lr", 0.1, out="new", status=1)[1]
     assert "Resuming after step 2" in cli.train("--rebuild", "run", out="new")[1]
     old, new = outcome(Path("run")), outcome(Path("new"))
-    assert files() == before and results("new")["complete"]
+    assert files() == before
+    assert results("new")["complete"]
     for key in ("weights", "log", "predictions"):
         assert new[key] == old[key]
     for key in ("matrix", "deliveries", "labels", "ft"):
@@ -97,7 +121,8 @@ def test_a_rebuild_without_some_rows_equals_never_having_had_them(t5, llama, cli
     sheet("tickets/train.csv", rows("a the")[3:])
     cli.start(llama, "--epochs", 1, out="clean")
     assert outcome(Path("new"))["weights"] == outcome(Path("clean"))["weights"]
-    assert len(stored(out="new")) == 37 and read_lines("new/predictions.jsonl")
+    assert len(stored(out="new")) == 37
+    assert read_lines("new/predictions.jsonl")
 
 
 def test_a_rebuild_can_give_a_task_a_head(t5, cli):
@@ -124,9 +149,11 @@ def test_earlier_stages_are_scored_again_on_the_remaining_rows(t5, cli):
     cli.into(rows("on"))
     assert results()["matrix"][0] == [pytest.approx(200 / 3)]
     out, err = cli.train("--forget-rows", sheet("gone.csv", [*wrong, ("jumps", "")]), "--json")
-    assert results()["matrix"] == [[100], [100]] and results()["bwt"] == 0
+    assert results()["matrix"] == [[100], [100]]
+    assert results()["bwt"] == 0
     assert results()["labels"]["tickets"]["changes"] == [{"stage": 2, "added": ["on"]}]
-    assert json.loads(out)["changes"] == {"tickets": 0} and "1 of 6 inputs were not found" in err
+    assert json.loads(out)["changes"] == {"tickets": 0}
+    assert "1 of 6 inputs were not found" in err
     assert json.loads(out)["removed"]["test rows"] == 5
 
 
@@ -140,7 +167,8 @@ def test_one_field_of_several_or_a_part_of_a_prompt_is_found(t5, cli):
     cli.train("--forget-rows", write("gone.csv", [("subject", "body"), content[0][:2]]))
     curly = content[1][1].replace("'", "’")
     cli.train("--forget-rows", write("gone.csv", [("body",), (curly,)]))
-    assert not holds(content[0][1]) and not holds(content[1][1])
+    assert not holds(content[0][1])
+    assert not holds(content[1][1])
     assert len(stored()) + len(read_lines("run/predictions.jsonl")) == count - 2
 
 

@@ -9,7 +9,9 @@ from torch.testing import assert_close
 
 from minicl import Learner, MiniclError, Task
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning", "ignore:.*share no fixed wording"
+)
 FRESH = rows("a the on over", 5, seed=9)
 TEXTS, LABELS = map(list, zip(*FRESH))
 
@@ -17,9 +19,11 @@ TEXTS, LABELS = map(list, zip(*FRESH))
 def test_new_labels_are_learned_and_the_old_ones_stay(model, cli):
     cli.start(model, "--head")
     err = cli.into(rows("on", 30))[1]
-    assert "lacks the label" not in err and "100.0 on 3 new rows" in err
+    assert "lacks the label" not in err
+    assert "100.0 on 3 new rows" in err
     cli.into(rows("over", 30))
-    assert results()["matrix"] == [[100], [100], [100]] and results()["ft"] == 0
+    assert results()["matrix"] == [[100], [100], [100]]
+    assert results()["ft"] == 0
     assert cli.labels(FRESH) == cli.labels(FRESH, "--choices", "none") == LABELS
     assert set(cli.labels(FRESH, "--after", 2)) == {"a", "the", "on"}
     learner = Learner.load("run")
@@ -47,7 +51,8 @@ def test_a_head_lives_beside_branches_and_is_forgotten_with_its_task(llama, cli)
     cli.train(*first, *BRANCH, "--instruction", "jumps . over jumps . a")
     before = cli.predict(rows("on over", 4, 9), "--task", "other")
     cli.train("--add", folder("tickets", "a the"), "--head", "--instruction", "the : the ? on")
-    assert results()["matrix"][-1] == [100, 100] and results()["gates"] == [[1, 0], [0, 1]]
+    assert results()["matrix"][-1] == [100, 100]
+    assert results()["gates"] == [[1, 0], [0, 1]]
     assert cli.predict(rows("on over", 4, 9), "--task", "other") == before
     assert "its head" in cli.eval("--export-peft", "all", status=1)[1]
     cli.eval("--export-peft", "one", "--task", "other")
@@ -74,7 +79,8 @@ def test_confidence_is_lower_for_a_prompt_like_no_label(t5, cli):
     assert results()["labels"]["tickets"]["calibrated_on"] == 60
     content = [*FRESH[:15], ("jumps sat quick brown lazy", "")]
     found = cli.predict(content, "--min-confidence", 0.5)
-    assert found[-1]["prediction"] is None and found[-1]["confidence"] < 0.5
+    assert found[-1]["prediction"] is None
+    assert found[-1]["confidence"] < 0.5
     assert all(x["confidence"] > 0.85 for x in found[:-1])
     assert sum(x["prediction"] == x["label"] for x in found) >= 13
     assert all((x["prediction"] is None) == (x["confidence"] < 0.5) for x in found)

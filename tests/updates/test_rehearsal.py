@@ -13,14 +13,18 @@ from minicl.data.definition import TaskDefinition
 from minicl.data.example import Example
 from minicl.updates.rehearsal import spread
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning", "ignore:.*held out for testing", "ignore:.*answers were cut"
+)
 
 
 def test_a_task_that_forgets_its_old_labels_says_so(llama, cli):
     cli.start(llama, *BRANCH, "--reject-margin", 0)
-    assert not stored() and rows("a")[0][0].encode() not in b"".join(files().values())
+    assert not stored()
+    assert rows("a")[0][0].encode() not in b"".join(files().values())
     err = cli.into(rows("on", 30), "--lr", 0.03)[1]
-    assert "lacks the labels 'a', 'the'" in err and "--head, or with --rehearse" in err
+    assert "lacks the labels 'a', 'the'" in err
+    assert "--head, or with --rehearse" in err
     assert "'tickets' fell from 100.0 to 0.0 on 20 held-out rows" in err
     assert "0.0 on 20 old rows (100.0 before stage 2), 100.0 on 3 new rows" in err
     found = results()
@@ -43,7 +47,9 @@ def test_rehearsal_keeps_the_old_labels(llama, cli, method):
     cli.start(llama, *BRANCH, "--rehearse", 24, "--method", method)
     assert Counter(label for _, label in stored()) == {"a": 12, "the": 12}
     err = cli.into(rows("on"))[1]
-    assert "lacks" not in err and "fell" not in err and results()["matrix"][-1][0] > 90
+    assert "lacks" not in err
+    assert "fell" not in err
+    assert results()["matrix"][-1][0] > 90
     assert Counter(label for _, label in stored()) == {"a": 8, "the": 8, "on": 8}
     tested = {line["prompt"] for line in read_lines("run/predictions.jsonl")}
     assert not tested & {prompt for prompt, _ in stored()}
@@ -69,12 +75,25 @@ def test_a_correction_replaces_the_stored_row_and_is_never_held_out(t5, cli):
     assert (len(prepared.train), len(prepared.rehearsed)) == (15, 25)
 
 
+def test_a_third_delivery_rehearses_the_correction_and_not_the_wrong_label(t5, cli):
+    cli.start(t5, "--epochs", 1, "--rehearse", "all", "--max-target-length", 8)
+    corrected = [(text, "the") for text, _ in rows("a")[:15]]
+    cli.into(corrected)
+    learner = Learner.load("run")
+    task = learner.load_task(sheet("third.csv", rows("on")), "tickets")
+    decode = learner.network.tokenizer.decode
+    rehearsed = learner.prepare(task, into="tickets").rehearsed
+    found = [(decode(pair.prompt), decode(pair.answer)) for pair in rehearsed]
+    assert sorted(found) == sorted([*corrected, *rows("a")[15:], *rows("the")])
+
+
 def test_free_text_is_rehearsed_in_the_new_wording(t5, cli):
     sheet("tickets.csv", [(text, text) for text, _ in rows("a")])
     flags = ["--epochs", 1, "--rehearse", 5, "--template", "fox {text}", "--skip-untrained"]
     cli.train("--model", t5, "--tasks", "tickets.csv", "--max-target-length", 4, *flags)
     cli.into([(text, text) for text, _ in rows("on", 3)], "--template", "jumps {text}")
-    assert len(stored()) == 5 and all(x == f"jumps {answer}" for x, answer in stored())
+    assert len(stored()) == 5
+    assert all(x == f"jumps {answer}" for x, answer in stored())
     assert "removes the 5 examples" in cli.into(rows("the"), "--rehearse", 0)[1]
     assert not stored()
 
@@ -118,6 +137,7 @@ def test_a_corrected_row_is_not_kept_beside_its_correction(t5, cli):
     cli.start(t5, "--epochs", 1, "--rehearse", 4)
     wrong = [row for row in stored() if row[1] == "a"]
     cli.into([*((text, "the") for text, _ in wrong), *rows("a the", 15, 3)])
-    assert wrong and not set(wrong) & set(stored())
+    assert wrong
+    assert not set(wrong) & set(stored())
     cli.start(t5, "--head", out="head")
     assert "counts both answers" in cli.into(wrong, out="head")[1]

@@ -8,7 +8,7 @@ from tickets import BRANCH, files, folder, results, rows, sheet, stored
 
 from minicl import Learner
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings("error::minicl.MiniclWarning")
 FRESH = rows("a the on", 2, seed=9)
 KINDS = {"head": ["--head"], "branch": BRANCH, "shared": [*BRANCH, "--method", "seqlora"]}
 
@@ -30,21 +30,25 @@ def test_labels_are_swapped_merged_retired_and_brought_back(run, cli):
     start = files()
     change = ["--into", "tickets", "--rename-label"]
     cli.train(*change, "a=the", "--rename-label", "the=a")
-    assert answers(cli) == ["the", "a", "on"] and results()["matrix"] == [[100], [100]]
+    assert answers(cli) == ["the", "a", "on"]
+    assert results()["matrix"] == [[100], [100]]
     cli.train("--undo")
     assert files() == start
 
     cli.train(*change, "a=x = y")
     assert "not made again" in cli.train(*change, "a=x = y")[1]
     cli.train(*change, "x = y=the")
-    assert answers(cli) == ["the", "the", "on"] and results()["matrix"][-1] == [100]
+    assert answers(cli) == ["the", "the", "on"]
+    assert results()["matrix"][-1] == [100]
     cli.train("--into", "tickets", "--drop-label", "on")
-    assert answers(cli) == ["the"] * 3 and {label for _, label in stored()} == {"the"}
+    assert answers(cli) == ["the"] * 3
+    assert {label for _, label in stored()} == {"the"}
     assert list(results()["labels"]["tickets"]["by_label"]) == ["the"]
     assert "brings back the retired label 'on'" in cli.into(rows("on"))[1]
     assert answers(cli) == ["the", "the", "on"]
 
 
+@pytest.mark.parametrize("run", ["head", "branch"], indirect=True)
 def test_later_files_may_have_either_name(run, cli):
     cli.train("--into", "tickets", "--rename-label", "a=refund")
     more = [*rows("a", 10, 5), *((text, "refund") for text, _ in rows("a", 10, 6))]
@@ -81,5 +85,7 @@ def test_dropping_a_label_is_neither_a_gain_nor_a_loss(t5, cli):
     sheet("tickets/test.csv", [*rows("a on", 10, 8), *((x, "the") for x, _ in rows("a", 10, 7))])
     cli.start(t5, "--head")
     out, err = cli.train("--into", "tickets", "--drop-label", "on", "--json")
-    assert results()["matrix"] == [[pytest.approx(200 / 3)], [50]] and "fell" not in err
-    assert results()["ft"] == pytest.approx(0) and json.loads(out)["changes"] == {"tickets": None}
+    assert results()["matrix"] == [[pytest.approx(200 / 3)], [50]]
+    assert "fell" not in err
+    assert results()["ft"] == pytest.approx(0)
+    assert json.loads(out)["changes"] == {"tickets": None}

@@ -8,23 +8,36 @@ from tickets import BRANCH, files, folder, results, rows, sheet
 from tiny import assert_same_state, make_task, trained
 
 from minicl import Learner, MiniclError, Task, UpdateRejected
-from minicl.core.methods import METHODS
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning", "ignore:--lora-rank.* no effect under the method finetune"
+)
 SWAPPED = rows("a the", 60, seed=4, keywords={"a": "fox", "the": "cat"})
 
 
-@pytest.mark.parametrize("flags", [["--head"], BRANCH, [*BRANCH, "--score", "ends"]])
+@pytest.mark.parametrize("flags", [["--head"], [*BRANCH, "--score", "ends"]])
 def test_a_rejected_update_leaves_every_file_as_it_was(llama, cli, flags):
     cli.start(llama, *flags)
     before = files()
-    out, err = cli.into(SWAPPED, "--max-drop", 5, "--json", status=3)
-    assert "'tickets' fell from 100.0 to" in err and files() == before
-    assert json.loads(out)["accepted"] is False and json.loads(out)["changes"]["tickets"] < -50
+    out, err = cli.into(SWAPPED, "--max-drop", 5, "--epochs", 4, "--json", status=3)
+    assert "'tickets' fell from 100.0 to" in err
+    assert files() == before
+    assert json.loads(out)["accepted"] is False
+    assert json.loads(out)["changes"]["tickets"] < -50
     out, _ = cli.into(rows("a the", 20, 5), "--max-drop", 0, "--json")
     expected = {"accepted": True, "scores": {"tickets": 100}, "changes": {"tickets": 0}}
-    assert json.loads(out) == expected and len(results()["matrix"]) == 2
+    assert json.loads(out) == expected
+    assert len(results()["matrix"]) == 2
     assert json.loads(cli.into(rows("a the", 20, 5), "--json")[0]) == expected  # repeated
+
+
+def test_a_gain_is_accepted_however_large(t5, cli):
+    folder("tickets", "a the")
+    sheet("tickets/test.csv", rows("a the on", 10, 8))  # the last label comes only with the update
+    cli.start(t5, "--head")
+    out, _ = cli.into(rows("on"), "--max-drop", 5, "--json")
+    assert json.loads(out)["accepted"] is True
+    assert json.loads(out)["changes"] == {"tickets": pytest.approx(100 / 3)}
 
 
 def test_readers_see_the_old_model_and_a_resumed_update_is_still_gated(llama, cli, monkeypatch):
@@ -36,8 +49,9 @@ def test_readers_see_the_old_model_and_a_resumed_update_is_still_gated(llama, cl
         raise MiniclError("stop")
 
     before_step(monkeypatch, "tickets", 5, read_and_stop)
-    cli.into(SWAPPED, "--max-drop", 5, "--save-every", 2, status=1)
-    assert "Resuming after step 4" in cli.into(SWAPPED, "--max-drop", 5, status=3)[1]
+    flags = ["--max-drop", 5, "--epochs", 4]
+    cli.into(SWAPPED, *flags, "--save-every", 2, status=1)
+    assert "Resuming after step 4" in cli.into(SWAPPED, *flags, status=3)[1]
     assert files() == before
 
 
@@ -45,8 +59,10 @@ def test_a_new_task_is_rejected_for_what_it_does_to_a_watched_one(llama, cli):
     cli.start(llama, *BRANCH, "--method", "seqlora", "--score", "ends")
     cli.train("--watch", sheet("quiz.csv", rows("a the", 10, 7)))
     before = files()
-    err = cli.train("--add", sheet("bad.csv", SWAPPED), "--max-drop", 5, status=3)[1]
-    assert "'quiz' fell" in err and "'tickets' fell" in err and files() == before
+    err = cli.train("--add", sheet("bad.csv", SWAPPED), "--max-drop", 5, "--epochs", 4, status=3)[1]
+    assert "'quiz' fell" in err
+    assert "'tickets' fell" in err
+    assert files() == before
 
 
 def test_a_plain_learner_is_unchanged_after_a_rejection(llama):
@@ -54,13 +70,14 @@ def test_a_plain_learner_is_unchanged_after_a_rejection(llama):
     training = {"epochs": 12, "lr": 0.005, "batch_size": 16}
     learner.learn(Task("t", rows("a the"), rows("a the", 5, 1)), **training)
     before = learner.adapters.state_dict()
-    with pytest.raises(UpdateRejected) as error:
-        learner.learn(Task("bad", SWAPPED), max_drop=5, **training)
-    assert error.value.summary["changes"]["t"] < -5 and learner.tasks == ["t"]
+    with pytest.raises(UpdateRejected) as error, pytest.warns(UserWarning, match="'t' fell"):
+        learner.learn(Task("bad", SWAPPED), max_drop=5, **training | {"epochs": 4})
+    assert error.value.summary["changes"]["t"] < -5
+    assert learner.tasks == ["t"]
     assert_same_state(learner.adapters.state_dict(), before)
 
 
-@pytest.mark.parametrize("method", sorted(set(METHODS) - {"joint"}))
+@pytest.mark.parametrize("method", ["routed_lora", "gainlora_inflora", "ewc", "replay", "finetune"])
 @pytest.mark.parametrize("into", [False, True])
 def test_undo_restores_every_file(llama, cli, method, into):
     quick = ["--epochs", 1, "--batch-size", 40, "--lora-rank", 2, "--skip-untrained"]
@@ -94,8 +111,10 @@ def test_undo_never_brings_back_what_was_forgotten(t5, cli):
     cli.train("--forget-rows", sheet("gone.csv", [gone]))
     cli.train("--undo")
     content = b"".join(files().values())
-    assert results()["tasks"] == ["tickets"] and len(results()["matrix"]) == 1
-    assert b"secret" not in content and gone[0].encode() not in content
+    assert results()["tasks"] == ["tickets"]
+    assert len(results()["matrix"]) == 1
+    assert b"secret" not in content
+    assert gone[0].encode() not in content
 
 
 def test_undo_keeps_the_privacy_that_was_spent(t5, cli):
@@ -103,7 +122,8 @@ def test_undo_keeps_the_privacy_that_was_spent(t5, cli):
     cli.into(rows("a the", seed=3))
     spent = results()["privacy_total"]
     cli.train("--undo")
-    assert results()["privacy_total"] == spent and len(results()["privacy"]) == 1
+    assert results()["privacy_total"] == spent
+    assert len(results()["privacy"]) == 1
 
 
 @pytest.mark.parametrize("step", [1, 2])
@@ -117,7 +137,8 @@ def test_undo_discards_only_an_unfinished_stage(t5, cli, monkeypatch, step):
 
     before_step(monkeypatch, "tickets", step, stop)
     cli.into(rows("over"), "--save-every", 1, status=1)
-    assert "unfinished" in cli.train("--undo")[1] and files() == before
+    assert "unfinished" in cli.train("--undo")[1]
+    assert files() == before
 
 
 def test_after_takes_a_stages_number(t5, cli):

@@ -1,0 +1,36 @@
+"""Prompts that go to different branches are answered together as they would be alone."""
+
+import pytest
+from tiny import make_pairs, make_task, trained
+
+from minicl import RoutedLoRA
+
+pytestmark = pytest.mark.filterwarnings("error::minicl.MiniclWarning")
+PROMPTS = [prompt for name in ("pets", "farm") for prompt, _ in make_pairs(name, 2)]
+
+
+class Sharing(RoutedLoRA):
+    """Gives the other branches half a weight."""
+
+    def gates(self, features, task):
+        return super().gates(features, task).clamp(min=0.5)
+
+
+@pytest.mark.parametrize("method", [RoutedLoRA, Sharing])
+def test_an_answer_does_not_depend_on_the_other_prompts(llama, method):
+    learner = trained(llama, method(), learn={"epochs": 3})
+    assert learner.gates(PROMPTS).argmax(1).tolist() == [0, 0, 1, 1]
+    assert learner.generate(PROMPTS) == [learner.generate([prompt])[0] for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("earlier", [[], ["pets"]])
+def test_a_callback_gets_answers_from_the_branch_that_is_being_trained(llama, earlier):
+    learner, answers = trained(llama, "routed_lora", earlier), []
+
+    def callback(event):
+        if event["event"] == "step":
+            answers.append(learner.generate(PROMPTS))
+
+    learner.learn(make_task("farm"), callback, epochs=1, lr=1e-2, batch_size=5)
+    assert answers[-1] == learner.generate(PROMPTS)
+    assert answers[-1] != answers[0]
