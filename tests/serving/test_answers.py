@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*held out for testing",
     "ignore:.*no better than always",
     "ignore:.*answers were cut",
+    "ignore:The earlier model is still being served",  # from the watcher's own thread
     "ignore:deprecated:DeprecationWarning",
 )
 PROMPTS = [prompt for name in ("pets", "farm", "yard") for prompt, _ in make_pairs(name, 11, 5)]
@@ -216,7 +217,6 @@ def test_a_run_whose_tasks_are_all_forgotten_stops_answering(own_run, capsys):
             assert server.send("/v1/completions", {"prompt": "a"})[0] == status
 
 
-@pytest.mark.filterwarnings("ignore:The earlier model is still being served")
 def test_a_failed_switch_is_tried_again(own_run, capsys, monkeypatch):
     monkeypatch.setattr("minicl.serving.live.RETRY_SECONDS", 0)
     with served(own_run) as server:
@@ -275,7 +275,6 @@ def test_updates_and_undo_switch_the_model_between_answers(own_run, tmp_path, ca
     assert set(answers) == set(known)
 
 
-@pytest.mark.filterwarnings("ignore:The earlier model is still being served")  # by the watcher
 def test_a_replaced_run_is_loaded_anew_and_a_damaged_one_is_not(own_run, t5):
     with served(own_run) as server:
         before = server.complete("a")

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings(
     "error::minicl.MiniclWarning",
     "ignore:--lora-rank.* no effect under the method finetune",
     "ignore:The base model does not know the token",
+    "ignore:The earlier model is still being served",  # from the watcher's own thread
     "ignore:deprecated:DeprecationWarning",
 )
 PROMPT = PETS.format(text="the cat")
@@ -95,7 +96,6 @@ def test_a_failing_upstream_gives_502_or_504(routed, names):
             assert status() == 502
 
 
-@pytest.mark.filterwarnings("ignore:The earlier model is still being served")  # by the watcher
 def test_an_update_waits_for_the_upstreams_new_adapter(own_run, names, tmp_path, capsys):
     def adapter():
         server.app.run.watch()

@@ -10,7 +10,9 @@ from minicl import Learner, MiniclError
 from minicl.export import writers as export
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::minicl.MiniclWarning", "ignore:--lora-rank.* no effect under the method finetune"
+    "error::minicl.MiniclWarning",
+    "ignore:The tokenizer has",
+    "ignore:--lora-rank.* no effect under the method finetune",
 )
 
 PROMPTS, ANSWERS = zip(*make_pairs("pets", 3), *make_pairs("farm", 3))
@@ -49,7 +51,6 @@ def test_peft_and_transformers_load_what_eval_exports(
     )
 
 
-@pytest.mark.filterwarnings("ignore:The tokenizer has")
 @pytest.mark.parametrize("method", ["olora", "finetune"])
 @pytest.mark.parametrize("family", ["t5", "llama"])
 def test_merging_a_tied_and_grown_model_into_shards(tmp_path, family, method, monkeypatch):
