@@ -17,7 +17,13 @@ from tiny import encode, run_cli, trained
 from minicl import Learner, MiniclError, Task
 
 openai = pytest.importorskip("openai")
-pytestmark = pytest.mark.filterwarnings("ignore:.*(held out|were cut|no better|deprecated)")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning",
+    "ignore:--lora-rank.* no effect under the method finetune",
+    "ignore:The base model does not know the token",
+    "ignore:The earlier model is still being served",  # from the watcher's own thread
+    "ignore:deprecated:DeprecationWarning",
+)
 PROMPT = PETS.format(text="the cat")
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": {"type": "object"}}}]
 CALL = '{"name": "rain", "arguments": {"city": "Tromsø"}}'
