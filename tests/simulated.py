@@ -5,6 +5,7 @@ Triton's kernels in the interpreter, and has graphs that replay operations on th
 cannot show anything about speed, streams or NCCL. Importing this changes torch for the process.
 """
 
+import hashlib
 import os
 import random
 import traceback
@@ -35,6 +36,7 @@ INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 EMPTY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 # These add with atomics on CUDA, in any order. The values are the places of their terms.
 ATOMIC = {"index_add": (2, 3), "index_add_": (2, 3), "embedding_dense_backward": (0, 1)}
+launches = {}  # what each launch of a kernel wrote
 waits = Counter()  # by the line of minicl
 limits = SimpleNamespace(elements=None, failures=0)  # the largest tensor that fits
 state = SimpleNamespace(capture=None, sync_mode=0, is_random_broken=False, captures=0, replays=0)
@@ -212,6 +214,26 @@ def set_rng_state(new, *device):
         state.capture.steps.append(partial(torch.set_rng_state, new))
 
 
+def contents(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    bits = value.detach().clone(memory_format=torch.contiguous_format).view(-1).numpy().tobytes()
+    return value.dtype, value.shape, value.stride(), hashlib.sha256(bits).digest()
+
+
+def run_once(interpret, kernel, arguments, keywords):
+    """The interpreter is slow and deterministic, so a launch that is repeated is looked up."""
+    before = list(map(contents, arguments))
+    key = kernel.fn, kernel.grid, *before, repr(keywords)
+    if key not in launches:
+        interpret(kernel, *arguments, **keywords)
+        changed = [place for place, x in enumerate(arguments) if contents(x) != before[place]]
+        launches[key] = {place: arguments[place].clone() for place in changed}
+    else:
+        for place, result in launches[key].items():
+            arguments[place].data.copy_(result)
+
+
 def launch(interpret, kernel, *arguments, **keywords):
     """Run a Triton kernel. The interpreter cannot compute in bf16, so it gets copies in fp32."""
     if not all(map(is_remote, tensors_in(arguments))):
@@ -223,7 +245,7 @@ def launch(interpret, kernel, *arguments, **keywords):
         for place, x in enumerate(arguments):
             if getattr(x, "dtype", None) is torch.bfloat16:
                 wide[place] = torch.empty_strided(x.shape, x.stride()).copy_(x)
-        interpret(kernel, *wide, **keywords)
+        run_once(interpret, kernel, wide, keywords)
         for own, copy in zip(arguments, wide):
             if own is not copy:
                 own.copy_(copy)

@@ -73,7 +73,8 @@ def test_low_precision_stays_near_fp32(model, precision):
     (learner, low), (_, full) = (
         losses(model, precision=name, **options) for name in (precision, "fp32")
     )
-    assert low == pytest.approx(full, rel=0.05) and len(learner.generate(PROMPTS)) == 6
+    assert low == pytest.approx(full, rel=0.05)
+    assert len(learner.generate(PROMPTS)) == 6
 
 
 def test_checkpointing_replays_dropout(model):
@@ -166,7 +167,8 @@ def test_replayed_steps_give_the_same_long_answers(model, method, monkeypatch):
     options = {"max_new_tokens": 20, "temperature": 2.0, "batch_size": 4}
     found = learner.generate(PROMPTS, **options)
     learner.network.tuning.fast.allowed.clear()
-    assert replays and found == learner.generate(PROMPTS, **options)
+    assert replays
+    assert found == learner.generate(PROMPTS, **options)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

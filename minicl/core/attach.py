@@ -1,26 +1,33 @@
-"""`Adapters`: continual learning on any `nn.Module`, in your own training loop."""
+"""`Adapters`: a method and its branches on any model. It decides when each hook is called."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .adapters.lora import LoRA
-from .adapters.snapshot import undone_on_error
-from .adapters.statistics import Moment, Recorder, TaskData, needs_learner
+from .adapters import saving
+from .adapters.fusing import FusedLoRA
+from .adapters.snapshot import restore_attributes, snapshot, undone_on_error
+from .adapters.state import MethodState
+from .adapters.statistics import TaskData
 from .messages import MiniclError
 from .methods.base import Method, hook_of
-from .methods.lifecycle import TaskLifecycle
+from .methods.observing import Observer, follow_mode
 from .methods.options import merge_options
+from .methods.own_loop import check_own_loop, own_data
 from .methods.registry import make_method
+from .models.layers import in_mode
 from .models.tokens import Sequences
 from .settings import AdapterSettings
+from .utils.contexts import temporarily
 from .utils.options import as_list
+from .utils.seeds import derive_seed, seeded
 
 
-class Adapters(TaskLifecycle):
+class Adapters:
     """Freeze `model`, and add LoRA branches to the linear layers whose names end in `targets`.
 
     Example::
@@ -61,13 +68,123 @@ class Adapters(TaskLifecycle):
                 'Name the linear layers to adapt, such as targets=["q_proj", "v_proj"].'
             )
         targets = [] if method.trains_backbone else as_list(settings.targets)
-        lora = LoRA(model, targets, settings.lora_rank, settings.lora_alpha, settings.seed)
-        lora.needs_gates = method.has_gates
-        lora.dropout = settings.lora_dropout
+        self.model, self.method, self.feature_width = model, method, feature_width
+        self.lora = FusedLoRA(
+            model, targets, settings.lora_rank, settings.lora_alpha, settings.seed
+        )
+        self.lora.scope.is_needed = method.has_gates
+        self.lora.dropout = settings.lora_dropout
         method.is_attached = True
         model.requires_grad_(method.trains_backbone)
-        super().__init__(model, method, lora, feature_width)
-        self._open_batches: tuple[Any, ...] | None = None  # the arguments of `begin_task`
+        self.observer = Observer(model, method, self.lora)
+        self._method_state, self._blank_method = MethodState(method), copy.deepcopy(method)
+        self._own_loop: tuple[Any, ...] | None = None  # the arguments of `begin_task`
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    # A task is `open_task`, optimiser steps, and `close_task`.
+
+    def open_task(self, data: TaskData, into: int | None = None) -> None:
+        """Start a new task. With `into`, reopen that task's branch for more training instead."""
+        if into is None:
+            self.grow()
+            with self._reading("begin_task"):
+                self.method.begin_task(self.lora, data)
+        else:
+            # The label is odd, but another one would change the results of earlier releases.
+            with self._reading("<lambda>"):
+                self.method.extend_task(self.lora, data, into)
+            self.lora.swap_with_newest(into)
+        self.lora.reopened, self.lora.is_open = into, True
+
+    def close_task(self, data: TaskData) -> None:
+        if self.lora.reopened is None:
+            with self._reading("end_task"):
+                self.method.end_task(self.lora, data)
+        else:
+            self.lora.swap_with_newest(self.lora.reopened)
+        self.lora.reopened, self.lora.is_open = None, False
+
+    def grow(self) -> None:
+        """Add the parameters of one more task, without reading any data."""
+        self.lora.task_count += 1
+        self.follow_model()
+        with (
+            seeded(self.lora.generator("method").initial_seed(), self.device),
+            self._method_state.replayable(),
+            # Loading repeats this without a handle on the model, so training must not offer one.
+            temporarily(self.lora, "lent_model", None),
+        ):
+            self.method.grow(self.lora, self.feature_width)
+        self.follow_model()
+        self.method.train(self.model.training)
+
+    def forget(self, task: int) -> None:
+        """Remove the task with this index."""
+        with self.seeded("forget"), torch.no_grad():
+            self.method.forget(self.lora, task)
+        self.lora.task_count -= 1
+
+    def seeded(self, *purpose: int | str) -> AbstractContextManager[None]:
+        """Seed a block from the task's number and the purpose, the same in every process."""
+        return seeded(derive_seed(self.lora.seed, self.lora.task_count, *purpose), self.device)
+
+    @contextmanager
+    def _reading(self, purpose: str) -> Iterator[None]:
+        """A hook that reads the task's data is seeded, and has gradients and dropout off."""
+        with self.seeded(purpose), torch.no_grad(), in_mode(False, self.model, self.method):
+            yield
+
+    # Forward passes and optimiser steps
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """Return the parameters that the current task trains, by name."""
+        named = {}
+        for name, branches in self.lora.items():
+            named[f"lora.{name}.A"] = branches.A
+            named[f"lora.{name}.B"] = branches.B
+        named |= saving.other_tensors(self.model, self.method)
+        return {name: x for name, x in named.items() if x.requires_grad and x.numel()}
+
+    def gates(
+        self, features: Tensor, task: int | None = None, prompts: Sequences | None = None
+    ) -> Tensor | None:
+        """Return each branch's weight, [examples, branches], or None for a method without gates."""
+        if not (self.lora.is_on and self.lora.branch_count):
+            return None
+        follow_mode(self.method, self.model)
+        with torch.autocast(self.device.type, enabled=False):
+            features = features.detach().to(self.device, torch.float32)
+            from_tokens = hook_of(self.method, "gates_from_tokens")
+            if from_tokens and task is None and prompts is not None:
+                return from_tokens(prompts, features)
+            return self.method.gates(features, task)
+
+    def penalty(self) -> Tensor:
+        """Return the method's extra loss. Add it to your loss once per optimiser step."""
+        penalty = self.method.penalty(self.lora)
+        return torch.zeros((), device=self.device) if penalty is None else penalty
+
+    def before_step(self) -> None:
+        """Let the method change the gradients, given what it observed since the last step."""
+        observed = self.observer.take()
+        if hook := hook_of(self.method, "before_step"):
+            with torch.no_grad():
+                hook(self.lora, observed)
+
+    def switched_off(self) -> AbstractContextManager[None]:
+        """Run the model without its adapters in this block."""
+        return temporarily(self.lora, "is_on", False)
+
+    def follow_model(self) -> None:
+        """Move the adapters to the devices that the model's layers are now on."""
+        for layer, branches in self.lora.branches_of.items():
+            branches.to(layer.weight.device)
+        self.method.to(self.device)
+
+    # In your own training loop
 
     def begin_task(
         self,
@@ -84,33 +201,21 @@ class Adapters(TaskLifecycle):
             features: Maps a batch to [examples, feature_width], for a method with gates.
             mask: Maps a batch to [examples, positions], which is false at padding.
         """
-        if self._open_batches is not None:
+        if self._own_loop is not None:
             raise MiniclError("The last task is still open: call end_task first.")
-        if isinstance(batches, Iterator):
-            raise MiniclError(
-                "The batches are read several times: give a list or a DataLoader, not an iterator."
-            )
-        if self.method.has_gates and features is None:
-            raise MiniclError("This method has gates: give begin_task the function `features`.")
-        if hook_of(self.method, "extra_examples") or hook_of(self.method, "batch_loss"):
-            needs_learner()
-        for name in ("replace_loss", "prompt_embeddings", "parameter_groups"):
-            if hook_of(self.method, name):
-                raise MiniclError(f"Adapters cannot apply {name} in your loop. Use a Learner.")
+        check_own_loop(self.method, batches, features)
         arguments = (batches, forward or self.model, features, mask)
         with undone_on_error(self.snapshot()):
-            self.open_task(self._task_data(*arguments))
-        self._open_batches = arguments
-        self._observed_in_eval = {}  # your loop may train in eval mode, to switch dropout off
+            self.open_task(own_data(self, *arguments))
+        self._own_loop, self.observer.sums_in_eval = arguments, {}
         return list(self.trainable().values())
 
     def end_task(self) -> None:
         """Finish the open task, so that the method can record what later tasks must preserve."""
-        if self._open_batches is None:
+        if self._own_loop is None:
             raise MiniclError("No task is open: call begin_task first.")
-        self.close_task(self._task_data(*self._open_batches))
-        self._open_batches = None
-        self._observed_in_eval = None
+        self.close_task(own_data(self, *self._own_loop))
+        self._own_loop = self.observer.sums_in_eval = None
 
     @contextmanager
     def gated(self, features: Tensor, task: int | None = None) -> Iterator[None]:
@@ -118,85 +223,55 @@ class Adapters(TaskLifecycle):
 
         `task` is the examples' task index. While gradients are on, it defaults to the open task.
         """
-        if task is None and self._open_batches is not None and torch.is_grad_enabled():
+        if task is None and self._own_loop is not None and torch.is_grad_enabled():
             task = self.lora.task_count - 1
-        outer = self.lora.scoped_gates
-        self.lora.scoped_gates = self.per_rank(self.gates(features, task))
-        try:
+        with temporarily(self.lora.scope, "gates", self.lora.per_rank(self.gates(features, task))):
             yield
-        finally:
-            self.lora.scoped_gates = outer
-
-    def gates(
-        self, features: Tensor, task: int | None = None, prompts: Sequences | None = None
-    ) -> Tensor | None:
-        """Return each branch's weight, [examples, branches], or None for a method without gates."""
-        if not (self.lora.is_on and self.lora.branch_count):
-            return None
-        self._follow_mode()
-        with torch.autocast(self.device.type, enabled=False):
-            features = features.detach().to(self.device, torch.float32)
-            from_tokens = hook_of(self.method, "gates_from_tokens")
-            if from_tokens and task is None and prompts is not None:
-                return from_tokens(prompts, features)
-            return self.method.gates(features, task)
-
-    def penalty(self) -> Tensor:
-        """Return the method's extra loss. Add it to your loss once per optimiser step."""
-        penalty = self.method.penalty(self.lora)
-        return torch.zeros((), device=self.device) if penalty is None else penalty
 
     def constrain(self) -> AbstractContextManager[None]:
         """Return the context in which to call `optimizer.step()`."""
         self.before_step()
         return self.method.constrain()
 
+    def remove(self) -> None:
+        """Take the adapters off the model. The model stays frozen."""
+        for hook in self.lora.hooks:
+            hook.remove()
+
+    # Saving and rolling back
+
     def state_dict(self) -> dict[str, Tensor]:
         """Return CPU copies of everything that was learned, ready for `safetensors`."""
-        return self._store.save()
+        state = {"task_count": torch.tensor(self.lora.task_count)}
+        state |= saving.branch_tensors(self.lora) | saving.other_tensors(self.model, self.method)
+        state |= self._method_state.notes()
+        return {name: x.detach().to("cpu", copy=True).contiguous() for name, x in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor], with_memory: bool = True) -> None:
         """Load the result of `state_dict`. If the state is refused, nothing changes.
 
         With `with_memory=False`, the state has no subspace memories, which only training needs.
         """
-        task_count = self._store.task_count_of(state)
+        task_count = saving.task_count_of(state, self.lora)
         with undone_on_error(self.snapshot(backbone=False)):
             while self.lora.task_count < task_count:
                 self.grow()
-            self._store.method_state.load_notes(state, self.device)
-            self._store.check(state, with_memory)
-        self._store.load(state, with_memory)
+            self._method_state.load_notes(state, self.device)
+            others = saving.other_tensors(self.model, self.method, with_memory)
+            saving.check(state, self.lora, others)
+        saving.load(state, self.lora, self.method, others)
 
-    def remove(self) -> None:
-        """Take the adapters off the model. The model stays frozen."""
-        for hook in self.lora.hooks:
-            hook.remove()
+    def memory_names(self) -> list[str]:
+        """Return the names of the saved tensors that only further training needs."""
+        return saving.memory_names(self.method)
 
-    def _task_data(
-        self, batches: Iterable[Any], forward: Any, features: Any, mask: Any
-    ) -> TaskData:
-        """Wrap the arguments of `begin_task` as the data that a method's hooks read."""
+    def snapshot(self, backbone: bool = True) -> Callable[[], None]:
+        """Return a function that rolls back to now. `backbone` includes a trained base model."""
+        base_weights = saving.base_weights(self.model, self.method) if backbone else {}
+        return snapshot(self.lora, self._method_state, base_weights.values())
 
-        def all_features() -> Tensor:
-            rows = []
-            if features:
-                rows = [features(batch).to(self.device, torch.float32) for batch in batches]
-            if not rows or rows[0].shape[1:] != (self.feature_width,):
-                raise MiniclError(
-                    "The method needs batches whose `features` are "
-                    f"[examples, {self.feature_width}]."
-                )
-            return torch.cat(rows)
-
-        def moments(chunks: Mapping[str, int]) -> list[Moment]:
-            recorder = Recorder(self.lora, chunks)
-            task = self.lora.task_count - 1
-            with recorder.recording():
-                for batch in batches:
-                    recorder.mask = mask(batch).bool() if mask else None
-                    with self.gated(features(batch), task) if features else nullcontext():
-                        forward(batch)
-            return recorder.moments()
-
-        return TaskData(all_features, moments)
+    def reset(self) -> None:
+        """Go back to before the first task, so that an earlier state can be loaded."""
+        restore_attributes(self.method, copy.deepcopy(self._blank_method))
+        self._method_state.replayed = self._method_state.summaries()
+        self.lora.clear()

@@ -1,5 +1,6 @@
 """Divide work into batches that fit in memory, and among the processes."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import TypeVar
@@ -7,7 +8,6 @@ from typing import TypeVar
 import torch
 
 from .messages import progress, warn
-from .models.packing import group_by_length
 from .models.tokens import Pair
 from .network import Network
 
@@ -117,10 +117,20 @@ def mapped(
 def grouped(
     network: Network, lengths: Sequence[int], budget: int, most_rows: int | None = None
 ) -> list[list[int]]:
-    """Like `group_by_length`, within any limit that `retrying` has set."""
-    groups = group_by_length(lengths, int(min(budget, network.token_limit)), most_rows)
-    sizes = [len(group) * lengths[group[0]] for group in groups if len(group) > 1]
-    network.largest_batch = max([network.largest_batch, *sizes])
+    """Group indices by length, longest first, so that rows * longest fits the budget."""
+    budget = int(min(budget, network.token_limit))  # which `retrying` may have set
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    groups = []
+    start = 0
+    while start < len(order):
+        left, longest = len(order) - start, lengths[order[start]]
+        rows = max(1, min(budget // longest, most_rows or left))
+        group_count = math.ceil(left / rows)
+        rows = math.ceil(left / group_count)  # even sizes: a tiny last group would run slowly
+        groups.append(order[start : start + rows])
+        start += rows
+        if rows > 1:
+            network.largest_batch = max(network.largest_batch, rows * longest)
     return groups
 
 

@@ -24,9 +24,9 @@ def save_checkpoint(
     path: str | os.PathLike, network: Network, trainer: Trainer | None = None
 ) -> None:
     """Replace the file in one step. In the middle of a task, give its `trainer` too."""
-    if network.adapters.is_open and trainer is None:
+    if network.adapters.lora.is_open and trainer is None:
         raise MiniclError("A task is half learned. Give its trainer too, or call finish first.")
-    position, tensors = trainer.state() if trainer and network.adapters.is_open else (None, {})
+    position, tensors = trainer.state() if trainer and network.adapters.lora.is_open else (None, {})
     if trainer and position:
         position["examples"] = trainer.fingerprint()
     state = network.state_dict() | {TRAINER + name: x for name, x in tensors.items()}
@@ -45,7 +45,7 @@ def load_checkpoint(path: str | os.PathLike, network: Network) -> TrainerState |
     names = [name for name in state if name.startswith(TRAINER)]
     tensors = {name.removeprefix(TRAINER): state.pop(name) for name in names}
     network.load_state_dict(state)
-    network.adapters.is_open = position is not None
+    network.adapters.lora.is_open = position is not None
     return None if position is None else (position, tensors)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .models.fast_paths import DIFFERS, FastPaths, are_finite, is_near
+from .utils.contexts import without_collections
 from .utils.seeds import forked
 
 Work = Callable[[], Sequence[Tensor]]
@@ -124,6 +125,7 @@ class Graphs:
             graph = torch.cuda.CUDAGraph()
             # Other threads, such as NCCL's, may use the GPU meanwhile.
             capturing = torch.cuda.graph(graph, self.pool, self.stream, "thread_local")
+            # A collection could free the graph of a deleted model, which would spoil the capture.
             with without_collections(), capturing:
                 before = torch.cuda.memory_reserved(self.device)
                 outputs = work()
@@ -144,15 +146,3 @@ def noting_waits() -> Iterator[list[str]]:
         finally:
             torch.cuda.set_sync_debug_mode(mode)
     waits += [str(x.message) for x in caught if "called a synchronizing" in str(x.message)]
-
-
-@contextmanager
-def without_collections() -> Iterator[None]:
-    """A collection could free the graph of a deleted model, which would spoil a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -11,11 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .adapters.fusing import fuse
 from .attach import Adapters
 from .base_weights import BaseWeights
 from .distributed import Distributed
-from .messages import MiniclError, warn
+from .messages import MiniclError
 from .methods import Method, make_method
 from .methods.base import hook_of
 from .methods.baselines import Separate
@@ -29,7 +28,7 @@ from .models.placement import DTYPES, cache_budget, choose_precision, default_to
 from .models.tokens import Pair, Sequences
 from .settings import AdapterSettings, NetworkSettings
 from .tokenizers import load_tokenizer
-from .tuning import Tuning, allowed_paths
+from .tuning import Tuning, allowed_paths, check_placement
 from .vocabulary import Vocabulary
 
 CPU = torch.device("cpu")
@@ -56,7 +55,7 @@ class Network:
         self.device = dist.device(settings.device)
         self.precision = choose_precision(settings.precision, self.device, self.files)
         method = make_method(method, settings)
-        check_placement(settings, method, dist)
+        check_placement(settings, method, dist.size)
         self.is_sharded = settings.shard and dist.size > 1
 
         home = CPU if self.is_sharded else self.device
@@ -75,11 +74,12 @@ class Network:
         for fused in backbone.fused() if is_watched else ():
             fused.joined()  # later, it would leave the method's views of the weights behind
         self.base_weights = BaseWeights(backbone, self._reload, is_watched, self.is_sharded)
-        options = AdapterSettings.among(vars(settings)).saved()
+        # A default is left out, since it must not contradict what a method object was given.
+        defaults = AdapterSettings().saved()
+        options = {x: getattr(settings, x) for x in defaults if getattr(settings, x) != defaults[x]}
         options["targets"] = settings.targets or backbone.query_and_value
         self.adapters = Adapters(backbone, method, feature_width=backbone.width, **options)
         self.adapters.follow_model()
-        self.adapters.lora.fuse = fuse
         self.own_dropout = backbone.dropout
         self.set_dropout(settings.dropout, settings.lora_dropout)
 
@@ -130,10 +130,14 @@ class Network:
         with nullcontext() if self.backbone.training else self.adapters.seeded("gates"):
             return self.adapters.gates(self.features(prompts), task, prompts)
 
+    def rank_gates(self, prompts: Sequences, task: int | list[int] | None) -> Tensor | None:
+        """Return the gates as the backbone takes them: [prompts, branches * rank]."""
+        return self.adapters.lora.per_rank(self.gates(prompts, task))
+
     def states(self, pairs: Sequence[Pair], task: int | None, all_tokens: bool = False) -> Tensor:
         """Return the states that predict the answers' tokens: [answer tokens, width]."""
         prompts, answers = zip(*pairs)
-        gates = self.adapters.per_rank(self.gates(prompts, task))
+        gates = self.rank_gates(prompts, task)
         return self.backbone(self.with_learned(prompts, task), answers, gates, all_tokens)
 
     def with_learned(self, prompts: Sequences, task: int | None) -> Sequences:
@@ -225,17 +229,3 @@ class Network:
         # The files are opened again, since a change to a weight also shows in their memory map.
         files = ModelFiles(self.files.folder)
         return load_backbone(files, DTYPES[self.precision], CPU, False, self.settings.quantize)
-
-
-def check_placement(settings: NetworkSettings, method: Method, dist: Distributed) -> None:
-    if settings.shard and method.trains_backbone:
-        raise MiniclError(
-            "--shard spreads frozen weights only, and this method trains them. Drop --shard."
-        )
-    if settings.quantize and (settings.shard or method.trains_backbone):
-        cause = "--shard" if settings.shard else "a method that trains the backbone"
-        raise MiniclError(
-            f"--quantize {settings.quantize} cannot be used with {cause}. Drop one of them."
-        )
-    if settings.shard and dist.size == 1:
-        warn("--shard does nothing with one process. Start several with torchrun --nproc-per-node.")

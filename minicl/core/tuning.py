@@ -10,7 +10,7 @@ from torch.nn.modules import module as all_modules
 
 from .adapters.lora import LoRA
 from .graphs import MOST_GRAPHS, Graphs
-from .messages import warn
+from .messages import MiniclError, warn
 from .methods.base import Method, has_hooks
 from .models.cache import Cache
 from .models.fast_paths import (
@@ -29,6 +29,20 @@ MODEL_HOOKS = ("adapt_layer", "observe_layer", "prompt_embeddings")
 LOSS_HOOKS = ("replace_loss", "batch_loss")
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 PACKAGE = __package__
+
+
+def check_placement(settings: NetworkSettings, method: Method, processes: int) -> None:
+    if settings.shard and method.trains_backbone:
+        raise MiniclError(
+            "--shard spreads frozen weights only, and this method trains them. Drop --shard."
+        )
+    if settings.quantize and (settings.shard or method.trains_backbone):
+        cause = "--shard" if settings.shard else "a method that trains the backbone"
+        raise MiniclError(
+            f"--quantize {settings.quantize} cannot be used with {cause}. Drop one of them."
+        )
+    if settings.shard and processes == 1:
+        warn("--shard does nothing with one process. Start several with torchrun --nproc-per-node.")
 
 
 def allowed_paths(

@@ -42,9 +42,7 @@ def test_lora_dropout_acts_in_training_alone(model):
     assert losses[0, False][0] == pytest.approx(
         losses[0.5, False][0], abs=1e-5
     )  # the branch starts at 0
-    assert (
-        losses[0, False] != pytest.approx(losses[0.5, False], abs=1e-3)
-        and losses[0.5, True] == losses[0.5, False]
-    )
+    assert losses[0, False] != pytest.approx(losses[0.5, False], abs=1e-3)
+    assert losses[0.5, True] == losses[0.5, False]
     prompts, answers = zip(*make_pairs("pets", 3))
     assert learner.nll(prompts, answers) == learner.nll(prompts, answers)

@@ -58,7 +58,7 @@ class Case:
 
     def ours(self, *inputs):
         torch.manual_seed(1)
-        return self.attention(*(x.to(DEVICE) for x in inputs), self.window).cpu()
+        return self.attention(None, *(x.to(DEVICE) for x in inputs), self.window).cpu()
 
     def error(self, keep=1):
         """The largest relative error of the output and the gradients."""

@@ -25,7 +25,6 @@ from minicl.data.example import Example
 from minicl.head.features import Features
 from minicl.serving.batching import BASE, Engine, Job
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
 PROMPTS, ANSWERS = zip(*make_pairs("pets", 2), *make_pairs("farm", 2))
 ON_DEVICE = {"device": "cuda", "precision": "fp32", "dropout": 0}
 SHORT = {"learn": {"batch_size": 7}, "max_target_length": 3}
@@ -68,7 +67,8 @@ def test_the_device_refuses_and_counts_as_cuda_would():
         with pytest.raises((RuntimeError, TypeError)):
             fault()
     waits.clear()
-    assert (x * torch.tensor(2)).tolist() == [2, 2] and x[[0]].sum().item() == 1
+    assert (x * torch.tensor(2)).tolist() == [2, 2]
+    assert x[[0]].sum().item() == 1
     assert waits.total() == 3
 
 

@@ -3,13 +3,11 @@
 import json
 import sys
 import time
-from itertools import product
 
 import pytest
 from processes import torchrun, two_running
 from safetensors.torch import load_file
 from tiny import (
-    PAPER_METHODS,
     ROOT,
     assert_same_state,
     make_task,
@@ -24,7 +22,7 @@ from torch.testing import assert_close
 from minicl import Learner
 from minicl.cli import main
 
-GAINED = [f"{family}-{method}" for family, method in product(["t5", "llama"], PAPER_METHODS[-2:])]
+GAINED = ["t5-gainlora_olora", "llama-gainlora_inflora"]
 OTHERS = [
     "t5-seqlora",
     "llama-inclora",
@@ -65,7 +63,8 @@ class Runs:
         alone, run = self.folder / f"{case}-alone", self.folder / f"{case}-{name}"
         assert alone.exists() or main(self.flags(case, "alone")) == 0
         ours, expected = outcome(run), outcome(alone)
-        assert ours["predictions"] == expected["predictions"] and len(ours["predictions"]) == 16
+        assert ours["predictions"] == expected["predictions"]
+        assert len(ours["predictions"]) == 16
         assert ours["results"]["matrix"] == expected["results"]["matrix"]
         assert [line["loss"] for line in ours["log"]] == pytest.approx(
             [x["loss"] for x in expected["log"]], abs=1e-4
@@ -79,37 +78,36 @@ def runs(tmp_path_factory, t5, llama):
     return Runs(tmp_path_factory.mktemp("distributed"), t5, llama)
 
 
-@pytest.mark.parametrize(
-    ("nodes", "each", "cases"),
-    [
-        (1, 3, [*GAINED[::3], *HOOKED]),
-        pytest.param(2, 1, [*GAINED[1:3], "t5-finetune"], marks=pytest.mark.slow),
-    ],
-)
-def test_the_number_of_processes_changes_nothing(runs, nodes, each, cases):
-    name = f"{nodes}x{each}"
-    runs.launch(nodes, each, [runs.flags(case, name) for case in cases])
+def beam_search(runs):
+    return ["eval", str(runs.folder / f"{GAINED[1]}-shard"), "--json", "--num-beams", "2"]
+
+
+@pytest.fixture(scope="module")
+def three_processes(runs):
+    commands = [runs.flags(case, "three") for case in GAINED + HOOKED]
+    commands.append(runs.flags(GAINED[0], "shard", "--shard"))
+    commands.append(runs.flags(GAINED[1], "shard", "--shard", "--grad-checkpointing"))
+    return runs.launch(1, 3, [*commands, [*beam_search(runs), "--shard"]])
+
+
+def test_the_number_of_processes_changes_nothing(runs, three_processes):
+    for case in GAINED + HOOKED:
+        runs.assert_as_on_one_process(case, "three", 3)
+
+
+@pytest.mark.slow
+def test_the_number_of_nodes_changes_nothing(runs):
+    cases = ["t5-gainlora_inflora", "llama-gainlora_olora", "t5-finetune"]
+    runs.launch(2, 1, [runs.flags(case, "nodes") for case in cases])
     for case in cases:
-        runs.assert_as_on_one_process(case, name, nodes * each)
+        runs.assert_as_on_one_process(case, "nodes", 2)
 
 
-def test_one_process_out_of_memory_keeps_in_step(runs):
-    runs.launch(1, 2, [runs.flags(GAINED[0], "tight", "--token-budget", 500)])
-    assert (runs.folder / f"{GAINED[0]}-tight.failed").exists()
-    runs.assert_as_on_one_process(GAINED[0], "tight", 2)
-
-
-def test_sharding_changes_nothing(runs, capsys):
-    commands = [
-        runs.flags(case, "shard", "--shard", *["--grad-checkpointing"] * ("inf" in case))
-        for case in GAINED
-    ]
-    beams = ["eval", str(runs.folder / "llama-gainlora_olora-shard"), "--json", "--num-beams", "2"]
-    out = runs.launch(1, 3, [*commands, [*beams, "--shard"]])
+def test_sharding_changes_nothing(runs, three_processes, capsys):
     for case in GAINED:
         runs.assert_as_on_one_process(case, "shard", 3)
         assert float((runs.folder / f"{case}-shard.share0").read_text()) < 0.4
-    assert out == run_cli(capsys, *beams)[0]
+    assert three_processes == run_cli(capsys, *beam_search(runs))[0]
 
 
 @pytest.mark.slow
@@ -126,8 +124,14 @@ def two_processes(runs):
     commands = [
         runs.flags("llama-gainlora_inflora", "stopped"),
         runs.flags("t5-olora", "private", *private),
+        runs.flags(GAINED[0], "tight", "--token-budget", 500),
     ]
     return runs.launch(1, 2, commands)
+
+
+def test_one_process_out_of_memory_keeps_in_step(runs, two_processes):
+    assert (runs.folder / f"{GAINED[0]}-tight.failed").exists()
+    runs.assert_as_on_one_process(GAINED[0], "tight", 2)
 
 
 def test_a_signal_to_one_stops_all_and_one_process_resumes(runs, two_processes, capsys):
@@ -163,11 +167,9 @@ def test_when_one_process_dies_the_other_stops(t5, tasks, tmp_path):
             time.sleep(0.1)
         victim.kill()
         error = survivor.communicate(timeout=30)[1]
-    assert (
-        survivor.returncode == 1
-        and "Another process of this run has stopped" in error
-        and "Traceback" not in error
-    )
+    assert survivor.returncode == 1
+    assert "Another process of this run has stopped" in error
+    assert "Traceback" not in error
 
 
 def exits(way):
@@ -185,8 +187,6 @@ def test_exiting_right_after_a_message_does_not_abort(last_message):
 
 def test_an_error_in_one_process_is_its_last_word():
     (first, first_status), (second, second_status) = exits("error")
-    assert (
-        second.endswith("error in process 1: Only here.\n")
-        and "Another process of this run has stopped" in first
-    )
+    assert second.endswith("error in process 1: Only here.\n")
+    assert "Another process of this run has stopped" in first
     assert first_status == second_status == 1

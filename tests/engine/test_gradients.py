@@ -10,7 +10,7 @@ from tiny import encode, make_model, make_pairs, trained
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
-from minicl.core.methods.lifecycle import in_mode
+from minicl.core.models.layers import in_mode
 
 
 def padded(rows, value=0):

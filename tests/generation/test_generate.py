@@ -69,7 +69,8 @@ def test_sampling_is_seeded_and_leaves_the_global_state(model):
         learner.generate(["a dog"] * 4, temperature=1.0, seed=seed, max_new_tokens=9)
         for seed in (0, 0, 1)
     ]
-    assert samples[0] == samples[1] != samples[2] and len(set(samples[0])) == 4
+    assert samples[0] == samples[1] != samples[2]
+    assert len(set(samples[0])) == 4
     assert learner.generate(PROMPTS, top_k=1, max_new_tokens=5) == learner.generate(
         PROMPTS, max_new_tokens=5
     )
@@ -130,12 +131,11 @@ def test_a_long_prompt_keeps_its_instruction_and_cue(model):
     with pytest.warns(MiniclWarning) as caught:
         pairs = tokenizer_of(learner).encode(examples, "Here")
     texts = [learner.network.tokenizer.decode(pair.prompt) for pair in pairs]
-    assert [len(pair.prompt) for pair in pairs] == [40, 40] and len(pairs[0].answer) == 4
-    assert (
-        texts[0].startswith("quick fox the cat")
-        and texts[0].endswith("lazy dog")
-        and texts[1].endswith("over")
-    )
+    assert [len(pair.prompt) for pair in pairs] == [40, 40]
+    assert len(pairs[0].answer) == 4
+    assert texts[0].startswith("quick fox the cat")
+    assert texts[0].endswith("lazy dog")
+    assert texts[1].endswith("over")
     assert [str(each.message)[:26] for each in caught] == [
         "Here: 2 of 2 prompts were ",
         "Here: 1 of 2 answers were ",
@@ -149,7 +149,8 @@ def test_an_overlong_instruction_does_not_crowd_out_the_input(model):
     ]
     with pytest.warns(MiniclWarning, match="instruction|were cut"):
         pairs = tokenizer_of(learner).encode(examples, "Here")
-    assert pairs[0].prompt != pairs[1].prompt and all(len(pair.prompt) <= 20 for pair in pairs)
+    assert pairs[0].prompt != pairs[1].prompt
+    assert all(len(pair.prompt) <= 20 for pair in pairs)
 
 
 def test_empty_and_wrong_input(model):

@@ -9,11 +9,17 @@ from minicl import Learner
 from minicl.core.methods import METHODS, SeqLoRA
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("joint", "nlora")])
-def test_every_method_learns_and_reloads(tmp_path, model, method):
-    learner = trained(
-        model, method, ["pets"], dropout=0, ella_lambda=1, ewc_lambda=100
-    )  # for random weights
+def on_alternate_backbones(methods):
+    """A method sees only the projections, so one backbone is enough for each."""
+    cases = [(name, ("t5", "llama")[place % 2]) for place, name in enumerate(methods)]
+    return pytest.mark.parametrize(("method", "family"), cases)
+
+
+@on_alternate_backbones([name for name in METHODS if name not in ("joint", "nlora")])
+def test_every_method_learns_and_reloads(tmp_path, method, family, request):
+    model = request.getfixturevalue(family)
+    gentler = {"ella": {"ella_lambda": 1}, "ewc": {"ewc_lambda": 100}}  # for random weights
+    learner = trained(model, method, ["pets"], dropout=0, **gentler.get(method, {}))
     learner.save(tmp_path)
     resumed, prompts, answers = (
         Learner.load(tmp_path, device="cpu"),
@@ -31,8 +37,9 @@ def test_every_method_learns_and_reloads(tmp_path, model, method):
     assert learner.gates(prompts, task="farm").shape == (13, branches)
 
 
-@pytest.mark.parametrize("method", [*PAPER_METHODS[1:], "routed_lora", "separate"])
-def test_old_weights_stay_bit_identical(model, method):
+@on_alternate_backbones([*PAPER_METHODS[1:], "routed_lora", "separate"])
+def test_old_weights_stay_bit_identical(method, family, request):
+    model = request.getfixturevalue(family)
     learner = trained(model, method)
     before = learner.adapters.state_dict()
     learner.learn(make_task("yard"), epochs=1, lr=1e-2, batch_size=5)

@@ -24,7 +24,8 @@ def test_a_new_gate_moves_only_outside_its_memories(model, method, optimizer):
     old, new = learner.adapters.method.task_gates[-2:]
     for index, change in enumerate([new.G1 - old.G1, new.G2 - old.G2, new.key]):
         memory = before[f"method.memories.{index}.basis"]
-        assert change.norm() > 0.1 and memory.shape[1] > 0
+        assert change.norm() > 0.1
+        assert memory.shape[1] > 0
         assert (change.double() @ memory).norm() < 1e-5 * change.norm()
 
 

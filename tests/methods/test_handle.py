@@ -113,7 +113,8 @@ def test_the_handle_agrees_with_transformers_and_autograd(model):
         assert handle.mean_loss(examples + handle.generate(examples)) > 0
         found = handle.gradients(examples)
         for weight, gradient in zip(weights, expected):
-            assert torch.allclose(found[weight], gradient, atol=1e-5) and weight.grad is None
+            assert torch.allclose(found[weight], gradient, atol=1e-5)
+            assert weight.grad is None
         seen["losses"] = handle.losses(examples).tolist()
         seen["answers"] = [handle.decode(x.answer) for x in handle.generate(examples)]
 
@@ -184,7 +185,8 @@ def test_an_earlier_task_keeps_its_prompt_and_its_scores(llama, tasks, tmp_path,
     flags = train_flags(llama, tasks, tmp_path, "handle_methods:ProgressivePrompts")
     run_cli(capsys, *flags, "--out", tmp_path / "run", "--base-kl", 1)
     found = outcome(tmp_path / "run")["results"]
-    assert found["ft"] == 0 and all(drift > 0 for drift in found["drift"])
+    assert found["ft"] == 0
+    assert all(drift > 0 for drift in found["drift"])
     with pytest.raises(MiniclError, match="modules of its own"):
         Learner.load(tmp_path / "run", method=ProgressivePrompts()).merge(tmp_path / "out", "pets")
 

@@ -88,7 +88,8 @@ def test_a_gate_is_in_test_mode_at_test_time(t5):
     assert True in modes
     modes.clear()
     learner.nll(["a dog"], ["a"])
-    assert modes and True not in modes
+    assert modes
+    assert True not in modes
 
 
 def test_state_made_at_any_time_is_saved(t5, tmp_path):
@@ -107,7 +108,8 @@ def test_state_made_at_any_time_is_saved(t5, tmp_path):
         learner.adapters.method,
         Learner.load(tmp_path, method=Keeping()).adapters.method,
     )
-    assert loaded.mean2.equal(saved.mean2) and loaded.seen[1][3][0].equal(saved.seen[1][3][0])
+    assert loaded.mean2.equal(saved.mean2)
+    assert loaded.seen[1][3][0].equal(saved.seen[1][3][0])
     assert loaded.seen[1][3][1:] == ("text", None)
     assert not hasattr(
         Learner.load(tmp_path, method=Keeping(), after="pets").adapters.method, "mean2"

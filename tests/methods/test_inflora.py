@@ -21,7 +21,8 @@ def test_the_new_a_of_inflora_is_orthogonal_to_the_memory(model, low_rank, chunk
             reader = "decoder.block.0.layer.1.EncDecAttention.v"
         for index, part in enumerate(branches.A.double().chunk(chunks, 1)):
             memory = before[f"method.memories.{reader.replace('.', '/')}.{index}.basis"]
-            assert memory.shape[1] > 0 and (part @ memory).abs().max() < 1e-6
+            assert memory.shape[1] > 0
+            assert (part @ memory).abs().max() < 1e-6
             assert_close(part @ part.T * 3 * chunks, torch.eye(rank).double(), atol=1e-6, rtol=0)
 
 

@@ -43,4 +43,5 @@ def test_the_teacher_has_no_dropout(t5):
             seen.append([batch.logits_with({}), batch.logits_with({}), batch.logits])
 
     trained(t5, Looking(), ["pets"], dropout=0.5)
-    assert all(one.equal(two) and not one.equal(student) for one, two, student in seen) and seen
+    assert all(one.equal(two) and not one.equal(student) for one, two, student in seen)
+    assert seen

@@ -29,8 +29,6 @@ def test_migu_against_a_naive_version(model):
         for weight, outputs in ((part.A, x @ part.A.T), (part.B, y)):
             sizes = outputs.abs().sum(0)
             kept = sizes >= sizes.quantile(0.7)
-            assert (
-                weight.grad[kept].equal(whole[weight][kept])
-                and not weight.grad[~kept].any()
-                and not kept.all()
-            )
+            assert weight.grad[kept].equal(whole[weight][kept])
+            assert not weight.grad[~kept].any()
+            assert not kept.all()

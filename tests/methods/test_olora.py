@@ -38,6 +38,5 @@ def test_loss_and_penalty_are_logged_apart(t5):
         trained(t5, "olora", learn={"callback": log.append}, lambda1=weight)
     small, large = ([line for line in log if line["event"] == "step"] for log in logs.values())
     assert [line["penalty"] for line in small[:3]] == [0, 0, 0]
-    assert large[3]["loss"] == small[3]["loss"] and large[3]["penalty"] == pytest.approx(
-        100 * small[3]["penalty"]
-    )
+    assert large[3]["loss"] == small[3]["loss"]
+    assert large[3]["penalty"] == pytest.approx(100 * small[3]["penalty"])

@@ -69,7 +69,8 @@ def test_keywords_are_flags_and_are_recorded(t5, tasks, tmp_path, capsys):
     run_cli(capsys, *flags)
     found = outcome(tmp_path / "run")
     assert {"strength": 5, "norm": "l1", "on": True}.items() <= found["results"]["settings"].items()
-    assert found["log"][-1]["penalty"] > 0 and found["results"]["method"] == "Anchor"
+    assert found["log"][-1]["penalty"] > 0
+    assert found["results"]["method"] == "Anchor"
     assert (
         "--strength was 5.0, and is now 6.0"
         in run_cli(capsys, *flags, "--strength", 6, status=1)[1]
@@ -114,7 +115,9 @@ def test_keywords_are_flags_and_are_recorded(t5, tasks, tmp_path, capsys):
 )
 def test_a_wrong_method_is_named(t5, tasks, tmp_path, capsys, method, message):
     err = run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", method), status=1)[1]
-    assert message in err and "Traceback" not in err and not (tmp_path / "run").exists()
+    assert message in err
+    assert "Traceback" not in err
+    assert not (tmp_path / "run").exists()
 
 
 def test_an_unknown_keyword_is_named(t5, tasks, tmp_path, capsys):
@@ -131,7 +134,9 @@ def test_an_exception_in_a_hook_shows_the_users_own_traceback(t5, tasks, tmp_pat
         *train_flags(t5, tasks, tmp_path / "run", f"{OWN}:Anchor", "pets", "--fail"),
         status=1,
     )[1]
-    assert "return 1 / 0" in err and "ZeroDivisionError" in err and "failed in penalty" in err
+    assert "return 1 / 0" in err
+    assert "ZeroDivisionError" in err
+    assert "failed in penalty" in err
     assert "trainer.py" not in err
 
 
@@ -154,10 +159,8 @@ def test_a_mixture_of_experts_trains_resumes_and_is_scored_on_two_processes(
     assert start(ROOT / "train.py", *flags("killed")[1:], DIE_AT_STEP="28").returncode == -9
     assert "Resuming after step 2" in run_cli(capsys, *flags("killed"))[1]
     whole = outcome(tmp_path / "whole")
-    assert (
-        outcome(tmp_path / "killed") == whole
-        and whole["log"][23]["loss"] < 0.8 * whole["log"][0]["loss"]
-    )
+    assert outcome(tmp_path / "killed") == whole
+    assert whole["log"][23]["loss"] < 0.8 * whole["log"][0]["loss"]
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
     torchrun += [ROOT / "eval.py"]
     done = start(

@@ -14,7 +14,8 @@ def test_replay_against_a_naive_version(model):
     learner = trained(model, "replay", ["pets"], replay_share=0.25)
     pairs = tokenizer_of(learner).encode(make_task("pets").train, None)
     kept = [make_task("pets").train[pairs.index(pair)] for pair in learner.adapters.method.kept]
-    assert len(kept) == 3 and len(trained(model, "replay", ["pets"]).adapters.method.kept) == 1
+    assert len(kept) == 3
+    assert len(trained(model, "replay", ["pets"]).adapters.method.kept) == 1
     naive = trained(model, "seqlora", ["pets"])
     learner.learn(make_task("farm"), epochs=2)
     naive.learn(minicl.Task("farm", make_task("farm").train + kept), epochs=2)

@@ -55,10 +55,8 @@ def test_the_router_is_the_nearest_mean_by_mahalanobis_distance(t5):
         np.argmin([(x - each.mean(0)) @ inverse @ (x - each.mean(0)) for each in rows])
         for x in points
     ]
-    assert (
-        learner.adapters.method.choose(torch.tensor(points)).tolist() == expected
-        and len(set(expected)) == 3
-    )
+    assert learner.adapters.method.choose(torch.tensor(points)).tolist() == expected
+    assert len(set(expected)) == 3
 
 
 def test_a_far_prompt_gets_the_base_model(model):
@@ -102,11 +100,9 @@ def test_a_warm_start_takes_the_most_useful_branch(model):
 
     before = learner.nll(*columns("pets"), task="pets")
     learner.learn(again, on_event, epochs=1)
-    assert (
-        log
-        and all(log)
-        and learner.nll(*columns("pets"), task="pets") == pytest.approx(before, abs=1e-5)
-    )
+    assert log
+    assert all(log)
+    assert learner.nll(*columns("pets"), task="pets") == pytest.approx(before, abs=1e-5)
 
 
 def test_forget_removes_a_branch_and_keeps_the_others(model, tmp_path):
@@ -115,7 +111,8 @@ def test_forget_removes_a_branch_and_keeps_the_others(model, tmp_path):
     learner.forget("farm")
     learner.save(tmp_path)
     loaded = Learner.load(tmp_path, device="cpu")
-    assert loaded.tasks == ["pets", "yard"] and loaded.gates(["a"]).shape == (1, 2)
+    assert loaded.tasks == ["pets", "yard"]
+    assert loaded.gates(["a"]).shape == (1, 2)
     assert_same_state(loaded.adapters.state_dict(), learner.adapters.state_dict())
     assert len(list(tmp_path.glob("state/weights-*"))) == 1
     for name, losses in kept.items():

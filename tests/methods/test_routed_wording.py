@@ -6,8 +6,6 @@ from tiny import run_cli
 
 from minicl import Learner, MiniclWarning, Task
 
-pytestmark = pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, llama):
@@ -38,11 +36,9 @@ def test_a_task_without_wording_warns_and_examples_keep_the_base(llama, tmp_path
     for _ in range(2):
         run_cli(capsys, "train", "--out", tmp_path / "run", "--keep-base", source)
     kept = Learner.load(tmp_path / "run")
-    assert (
-        kept.gates(own).all()
-        and not kept.gates(foreign).any()
-        and len(kept.adapters.method.kept) == 1
-    )
+    assert kept.gates(own).all()
+    assert not kept.gates(foreign).any()
+    assert len(kept.adapters.method.kept) == 1
 
 
 def test_few_prompts_leave_no_wording(llama):

@@ -136,7 +136,8 @@ def test_drift_is_measured_with_the_router_that_answers(model):
     learner.keep_base([said("yard", n) for n in range(20)])
     learner.adapters.method.kept = []  # so that only the topics can leave them to the base model
     learner.learn(Task("pets", [(said("pets", n), "a") for n in range(20)]), epochs=1, base_kl=0)
-    assert learner.drift() < 1e-6 and routes(learner, PETS) == ["pets"]
+    assert learner.drift() < 1e-6
+    assert routes(learner, PETS) == ["pets"]
 
 
 def test_forgetting_a_conversation_goes_by_its_question_and_not_a_tools_result(model):

@@ -84,9 +84,8 @@ def test_agrees_with_transformers(tmp_path, variant):
     found = choice_scores(
         learner.network, [row[0].prompt for row in pairs], [x.answer for x in pairs[0]], None
     )
-    assert found.allclose(torch.tensor(totals), atol=1e-3) and learner.classify(
-        prompts, choices
-    ).equal(found.softmax(1))
+    assert found.allclose(torch.tensor(totals), atol=1e-3)
+    assert learner.classify(prompts, choices).equal(found.softmax(1))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -176,20 +175,23 @@ def test_a_small_table_grows_and_is_saved(tmp_path, family):
         )
     tables = [each.network.backbone.embedding.weight for each in (learner, loaded, other_seed)]
     assert len(tables[0]) == learner.network.tokenizer.size
-    assert torch.equal(tables[0], tables[1]) and not torch.equal(tables[0], tables[2])
+    assert torch.equal(tables[0], tables[1])
+    assert not torch.equal(tables[0], tables[2])
 
 
 def test_spare_rows_decode_to_nothing(model):
     network = Learner(model).network
     spare = range(network.tokenizer.size, len(network.backbone.head))
-    assert spare and network.tokenizer.decode(spare) == ""
+    assert spare
+    assert network.tokenizer.decode(spare) == ""
 
 
 def test_long_prompts_work_on_t5_with_a_note(t5):
     with pytest.warns(MiniclWarning, match="trained on 512"):
         learner = Learner(t5, max_source_length=1024)
     (pair,) = encode(learner, ["the dog " * 150], ["a"])
-    assert len(pair.prompt) > 512 and learner.nll(["the dog " * 150], ["a"])[0] > 0
+    assert len(pair.prompt) > 512
+    assert learner.nll(["the dog " * 150], ["a"])[0] > 0
 
 
 def test_past_the_context_of_llama_is_refused(tmp_path, llama):

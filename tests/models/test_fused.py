@@ -34,7 +34,8 @@ def test_projections_are_fused_unless_one_has_a_hook(llama, monkeypatch):
     forward = Linear.forward
     monkeypatch.setattr(Linear, "forward", lambda *x: calls.append(x[0]) or forward(*x))
     before = learner.nll(PROMPTS, ANSWERS)
-    assert calls and projection not in calls
+    assert calls
+    assert projection not in calls
     with projection.register_forward_hook(lambda layer, inputs, y: 0 * y):
         assert learner.nll(PROMPTS, ANSWERS) != pytest.approx(before)
     assert learner.nll(PROMPTS, ANSWERS) == before

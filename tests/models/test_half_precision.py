@@ -141,7 +141,8 @@ def test_the_tap_passes_the_gradient_on_unchanged(dtype):
         return passes._Tap.apply(y, y.detach(), lambda x, gradient: seen.append(gradient))
 
     (found,) = gradients(tapped, [randn(5, 7)], dtype, dtype)
-    assert found.equal(randn(5, 7, seed=2).to(dtype).double()) and found.equal(seen[0].double())
+    assert found.equal(randn(5, 7, seed=2).to(dtype).double())
+    assert found.equal(seen[0].double())
 
 
 def test_ellas_penalty_stays_in_fp32_under_autocast(dtype, llama):

@@ -98,12 +98,14 @@ def test_a_cpu_without_bf16_multiplies_in_fp32_and_rounds(monkeypatch):
 def test_attention_runs_without_cudnn_and_restores_the_setting(monkeypatch):
     is_on, q = torch.backends.cuda.cudnn_sdp_enabled, torch.randn(1, 2, 3, 4, device="meta")
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *arguments, **options: is_on())
-    assert padded_attention.attend(q, q, q, None, 1.0) is False and is_on()
+    assert padded_attention.attend(q, q, q, None, 1.0) is False
+    assert is_on()
 
 
 def test_an_aligned_bias_has_the_same_shape():
     bias = padded_attention.aligned(torch.empty(2, 3, 5, 21, device="meta"))
-    assert bias.shape == (2, 3, 5, 21) and bias.stride() == (480, 160, 32, 1)
+    assert bias.shape == (2, 3, 5, 21)
+    assert bias.stride() == (480, 160, 32, 1)
 
 
 @pytest.mark.parametrize("has_avx512", [False, True])

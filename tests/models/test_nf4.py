@@ -17,7 +17,8 @@ def test_nf4_equals_bitsandbytes():
     weight = torch.randn(48, 100, generator=torch.Generator().manual_seed(0))
     theirs, state = functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
     packed, absmax = nf4.quantize(weight)
-    assert packed.flatten().equal(theirs.flatten()) and absmax.flatten().equal(state.absmax)
+    assert packed.flatten().equal(theirs.flatten())
+    assert absmax.flatten().equal(state.absmax)
     ours = nf4.expand_plainly(packed, absmax, weight.shape, torch.float32)
     assert ours.allclose(functional.dequantize_4bit(theirs, state), atol=1e-5)
 
@@ -44,7 +45,8 @@ def test_nf4_trains_as_the_rounded_model_does_and_keeps_no_whole_weight(model, t
     layer, saved = next(iter(layers.values())), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
         layer.forward(torch.ones(1, 32, requires_grad=True), None)
-    assert not saved and layer.weight.dtype == torch.uint8
+    assert not saved
+    assert layer.weight.dtype == torch.uint8
     for refused in (
         lambda: learner.merge(tmp_path / "m"),
         lambda: Learner(model, "finetune", quantize="nf4"),

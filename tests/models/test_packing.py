@@ -1,9 +1,12 @@
 """Grouping examples by length."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from minicl.core.models.packing import bucket, group_by_length
+from minicl.core.batching import grouped
+from minicl.core.models.packing import bucket
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -11,7 +14,7 @@ def test_groups_hold_each_index_once_within_the_budget(seed):
     lengths = torch.randint(
         1, 60, (seed * 3,), generator=torch.Generator().manual_seed(seed)
     ).tolist()
-    groups = group_by_length(lengths, 50)
+    groups = grouped(SimpleNamespace(token_limit=50, largest_batch=0), lengths, 70)
     assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
     assert all(
         len(group) == 1 or len(group) * max(lengths[i] for i in group) <= 50 for group in groups

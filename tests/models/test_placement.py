@@ -28,6 +28,7 @@ def test_a_gpus_token_budget_follows_the_room_beside_the_weights(model, monkeypa
         backbone = Learner(model, device="cpu", precision=precision).network.backbone
         return default_token_budget(backbone, torch.device("cuda"), copies)
 
-    assert budget(80e9) == pytest.approx(10 * budget(8e9), rel=0.01) and budget(0) == 512
+    assert budget(80e9) == pytest.approx(10 * budget(8e9), rel=0.01)
+    assert budget(0) == 512
     assert budget(8e9, "bf16") == pytest.approx(2 * budget(8e9), rel=0.01)
     assert budget(8e9, copies=4) < budget(8e9)

@@ -16,6 +16,7 @@ from tiny import (
 )
 
 from minicl import GainLoRA, IncLoRA, Learner, MiniclError, MiniclWarning, OLoRA, Task
+from minicl.core.training import position
 from minicl.core.training import trainer as loop
 from minicl.learning.stage import OpenStage
 
@@ -47,7 +48,8 @@ def test_each_example_is_trained_on_once_per_epoch(t5, monkeypatch):
     )
     learner = trained(t5, "seqlora", ["pets"], {"epochs": 2})
     everything = sorted(encode(learner, *zip(*make_pairs("pets", 13))))
-    assert list(map(len, batches)) == [5, 5, 3] * 2 and batches[:3] != batches[3:]
+    assert list(map(len, batches)) == [5, 5, 3] * 2
+    assert batches[:3] != batches[3:]
     assert sorted(sum(batches[:3], [])) == everything == sorted(sum(batches[3:], []))  # noqa: RUF017
 
 
@@ -185,7 +187,8 @@ def test_low_precision_stays_near_fp32(model, method, precision):
     (learner, low), (_, full) = (
         losses(model, method, precision=name, **options) for name in (precision, "fp32")
     )
-    assert low == pytest.approx(full, rel=0.03) and low != full
+    assert low == pytest.approx(full, rel=0.03)
+    assert low != full
     assert {x.dtype for x in learner.adapters.state_dict().values()} <= {
         torch.float32,
         torch.float64,
@@ -196,13 +199,14 @@ def test_low_precision_stays_near_fp32(model, method, precision):
 
 def test_skipped_steps_are_counted_and_a_run_of_them_stops(t5, monkeypatch):
     log = []
-    monkeypatch.setattr(loop, "FIRST_LOSS_SCALE", 2.0**22)
+    monkeypatch.setattr(position, "FIRST_LOSS_SCALE", 2.0**22)
     with pytest.warns(MiniclWarning, match=r"\d+ of 15 steps were skipped"):
         trained(t5, "olora", ["pets"], {"epochs": 5, "callback": log.append}, precision="fp16")
-    assert log[1]["skipped"] == 1 and log[1]["loss"] > 0
+    assert log[1]["skipped"] == 1
+    assert log[1]["loss"] > 0
     with pytest.raises(MiniclError, match=r"changed no weight\. 1 of 1 steps were skipped"):
         trained(t5, "olora", learn={"batch_size": 99}, precision="fp16")
-    monkeypatch.setattr(loop, "FIRST_LOSS_SCALE", 2.0**60)
+    monkeypatch.setattr(position, "FIRST_LOSS_SCALE", 2.0**60)
     with pytest.raises(MiniclError, match="12 steps in a row were skipped"):
         trained(t5, "olora", learn={"epochs": 9}, precision="fp16")
 
@@ -228,7 +232,9 @@ def test_a_dev_split_that_copies_test_is_not_selected_on(t5, monkeypatch):
     for trust in (False, True):
         with pytest.warns(MiniclWarning, match="dev is a copy of test"):
             Learner(t5, IncLoRA()).learn(task, epochs=1, select="best", trust_dev=trust)
-    assert len(scored[0]) == 2 and set(scored[0]) <= set(task.train) and scored[1] == task.test
+    assert len(scored[0]) == 2
+    assert set(scored[0]) <= set(task.train)
+    assert scored[1] == task.test
 
 
 def fail_above(monkeypatch, most_rows):

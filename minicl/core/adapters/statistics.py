@@ -1,7 +1,7 @@
 """A method's view of a task's training data, and statistics of the projections' inputs."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -66,16 +66,10 @@ class Recorder:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        layers = self.lora.projections.items()
-        hooks = [
-            layer.register_forward_pre_hook(partial(self._record, name)) for name, layer in layers
-        ]
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for hook in hooks:
-                hook.remove()
+        with ExitStack() as hooks, torch.no_grad():
+            for name, layer in self.lora.projections.items():
+                hooks.enter_context(layer.register_forward_pre_hook(partial(self._record, name)))
+            yield
 
     def moments(self) -> list[Moment]:
         for name in self.lora.projections:

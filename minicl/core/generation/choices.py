@@ -53,7 +53,7 @@ def choice_scores(
 def tree_scores(network: Network, prompts: Sequences, tree: Tree, task: int | None) -> Tensor:
     def score(indices: list[int]) -> list[list[float]]:
         batch = [prompts[index] for index in indices] or [STAND_IN.prompt]
-        gates = network.adapters.per_rank(network.gates(batch, task))
+        gates = network.rank_gates(batch, task)
         inputs = network.with_learned(batch, task)
         states = network.backbone.tree_states(inputs, tree, gates)  # [batch, nodes, width]
         states, labels = states[:, tree.edge_nodes], tree.edge_tokens.repeat(len(batch))

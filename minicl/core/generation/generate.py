@@ -71,7 +71,7 @@ def prefill(
 ) -> tuple[Steps, Tensor]:
     """Cache prompts, sorted longest first. Return what decodes them, and its first input."""
     backbone = network.backbone
-    gates = network.adapters.per_rank(network.gates(prompts, task))
+    gates = network.rank_gates(prompts, task)
     prompts = network.with_learned(prompts, None if isinstance(task, list) else task)
     contexts, histories = zip(*(backbone.split_prompt(list(prompt)) for prompt in prompts))
     places = np.zeros((2, len(prompts)), np.int64)

@@ -1,6 +1,7 @@
 """Attention over packed sequences, by the Triton kernel or in plain PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .cache import Cache
 from .fast_paths import ATTENTION, FastPaths, are_finite, distance
 from .packing import Packed, upload
 from .padded_attention import aligned, attend, distance_bias, padding_bias
@@ -33,15 +35,8 @@ class Padding:
 
     def pad(self, x: Tensor) -> Tensor:
         """[tokens, heads, size] -> [rows, heads, width, size]. The caller must mask padding."""
-        return self.gather(x).transpose(1, 2)
-
-    def pad_apart(self, x: Tensor) -> list[Tensor]:
-        """Pads the parts of [tokens, parts, heads, size], faster than one by one."""
-        return [part.transpose(1, 2) for part in self.gather(x).unbind(2)]
-
-    def gather(self, x: Tensor) -> Tensor:
         cells = x if self.is_full else x.flatten(1).index_select(0, self.token_of_cell)
-        return cells.view(self.rows, self.width, *x.shape[1:])
+        return cells.view(self.rows, self.width, *x.shape[1:]).transpose(1, 2)
 
     def unpad(self, x: Tensor) -> Tensor:
         """[rows, heads, width, size] -> [tokens, heads * size]"""
@@ -49,43 +44,34 @@ class Padding:
         return x if self.is_full else x.index_select(0, self.cell_of_token)
 
 
+@dataclass
 class SequenceAttention:
-    """Each row of `queries` attends to the same row of `keys`. All layers of a pass share one.
+    """Each row of `queries` attends to the same row of `keys`. All layers of a pass share one."""
 
-    `bias` is [heads, width, width], by positions. Only causal attention may have a shared prefix.
-    """
-
-    def __init__(
-        self,
-        queries: Packed,
-        keys: Packed,
-        fast: FastPaths,
-        scale: float,
-        dropout: float,
-        bias: Tensor | None = None,
-        is_causal: bool = False,
-    ) -> None:
-        self.queries, self.keys, self.fast = queries, keys, fast
-        self.scale, self.dropout, self.bias, self.is_causal = scale, dropout, bias, is_causal
-        self.masks: dict[Any, Tensor] = {}
+    queries: Packed
+    keys: Packed
+    fast: FastPaths
+    scale: float
+    dropout: float
+    bias: Tensor | None = None  # [heads, width, width], by positions
+    is_causal: bool = False  # only then may the sequences have a shared prefix
+    store: tuple[Cache, slice] | None = None  # the rows of a cache that get the keys and values
+    masks: dict[Any, Tensor] = field(default_factory=dict)
 
     def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        window: int | None = None,
-        fused: Tensor | None = None,
+        self, layer: Hashable, q: Tensor, k: Tensor, v: Tensor, window: int | None = None
     ) -> Tensor:
         """Takes q, k, v: [tokens, heads, head size], and returns [tokens, heads * head size].
 
-        With a `window`, a token attends to that many tokens at most, including itself. `fused`
-        may be the tensor whose parts are k, v and perhaps q: [tokens, 2 or 3, heads, head size].
+        With a `window`, a token attends to that many tokens at most, including itself.
         """
+        if self.store:
+            cache, rows = self.store
+            cache.fill(layer, rows, self.keys, k, v)
         if window is not None and window >= self.keys.bound:
             window = None
         if not self.uses_kernel(q, k, v, window):
-            return self.plainly(q, k, v, window, self.dropout, fused)
+            return self.plainly(q, k, v, window, self.dropout)
         seed = torch.randint(2**31 - 1, (1,), device=q.device) if self.dropout else None
         return self.by_kernel(q, k, v, window, self.dropout, seed)
 
@@ -99,20 +85,10 @@ class SequenceAttention:
     def key_rows(self) -> Padding:
         return self.query_rows if self.keys is self.queries else Padding(self.keys)
 
-    def plainly(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        window: int | None,
-        rate: float,
-        fused: Tensor | None = None,
-    ) -> Tensor:
+    def plainly(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, rate: float) -> Tensor:
         rows, prefix_length = self.query_rows, self.queries.prefix_length
         if not self.is_causal:
-            keys = self.key_rows
-            k, v, *own = map(keys.pad, (k, v)) if fused is None else keys.pad_apart(fused)
-            q = own[0] if own else rows.pad(q)
+            q, k, v = rows.pad(q), self.key_rows.pad(k), self.key_rows.pad(v)
             return rows.unpad(attend(q, k, v, self.mask(q.dtype), self.scale, rate))
         if not prefix_length:
             return rows.unpad(self.causal(rows.pad(q), rows.pad(k), rows.pad(v), window, rate))

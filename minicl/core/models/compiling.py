@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..utils.contexts import temporarily
 from .layers import Backbone
 from .tokens import Routing
 
@@ -37,17 +38,14 @@ def compiled_passes(backbone: Backbone, is_on: bool) -> Iterator[None]:
     from torch._dynamo import config as dynamo_config
     from torch.fx.experimental import _config as fx_config
 
-    backbone.is_compiled = True
-    try:
-        with (
-            # Floats such as eps are constants. A process may train many models and methods.
-            dynamo_config.patch(specialize_float=True, recompile_limit=64),
-            # Sizes that happen to be equal in one batch may differ in the next.
-            fx_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-        ):
-            yield
-    finally:
-        backbone.is_compiled = False
+    with (
+        temporarily(backbone, "is_compiled", True),
+        # Floats such as eps are constants. A process may train many models and methods.
+        dynamo_config.patch(specialize_float=True, recompile_limit=64),
+        # Sizes that happen to be equal in one batch may differ in the next.
+        fx_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
+        yield
 
 
 def compilable(part: Part) -> Part:

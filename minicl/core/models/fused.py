@@ -29,8 +29,8 @@ class Fused:
         self.sizes = [layer.out_features for layer in self.layers]
         self.weight: Tensor | None = None
         self.is_sharded = False
-        # The weight, the bias, the number of hooks, and what replaces these hooks.
-        self.ready: tuple[Tensor, Tensor | None, int, AddBranches | None] | None = None
+        # The weight, the bias, and what replaces the hooks of the branches.
+        self.ready: tuple[Tensor, Tensor | None, AddBranches | None] | None = None
 
     @property
     def layers(self) -> list[Any]:
@@ -38,12 +38,12 @@ class Fused:
 
     def __call__(self, x: Tensor, routing: Routing) -> Tensor:
         """Returns the layers' outputs side by side."""
-        is_apart = self.ready is None or self.ready[2] != self.hook_count()
+        is_apart = self.ready is None or self.hook_count() != len(self.branches)
         if not routing.is_compiled:  # checkpointing must repeat this choice, even if a hook is gone
             is_apart = routing.choices.setdefault(self, is_apart)
         if is_apart or self.ready is None:
             return torch.cat([layer(x, routing) for layer in self.layers], 1)
-        weight, bias, _, add_branches = self.ready
+        weight, bias, add_branches = self.ready
         x = cast(x, weight.dtype)
         y = linear(x, weight) if bias is None else linear(x, weight) + bias
         return y if add_branches is None else add_branches(x, y, routing)

@@ -3,7 +3,8 @@
 The residual stream is always fp32. Each layer casts to its own `compute_dtype`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -214,3 +215,20 @@ class Backbone(nn.Module):
         `places`, [2, rows], has each token's position, and the length of its encoder's input.
         """
         raise NotImplementedError
+
+
+@contextmanager
+def in_mode(training: bool, *models: nn.Module) -> Iterator[None]:
+    """Put the models in training or eval mode, and afterwards restore each module's own mode."""
+    modules: list[nn.Module] = []
+    for model in models:
+        # A backbone reads only its root's mode, and has a thousand modules to walk.
+        modules += [model] if isinstance(model, Backbone) else model.modules()
+    changed = [module for module in modules if module.training != training]
+    for module in changed:
+        module.training = training
+    try:
+        yield
+    finally:
+        for module in changed:
+            module.training = not training

@@ -1,79 +1,23 @@
-"""LLaMA 1, 2 and 3, and their close relatives Mistral, Qwen2, Qwen3 and SmolLM3."""
+"""LLaMA 1, 2 and 3. Its relatives are in `families.py`."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..messages import MiniclError
 from .attention import SequenceAttention
 from .cache import Cache
 from .compiling import compilable
-from .config import Config
+from .config import LLaMAConfig
 from .fused import Fused
 from .layers import Backbone, Embedding, Linear, RMSNorm
-from .layouts import Layout, SequenceLayout, StepLayout, TreeLayout
+from .layouts import Layout, step_layout, tree_layout
 from .matmul import cast
 from .packing import Inputs, Packed, Sizes, Tree, filled, shared_prefix, upload
-from .rope import Rope, Rotation, make_rope
+from .rope import Rope, Rotation
 from .tokens import Routing, Sequences
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
-}
-FULL, SLIDING = "full_attention", "sliding_attention"  # the values in `layer_types`
-
-
-@dataclass(kw_only=True)
-class LLaMAConfig(Config):
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int = 0  # 0 means num_attention_heads
-    head_dim: int = 0  # 0 means hidden_size // num_attention_heads
-    hidden_act: str = "silu"
-    rms_norm_eps: float = 1e-6
-    attention_dropout: float = 0.0
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    max_position_embeddings: int = 2048
-    rope_theta: float = 10000.0
-    rope_parameters: dict[str, Any] | None = None
-    rope_scaling: dict[str, Any] | None = None
-    partial_rotary_factor: float = 1
-    rope_interleaved: bool = False
-    # The rest are not keys of config.json. Each family sets them in `config_overrides`.
-    qkv_bias: bool = False
-    head_norms: bool = False
-    query_scale: float = 1.0  # in addition to attention's own head_dim ** -0.5
-    # For each layer, how many tokens a token attends to, including itself.
-    windows: list[int | None] | None = None
-
-    def __post_init__(self) -> None:
-        if self.hidden_act not in ACTIVATIONS:
-            raise MiniclError(
-                f"The activation {self.hidden_act!r} is not supported, "
-                f"only {', '.join(ACTIVATIONS)}."
-            )
-        if self.rope_interleaved:
-            raise MiniclError("RoPE with rope_interleaved is not supported.")
-        for window in self.windows or []:
-            if window is not None and (type(window) is not int or window < 1):
-                raise MiniclError(f"sliding_window must be a positive number, not {window!r}.")
-        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
-        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
-
-    def rope(self, settings: dict[str, Any]) -> Rope:
-        """Returns the RoPE of `settings`, whose missing keys are taken from this configuration."""
-        own = {"rope_theta": self.rope_theta, "partial_rotary_factor": self.partial_rotary_factor}
-        return make_rope(own | settings, self.head_dim, self.max_position_embeddings)
 
 
 class Attention(nn.Module):
@@ -112,7 +56,7 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, config: LLaMAConfig) -> None:
         super().__init__()
-        self.activation = ACTIVATIONS[config.hidden_act]
+        self.activation = config.activation
         self.gate_proj = Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.up_proj = Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
@@ -137,7 +81,7 @@ class Block(nn.Module):
     ) -> Tensor:
         """x: [tokens, width]. With the indices `wanted`, other tokens stop after attention."""
         q, k, v = self.before_attention(routing, x, rotate)
-        attended = layout.attend(self, q, k, v, self.self_attn.window)
+        attended = layout(self, q, k, v, self.self_attn.window)
         if wanted is not None:
             routing = routing.select(wanted)
             x = x[wanted]
@@ -244,10 +188,10 @@ class LLaMA(Backbone):
     ) -> Tensor:
         tokens = inputs.tokens
         routing = Routing.of(tokens.owner, gates, self.is_compiled)
-        attention = SequenceAttention(
-            tokens, tokens, self.fast, self.attention_scale, self.dropout_rate, is_causal=True
+        scale, rate = self.attention_scale, self.dropout_rate
+        layout = SequenceAttention(
+            tokens, tokens, self.fast, scale, rate, is_causal=True, store=store
         )
-        layout = SequenceLayout(attention, store)
         if inputs.all_tokens:
             return self._run(tokens.ids, tokens.positions, routing, layout, None)[inputs.wanted]
         return self._run(tokens.ids, tokens.positions, routing, layout, inputs.wanted)
@@ -274,7 +218,7 @@ class LLaMA(Backbone):
         self.prefill(contexts, gates, cache, slice(None))
         tokens = Packed([[prompt[-1], *tree.tokens] for prompt in prompts], self.device)
         positions = upload(lengths, self.device)[:, None] + tree.depths  # [prompts, nodes]
-        layout = TreeLayout(tokens, cache, positions, tree.attention_mask, self.attention_scale)
+        layout = tree_layout(tokens, cache, positions, tree.attention_mask, self.attention_scale)
         routing = Routing.of(tokens.owner, gates)
         states = self._run(tokens.ids, positions.flatten(), routing, layout, None)
         return states.unflatten(0, (len(prompts), -1))
@@ -290,81 +234,5 @@ class LLaMA(Backbone):
         self.states(inputs, gates, (cache, rows))
 
     def step(self, tokens: Tensor, places: Tensor, gates: Tensor | None, cache: Cache) -> Tensor:
-        layout = StepLayout(cache, places[0], self.attention_scale)
+        layout = step_layout(cache, places[0], self.attention_scale)
         return self._run(tokens, places[0], Routing(cache.rows, gates), layout, None)
-
-
-class Mistral(LLaMA):
-    """LLaMA with sliding-window attention in every layer, or in those of `layer_types`."""
-
-    def config_overrides(self, values: dict[str, Any]) -> dict[str, Any]:
-        window = values.get("sliding_window", 4096)
-        sliding = sliding_layers(values, lambda layer: True)
-        return {"windows": [window if slides else None for slides in sliding]}
-
-
-class Qwen2(LLaMA):
-    """LLaMA with biases on q, k and v, and optional sliding windows in the later layers."""
-
-    def config_overrides(self, values: dict[str, Any]) -> dict[str, Any]:
-        return {"qkv_bias": True, "attention_bias": False, "windows": qwen_windows(values)}
-
-
-class Qwen3(LLaMA):
-    """LLaMA with an RMSNorm over each head of q and k."""
-
-    def config_overrides(self, values: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "head_norms": True,
-            "head_dim": values.get("head_dim", 128),
-            "windows": qwen_windows(values),
-        }
-
-
-class SmolLM3(LLaMA):
-    """LLaMA without RoPE in every fourth layer. Only those layers may get a window by default."""
-
-    defaults: ClassVar = {
-        "tie_word_embeddings": True,
-        "rope_theta": 2e6,
-        "max_position_embeddings": 32768,
-        "no_rope_layer_interval": 4,
-    }
-
-    @staticmethod
-    def uses_rope(values: dict[str, Any], layer: int) -> bool:
-        if "no_rope_layers" not in values:
-            return (layer + 1) % values["no_rope_layer_interval"] != 0
-        if layer >= len(values["no_rope_layers"]):
-            raise MiniclError("no_rope_layers must have an entry for each layer.")
-        return bool(values["no_rope_layers"][layer])  # despite the name, 1 means RoPE
-
-    def config_overrides(self, values: dict[str, Any]) -> dict[str, Any]:
-        is_on = bool(values.get("use_sliding_window"))
-        sliding = sliding_layers(values, lambda layer: is_on and not self.uses_rope(values, layer))
-        return {"windows": [values.get("sliding_window") if slides else None for slides in sliding]}
-
-    def layer_ropes(self, config: LLaMAConfig, values: dict[str, Any]) -> list[Rope]:
-        ropes = super().layer_ropes(config, values)
-        # A rotation by 0 changes nothing, and lets all blocks share one compiled graph.
-        still = Rope(torch.zeros(config.head_dim // 2), ropes[0].context_length)
-        return [rope if self.uses_rope(values, i) else still for i, rope in enumerate(ropes)]
-
-
-def sliding_layers(values: dict[str, Any], by_default: Callable[[int], bool]) -> list[bool]:
-    """Returns whether each layer has a window. `by_default` decides without `layer_types`."""
-    count, kinds = values["num_hidden_layers"], values.get("layer_types")
-    if not kinds:
-        return [by_default(layer) for layer in range(count)]
-    if len(kinds) != count:
-        raise MiniclError(f"layer_types lists {len(kinds)} layers, but the model has {count}.")
-    for kind in kinds:
-        if kind not in (FULL, SLIDING):
-            raise MiniclError(f"The layer type {kind!r} is not supported, only {FULL}, {SLIDING}.")
-    return [kind == SLIDING for kind in kinds]
-
-
-def qwen_windows(values: dict[str, Any]) -> list[int | None]:
-    window = values.get("sliding_window", 4096) if values.get("use_sliding_window") else None
-    sliding = sliding_layers(values, lambda layer: layer >= values.get("max_window_layers", 28))
-    return [window if slides else None for slides in sliding]

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from ..messages import MiniclError, warn
 from ..utils.files import read_json
 from ..utils.seeds import derive_seed
+from .families import SAVE_TEXT_MODEL
 from .folder import check_local_folder, weight_files
-from .gemma import SAVE_TEXT_MODEL
 from .layers import Backbone, Embedding, Layer, Linear
 from .nf4 import quantize as to_nf4
 from .registry import ARCHITECTURES

@@ -1,7 +1,6 @@
 """Packed batches: sequences are concatenated without padding."""
 
-import math
-from collections.abc import Sequence
+import os
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .tokens import Pair, Routing, Sequences  # noqa: F401 (users' methods import these from here)
+from .tokens import Sequences
 
 # How many filler tokens a batch gets: none, a few, or enough that many batches share their shapes.
 Sizes = Literal["exact", "bucketed", "fixed"]
@@ -139,26 +138,5 @@ class Tree:
 
 def shared_prefix(sequences: Sequences) -> int:
     """Returns the length of the common prefix, leaving every sequence at least one more token."""
-    first, last = min(sequences, key=list), max(sequences, key=list)  # they may be arrays too
-    limit = min(map(len, sequences)) - 1
-    for index in range(limit):
-        if first[index] != last[index]:
-            return index
-    return limit
-
-
-def group_by_length(
-    lengths: Sequence[int], budget: int, most_rows: int | None = None
-) -> list[list[int]]:
-    """Groups indices by length, longest first, so that rows * longest fits the budget."""
-    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    groups = []
-    start = 0
-    while start < len(order):
-        left = len(order) - start
-        rows = max(1, min(budget // lengths[order[start]], most_rows or left))
-        group_count = math.ceil(left / rows)
-        rows = math.ceil(left / group_count)  # even sizes: a tiny last group would run slowly
-        groups.append(order[start : start + rows])
-        start += rows
-    return groups
+    common = os.path.commonprefix([list(sequence) for sequence in sequences])  # type: ignore[type-var]
+    return min(len(common), min(map(len, sequences)) - 1)

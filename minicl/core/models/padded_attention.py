@@ -44,8 +44,8 @@ def attend(
         return F.scaled_dot_product_attention(
             q, k, v, bias, rate, causal, scale=scale, enable_gqa=repeats > 1
         )
-    if causal:
-        bias = causal_bias(q.shape[2], k.shape[2], q.device)
+    if causal:  # the queries are the keys
+        bias = torch.full((q.shape[2], k.shape[2]), -torch.inf).triu_(1)
     if scale != 1:
         q = q * scale
     q = q.float()
@@ -120,11 +120,6 @@ class _DroppedAttention(torch.autograd.Function):
         grad_v = dropped.mT @ grad
         grad_bias = grad_scores if ctx.needs_input_grad[3] else None
         return grad_q, grad_k, grad_v, grad_bias, None
-
-
-def causal_bias(queries: int, keys: int, device: torch.device) -> Tensor:
-    """Returns a causal bias, [queries, keys], for queries at the last positions of the keys."""
-    return torch.full((queries, keys), -torch.inf, device=device).triu_(keys - queries + 1)
 
 
 def aligned(bias: Tensor) -> Tensor:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .gemma import Gemma3
-from .llama import LLaMA, Mistral, Qwen2, Qwen3, SmolLM3
-from .t5 import MT5, T5
+from .families import MT5, Gemma3, Mistral, Qwen2, Qwen3, SmolLM3
+from .llama import LLaMA
+from .t5 import T5
 
 ARCHITECTURES: dict[str, Any] = {
     "t5": T5,

@@ -1,72 +1,26 @@
-"""T5, original and v1.1 (Flan), and mT5."""
+"""T5, original and v1.1 (Flan)."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..messages import MiniclError
 from .attention import SequenceAttention
 from .cache import Cache
 from .compiling import compilable
-from .config import Config
+from .config import T5Config
 from .fused import Fused
 from .kernels import dropout
 from .layers import Backbone, Embedding, Linear, RMSNorm
-from .layouts import Layout, SequenceLayout, SourceLayout, StepLayout
+from .layouts import Layout, source_layout, step_layout
 from .matmul import cast
 from .packing import Inputs, Packed, Sizes, Tree
 from .tokens import Routing, Sequences
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
 SCALE = 1.0  # T5 does not scale its attention scores
-
-
-@dataclass(kw_only=True)
-class T5Config(Config):
-    d_model: int
-    d_kv: int
-    d_ff: int
-    num_heads: int
-    num_layers: int
-    num_decoder_layers: int = 0  # 0 means num_layers
-    feed_forward_proj: str = "relu"
-    # The next two follow from `feed_forward_proj`, unless the file sets them.
-    dense_act_fn: str = ""
-    is_gated_act: bool | None = None
-    relative_attention_num_buckets: int = 32
-    relative_attention_max_distance: int = 128
-    layer_norm_epsilon: float = 1e-6
-    dropout_rate: float = 0.1
-    n_positions: int = 512
-    decoder_start_token_id: int = 0
-    tie_word_embeddings: bool = True
-    scale_decoder_outputs: bool | None = None
-
-    def __post_init__(self) -> None:
-        kind = self.feed_forward_proj
-        self.num_decoder_layers = self.num_decoder_layers or self.num_layers
-        if not self.dense_act_fn:
-            self.dense_act_fn = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-        if self.dense_act_fn not in ACTIVATIONS:
-            raise MiniclError(
-                f"The activation {self.dense_act_fn!r} is not supported, "
-                f"only {', '.join(ACTIVATIONS)}."
-            )
-        if self.is_gated_act is None:
-            self.is_gated_act = kind.startswith("gated-")
-        if self.scale_decoder_outputs is None:
-            self.scale_decoder_outputs = self.tie_word_embeddings
 
 
 @dataclass
@@ -94,7 +48,7 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, config: T5Config) -> None:
         super().__init__()
-        self.activation = ACTIVATIONS[config.dense_act_fn]
+        self.activation = config.activation
         self.is_gated = config.is_gated_act
         width, inner = config.d_model, config.d_ff
         if self.is_gated:
@@ -141,18 +95,17 @@ class Block(nn.Module):
 
         Their states are `encoded`, or None if their keys and values are in a cache.
         """
-        fused = self.before_attention(batch.routing, x).view(len(x), 3, -1, self.head_size)
-        k, v, q = fused.unbind(1)
-        attended = batch.layout.attend(self, q, k, v, fused=fused)
+        fused = self.before_attention(batch.routing, x)
+        k, v, q = fused.view(len(x), 3, -1, self.head_size).unbind(1)
+        attended = batch.layout(self, q, k, v, None)
         if source is not None:
             x, q = self.between_attentions(batch.routing, x, attended, batch.rate)
             q = q.view(len(q), -1, self.head_size)
             if encoded is None:
-                attended = source.layout.attend(self, q, None, None)
+                attended = source.layout(self, q, None, None, None)
             else:
-                fused = self.source_kv(encoded, source.routing)
-                k, v = fused.unbind(1)
-                attended = source.layout.attend(self, q, k, v, fused=fused)
+                k, v = self.source_kv(encoded, source.routing)
+                attended = source.layout(self, q, k, v, None)
         return self.after_attention(batch.routing, x, attended, batch.rate)
 
     @compilable
@@ -176,15 +129,15 @@ class Block(nn.Module):
         x = dropout(attention.o(attended, routing), rate, plus=x)
         return dropout(feed_forward(norm(x), routing, rate), rate, plus=x)
 
-    def source_kv(self, encoded: Tensor, routing: Routing) -> Tensor:
+    def source_kv(self, encoded: Tensor, routing: Routing) -> tuple[Tensor, ...]:
         _, attention = self.last_attention
-        return attention.fused(encoded, routing).view(len(encoded), 2, -1, self.head_size)
+        return attention.fused(encoded, routing).view(len(encoded), 2, -1, self.head_size).unbind(1)
 
     def cache_cross_attention(
         self, encoded: Tensor, routing: Routing, source: Packed, cache: Cache, rows: slice
     ) -> None:
         """Stores the keys and values of cross-attention, so that decoding computes them once."""
-        k, v = self.source_kv(encoded, routing).unbind(1)
+        k, v = self.source_kv(encoded, routing)
         cache.fill(self, rows, source, k, v, is_source=True)
 
 
@@ -277,8 +230,7 @@ class T5(Backbone):
         return dropout(stack.final_layer_norm(x), batch.rate)
 
     def _layout(self, queries: Packed, keys: Packed, bias: Tensor | None = None) -> Layout:
-        attention = SequenceAttention(queries, keys, self.fast, SCALE, self.dropout_rate, bias)
-        return SequenceLayout(attention)
+        return SequenceAttention(queries, keys, self.fast, SCALE, self.dropout_rate, bias)
 
     def _encode(self, source: Packed, gates: Tensor | None) -> tuple[Tensor, Routing]:
         routing = Routing.of(source.owner, gates, self.is_compiled)
@@ -334,15 +286,6 @@ class T5(Backbone):
         positions, lengths = places
         routing = Routing(cache.rows, gates)
         bias = self.decoder.bias_at(-cache.distances(positions)).transpose(0, 1)[:, :, None]
-        batch = StackInput(routing, StepLayout(cache, positions, SCALE, bias))
-        source = StackInput(routing, SourceLayout(cache, lengths, SCALE, bias.dtype))
+        batch = StackInput(routing, step_layout(cache, positions, SCALE, bias))
+        source = StackInput(routing, source_layout(cache, lengths, SCALE, bias.dtype))
         return self._run(self.decoder, tokens, batch, None, source) * self.output_scale
-
-
-class MT5(T5):
-    """T5 v1.1, whose outputs are never scaled: transformers 5 marks even an untied mT5 as tied."""
-
-    defaults: ClassVar = T5.defaults | {"feed_forward_proj": "gated-gelu"}
-
-    def __init__(self, values: dict[str, Any], has_own_head: bool) -> None:
-        super().__init__(values | {"scale_decoder_outputs": False}, has_own_head)

@@ -61,22 +61,17 @@ class Tokenizer(ABC):
 
         Text that spells a special token is encoded as ordinary text, unless `special` is true.
         """
-        ids: list[int] = []
-        for part in self._parts(text, special):
-            if isinstance(part, int):
-                ids.append(part)
-            else:
-                ids += self._encode_plain(part, first=not ids)
-        return ids
+        return self._encode_parts(self._parts(text, special))
 
     def encode_markup(self, text: str) -> list[int]:
         """Encodes `text` with its special tokens, except for those escaped by `shield`."""
+        parts = self._parts(text, special=True)
+        return self._encode_parts(x if isinstance(x, int) else x.replace(SHIELD, "") for x in parts)
+
+    def _encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         ids: list[int] = []
-        for part in self._parts(text, special=True):
-            if isinstance(part, int):
-                ids.append(part)
-            else:
-                ids += self._encode_plain(part.replace(SHIELD, ""), first=not ids)
+        for part in parts:
+            ids += [part] if isinstance(part, int) else self._encode_plain(part, first=not ids)
         return ids
 
     def shield(self, text: str) -> str:

@@ -1,10 +1,10 @@
 """Load the tokenizer that a model's files describe."""
 
-import gc
 import os
 from pathlib import Path
 
 from ..messages import MiniclError
+from ..utils.contexts import without_collections
 from ..utils.files import read_json
 from .base import Tokenizer
 from .byte_level import ByteLevelTokenizer, model_kind
@@ -12,6 +12,8 @@ from .converted import ConvertedTokenizer
 from .sentence_piece import SentencePieceTokenizer
 
 
+# A vocabulary has up to 280,000 small lists. Scanning them for cycles is slower than parsing.
+@without_collections()
 def load_tokenizer(folder: str | os.PathLike) -> Tokenizer:
     """Loads the tokenizer of a model's folder, which needs only the vocabulary."""
     folder = Path(folder).expanduser()
@@ -24,9 +26,6 @@ def load_tokenizer(folder: str | os.PathLike) -> Tokenizer:
             f"{folder} has no spiece.model, tokenizer.model or tokenizer.json. "
             "Copy the model's tokenizer files there."
         )
-    # A vocabulary has up to 280,000 small lists. Scanning them for cycles is slower than parsing.
-    gc_was_enabled = gc.isenabled()
-    gc.disable()
     try:
         spec = read_json(json_path) if json_path.is_file() else {}
         is_byte_level = "ByteLevel" in repr(spec.get("pre_tokenizer"))
@@ -45,9 +44,6 @@ def load_tokenizer(folder: str | os.PathLike) -> Tokenizer:
         raise MiniclError(
             f"The tokenizer files in {folder} are damaged ({error!r}). Restore them."
         ) from error
-    finally:
-        if gc_was_enabled:
-            gc.enable()
 
 
 def refuse_byt5(folder: Path, source: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -44,12 +45,10 @@ def first_bad_tensor(network: Network, compute: Callable[[], Any]) -> str:
             found.append(weight or f"the output of {name or 'the backbone'}")
 
     modules = [*adapters.method.named_modules(prefix="method"), *network.backbone.named_modules()]
-    hooks = [module.register_forward_hook(partial(watch, name)) for name, module in modules]
-    try:
+    with ExitStack() as hooks:
+        for name, module in modules:
+            hooks.enter_context(module.register_forward_hook(partial(watch, name)))
         compute()
-    finally:
-        for hook in hooks:
-            hook.remove()
     if not bool(adapters.penalty().isfinite()):
         found.append("the method's penalty")
     for names in network.dist.all_gather(found):

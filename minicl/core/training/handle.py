@@ -1,23 +1,26 @@
 """The model as a method's hooks see it, through `lora.model`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..adapters.batch import Batch
 from ..batching import own_passes, retrying
 from ..distributed import Distributed
 from ..generation.generate import generate
 from ..messages import MiniclError
-from ..methods.lifecycle import in_mode
+from ..methods.base import hook_of
 from ..models.divergence import summed_kl
+from ..models.layers import in_mode
 from ..models.matmul import linear
 from ..models.packing import upload
 from ..models.tokens import Pair
 from ..network import Network
 from ..settings import Decoding
+from ..utils.contexts import temporarily
 from ..vocabulary import Codec
 
 Examples = Sequence[Pair]
@@ -103,15 +106,12 @@ class Model:
 
     def gradients(self, examples: Examples, loss: Loss | None = None) -> dict[Tensor, Tensor]:
         """Return each trained parameter's gradient of `mean_loss`. Its `grad` does not change."""
-        own = {weight: weight.grad for weight in self._network.adapters.trainable().values()}
-        found: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in own}
-        try:
-            for weight in own:
-                weight.grad = found[weight]
+        weights = self._network.adapters.trainable().values()
+        found: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in weights}
+        with ExitStack() as stack:
+            for weight, gradient in found.items():
+                stack.enter_context(temporarily(weight, "grad", gradient))
             self._add_gradient(examples, loss, list(found.values()))
-        finally:
-            for weight in own:
-                weight.grad = own[weight]
         return found
 
     def _add_gradient(self, examples: Examples, loss: Loss | None, totals: list[Tensor]) -> Tensor:
@@ -166,43 +166,49 @@ class Model:
         """Give parameters other values in this block, which has no dropout or gradients."""
         if not all(isinstance(weight, nn.Parameter) for weight in weights):
             raise MiniclError("The keys must be the model's own parameters, and not copies.")
-        originals = {weight: weight.data for weight in weights}
-        try:
+        with ExitStack() as stack:
             for weight, value in weights.items():
-                weight.data = value.detach().to(weight)
+                stack.enter_context(temporarily(weight, "data", value.detach().to(weight)))
             with torch.no_grad(), self._without_dropout(), self._network.adapters.lora.unchanging():
                 yield
-        finally:
-            for weight, data in originals.items():
-                weight.data = data
 
     def _without_dropout(self) -> AbstractContextManager[None]:
         return in_mode(False, self._network.backbone, self._network.adapters.method)
 
-    @contextmanager
-    def _unobserved(self) -> Iterator[None]:
+    def _unobserved(self) -> AbstractContextManager[None]:
         """`observe_layer` is for the step's own examples."""
-        adapters = self._network.adapters
-        was_observing, adapters.is_observing = adapters.is_observing, False
-        try:
-            yield
-        finally:
-            adapters.is_observing = was_observing
+        return temporarily(self._network.adapters.observer, "is_counting", False)
 
-    @contextmanager
-    def _divided(self) -> Iterator[None]:
+    def _divided(self) -> AbstractContextManager[None]:
         """Within a pass, each process has other examples, so it does all of its work itself."""
-        network, dist = self._network, self._network.dist
+        network = self._network
         if self.is_in_pass and network.is_sharded:
             raise MiniclError(
                 "Under --shard, replace_loss and batch_loss cannot call generate, mean_loss or "
                 "gradients. Call them from another hook, or drop --shard."
             )
-        network.dist = Distributed() if self.is_in_pass else dist
-        try:
-            yield
-        finally:
-            network.dist = dist
+        return temporarily(network, "dist", Distributed() if self.is_in_pass else network.dist)
+
+
+def hooked_loss(network: Network, model: Model, pairs: Examples, states: Tensor) -> Tensor:
+    """Return the summed cross-entropy of these states, as the method's hooks change it."""
+
+    def states_with(weights: Mapping[Tensor, Tensor]) -> Tensor:
+        with model.using(weights):
+            return model.states(pairs)
+
+    def from_hook(name: str) -> Tensor | None:
+        hook = hook_of(network.adapters.method, name)
+        loss = hook(network.adapters.lora, batch) if hook else None
+        if loss is not None and loss.numel() != 1:
+            raise MiniclError(f"{name} must return a sum, not the shape {list(loss.shape)}.")
+        return loss
+
+    batch = Batch(pairs, network.labels(pairs), states, network.backbone.head, states_with)
+    with temporarily(model, "is_in_pass", True):
+        own, extra = from_hook("replace_loss"), from_hook("batch_loss")
+    loss = batch.token_losses.sum() if own is None else own
+    return loss if extra is None else loss + extra
 
 
 def checked(examples: Examples) -> Examples:

@@ -1,6 +1,7 @@
 """Extra passes over a task's data that a method may ask for, split across the processes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -133,12 +134,10 @@ def example_gradients(network: Network, pairs: Sequence[Pair], task: int) -> dic
     def tap(branches: Any, inputs: tuple[Any, ...], y: Tensor) -> Tensor:
         return _Tap.apply(y, inputs[0].detach(), partial(receive, branches, inputs[2]))
 
-    hooks = [branches.register_forward_hook(tap) for branches in network.adapters.lora]
-    try:
+    with ExitStack() as hooks:
+        for branches in network.adapters.lora:
+            hooks.enter_context(branches.register_forward_hook(tap))
         with network.adapters.lora.unchanging():
             # Sharing a prefix would mix the examples' gradients.
             network.example_losses(pairs, task, all_tokens=True).sum().backward()
-    finally:
-        for hook in hooks:
-            hook.remove()
     return gradients

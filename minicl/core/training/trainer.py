@@ -3,51 +3,35 @@
 import math
 import time
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..adapters.batch import Batch
 from ..adapters.statistics import TaskData
 from ..batching import own_passes, retrying
 from ..messages import MiniclError, progress, warn
 from ..methods.base import hook_of
-from ..methods.lifecycle import in_mode
 from ..models.compiling import compiled_passes
 from ..models.fast_paths import COMPILE
+from ..models.layers import in_mode
 from ..models.tokens import Pair
 from ..network import Network
 from ..settings import USUAL_ANSWER, Training
 from ..utils.seeds import derive_seed, seeded, shuffled
 from ..vocabulary import Codec
 from . import diagnosis
-from .handle import Model
+from .handle import Model, hooked_loss
 from .optimizers import OPTIMIZERS, rate_at
 from .passes import task_data
+from .position import Position
 from .tuned import TunedPasses
-
-FIRST_LOSS_SCALE = 1024.0
-STEPS_TO_DOUBLE_SCALE = 500
-MAX_SKIPS_IN_A_ROW = 12  # by then the initial loss scale has been halved to below 1
 
 # A `Position` as a dict, and the tensors of the optimiser and of the best weights so far.
 TrainerState = tuple[dict, dict[str, Tensor]]
-
-
-@dataclass
-class Position:
-    """Progress through a task. Data order and dropout masks are derived from the step."""
-
-    first_checksum: float
-    loss_scale: float
-    step: int = 0
-    skipped: int = 0
-    skipped_in_a_row: int = 0
-    best_score: float | None = None
 
 
 class Trainer:
@@ -80,7 +64,7 @@ class Trainer:
     ) -> None:
         if not pairs or not all(pair.prompt and pair.answer for pair in pairs):
             raise MiniclError(f"Task {name!r} needs pairs, each with a prompt and an answer.")
-        if network.adapters.is_open and saved is None:
+        if network.adapters.lora.is_open and saved is None:
             raise MiniclError("The last task is half learned. Finish it, or resume it with saved=.")
         self.network, self.adapters = network, network.adapters
         self.own_pairs, self.name = pairs, name
@@ -96,7 +80,7 @@ class Trainer:
         if saved is None:
             self.adapters.open_task(self.task_data(), into)
             network.broadcast_state()
-        self.adapters.lora.reopened, self.adapters.is_open = into, True
+        self.adapters.lora.reopened, self.adapters.lora.is_open = into, True
 
         self.pairs = [*pairs, *rehearsed]
         if extra_examples := hook_of(self.adapters.method, "extra_examples"):
@@ -116,8 +100,8 @@ class Trainer:
         self.optimizer.decays = [self.training.weight_decay] * len(self.weights)
         if groups := hook_of(self.adapters.method, "parameter_groups"):
             self.optimizer.set_groups(groups(self.adapters.lora), self.training.lr)
-        loss_scale = FIRST_LOSS_SCALE if network.precision == "fp16" else 1.0
-        self.at = Position(diagnosis.checksum(self.optimizer.weights), loss_scale)
+        self.is_fp16 = network.precision == "fp16"
+        self.at = Position.first(diagnosis.checksum(self.optimizer.weights), self.is_fp16)
         self.best: dict[str, Tensor] = {}  # the weights with the best dev score
         self.order: list[int] = []  # the shuffled example indices of epoch `order_epoch`
         self.order_epoch = -1
@@ -179,8 +163,8 @@ class Trainer:
         is_loss_finite = math.isfinite((loss or 0) + penalty)
         if is_loss_finite and math.isfinite(norm):
             self.update(rate, norm)
-        elif is_loss_finite and self.network.precision == "fp16":
-            self.skip_step()  # scaled fp16 gradients are expected to overflow now and then
+        elif is_loss_finite and self.is_fp16:
+            at.note_overflow(self.name)
         else:
             tensor = diagnosis.first_bad_tensor(self.network, lambda: self.compute_gradient(batch))
             raise diagnosis.not_finite_error(self.name, at.step + 1, tensor)
@@ -227,18 +211,16 @@ class Trainer:
         if self.extra_loss:
             penalty = penalty.detach().to(gradient) + self.extra_loss(self.model, self.at.step)
         norm = self.optimizer.norm()
-
-        if loss is None:
-            penalty_value, norm_value = to_floats(penalty, norm)
-            return None, penalty_value, norm_value
-        loss_value, penalty_value, norm_value = to_floats(loss, penalty, norm)
-        return loss_value, penalty_value, norm_value
+        # These are read together, so that a step waits for the GPU only once.
+        scalars = [norm, penalty] if loss is None else [norm, penalty, loss]
+        values = torch.stack([x.detach().to(norm).reshape(()) for x in scalars]).tolist()
+        return None if loss is None else values[2], values[1], values[0]
 
     def data_gradient(self, batch: Sequence[Pair]) -> Tensor | None:
         """Compute the gradient of the loss on the batch, across all processes. Return the loss."""
         gradient = self.optimizer.gradient
         loss = self.attempt(lambda: self.local_gradient(batch))
-        self.network.dist.all_reduce(gradient, loss, *self.adapters.observed.values())
+        self.network.dist.all_reduce(gradient, loss, *self.adapters.observer.sums.values())
         gradient.div_(self.at.loss_scale)
         return loss
 
@@ -251,7 +233,7 @@ class Trainer:
         tuned, loss_scale = self.tuned, self.at.loss_scale
         tuned.begin_step(self.total_steps - self.at.step)
         for index, (pairs, is_real) in enumerate(passes):
-            self.adapters.is_observing = is_real
+            self.adapters.observer.is_counting = is_real
             # On a GPU, a pass's masks must not depend on whether the one before was a graph.
             seed = derive_seed(self.dropout_seed(self.at.step), index)
             with nullcontext() if network.device.type == "cpu" else seeded(seed, network.device):
@@ -272,61 +254,25 @@ class Trainer:
 
     def summed_loss(self, pairs: Sequence[Pair]) -> Tensor:
         """Return the cross-entropy summed over answer tokens, as the method's hooks change it."""
-        network, lora, method = self.network, self.adapters.lora, self.adapters.method
-        states = network.states(pairs, self.task, self.needs_all_tokens)  # [answer tokens, width]
-
-        def states_with(weights: Mapping[Tensor, Tensor]) -> Tensor:
-            with self.model.using(weights):
-                return self.model.states(pairs)
-
-        def from_hook(name: str) -> Tensor | None:
-            hook = hook_of(method, name)
-            loss = hook(lora, batch) if hook else None
-            if loss is not None and loss.numel() != 1:
-                raise MiniclError(f"{name} must return a sum, not the shape {list(loss.shape)}.")
-            return loss
-
-        batch = Batch(pairs, network.labels(pairs), states, network.backbone.head, states_with)
-        self.model.is_in_pass = True
-        try:
-            own, extra = from_hook("replace_loss"), from_hook("batch_loss")
-        finally:
-            self.model.is_in_pass = False
-        loss = batch.token_losses.sum() if own is None else own
-        return loss if extra is None else loss + extra
+        states = self.network.states(pairs, self.task, self.needs_all_tokens)
+        return hooked_loss(self.network, self.model, pairs, states)
 
     def update(self, rate: float, norm: float) -> None:
         """Clip the gradient, whose norm is `norm`, and take an optimiser step."""
-        at = self.at
-        gradient = self.optimizer.gradient
-        method = self.adapters.method
-        updates = at.step - at.skipped + 1
+        at, gradient, method = self.at, self.optimizer.gradient, self.adapters.method
         with self.adapters.seeded("update", at.step), torch.no_grad():
             if hook_of(method, "before_step"):
                 self.adapters.before_step()
                 self.optimizer.adopt_gradients()
                 new_norm = self.optimizer.norm()
-                if self.network.precision == "fp16" and not bool(new_norm.isfinite()):
-                    return self.skip_step()  # a gradient that the hook took has overflowed
+                if self.is_fp16 and not bool(new_norm.isfinite()):
+                    return at.note_overflow(self.name)  # of a gradient that the hook took
                 gradient.mul_((self.training.max_grad_norm / (new_norm + 1e-6)).clamp(max=1))
             else:
                 gradient.mul_(min(1.0, self.training.max_grad_norm / (norm + 1e-6)))
             with method.constrain():
-                self.optimizer.update(rate, updates)
-        at.skipped_in_a_row = 0
-        if self.network.precision == "fp16" and updates % STEPS_TO_DOUBLE_SCALE == 0:
-            at.loss_scale *= 2
-
-    def skip_step(self) -> None:
-        at = self.at
-        at.skipped += 1
-        at.skipped_in_a_row += 1
-        at.loss_scale /= 2
-        if at.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise MiniclError(
-                f"Task {self.name!r}, step {at.step + 1}: {at.skipped_in_a_row} steps in a row "
-                "were skipped, because the gradient overflows fp16. Use --precision bf16 or fp32."
-            )
+                self.optimizer.update(rate, at.update_number)
+        at.note_update(self.is_fp16)
 
     def keep_if_best(self, score: float) -> None:
         if self.at.best_score is None or score >= self.at.best_score:
@@ -347,18 +293,11 @@ class Trainer:
             if self.best:
                 weight.detach().copy_(self.best[f"best.{name}"])
 
-        skips = (
-            f"{self.at.skipped} of {self.total_steps} steps were skipped, "
-            "because the gradient overflowed fp16"
-        )
         if diagnosis.checksum(self.optimizer.weights) == self.at.first_checksum:
-            if self.at.skipped:
-                self.on_no_change(f"{skips}. Use a higher --precision")
-            else:
-                self.on_no_change("Check --lr and the data")
+            self.on_no_change(self.at.advice_if_unchanged())
         diagnosis.require_no_divergence(self.network, self.name, self.probe_batch(), self.task)
         if self.at.skipped:
-            warn(f"Task {self.name!r}: {skips}.")
+            warn(f"Task {self.name!r}: {self.at.skips}.")
 
         self.model.loss_scale = 1.0  # as in a run that resumes after its last step
         self.adapters.close_task(self.task_data())
@@ -370,7 +309,7 @@ class Trainer:
 
         def from_scratch() -> Tensor:
             self.optimizer.gradient.zero_()
-            self.adapters.observed = {}
+            self.adapters.observer.sums = {}
             with self.training_mode(self.at.step):
                 return compute()
 
@@ -414,9 +353,3 @@ class Trainer:
 
     def on_no_change(self, advice: str) -> None:
         raise MiniclError(f"Task {self.name!r} changed no weight. {advice}.")
-
-
-def to_floats(*scalars: Tensor) -> list[float]:
-    """Read one-element tensors with a single GPU sync, via the last one's dtype and device."""
-    last = scalars[-1]
-    return torch.stack([scalar.detach().to(last).reshape(()) for scalar in scalars]).tolist()

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from ..messages import log
 from ..methods.base import has_hooks
-from ..methods.lifecycle import in_mode
 from ..models.compiling import can_trace, compiled_passes
 from ..models.fast_paths import ATTENTION, COMPILE, DIFFERS, are_finite, is_near
 from ..models.kernels import token_losses
-from ..models.layers import Linear
+from ..models.layers import Linear, in_mode
 from ..models.packing import FIXED_ROWS
 from ..models.tokens import Pair
 from ..network import Network
@@ -131,7 +130,7 @@ class TunedPasses:
         network, backbone, compiles = self.network, self.network.backbone, self.compiles
         prompts, answers = zip(*pairs)
         # The method's own code stays outside the graph, which only takes and gives tensors.
-        gates = network.adapters.per_rank(network.gates(prompts, self.task))
+        gates = network.rank_gates(prompts, self.task)
         own_gates = None
         if gates is not None:
             own_gates = torch.cat(

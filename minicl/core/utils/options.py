@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, Self
 
 from ..messages import MiniclError, warn
 
@@ -24,7 +24,6 @@ KINDS = {
     str: (str, "text"),
     bool: (bool, "a boolean"),
 }
-Self = TypeVar("Self", bound="Options")
 
 
 def within(lowest: float, highest: float) -> Limit:
@@ -60,13 +59,13 @@ class Options:
             object.__setattr__(self, entry.name, value)
 
     @classmethod
-    def of(cls: type[Self], values: Mapping[str, Any]) -> Self:
+    def of(cls, values: Mapping[str, Any]) -> Self:
         """Build the options, and refuse unknown names."""
         refuse_unknown(values, names_of(cls))
         return cls(**values)
 
     @classmethod
-    def among(cls: type[Self], values: Mapping[str, Any]) -> Self:
+    def among(cls, values: Mapping[str, Any]) -> Self:
         """Build the options, and ignore unknown names."""
         return cls(**{name: values[name] for name in names_of(cls) if name in values})
 
