@@ -13,9 +13,10 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -221,12 +222,20 @@ def contents(value):
     return value.dtype, value.shape, value.stride(), hashlib.sha256(bits).digest()
 
 
+def patching_once():
+    """The interpreter patches Triton's language at each call. Once in a launch is enough."""
+    from triton.runtime import interpreter
+
+    return mock.patch.object(interpreter, "_patch_lang", cache(interpreter._patch_lang))
+
+
 def run_once(interpret, kernel, arguments, keywords):
     """The interpreter is slow and deterministic, so a launch that is repeated is looked up."""
     before = list(map(contents, arguments))
     key = kernel.fn, kernel.grid, *before, repr(keywords)
     if key not in launches:
-        interpret(kernel, *arguments, **keywords)
+        with patching_once():
+            interpret(kernel, *arguments, **keywords)
         changed = [place for place, x in enumerate(arguments) if contents(x) != before[place]]
         launches[key] = {place: arguments[place].clone() for place in changed}
     else:

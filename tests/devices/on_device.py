@@ -25,6 +25,13 @@ from minicl.data.example import Example
 from minicl.head.features import Features
 from minicl.serving.batching import BASE, Engine, Job
 
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning",
+    "ignore:.*(answers|prompts) were cut to",
+    "ignore:.*is private, so its labels are taken",
+    "ignore:Out of memory. Repeating",
+    "ignore:.*no effect under the method finetune",
+)
 PROMPTS, ANSWERS = zip(*make_pairs("pets", 2), *make_pairs("farm", 2))
 ON_DEVICE = {"device": "cuda", "precision": "fp32", "dropout": 0}
 SHORT = {"learn": {"batch_size": 7}, "max_target_length": 3}
@@ -295,10 +302,18 @@ HOT = {"temperature": 2.0, "max_new_tokens": 8}
 
 
 @pytest.mark.parametrize(
-    ("method", "options"),
-    [("gainlora_olora", {}), ("olora", {"quantize": "nf4"}), ("finetune", {})],
+    ("family", "method", "options"),
+    [
+        ("t5", "gainlora_olora", {}),
+        ("llama", "gainlora_olora", {}),
+        ("llama", "olora", {"quantize": "nf4"}),
+        ("t5", "finetune", {}),
+    ],
 )
-def test_a_decoding_graph_serves_later_batches_and_follows_the_weights(model, method, options):
+def test_a_decoding_graph_serves_later_batches_and_follows_the_weights(
+    family, method, options, request
+):
+    model = request.getfixturevalue(family)
     learner = trained(model, method, ["pets"], **SHORT | ON_DEVICE | options)
     state.captures = state.replays = 0
     for prompts in (PROMPTS, PROMPTS[::-1], [f"a {prompt}" for prompt in PROMPTS]):

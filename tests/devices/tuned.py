@@ -19,6 +19,13 @@ from minicl.core.models.llama import LLaMA
 from minicl.learner import DEFAULT_MODEL
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning",
+    "ignore:.*answers were cut to 4 tokens",
+    "ignore:Out of memory. Repeating",
+    "ignore:--cuda-graphs does not work with this method",
+    "ignore:.*no effect under the method finetune",
+)
 slow = pytest.mark.slow
 
 
@@ -55,8 +62,8 @@ VARIANTS = {
     "base_kl": {"learn": {"base_kl": 1.0}},
     "out of memory": {},
 }
-# One method for each way of using a pass: with a penalty, a frozen A and trained gates, fixed gates,
-# a loss hook, a layer hook, and a trained backbone. `on_device.py` runs all methods.
+# One method for each way of using a pass: with a penalty, trained gates, fixed gates, a loss hook,
+# a layer hook, and a trained backbone. `on_device.py` runs all methods.
 METHODS = ["olora", "gainlora_inflora", "routed_lora", "lwf", "migu", "finetune"]
 # The default tests take each of them, and each backbone and variant, at least once.
 QUICK = [(name, "llama", "usual") for name in METHODS]

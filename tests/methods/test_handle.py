@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from itertools import cycle
 
 import handle_methods
 import pytest
@@ -35,8 +36,9 @@ def with_hook(name, hook):
     return type("Hooked", (SeqLoRA,), {name: lambda self, *arguments: hook(*arguments)})()
 
 
-@pytest.mark.parametrize("cls", METHODS)
-def test_each_method_is_short_and_resumes_bit_for_bit(model, cls, tmp_path):
+@pytest.mark.parametrize(("cls", "family"), list(zip(METHODS, cycle(["llama", "t5"]))))
+def test_each_method_is_short_and_resumes_bit_for_bit(cls, family, request, tmp_path):
+    model = request.getfixturevalue(family)
     assert len(inspect.getsource(cls).splitlines()) < 60
     assert "from minicl." not in inspect.getsource(handle_methods)
     whole = trained(model, cls(), ["pets"], grad_checkpointing=True)
