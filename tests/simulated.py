@@ -20,7 +20,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -111,6 +110,10 @@ def is_remote(value):
     return isinstance(value, Remote)
 
 
+def unwrapped(value):
+    return value.numbers if is_remote(value) else value
+
+
 def must_wait(operation, arguments, keywords, tensors, to_device):
     """Return whether CUDA would block here, or raise if it would refuse."""
     name, local = operation.overloadpacket.__name__, [x for x in tensors if not is_remote(x)]
@@ -145,8 +148,21 @@ def compute(operation, arguments, keywords):
     return result
 
 
+def map_tensors(function, value):
+    """Like torch's `tree_map_only`, but faster."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(function, item) for item in value])
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value
+
+
 def tensors_in(value):
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    found = []
+    map_tensors(found.append, value)
+    return found
 
 
 def address(tensor):
@@ -247,7 +263,7 @@ def launch(interpret, kernel, *arguments, **keywords):
     """Run a Triton kernel. The interpreter cannot compute in bf16, so it gets copies in fp32."""
     if not all(map(is_remote, tensors_in(arguments))):
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
-    arguments = [x.numbers if is_remote(x) else x for x in arguments]
+    arguments = list(map(unwrapped, arguments))
 
     def step():
         wide = list(arguments)
@@ -266,8 +282,7 @@ def launch(interpret, kernel, *arguments, **keywords):
 
 
 def simulate(operation, arguments, keywords):
-    leaves, structure = pytree.tree_flatten((arguments, keywords))
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    tensors = tensors_in((arguments, keywords))
     has_remote, target = any(map(is_remote, tensors)), keywords.get("device")
     to_device = has_remote if target is None else target.type == "sim"
     if not (has_remote or to_device):
@@ -281,11 +296,10 @@ def simulate(operation, arguments, keywords):
     is_random = torch.Tag.nondeterministic_seeded in operation.tags
     if is_random and state.is_random_broken and not state.capture:
         raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
-    leaves = [leaf.numbers if is_remote(leaf) else leaf for leaf in leaves]
-    arguments, keywords = pytree.tree_unflatten(leaves, structure)
+    arguments, keywords = map_tensors(unwrapped, (arguments, keywords))
     keywords |= {"device": "cpu"} if target else {}
     result = (state.capture.record if state.capture else compute)(operation, arguments, keywords)
-    originals = {id(x.numbers if is_remote(x) else x): x for x in tensors}
+    originals = {id(unwrapped(x)): x for x in tensors}
 
     def returned(numbers):
         if operation._schema.is_mutable and id(numbers) in originals:
@@ -298,7 +312,7 @@ def simulate(operation, arguments, keywords):
             raise torch.OutOfMemoryError("The simulated device is full.")
         return Remote(numbers) if to_device else numbers
 
-    return pytree.tree_map_only(torch.Tensor, returned, result)
+    return map_tensors(returned, result)
 
 
 class Factories(TorchDispatchMode):

@@ -1,4 +1,4 @@
-"""Rows that were added to the vocabulary belong to the run."""
+"""What a network holds: added rows of the vocabulary, and a method's options."""
 
 import json
 
@@ -9,6 +9,7 @@ from minicl import Learner, MiniclError, OLoRA, Task
 from minicl.core import Network, NetworkSettings
 
 
+@pytest.mark.filterwarnings("ignore:The tokenizer has 321 tokens")
 def test_added_rows_are_loaded_and_not_drawn_again(llama, tmp_path):
     size = Learner(llama).network.tokenizer.size
     folder = make_model(tmp_path / "model", "llama", vocab_size=size)
