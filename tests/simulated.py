@@ -5,6 +5,7 @@ Triton's kernels in the interpreter, and has graphs that replay operations on th
 cannot show anything about speed, streams or NCCL. Importing this changes torch for the process.
 """
 
+import hashlib
 import os
 import random
 import traceback
@@ -12,13 +13,13 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -35,6 +36,7 @@ INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 EMPTY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 # These add with atomics on CUDA, in any order. The values are the places of their terms.
 ATOMIC = {"index_add": (2, 3), "index_add_": (2, 3), "embedding_dense_backward": (0, 1)}
+launches = {}  # what each launch of a kernel wrote
 waits = Counter()  # by the line of minicl
 limits = SimpleNamespace(elements=None, failures=0)  # the largest tensor that fits
 state = SimpleNamespace(capture=None, sync_mode=0, is_random_broken=False, captures=0, replays=0)
@@ -108,6 +110,10 @@ def is_remote(value):
     return isinstance(value, Remote)
 
 
+def unwrapped(value):
+    return value.numbers if is_remote(value) else value
+
+
 def must_wait(operation, arguments, keywords, tensors, to_device):
     """Return whether CUDA would block here, or raise if it would refuse."""
     name, local = operation.overloadpacket.__name__, [x for x in tensors if not is_remote(x)]
@@ -142,8 +148,21 @@ def compute(operation, arguments, keywords):
     return result
 
 
+def map_tensors(function, value):
+    """Like torch's `tree_map_only`, but faster."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(function, item) for item in value])
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value
+
+
 def tensors_in(value):
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    found = []
+    map_tensors(found.append, value)
+    return found
 
 
 def address(tensor):
@@ -212,18 +231,46 @@ def set_rng_state(new, *device):
         state.capture.steps.append(partial(torch.set_rng_state, new))
 
 
+def contents(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    bits = value.detach().clone(memory_format=torch.contiguous_format).view(-1).numpy().tobytes()
+    return value.dtype, value.shape, value.stride(), hashlib.sha256(bits).digest()
+
+
+def patching_once():
+    """The interpreter patches Triton's language at each call. Once in a launch is enough."""
+    from triton.runtime import interpreter
+
+    return mock.patch.object(interpreter, "_patch_lang", cache(interpreter._patch_lang))
+
+
+def run_once(interpret, kernel, arguments, keywords):
+    """The interpreter is slow and deterministic, so a launch that is repeated is looked up."""
+    before = list(map(contents, arguments))
+    key = kernel.fn, kernel.grid, *before, repr(keywords)
+    if key not in launches:
+        with patching_once():
+            interpret(kernel, *arguments, **keywords)
+        changed = [place for place, x in enumerate(arguments) if contents(x) != before[place]]
+        launches[key] = {place: arguments[place].clone() for place in changed}
+    else:
+        for place, result in launches[key].items():
+            arguments[place].data.copy_(result)
+
+
 def launch(interpret, kernel, *arguments, **keywords):
     """Run a Triton kernel. The interpreter cannot compute in bf16, so it gets copies in fp32."""
     if not all(map(is_remote, tensors_in(arguments))):
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
-    arguments = [x.numbers if is_remote(x) else x for x in arguments]
+    arguments = list(map(unwrapped, arguments))
 
     def step():
         wide = list(arguments)
         for place, x in enumerate(arguments):
             if getattr(x, "dtype", None) is torch.bfloat16:
                 wide[place] = torch.empty_strided(x.shape, x.stride()).copy_(x)
-        interpret(kernel, *wide, **keywords)
+        run_once(interpret, kernel, wide, keywords)
         for own, copy in zip(arguments, wide):
             if own is not copy:
                 own.copy_(copy)
@@ -235,8 +282,7 @@ def launch(interpret, kernel, *arguments, **keywords):
 
 
 def simulate(operation, arguments, keywords):
-    leaves, structure = pytree.tree_flatten((arguments, keywords))
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    tensors = tensors_in((arguments, keywords))
     has_remote, target = any(map(is_remote, tensors)), keywords.get("device")
     to_device = has_remote if target is None else target.type == "sim"
     if not (has_remote or to_device):
@@ -250,11 +296,10 @@ def simulate(operation, arguments, keywords):
     is_random = torch.Tag.nondeterministic_seeded in operation.tags
     if is_random and state.is_random_broken and not state.capture:
         raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
-    leaves = [leaf.numbers if is_remote(leaf) else leaf for leaf in leaves]
-    arguments, keywords = pytree.tree_unflatten(leaves, structure)
+    arguments, keywords = map_tensors(unwrapped, (arguments, keywords))
     keywords |= {"device": "cpu"} if target else {}
     result = (state.capture.record if state.capture else compute)(operation, arguments, keywords)
-    originals = {id(x.numbers if is_remote(x) else x): x for x in tensors}
+    originals = {id(unwrapped(x)): x for x in tensors}
 
     def returned(numbers):
         if operation._schema.is_mutable and id(numbers) in originals:
@@ -267,7 +312,7 @@ def simulate(operation, arguments, keywords):
             raise torch.OutOfMemoryError("The simulated device is full.")
         return Remote(numbers) if to_device else numbers
 
-    return pytree.tree_map_only(torch.Tensor, returned, result)
+    return map_tensors(returned, result)
 
 
 class Factories(TorchDispatchMode):

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from itertools import cycle
 
 import handle_methods
 import pytest
@@ -35,8 +36,9 @@ def with_hook(name, hook):
     return type("Hooked", (SeqLoRA,), {name: lambda self, *arguments: hook(*arguments)})()
 
 
-@pytest.mark.parametrize("cls", METHODS)
-def test_each_method_is_short_and_resumes_bit_for_bit(model, cls, tmp_path):
+@pytest.mark.parametrize(("cls", "family"), list(zip(METHODS, cycle(["llama", "t5"]))))
+def test_each_method_is_short_and_resumes_bit_for_bit(cls, family, request, tmp_path):
+    model = request.getfixturevalue(family)
     assert len(inspect.getsource(cls).splitlines()) < 60
     assert "from minicl." not in inspect.getsource(handle_methods)
     whole = trained(model, cls(), ["pets"], grad_checkpointing=True)
@@ -113,7 +115,8 @@ def test_the_handle_agrees_with_transformers_and_autograd(model):
         assert handle.mean_loss(examples + handle.generate(examples)) > 0
         found = handle.gradients(examples)
         for weight, gradient in zip(weights, expected):
-            assert torch.allclose(found[weight], gradient, atol=1e-5) and weight.grad is None
+            assert torch.allclose(found[weight], gradient, atol=1e-5)
+            assert weight.grad is None
         seen["losses"] = handle.losses(examples).tolist()
         seen["answers"] = [handle.decode(x.answer) for x in handle.generate(examples)]
 
@@ -184,7 +187,8 @@ def test_an_earlier_task_keeps_its_prompt_and_its_scores(llama, tasks, tmp_path,
     flags = train_flags(llama, tasks, tmp_path, "handle_methods:ProgressivePrompts")
     run_cli(capsys, *flags, "--out", tmp_path / "run", "--base-kl", 1)
     found = outcome(tmp_path / "run")["results"]
-    assert found["ft"] == 0 and all(drift > 0 for drift in found["drift"])
+    assert found["ft"] == 0
+    assert all(drift > 0 for drift in found["drift"])
     with pytest.raises(MiniclError, match="modules of its own"):
         Learner.load(tmp_path / "run", method=ProgressivePrompts()).merge(tmp_path / "out", "pets")
 
