@@ -15,7 +15,15 @@ from pathlib import Path
 
 from minicl.cli.running import run_arguments  # loads torch once, before any fork
 
-WATCHED = ("files.py", "folder.py", "saving.py", "history.py", "outputs.py", "trainer.py")
+WATCHED = (
+    "files.py",
+    "folder.py",
+    "saving.py",
+    "loop.py",
+    "history.py",
+    "outputs.py",
+    "trainer.py",
+)
 
 
 def attempt(flags, moment, file, notes):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from processes import ENVIRONMENT, free_port
 from safetensors.torch import load_file
-from tiny import ROOT, assert_same_state, edit_weights, make_pairs, trained
+from tiny import ROOT, assert_same_state, edit_weights, make_pairs, python_blocks, trained
 
 from minicl.core import (
     MiniclError,
@@ -180,3 +180,20 @@ def test_prompts_of_different_branches_share_a_batch(llama):
         alone += generate(network, prompts[:1])
     assert len(set(map(tuple, alone))) == 3
     assert generate(network, prompts, task=[1, 0, -1]) == alone
+    with pytest.raises(MiniclError, match="no task 2"):
+        generate(network, prompts, task=2)
+
+
+def test_the_manuals_example_runs(t5, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(t5, "model")
+    (block,) = python_blocks("docs/core.md")
+    exec(block, names := {})
+    assert names["network"].task_count == 2
+
+
+def test_the_reading_list_is_as_long_as_the_manual_says():
+    page = (ROOT / "docs/core.md").read_text(encoding="utf-8")
+    names = re.findall(r"^\d+\. \[`(.+?)`\]", page, re.M)
+    lines = sum(len((CORE / name).read_bytes().splitlines()) for name in names)
+    assert lines == pytest.approx(2500, rel=0.05)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -69,6 +70,7 @@ def epsilon(history: Sequence[tuple[float, float, int]], delta: float) -> float:
     return max(0.0, float(bounds.min()))
 
 
+@cache
 def find_noise(budget: float, delta: float, sample_rate: float, steps: int) -> float:
     """Return the smallest noise multiplier, to 0.01%, that keeps training within the budget."""
     if not 0 < budget < math.inf:

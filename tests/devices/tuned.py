@@ -14,6 +14,7 @@ from tiny import assert_same_state, make_model, make_pairs, run_cli
 
 from minicl import Learner, OLoRA, SeqLoRA, Task
 from minicl.core import graphs
+from minicl.core.methods import METHODS
 from minicl.core.models.fast_paths import FastPaths
 from minicl.core.models.llama import LLaMA
 from minicl.learner import DEFAULT_MODEL
@@ -63,10 +64,10 @@ VARIANTS = {
     "out of memory": {},
 }
 # One method for each way of using a pass: with a penalty, trained gates, fixed gates, a loss hook,
-# a layer hook, and a trained backbone. `on_device.py` runs all methods.
-METHODS = ["olora", "gainlora_inflora", "routed_lora", "lwf", "migu", "finetune"]
+# a layer hook, and a trained backbone. The slow tests take all methods.
+TYPICAL = ["olora", "gainlora_olora", "routed_lora", "lwf", "migu", "finetune"]
 # The default tests take each of them, and each backbone and variant, at least once.
-QUICK = [(name, "llama", "usual") for name in METHODS]
+QUICK = [(name, "llama", "usual") for name in TYPICAL]
 QUICK += [("gainlora_inflora", "t5", "checkpointing"), ("routed_lora", "t5", "out of memory")]
 QUICK += [("olora", "llama", "nf4"), ("gainlora_inflora", "llama", "base_kl")]
 MATRIX = [(x, y, z) for x in METHODS for y in ("t5", "llama") for z in VARIANTS]

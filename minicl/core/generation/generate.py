@@ -37,6 +37,8 @@ def generate(
     `task` is the index of a branch, or None to let the method choose. Under a method that uses
     one branch at a time, it may be a list with each prompt's branch, or -1 for none.
     """
+    if unknown := set(as_list(task)) - set(range(-1, network.task_count)):
+        raise MiniclError(f"There is no task {min(unknown)}. They are counted from 0.")
     steps = decoding.max_new_tokens or USUAL_ANSWER
     network.vocabulary.check_context(max(map(len, prompts), default=0) + steps)
     stop_ids = [*network.vocabulary.stop_ids, *as_list(decoding.stop_ids)]
