@@ -13,7 +13,7 @@ from handle_methods import AGEM
 from tiny import ROOT, make_model, python_blocks, run_cli
 
 
-@pytest.mark.filterwarnings("ignore::minicl.MiniclWarning")
+@pytest.mark.filterwarnings("ignore:.*(vocabulary|no better|were cut)")
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_the_manuals_examples_run(page, t5, tmp_path, monkeypatch):
     """On a tiny model. tests/test_real.py runs them as they stand."""
