@@ -205,7 +205,7 @@ class Comparison:
         started = time.perf_counter()
         network = Learner.load(self.folder / "run", **self.options).network
         self.report("minicl: opening the run again", f"{time.perf_counter() - started:.1f} s")
-        decoding = Decoding(max_new_tokens=network.settings.max_target_length)
+        decoding = Decoding(max_new_tokens=network.settings.tokenization.longest_answer)
 
         def answer(pairs: list[Pair]) -> None:
             generate(network, [pair.prompt for pair in pairs], decoding)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .core.attach import Adapters
 from .core.distributed import Distributed
-from .core.messages import MiniclError
+from .core.messages import MiniclError, warn
 from .core.methods import DEFAULT_METHOD, Method
 from .core.network import Network
 from .core.settings import Decoding
@@ -23,14 +23,14 @@ from .evaluation.scoring import score_missing
 from .export import writers
 from .general.writing import require_prompts
 from .inference.answering import answer, answer_losses, label_logits
-from .inference.routing import Route, gates_of, gather, route
+from .inference.routing import Route, gates_of, gather, named_task, route
 from .learning.loop import learn
 from .learning.saving import Saver
 from .learning.stage import prepare_stage
 from .opening import DEFAULT_MODEL, Folder, new_run, official_run, open_run, read_history
 from .preparing import PreparedTask
 from .privacy.trainer import refuse_idle_privacy, total_budget
-from .settings import RULES, Settings
+from .settings import Settings, for_new_task
 from .store.manifest import TaskRecord
 from .store.names import find_task
 from .store.run import Run
@@ -116,7 +116,10 @@ class Learner:
     ) -> PreparedTask:
         """Check and tokenize a task as `learn` does, without changing anything."""
         manifest, record = self.run.manifest, None if into is None else self._record(into)
-        inherited: dict[str, Any] = {} if manifest.progress else {"rules": RULES}
+        inherited = for_new_task(manifest.settings_by_name() | vars(self.settings))
+        if manifest.progress:
+            inherited = dict(vars(manifest.progress.tokenization))
+        inherited |= self.run.overrides
         if record:
             inherited = manifest.settings_for_more(record) | dict(self.run.overrides)
         refuse_idle_privacy({"dp_epsilon": inherited.get("dp_epsilon")} | options)
@@ -202,10 +205,19 @@ class Learner:
     ) -> list[str]:
         """Answer complete prompts. `options` are fields of `Decoding`.
 
-        `task` selects that task's lengths and chat mode, and its branch if it has its own.
+        `task` selects that task's labels, lengths and chat mode, and its branch if it has its own.
+        A run's only task is the default. With "auto", the router chooses even then.
         """
         routes = self._route(as_prompts(prompts), task)
-        return [each.text for each in answer(self.run, routes, Decoding.of(options))]
+        answers = answer(self.run, routes, Decoding.of(options))
+        is_limited = options.get("max_new_tokens") or any(
+            x.tokenizer.settings.max_target_length for x in routes
+        )
+        if (cut := sum(each.is_cut for each in answers)) and not is_limited:
+            warn(
+                f"{cut} of {len(answers)} answers were cut before their end. Raise max_new_tokens."
+            )
+        return [each.text for each in answers]
 
     def classify(
         self, prompts: Iterable[Prompt], choices: Iterable[str], task: str | None = None
@@ -326,8 +338,8 @@ class Learner:
     def _route(
         self, examples: list[Example], task: str | None, where: str | None = "Input"
     ) -> list[Route]:
-        record = None if task is None else find_task(task, self.run.tasks)
-        return route(self.run, examples, record, where=where)
+        record, asks_router = named_task(self.run, task)
+        return route(self.run, examples, record, asks_router=asks_router, where=where)
 
     def _export(self, write: writers.Writer, folder: Folder, task: str | None) -> None:
         run, path = self.run, Path(folder).expanduser()

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from heapq import nlargest
 
 from .core.messages import MiniclError, warn
 from .core.models.tokens import Pair
+from .core.settings import LONGEST_ANSWER
 from .core.vocabulary import Vocabulary
 from .data.definition import TaskDefinition
 from .data.example import Example
@@ -12,7 +14,9 @@ from .data.holding_out import choose_dev
 from .data.task import Task
 from .data.tokenizing import ExampleTokenizer
 from .replies import split_reasoning
-from .settings import StageTraining, TaskSettings
+from .settings import StageTraining, TaskSettings, as_published
+
+MEASURED_ANSWERS = 200
 
 
 @dataclass
@@ -71,7 +75,25 @@ def define(
     if tokenization.thinking == "auto" and tokenization.knows_reasoning:
         is_on = thinks(task, ExampleTokenizer(vocabulary, tokenization), is_private)
         tokenization = replace(tokenization, thinking="on" if is_on else "off")
-    return task, task.define(tokenization, is_private)
+    if task.layout:
+        tokenization = replace(tokenization, **as_published(vars(tokenization)))
+    if tokenization.max_target_length is None:
+        fitted = fitted_length(task.test if is_private else task.train + task.test, vocabulary)
+        tokenization = replace(tokenization, fitted_length=max(fitted, tokenization.fitted_length))
+    definition = task.define(tokenization, is_private)
+    # A benchmark's protocol generates its labels, and so did earlier releases.
+    ranks_labels = bool(definition.labels) and not tokenization.ends_cut_answers
+    return task, replace(definition, ranks_labels=ranks_labels)
+
+
+def fitted_length(examples: Sequence[Example], vocabulary: Vocabulary) -> int:
+    """Return a length at which to stop generating, with room for longer answers than these."""
+    answers = {answer for example in examples for answer in example.answers}
+    longest = nlargest(
+        MEASURED_ANSWERS, answers, key=lambda text: (len(text.encode(errors="replace")), text)
+    )
+    tokens = max((len(vocabulary.tokenizer.encode(text)) for text in longest), default=0)
+    return min(tokens + tokens // 2, LONGEST_ANSWER)
 
 
 def thinks(task: Task, tokenizer: ExampleTokenizer, is_private: bool) -> bool:

@@ -23,6 +23,7 @@ from .core.utils.options import (
 )
 
 RULES = 3  # the version of the rules of tokenizing and scoring. A task keeps its own.
+PUBLISHED_LENGTHS = {"max_source_length": 512, "max_target_length": USUAL_ANSWER}
 NUMBER_OR_ALL = ("that is a whole number or all", lambda x: bool(re.fullmatch("[0-9]{1,9}|all", x)))
 PROBABILITY = ("between 0 and 1", lambda value: 0 < value < 1)
 
@@ -31,12 +32,19 @@ PROBABILITY = ("between 0 and 1", lambda value: 0 < value < 1)
 class Tokenization:
     """The part of a task's definition that turns text into token ids. `Settings` has the help."""
 
-    max_source_length: int
-    max_target_length: int
+    max_source_length: int | None  # with None, nothing is cut
+    max_target_length: int | None
     special_tokens: bool
     chat: str
     thinking: str  # a learned task has "on" or "off", if it `knows_reasoning`
     rules: int
+    fitted_length: int
+    ends_cut_answers: bool
+
+    @property
+    def longest_answer(self) -> int:
+        """The number of tokens after which generation stops."""
+        return self.max_target_length or self.fitted_length
 
     @property
     def merges_spelled_tokens(self) -> bool:
@@ -53,15 +61,25 @@ class Tokenization:
 class Settings(NetworkSettings):
     """The settings of a `Learner`. Those marked `per_task` are defaults for `learn`."""
 
-    max_source_length: int = option(
-        512,
+    max_source_length: int | None = option(
+        None,
         int,
-        "Longest prompt, in tokens. Longer ones are cut, but serve refuses them.",
+        "Cut prompts to this many tokens. By default, only those of benchmarks are cut, to 512.",
         TWO_OR_MORE,
         per_task=True,
     )
-    max_target_length: int = option(
-        USUAL_ANSWER, int, "Longest answer, in tokens.", within(2, LONGEST_ANSWER), per_task=True
+    max_target_length: int | None = option(
+        None,
+        int,
+        "Longest answer, in tokens. The default fits the task's answers, and is 50 for benchmarks.",
+        within(2, LONGEST_ANSWER),
+        per_task=True,
+    )
+    fitted_length: int = option(
+        USUAL_ANSWER, int, "The length that fits the answers.", hidden=True, per_task=True
+    )
+    ends_cut_answers: bool = option(
+        False, bool, "Train a cut answer to end, as benchmarks do.", hidden=True, per_task=True
     )
     special_tokens: bool = option(
         False, bool, "Read text such as </s> as the special token that it spells.", per_task=True
@@ -218,3 +236,20 @@ class Serving(Options):
 TOKENIZATION = [entry.name for entry in fields(Tokenization)]
 PER_TASK = [*TOKENIZATION, "dropout", "lora_dropout"]  # the rest of `Settings` holds for a run
 TASK_SETTINGS = [*PER_TASK, *names_of(TaskTraining)]
+
+
+FROM_DATA = ("fitted_length", "ends_cut_answers")  # a task's data decides these, and no flag
+
+
+def as_published(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the tokenization of benchmarks, and of the tasks that earlier releases began."""
+    lengths = {name: values.get(name) or usual for name, usual in PUBLISHED_LENGTHS.items()}
+    return lengths | {"ends_cut_answers": True}
+
+
+def for_new_task(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a new task does not inherit from an earlier release, or from another task."""
+    fresh = {"rules": RULES, "fitted_length": USUAL_ANSWER, "ends_cut_answers": False}
+    if not values["ends_cut_answers"] or values.get("preset"):
+        return fresh
+    return fresh | {x: None for x, usual in PUBLISHED_LENGTHS.items() if values[x] == usual}

@@ -78,7 +78,11 @@ class Use(Command):
     """The base of the commands that load one run's model."""
 
     task: str | None = local(
-        None, str, "Use this task's fields, template and branch.", metavar="NAME"
+        None,
+        str,
+        "Use this task's fields, template and branch. With auto, the router chooses, even in a "
+        "run with one task, and the base model may answer.",
+        metavar="NAME",
     )
     after: str | None = local(
         None,
@@ -205,14 +209,23 @@ class Ask(Answer):
         names = names if len(gates) == len(names) else ["all tasks"]
         shows_zeros = len(gates) <= MOST_GATES_SHOWN
         shown = [f"{name} {gate:.3f}" for name, gate in zip(names, gates) if gate or shows_zeros]
-        log.info(f"gates: {', '.join(shown) or 'none'}\nconfidence: {found.confidence:.3g}")
+        log.info(f"gates: {', '.join(shown) or 'none'}")
+        if found.confidence is None:
+            raise MiniclError(
+                "The input is like no learned task. Name its task with --task, or give "
+                "--task auto to have the base model answer it."
+            )
+        log.info(f"confidence: {found.confidence:.3g}")
         if found.text is None:
             log.info("The confidence is below --min-confidence, so there is no answer.")
+        if found.cut == "answer":
+            warn("The answer was cut before its end. Raise --max-new-tokens.")
         result = {
             "answer": found.text,
             "gates": gates,
             "task": found.task,
             "confidence": found.confidence,
+            **({"cut": found.cut} if found.cut else {}),
         }
         show(json.dumps(result) if self.json else found.text or "", dist)
 
@@ -273,7 +286,7 @@ def evaluate(values: Values, dist: Distributed) -> None:
 
 def choices_of(values: Values) -> Choices:
     if "choices" not in values:
-        return None if "prompt" in values else "own"
+        return "usual" if "prompt" in values else "own"
     row = next(csv.reader([values["choices"]], skipinitialspace=True), [])
     choices = [choice.strip() for choice in row]
     if not choices or not all(choices) or len(set(choices)) < len(choices):

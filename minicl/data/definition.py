@@ -30,7 +30,7 @@ class TaskDefinition:
     layout: str | None = None  # the benchmark that the task comes from
     answer_after: str | None = None  # only the text after this marker is scored
     is_strict: bool = True  # false for benchmarks, whose metrics ignore signs and punctuation
-    ranks_labels: bool = False  # scored on the likeliest label instead of a generated answer
+    ranks_labels: bool = False  # answers with the likeliest label, instead of generating
     renamed: dict[str, str | None] = field(default_factory=dict)  # see `Spellings`
     rules: int = RULES
 
@@ -108,7 +108,7 @@ class TaskDefinition:
             "metric": self.metric,
             "answer_after": self.answer_after,
             "max_source_length": self.tokenization.max_source_length,
-            "max_target_length": self.tokenization.max_target_length,
+            "max_target_length": self.tokenization.longest_answer,
             "chat": self.tokenization.chat,
             "special_tokens": self.tokenization.special_tokens,
         }

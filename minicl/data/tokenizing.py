@@ -1,6 +1,7 @@
 """Turn examples into the token ids that a backbone reads, cut to length."""
 
 import copy
+import sys
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -8,12 +9,12 @@ from functools import cache, cached_property
 from itertools import islice
 from typing import Any
 
-from ..core.messages import MiniclError, warn
+from ..core.messages import MiniclError, join_first, warn
 from ..core.models.tokens import Pair
 from ..core.utils.seeds import derive_seed
 from ..core.vocabulary import Codec, Vocabulary
 from ..replies import split_reasoning
-from ..settings import Settings, Tokenization
+from ..settings import PUBLISHED_LENGTHS, Tokenization
 from .chat.conversations import Turns
 from .chat.format import ChatFormat
 from .example import CUT_LEFT, Example, Prompt, as_prompts
@@ -21,6 +22,7 @@ from .example import CUT_LEFT, Example, Prompt, as_prompts
 LONGEST_CUE = 40  # characters of a last line, such as "Answer:", that is kept when cutting
 MOST_ROUTED_TURNS = 8
 ROUTED_OPENING = 32  # tokens
+MOST_T5_TOKENS = 8192  # in a prompt, whose attention needs memory that grows with its square
 LOST_LINE_BREAKS = "answers lose their line breaks, for which this model has no token"
 LOST_REASONING = (
     "answers lose their reasoning (reasoning_content, thinking or <think>), since thinking is off "
@@ -28,6 +30,10 @@ LOST_REASONING = (
 )
 UNKNOWN_CHARACTERS = "examples hold characters that the model's vocabulary cannot represent"
 SPELLED_TOKEN = "examples spell a special token, which stays text unless you give --special-tokens"
+
+
+class TooLong(MiniclError):
+    """An example has more tokens than the model can read."""
 
 
 class PromptIds(array):
@@ -47,15 +53,12 @@ class ExampleTokenizer:
 
     def __init__(self, vocabulary: Vocabulary, settings: Tokenization) -> None:
         self.vocabulary, self.tokenizer, self.settings = vocabulary, vocabulary.tokenizer, settings
-        # With the default length, only a prompt that is really too long is refused.
-        length, context = settings.max_source_length, vocabulary.backbone.context_length
-        if length > Settings.max_source_length:
+        length, context = settings.max_source_length or 0, vocabulary.backbone.context_length
+        # A benchmark's length suits any model, since only a prompt that is too long is refused.
+        if length > PUBLISHED_LENGTHS["max_source_length"]:
             vocabulary.check_context(length)
-            if length > context:
-                warn(
-                    f"This T5 was trained on {context} tokens. Prompts of {length} work, "
-                    "but it may read them worse."
-                )
+        # The most tokens that the model can read. T5's positions are relative, and have no end.
+        self.context = MOST_T5_TOKENS if vocabulary.is_encoder_decoder else context
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -94,7 +97,13 @@ class ExampleTokenizer:
             return self.encode(as_prompts(prompts, answers), None, answers is not None)
 
         end_id = self.end_id(self.is_chatting)
-        return Codec(encode, self.decode, end_id, self.settings.max_target_length)
+        return Codec(encode, self.decode, end_id, self.settings.longest_answer)
+
+    def room_after(self, prompt: Sequence[int]) -> int:
+        """Return the length at which to stop an answer. A fitted one yields to the context."""
+        if self.settings.max_target_length or self.vocabulary.is_encoder_decoder:
+            return self.settings.longest_answer
+        return max(1, min(self.settings.longest_answer, self.context - len(prompt)))
 
     def encode(
         self, examples: Sequence[Example], where: str | None, answers: bool = True
@@ -122,9 +131,10 @@ class ExampleTokenizer:
             is_lost[UNKNOWN_CHARACTERS] = any(map(has_unknown, texts))
             is_lost[SPELLED_TOKEN] = not special and any(map(spells_token, texts))
             prompt.losses += tuple(filter(is_lost.get, is_lost))
-            if len(answer) > longest:
+            if longest and len(answer) > longest:
                 cut_answers.append((prompt, len(answer)))
-                answer = [*answer[: longest - 1], answer[-1]]
+                last = answer[-1 if self.settings.ends_cut_answers else longest - 1]
+                answer = [*answer[: longest - 1], last]
             pairs.append(Pair(prompt, array("i", answer)))
         advice = ""
         if 2 * len(cut_answers) > len(examples):
@@ -133,9 +143,23 @@ class ExampleTokenizer:
             prompt.losses += (
                 f"answers were cut to {longest} tokens (--max-target-length{advice})",
             )
+        if self.settings.max_source_length is None and not any(x.is_document for x in examples):
+            self.refuse_too_long(examples, pairs)
         self.vocabulary.check_pairs(pairs)
         warn_about_losses([pair.prompt for pair in pairs], where)
         return pairs
+
+    def refuse_too_long(self, examples: Sequence[Example], pairs: Sequence[Pair]) -> None:
+        is_t5 = self.vocabulary.is_encoder_decoder
+        sizes = [len(x.prompt) + (0 if is_t5 else len(x.answer) or 1) for x in pairs]
+        long = [
+            f"{x.prompt[:40]!r}... has {n:,}" for x, n in zip(examples, sizes) if n > self.context
+        ]
+        if long:
+            raise TooLong(
+                f"The model can read {self.context:,} tokens, and {join_first(long)}. Shorten "
+                f"those rows, or give --max-source-length {self.context // 2} to cut long prompts."
+            )
 
     def pieces(self, text: str, answers: bool) -> list[Pair]:
         """Split a document so that each token is predicted once. Without `answers`, only begin."""
@@ -145,7 +169,8 @@ class ExampleTokenizer:
             )
         before, eos_id = self.vocabulary.before, self.vocabulary.eos_id
         ids = [*(before or [eos_id]), *self._ids(text), eos_id]
-        size, pairs = self.settings.max_source_length - 1, []
+        usual = min(PUBLISHED_LENGTHS["max_source_length"], self.context)
+        size, pairs = (self.settings.max_source_length or usual) - 1, []
         for start in range(0, len(ids) - 1 if answers else 1, size):
             prompt, answer = PromptIds("i", [ids[start]]), ids[start + 1 : start + 1 + size]
             prompt.opening = [*before, *answer[:ROUTED_OPENING]]
@@ -161,7 +186,7 @@ class ExampleTokenizer:
         return example.answers[draw % len(example.answers)]
 
     def prompt_ids(self, example: Example) -> PromptIds:
-        length, lost_instruction = self.settings.max_source_length, False
+        length, lost_instruction = self.settings.max_source_length or sys.maxsize, False
         before, after = self.vocabulary.before, self.vocabulary.after
         if turns := self.turns_of(example):
             ids, is_cut = self.chat.fit(turns, example.tools, length)

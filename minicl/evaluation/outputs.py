@@ -7,6 +7,7 @@ from typing import Any
 from ..core.utils.files import write_file, write_json
 from ..data.holding_out import groups_of
 from ..privacy.trainer import total_budget
+from ..settings import FROM_DATA, PUBLISHED_LENGTHS
 from ..store.folder import LOG, PREDICTIONS, REPORT, RESULTS, RunFolder
 from ..store.history import History
 from ..store.manifest import Manifest
@@ -41,7 +42,7 @@ def make_results(history: History) -> Results:
         learned = max(learned, task + 1)
         matrix.append([row.get(name) for name in names[:learned]])
 
-    settings = manifest.settings_by_name()
+    settings = {x: y for x, y in manifest.settings_by_name().items() if x not in FROM_DATA}
     for name, value in manifest.method_options.items():
         settings[f"method.{name}" if name in settings else name] = value
     privacy = [stage.privacy for stage in manifest.stages]
@@ -125,7 +126,12 @@ def own_settings(manifest: Manifest, settings: dict[str, Any]) -> dict[str, dict
     for name, values in found.items():
         if usual["thinking"] == "auto" and values["thinking"] == "off":
             values["thinking"] = "auto"  # as for any data without reasoning
-        if own := {key: value for key, value in values.items() if value != usual.get(key)}:
+        if values["ends_cut_answers"]:  # as for any benchmark
+            values |= {
+                x: None for x, y in PUBLISHED_LENGTHS.items() if (values[x], usual[x]) == (y, None)
+            }
+        own = {key: value for key, value in values.items() if value != usual.get(key)}
+        if own := {key: own[key] for key in own if key not in FROM_DATA}:
             differences[name] = own
     return differences
 

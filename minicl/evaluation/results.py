@@ -7,7 +7,7 @@ from typing import Any
 from ..core.messages import MiniclError
 from ..core.utils.files import read_json
 from ..data.options import DataOptions
-from ..settings import Settings, TaskTraining
+from ..settings import PUBLISHED_LENGTHS, Settings, TaskTraining
 
 Results = dict[str, Any]
 RESULTS_FORMAT = 2
@@ -54,4 +54,7 @@ def read_results(folder: Path) -> Results:
     run["stages"] = run["stages"] or list(range(len(run["matrix"])))
     # A run that predates a setting had that setting's default.
     run["settings"] = default_settings() | {"rules": 1} | run["settings"]
+    for name, usual in PUBLISHED_LENGTHS.items():  # which earlier releases gave every task
+        if run["settings"][name] == usual:
+            run["settings"][name] = None
     return run

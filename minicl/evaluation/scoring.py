@@ -14,7 +14,7 @@ from ..core.utils.seeds import sample
 from ..data.example import Example
 from ..general.writing import base_of
 from ..head.classifier import Head
-from ..inference.answering import answer, label_logits
+from ..inference.answering import answer, label_logits, own_labels
 from ..inference.documents import loss_per_token
 from ..inference.routing import Route, gates_of, gather, route
 from ..metrics.calibration import FEWEST_ROWS, fit_temperature
@@ -32,18 +32,28 @@ MOST_FALLS_NAMED = 20
 
 
 def scored_answers(
-    run: Run, record: TaskRecord, routes: Sequence[Route], decoding: Decoding = GREEDY
+    run: Run,
+    record: TaskRecord,
+    routes: Sequence[Route],
+    decoding: Decoding = GREEDY,
+    is_untrained: bool = False,
 ) -> list[str]:
     """Answer a task's test examples as its definition says that they are scored."""
     definition = record.definition
 
     def labels_of(each: Route) -> Sequence[str] | None:
-        has_head = each.task and each.task.head  # which knows only its own labels
-        return definition.labels if definition.ranks_labels and not has_head else None
+        if is_learned or (each.task and each.task.head) or not definition.ranks_labels:
+            return own_labels(each)
+        return definition.labels  # which a model that has not learned them could not guess
 
-    answers = [each.text for each in answer(run, routes, decoding, labels_of)]
+    # As with --predict, a label task's row that no task claims gets no answer.
+    is_learned = not is_untrained and record.name in {each.name for each in run.tasks}
+    claimed = [x for x in routes if x.task or not (definition.ranks_labels and is_learned)]
+    places = sorted(place for each in claimed for place in each.places)
+    texts = dict(zip(places, (each.text for each in answer(run, claimed, decoding, labels_of))))
+    answers = [texts.get(place, "") for place in range(sum(len(each.places) for each in routes))]
     if definition.recipe.documents and answers:
-        model = ", untrained" if all(each.task is None for each in routes) else ""
+        model = ", untrained" if is_untrained else ""
         log.info(f"Held-out loss of {record.name}{model}: {loss_per_token(answers):.3f} per token")
     return answers
 
@@ -93,7 +103,8 @@ def add_scores(run: Run, records: Sequence[TaskRecord]) -> None:
         is_done = name in stage.scores and (name in answers or name not in learned)
         if is_done or not (test := store.get_examples(record.test)):
             continue
-        routes = route(run, test, read_as=record, where=None)
+        # A benchmark's protocol never tells the router the task, not even the only one.
+        routes = route(run, test, read_as=record, asks_router=bool(definition.layout), where=None)
         texts = scored_answers(run, record, routes)
         scores = list(map(definition.score, test, texts))
         found["scores"][name] = fmean(scores)
@@ -145,7 +156,7 @@ def score_untrained(run: Run, records: Sequence[TaskRecord]) -> None:
         test = store.get_examples(record.test)
         known, known_score = already_scored(run.history, record, test)
         routes = route(base, test[known:], read_as=record, to_base=True, where=None)
-        texts = scored_answers(base, record, routes)
+        texts = scored_answers(base, record, routes, is_untrained=True)
         scores = list(map(record.definition.score, test[known:], texts))
         mean = (known * known_score + sum(scores)) / len(test) if known else fmean(scores)
         run.history.replace_record(replace(record, untrained=mean))

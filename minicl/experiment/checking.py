@@ -161,7 +161,7 @@ def to_record(run: Run, resolved: ResolvedTask, settings: TaskSettings) -> TaskR
     tokenizer = record.definition.tokenizer(vocabulary)
     pairs = tokenizer.encode(task.test, f"Task {task.name!r}, test", answers=False)
     longest = max((len(pair.prompt) for pair in pairs), default=0)
-    vocabulary.check_context(longest + settings.tokenization.max_target_length)
+    vocabulary.check_context(longest + (record.definition.tokenization.max_target_length or 1))
     return record
 
 

@@ -19,7 +19,15 @@ from ..data.prompts import Recipe
 from ..data.task import Task
 from ..own_method import build_own_method
 from ..privacy.trainer import refuse_idle_privacy
-from ..settings import RULES, TASK_SETTINGS, Settings, TaskSettings, TaskTraining
+from ..settings import (
+    RULES,
+    TASK_SETTINGS,
+    Settings,
+    TaskSettings,
+    TaskTraining,
+    as_published,
+    for_new_task,
+)
 from ..store.manifest import Manifest, RunSettings, TaskRecord
 from .commands import READING, Amend, Rebuild, Values
 from .presets import PRESETS
@@ -81,6 +89,8 @@ class Resolver:
     def task(self, own: Values, record: TaskRecord | None, base: Values) -> TaskSettings:
         """Return how to train a task. `base` has its values from a preset or an earlier stage."""
         values = {**self.values, **base, **self.given, **own, **rules_of(record)}
+        if record and record.definition.tokenization.ends_cut_answers:
+            values |= as_published(values)
         return self.settings().for_task({x: values[x] for x in TASK_SETTINGS if x in values})
 
     def reading_flags(self, own: Values) -> dict[str, Any]:
@@ -122,7 +132,7 @@ def inherited_from(manifest: Manifest) -> Values:
     if manifest.run is None and manifest.tasks:  # it was saved from Python
         values |= manifest.as_first_learned(manifest.tasks[0]).settings.by_name()
         values["thinking"] = manifest.settings.thinking  # and not what that task's data made of it
-    values |= {"model": manifest.model, "rules": RULES, "head": False, "keep_test": False}
+    values |= for_new_task(values) | {"model": manifest.model, "head": False, "keep_test": False}
     if manifest.tasks:
         values["validate"] = manifest.tasks[0].reading.validate
     return {name: value for name, value in values.items() if name not in READING}

@@ -11,7 +11,7 @@ from ..core.methods.options import custom_options
 from ..core.methods.registry import OPTIONS, method_name
 from ..core.utils.options import flag
 from ..hub import fingerprints_of, open_model
-from ..settings import TASK_SETTINGS
+from ..settings import FROM_DATA, TASK_SETTINGS
 from ..store.folder import LOG, RunFolder
 from ..store.history import History, check_same_model
 from ..store.manifest import Manifest
@@ -97,7 +97,8 @@ def refuse_differences(
         f"{flag(name)} was {old[name]}, and is now {value}"
         for name, value in new.items()
         if name in old and used(name, old[name]) != used(name, value)
-        if (name, value) != ("thinking", "auto")  # which the task's data has decided since
+        # The task's data has decided these since.
+        if name not in FROM_DATA and (name, value) != ("thinking", "auto")
     ]
     if changes:
         scope = f" for task {task!r}" if task else ""

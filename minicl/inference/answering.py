@@ -25,13 +25,21 @@ from .routing import Route, gather, using
 class Answer(NamedTuple):
     text: str
     confidence: float | None = None
+    is_cut: bool = False  # whether generation stopped at its limit
+
+
+def own_labels(route: Route) -> Sequence[str] | None:
+    """Return the labels among which a route's task chooses, unless it generates its answers."""
+    task = route.task
+    ranks = task and (task.head or task.definition.ranks_labels) and not route.examples[0].choices
+    return task.definition.labels if task and ranks else None
 
 
 def answer(
     run: Run,
     routes: Sequence[Route],
     decoding: Decoding = GREEDY,
-    labels_of: Callable[[Route], Sequence[str] | None] = lambda route: None,
+    labels_of: Callable[[Route], Sequence[str] | None] = own_labels,
     with_confidence: bool = False,
 ) -> list[Answer]:
     """Answer the examples of these routes, in the examples' order.
@@ -73,17 +81,20 @@ def generate_together(
     Routes that end alike share their batches, since a GPU takes as long for a few rows as for many.
     Under a user's method they do not, since a batch of several branches bypasses its hooks.
     """
-    groups: dict[tuple, list[Route]] = defaultdict(list)
+    groups: dict[tuple, list[tuple[int, Any, Any]]] = defaultdict(list)
     for route in routes:
-        codec, apart = route.tokenizer.codec, None if is_built_in(run.method) else route.branch
-        groups[codec.end_id, codec.longest_answer, apart].append(route)
+        end_id, apart = (
+            route.tokenizer.codec.end_id,
+            None if is_built_in(run.method) else route.branch,
+        )
+        for place, prompt in zip(route.places, route.prompts):
+            room = route.tokenizer.room_after(prompt)
+            groups[end_id, room, apart].append((place, prompt, route.branch))
     written = {}
-    for (end_id, longest, _), group in groups.items():
-        places = [place for route in group for place in route.places]
-        prompts = [prompt for route in group for prompt in route.prompts]
-        branches: list[Any] = [route.branch for route in group for _ in route.places]
-        task = branches if len(set(branches)) > 1 else branches[0]
-        own = decoding.ending(end_id, longest)
+    for (end_id, room, _), rows in groups.items():
+        places, prompts, branches = zip(*rows)
+        task = list(branches) if len(set(branches)) > 1 else branches[0]
+        own = decoding.ending(end_id, room)
         with using(run.network, task):
             answers = generate(run.network, prompts, own, task)
         for place, ids in zip(places, answers):
@@ -95,11 +106,13 @@ def as_answers(
     run: Run, route: Route, written: list[list[int]], with_confidence: bool
 ) -> list[Answer]:
     codec = route.tokenizer.codec
-    texts = [codec.decode(ids[:-1] if ids[-1] == codec.end_id else ids) for ids in written]
-    if not with_confidence:
-        return list(map(Answer, texts))
-    losses = mean_losses(run.network, list(map(Pair, route.prompts, written)), route.branch)
-    return list(map(Answer, texts, [math.exp(-x * len(ids)) for x, ids in zip(losses, written)]))
+    are_cut = [ids[-1] != codec.end_id for ids in written]
+    texts = [codec.decode(ids if is_cut else ids[:-1]) for ids, is_cut in zip(written, are_cut)]
+    chances: list[Any] = [None] * len(written)
+    if with_confidence:
+        losses = mean_losses(run.network, list(map(Pair, route.prompts, written)), route.branch)
+        chances = [math.exp(-loss * len(ids)) for loss, ids in zip(losses, written)]
+    return list(map(Answer, texts, chances, are_cut))
 
 
 def under_present_names(run: Run, route: Route, answers: list[Answer]) -> list[Answer]:
@@ -110,7 +123,7 @@ def under_present_names(run: Run, route: Route, answers: list[Answer]) -> list[A
     retired = [prompt for prompt, meaning in zip(route.prompts, meanings) if meaning is None]
     others = iter(likeliest(run, replace(route, prompts=retired), definition.labels or ()))
     return [
-        Answer(next(others).text, 0.0) if meaning is None else Answer(meaning, each.confidence)
+        Answer(next(others).text, 0.0) if meaning is None else each._replace(text=meaning)
         for each, meaning in zip(answers, meanings)
     ]
 

@@ -15,14 +15,14 @@ from ..data.options import DataOptions
 from ..data.prompts import Recipe
 from ..metrics.calibration import FEWEST_ROWS
 from ..store.manifest import TaskRecord
-from ..store.names import find_task
 from ..store.run import Run
 from .answering import answer
-from .routing import Route, gather, route
+from .routing import BASE, Route, gather, named_task, route
 
 ROWS_AT_A_TIME = 1024
 FILE_OPTIONS = ("input_field", "no_header", "encoding", "skip_incomplete", "choices_field")
-Choices = Sequence[str] | Literal["own"] | None  # "own" means the task's labels, if it has any
+# "own" means any task's labels and a row's own choices. "usual" means as `Learner.generate` does.
+Choices = Sequence[str] | Literal["own", "usual"] | None
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Prediction:
     text: str | None = None
     task: str | None = None  # None for the base model, or a model that several tasks share
     confidence: float | None = None
+    cut: str | None = None  # "input" or "answer", if that was too long
 
 
 class Predictor:
@@ -46,7 +47,7 @@ class Predictor:
         self.min_confidence = min_confidence or 0
         self.run, self.choices, self.decoding = run, choices, decoding
         self.is_routed = run.method.uses_one_branch
-        self.task = None if task is None else find_task(task, run.tasks)
+        self.task, self.asks_router = named_task(run, task)
         self.candidates = [self.task] if self.task else run.tasks  # the tasks that may answer
 
     def recipe(self) -> Recipe:
@@ -68,6 +69,9 @@ class Predictor:
 
     def labels(self, task: TaskRecord | None) -> Sequence[str] | None:
         """Return the answers among which to choose for a task, or None to generate one."""
+        if self.choices == "usual":
+            is_ranked = task and (task.head or task.definition.ranks_labels)
+            return task.definition.labels if task and is_ranked else None
         if self.choices != "own":
             return self.choices or (task.definition.labels if task and task.head else None)
         if task or self.is_routed:  # the base model answers freely
@@ -78,15 +82,22 @@ class Predictor:
     def route(self, examples: Sequence[Example], where: str | None = "Input") -> list[Route]:
         if self.choices != "own":
             examples = [replace(example, choices=None) for example in examples]
-        return route(self.run, examples, self.task, where=where)
+        return route(self.run, examples, self.task, asks_router=self.asks_router, where=where)
 
     def predict(self, routes: Sequence[Route]) -> list[Prediction]:
-        answers = answer(self.run, routes, self.decoding, self.labels_of, with_confidence=True)
-        names = gather(self.run, routes, lambda each: [each.name] * len(each.places))
-        return [
-            Prediction(text if (chance or 0) >= self.min_confidence else None, name, chance)
-            for (text, chance), name in zip(answers, names)
-        ]
+        """A row that no task claims gets no prediction, unless the base model may answer."""
+        may_be_base = self.asks_router or self.choices != "own" or not self.run.tasks
+        claimed = [each for each in routes if may_be_base or each.branch != BASE]
+        answers = answer(self.run, claimed, self.decoding, self.labels_of, with_confidence=True)
+        rows = gather(
+            self.run, claimed, lambda x: [(i, x.name, y) for i, y in zip(x.places, x.prompts)]
+        )
+        found = [Prediction()] * sum(len(each.places) for each in routes)
+        for (place, name, prompt), (text, chance, is_cut) in zip(rows, answers):
+            cut = "input" if prompt.is_cut else "answer" if is_cut else None
+            is_sure = (chance or 0) >= self.min_confidence
+            found[place] = Prediction(text if is_sure else None, name, chance, cut)
+        return found
 
     def labels_of(self, route: Route) -> Sequence[str] | None:
         task, has_choices = route.task, bool(route.examples[0].choices)
@@ -121,14 +132,16 @@ class Predictor:
                 f"{source}: {len(skipped):,} rows have no input and no prediction, "
                 f"from {skipped[0]} on."
             )
-        foreign = sum(each.task is None for each in found) - len(skipped)
-        if self.is_routed and foreign:
+        foreign = sum(each.confidence is None for each in found) - len(skipped)
+        if foreign:
             warn(
-                f"{foreign:,} rows are like no learned task, and the base model answered them. "
-                "--task forces a branch."
+                f"{foreign:,} rows are like no learned task, and have no prediction. Name their "
+                "task with --task, or give --task auto to have the base model answer them."
             )
-        if unsure := sum(each.text is None for each in found) - len(skipped):
+        if unsure := sum(each.text is None and each.confidence is not None for each in found):
             log.info(f"{unsure:,} rows are below --min-confidence, and have no prediction.")
+        if cut := sum(each.cut == "answer" for each in found):
+            warn(f"{cut:,} answers were cut, as the column cut shows. Raise --max-new-tokens.")
         dist.on_main(lambda: write_rows(target, records, as_columns(found), source, options))
         return len(records)
 
@@ -177,8 +190,11 @@ class Predictor:
 
 
 def as_columns(found: Sequence[Prediction]) -> dict[str, list[Any]]:
-    return {
+    columns: dict[str, list[Any]] = {
         "prediction": [each.text for each in found],
         "task": [each.task for each in found],
         "confidence": [each.confidence and float(f"{each.confidence:.6g}") for each in found],
     }
+    if any(each.cut for each in found):
+        columns["cut"] = [each.cut for each in found]
+    return columns

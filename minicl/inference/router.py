@@ -10,6 +10,8 @@ from ..core.messages import warn
 from ..core.methods.base import hook_of
 from ..core.methods.wording import FEWEST_PROMPTS, find_wording
 from ..general.writing import general_turns
+from ..preparing import PreparedTask
+from ..settings import Tokenization
 from ..store.run import Run
 from .topics import (
     MOST_TURNS,
@@ -106,3 +108,43 @@ def warn_if_unguarded(run: Run, prompts: Sequence[Any]) -> None:
             "prompts too. Give it an --instruction or a --template of five words or more, "
             "or give examples of other prompts with --keep-base."
         )
+
+
+def prompt_side(tokenization: Tokenization) -> Tokenization:
+    """Return a key that is equal for tokenizations that give prompts the same ids."""
+    return replace(tokenization, max_target_length=None, fitted_length=1, ends_cut_answers=False)
+
+
+def ask_router(run: Run, versions: dict[Tokenization, list[Any]]) -> list[int]:
+    """Return each example's branch, given its ids under each of the tasks' tokenizations.
+
+    A router knows a task's prompts as that task tokenizes them, so that version counts first.
+    """
+    tokenizations = {
+        index: prompt_side(x.definition.tokenization) for index, x in enumerate(run.tasks)
+    }
+    candidates = []  # by version, and then by example
+    for tokenization, prompts in versions.items():
+        branches, distances = choose_branches(run, prompts), None
+        if len(versions) > 1 and run.router and run.network.task_count and prompts:
+            distances = run.router.task_distances(run.network.features(prompts)).tolist()
+        ranks = []
+        for place, (prompt, branch) in enumerate(zip(prompts, branches)):
+            is_foreign = tokenizations.get(branch) != tokenization
+            # Features are means over tokens, so a chat template's many fixed tokens shrink
+            # every distance. Distances between sums of tokens can be compared.
+            distance = distances[place][branch] * len(prompt) ** 2 if distances else 0
+            ranks.append((branch == BASE, is_foreign, distance, branch))
+        candidates.append(ranks)
+    # Processes must agree on every branch, and unlike hardware rounds differently.
+    return run.network.dist.on_main(lambda: [min(ranks)[-1] for ranks in zip(*candidates)])
+
+
+def teach_router(run: Run, prepared: PreparedTask, into: int | None) -> None:
+    """Call this before a stage begins. `into` is the branch that gets more data, if any."""
+    prompts = [pair.prompt for pair in prepared.train]
+    # A topic depends on the order of the stages, which a head avoids if it can.
+    if prepared.tasks[0].train[0].messages or not prepared.training.head:
+        add_topic(run, prompts, into)
+    if into is None:
+        warn_if_unguarded(run, prompts)

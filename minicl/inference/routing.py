@@ -15,10 +15,14 @@ from ..data.example import Example
 from ..data.tokenizing import ExampleTokenizer, warn_about_losses
 from ..settings import TOKENIZATION, Tokenization
 from ..store.manifest import TaskRecord
+from ..store.names import find_task
 from ..store.run import Run
-from .router import BASE, choose_branches
+from .router import BASE, ask_router, prompt_side
 
 T = TypeVar("T")
+
+AUTO = "auto"  # as a task's name: the router chooses
+BASE_ANSWER = 256  # tokens
 
 
 @dataclass(eq=False)
@@ -45,6 +49,7 @@ def route(
     *,
     read_as: TaskRecord | None = None,
     to_base: bool = False,
+    asks_router: bool = False,
     where: str | None = "Input",
 ) -> list[Route]:
     """Tokenize examples, and group them by the task that answers them.
@@ -53,18 +58,29 @@ def route(
         task: The task that must answer.
         read_as: The task that the examples are from. A router is not told, and must find it.
         to_base: Whether the base model must answer.
+        asks_router: Whether a router chooses even if the run has only one task.
         where: What warnings call the examples. None suppresses them.
     """
     method, tasks = run.method, run.tasks
+    is_scored = read_as is not None
     read_as = task or read_as or (tasks[0] if len(tasks) == 1 else None)
-    if method.needs_task_id:
+    # The only task answers, unless the user has given prompts to leave to the base model.
+    is_only = read_as and [read_as.name] == run.manifest.branches and not run.open_stage
+    is_free = method.uses_one_branch and not (asks_router or (run.router and run.router.kept))
+    if method.needs_task_id or (is_only and is_free):
         task = read_as
     own = read_as.definition.tokenization if read_as else shared_tokenization(run)
 
     @cache
-    def tokenized(tokenization: Tokenization) -> tuple[ExampleTokenizer, list[Any]]:
+    def ids(tokenization: Tokenization) -> list[Any]:
         tokenizer = ExampleTokenizer(run.network.vocabulary, tokenization)
-        return tokenizer, [x.prompt for x in tokenizer.encode(examples, None, answers=False)]
+        return [pair.prompt for pair in tokenizer.encode(examples, None, answers=False)]
+
+    @cache
+    def reader(tokenization: Tokenization) -> tuple[ExampleTokenizer, list[Any]]:
+        return ExampleTokenizer(run.network.vocabulary, tokenization), ids(
+            prompt_side(tokenization)
+        )
 
     choices: list[tuple[TaskRecord | None, int | None]]
     branch = run.manifest.branch_of(task.name) if task else None
@@ -73,17 +89,20 @@ def route(
     elif task or not method.uses_one_branch:
         choices = [(read_as, branch)] * len(examples)
         if where and not read_as:
-            warn_if_ambiguous(tasks, own, lambda each: tokenized(each)[1])
+            warn_if_ambiguous(tasks, own, lambda each: reader(each)[1])
     else:
         versions = [own] if read_as or not tasks else [x.definition.tokenization for x in tasks]
-        branches = ask_router(run, {each: tokenized(each)[1] for each in versions})
+        branches = ask_router(run, {each: ids(each) for each in map(prompt_side, versions)})
         owners = dict(enumerate(tasks))  # which lacks `BASE`, and a task that is being learned
         choices = [(owners.get(index), index) for index in branches]
 
     routes: dict[Hashable, Route] = {}
     for place, (example, (owner, branch)) in enumerate(zip(examples, choices)):
         tokenization = owner.definition.tokenization if owner and not read_as else own
-        tokenizer, prompts = tokenized(tokenization)
+        if branch == BASE and not is_scored:  # a task's answers say nothing about the base model's
+            given = run.overrides.get("max_target_length")
+            tokenization = replace(tokenization, max_target_length=given, fitted_length=BASE_ANSWER)
+        tokenizer, prompts = reader(tokenization)
         key = branch, tokenizer.turns_of(example) is None, bool(example.choices)
         if key not in routes:
             routes[key] = Route(owner, branch, tokenizer.for_prompt(example))
@@ -94,36 +113,22 @@ def route(
     return list(routes.values())
 
 
-def ask_router(run: Run, versions: dict[Tokenization, list[Any]]) -> list[int]:
-    """Return each example's branch, given its ids under each of the tasks' tokenizations.
-
-    A router knows a task's prompts as that task tokenizes them, so that version counts first.
-    """
-    tokenizations = {index: x.definition.tokenization for index, x in enumerate(run.tasks)}
-    candidates = []  # by version, and then by example
-    for tokenization, prompts in versions.items():
-        branches, distances = choose_branches(run, prompts), None
-        if len(versions) > 1 and run.router and run.network.task_count and prompts:
-            distances = run.router.task_distances(run.network.features(prompts)).tolist()
-        ranks = []
-        for place, (prompt, branch) in enumerate(zip(prompts, branches)):
-            is_foreign = tokenizations.get(branch) != tokenization
-            # Features are means over tokens, so a chat template's many fixed tokens shrink
-            # every distance. Distances between sums of tokens can be compared.
-            distance = distances[place][branch] * len(prompt) ** 2 if distances else 0
-            ranks.append((branch == BASE, is_foreign, distance, branch))
-        candidates.append(ranks)
-    # Processes must agree on every branch, and unlike hardware rounds differently.
-    return run.network.dist.on_main(lambda: [min(ranks)[-1] for ranks in zip(*candidates)])
+def named_task(run: Run, name: str | None) -> tuple[TaskRecord | None, bool]:
+    """Return `task` and `asks_router` for the name that a user gives, if any."""
+    if name is None or (name == AUTO and not run.manifest.task(AUTO)):
+        return None, name == AUTO
+    return find_task(name, run.tasks), False
 
 
 def shared_tokenization(run: Run) -> Tokenization:
     """For prompts of no particular task: the longest lengths, and what all tasks share."""
-    tokenizations, shared = [task.definition.tokenization for task in run.tasks], {}
-    for name in TOKENIZATION:
+    tokenizations, shared = [task.definition.tokenization for task in run.tasks], dict[str, Any]()
+    for name in TOKENIZATION if tokenizations else ():
         values = {getattr(each, name) for each in tokenizations}
-        if values and (len(values) == 1 or name.endswith("_length")):
-            shared[name] = max(values)
+        if len(values) == 1 or name.endswith("_length"):
+            shared[name] = None if None in values else max(values)
+    if tokenizations:
+        shared["fitted_length"] = max(each.longest_answer for each in tokenizations)
     return replace(run.settings.tokenization, **shared)
 
 
@@ -153,7 +158,7 @@ def gather(run: Run, routes: Sequence[Route], work: Callable[[Route], Sequence[T
     for each in routes:
         with using(run.network, each.branch):
             found.update(zip(each.places, work(each)))
-    return [found[place] for place in range(len(found))]
+    return [found[place] for place in sorted(found)]
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from ..general.examples import add_prompts
 from ..general.writing import general_examples
 from ..head.learning import check_head, learn_head
 from ..inference.answering import answer
-from ..inference.router import add_topic, warn_if_unguarded
+from ..inference.router import teach_router
 from ..inference.routing import Route
 from ..preparing import PreparedTask, define, join, prepare
 from ..privacy.trainer import PrivateTrainer, plan_budget
@@ -115,7 +115,7 @@ class OpenStage:
         saved, self.lines = self.resume(progress) if progress else (None, [])
         self.stopwatch = Stopwatch(sum(line.get("seconds", 0) for line in self.lines))
         if saved is None:
-            self.tell_router()
+            teach_router(run, prepared, self.into)
         self.trainer = None
         if not training.head:  # which is learned in one go
             run.network.set_dropout(training.dropout, training.lora_dropout)
@@ -141,21 +141,15 @@ class OpenStage:
         saved = progress.position, store.get_tensors(progress.trainer)
         return saved, store.get_json(progress.stage.log, [])
 
-    def tell_router(self) -> None:
-        prompts = [pair.prompt for pair in self.prepared.train]
-        # A topic depends on the order of the stages, which a head avoids if it can.
-        if self.prepared.tasks[0].train[0].messages or not self.prepared.training.head:
-            add_topic(self.run, prompts, self.into)
-        if self.into is None:
-            warn_if_unguarded(self.run, prompts)
-
     def dev_score(self, branch: int) -> float:
         scores: list[float] = []
         for definition, examples in self.prepared.dev:
             tokenizer = definition.tokenizer(self.run.network.vocabulary).for_prompt(examples[0])
             prompts = [pair.prompt for pair in tokenizer.encode(examples, None, answers=False)]
-            places = list(range(len(examples)))
-            answers = answer(self.run, [Route(None, branch, tokenizer, places, examples, prompts)])
+            route = Route(None, branch, tokenizer, list(range(len(examples))), examples, prompts)
+            ranked = definition.labels if definition.ranks_labels else None
+            labels = [definition.spellings.of(label)[0] for label in ranked or ()]
+            answers = answer(self.run, [route], labels_of={route: labels}.get)
             meanings = [definition.spellings.meaning(each.text) or "" for each in answers]
             scores += map(definition.score, examples, meanings)
         return fmean(scores)

@@ -19,6 +19,7 @@ from typing import Any
 from ..core.messages import MiniclError, log
 from ..core.utils.options import names_of
 from ..data.files.records import as_records, parse_json
+from ..data.tokenizing import TooLong
 from ..settings import Serving
 from .live import LiveRun
 from .protocol import ApiError, Json, Request, require
@@ -190,6 +191,8 @@ def has_left(client: socket.socket | None) -> bool:
 
 
 def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, TooLong):
+        return ApiError(400, str(error), code="context_length_exceeded")
     if isinstance(error, MiniclError):
         return error if isinstance(error, ApiError) else ApiError(400, str(error))
     log.error(f"A request failed with {type(error).__name__}.")  # its message may quote the prompt

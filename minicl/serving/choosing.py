@@ -23,7 +23,7 @@ def route_chat(run: Run, chat: Example, task: TaskRecord | None) -> Route:
     for form in [chat] if chat.tools else [chat, last_exchange(chat)]:
         candidates = [x for x in tasks if reads_chats(x.definition) == (form is chat)]
         if candidates and method.uses_one_branch:
-            name = route(run, [form], where=None)[0].name
+            name = route(run, [form], asks_router=True, where=None)[0].name
             found += [(x, form) for x in candidates if x.name == name]
         else:
             found += [(x, form) for x in candidates if x.definition.recipe.fits(form)]

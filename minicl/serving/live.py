@@ -22,7 +22,7 @@ from ..data.files.records import Record
 from ..data.files.unlabelled import format_rows, prompts_of
 from ..data.options import DataOptions
 from ..hub import open_model
-from ..inference.answering import answer
+from ..inference.answering import answer, own_labels
 from ..inference.predictor import Predictor, as_columns
 from ..inference.routing import Route, route
 from ..opening import open_run
@@ -122,14 +122,14 @@ class LiveRun:
         to_base = not task and model == "base"
         if example.messages and not to_base:
             return route_chat(self.run, example, task)
-        return route(self.run, [example], task, to_base=to_base, where=None)[0]
+        return route(self.run, [example], task, to_base=to_base, asks_router=True, where=None)[0]
 
     def start(self, request: Request, wait: Callable[..., Any], is_over: Event) -> Reply:
         """Begin an answer. `wait(get)` calls `get(timeout=...)` until the client disconnects."""
         found = self.route(request.model, request.example)
         refuse_cut([found])
         task, tokenizer, (prompt,) = found.task, found.tokenizer, found.prompts
-        usual = min(tokenizer.settings.max_target_length, self.limits.max_new_tokens)
+        usual = min(tokenizer.room_after(prompt), self.limits.max_new_tokens)
         count = request.decoding.max_new_tokens or usual
         tokenizer.vocabulary.check_context(len(prompt) + count)
         decoding = replace(request.decoding, max_new_tokens=count)
@@ -148,7 +148,7 @@ class LiveRun:
 
         if self.upstream:
             progress = self.upstream.forward(job, tokenizer, wait)
-        elif task and (task.head or task.definition.renamed):
+        elif task and (own_labels(found) or task.definition.renamed):
             # A label that was cut could not be given its new name.
             whole = replace(decoding, max_new_tokens=max(count, usual))
             text = answer(self.run, [found], whole)[0].text

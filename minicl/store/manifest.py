@@ -8,7 +8,7 @@ from ..data.definition import TaskDefinition
 from ..data.options import DataOptions
 from ..settings import Settings, StageTraining, TaskSettings, TaskTraining, Tokenization
 
-FORMAT = 3
+FORMAT = 4
 BY_TASK = ("scores", "losses", "delivery_scores", "recalls", "calibrations")  # fields of a stage
 File = str  # the name of a file in the run's `state/`
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from ..core.settings import USUAL_ANSWER
 from ..data.example import Example
 from ..data.files.fields import USUAL_PAIRS, filled_template, parse_template
 from ..data.files.records import field_name
@@ -19,12 +20,18 @@ from .serialization import from_json, to_json
 Json = dict[str, Any]
 FORMAT_1_RULES = {"rules": 1, "chat": "off"}
 FOLDER_KEYS = ("format", "checksum", "foreign", "owns_outputs")  # `RunFolder` keeps these itself
-ADDED_FIELDS: dict[str, Json] = {"definition": {"rules": 2}, "tokenization": {"thinking": "auto"}}
+FIXED_LENGTHS = {"fitted_length": USUAL_ANSWER, "ends_cut_answers": True}  # before format 4
+ADDED_FIELDS: dict[str, Json] = {
+    "definition": {"rules": 2},
+    "tokenization": {"thinking": "auto", **FIXED_LENGTHS},
+}
 
 
 def migrate(stored: Json, folder: RunFolder, store: Store) -> Json:
     """Return the fields of `Manifest`, from a manifest of any format."""
     manifest = {key: value for key, value in stored.items() if key not in FOLDER_KEYS}
+    if stored["format"] < 4:
+        manifest["settings"] = manifest["settings"] | FIXED_LENGTHS
     if stored["format"] < 2:
         manifest = from_format_1(manifest, folder.read_log() if "run" in stored else [], store)
     if stored["format"] < 3:
