@@ -14,7 +14,9 @@ from minicl.core.generation.generate import generate
 from minicl.core.models.layers import Linear
 from minicl.core.models.tokens import Pair
 from minicl.core.training.trainer import Trainer
-from minicl.privacy.trainer import PrivateTrainer
+from minicl.data.tokenizing import ExampleTokenizer
+from minicl.preparing import PreparedTask
+from minicl.privacy.trainer import make_trainer
 
 Job = dict[str, Any]
 
@@ -30,9 +32,12 @@ def timed(work: Callable[[], Any]) -> float:
 def start_training(learner: Learner, pairs: list[Pair], **options: Any) -> Trainer:
     options = {"epochs": 100, "batch_size": 32, "lr": 3e-4} | options
     training = learner.settings.for_task(options).training
-    cls = PrivateTrainer if training.is_private else Trainer
+    tokenizer = ExampleTokenizer(learner.network.vocabulary, learner.settings.tokenization)
+    prepared = PreparedTask(
+        "speed", [Task("speed", [("", "")] * len(pairs))], training, tokenizer, pairs
+    )
     learner.network.set_dropout(training.dropout, training.lora_dropout)
-    return cls(learner.network, pairs, training, "speed")
+    return make_trainer(learner.network, prepared)
 
 
 def pairs_of(job: Job) -> list[Pair]:

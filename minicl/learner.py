@@ -112,16 +112,23 @@ class Learner:
     # Learning
 
     def prepare(
-        self, task: Task | list[Task], *, into: str | None = None, **options: Any
+        self,
+        task: Task | list[Task],
+        *,
+        into: str | None = None,
+        no_privacy: bool = False,
+        **options: Any,
     ) -> PreparedTask:
         """Check and tokenize a task as `learn` does, without changing anything."""
         manifest, record = self.run.manifest, None if into is None else self._record(into)
         inherited = for_new_task(manifest.settings_by_name() | vars(self.settings))
         if manifest.progress:
             inherited = dict(vars(manifest.progress.tokenization))
-        inherited |= self.run.overrides
+        inherited |= manifest.lasting_settings() | dict(self.run.overrides)
         if record:
             inherited = manifest.settings_for_more(record) | dict(self.run.overrides)
+        if no_privacy:
+            inherited["dp_epsilon"] = None
         refuse_idle_privacy({"dp_epsilon": inherited.get("dp_epsilon")} | options)
         settings = self.settings.for_task(inherited | options)
         settings.training.warn_about_selection(options)
@@ -145,7 +152,8 @@ class Learner:
             callback: Gets a dict whose "event" is "task_begin", "step" or "task_end".
             into: The name of a learned task, for which this is more data.
             max_drop: Raise `UpdateRejected` if an old or a watched task loses more points.
-            options: Any fields of `TaskTraining`, and the task's lengths, chat mode and dropout.
+            options: Any fields of `TaskTraining`, the task's lengths, chat mode and dropout, and
+                `no_privacy`. Privacy and `base_kl` hold from earlier stages unless they are given.
         """
         self._require_idle()
         learn(self.run, [self.prepare(task, into=into, **options)], max_drop, callback=callback)
@@ -262,7 +270,7 @@ class Learner:
     # Saving and loading
 
     def save(self, folder: Folder, overwrite: bool = False) -> None:
-        """Save to a folder. Replacing a run that this learner did not load needs `overwrite`.
+        """Save to a folder. Replacing a run that it did not load or save needs `overwrite`.
 
         For a run of train.py, this also updates the scores and the report.
         """

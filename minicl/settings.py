@@ -129,7 +129,12 @@ class TaskTraining(Training):
     dp_epsilon: float | None = option(
         None, float, "Train with differential privacy, spending this epsilon per task.", POSITIVE
     )
-    dp_delta: float = option(1e-5, float, "Delta of the privacy budget.", PROBABILITY)
+    dp_delta: float = option(
+        1e-5,
+        float,
+        "Delta of the privacy budget. The default is lower above 10,000 rows.",
+        PROBABILITY,
+    )
     dp_clip: float = option(
         1.0, float, "In private training, each example's gradient norm.", within(1e-12, 1_000_000)
     )

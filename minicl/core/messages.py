@@ -21,7 +21,12 @@ class MiniclWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, MiniclWarning, stacklevel=2)
+    """Warn, pointing at the first caller outside the package."""
+    frame: Any = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(f"{log.name}."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, MiniclWarning, stacklevel=level)
 
 
 def join_first(items: Sequence[str], limit: int = MAX_NAMED) -> str:

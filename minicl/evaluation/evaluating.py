@@ -30,8 +30,7 @@ def evaluate(run: Run, task: Task, decoding: Decoding) -> float:
     examples = task.require("test")
     task.warn_about_scores()
 
-    where, asks_router = f"Task {task.name!r}, test", bool(definition.layout)
-    routes = route(run, examples, read_as=record, asks_router=asks_router, where=where)
+    routes = route(run, examples, read_as=record, where=f"Task {task.name!r}, test")
     if record is None:
         return definition.mean_score(examples, [x.text for x in answer(run, routes, decoding)])
     warn_about_wording(record.name, record.definition.recipe, examples)

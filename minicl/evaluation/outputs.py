@@ -8,7 +8,7 @@ from ..core.utils.files import write_file, write_json
 from ..data.holding_out import groups_of
 from ..privacy.trainer import total_budget
 from ..settings import FROM_DATA, PUBLISHED_LENGTHS
-from ..store.folder import LOG, PREDICTIONS, REPORT, RESULTS, RunFolder
+from ..store.folder import LOG, MISTAKES, PREDICTIONS, REPORT, RESULTS, RunFolder
 from ..store.history import History
 from ..store.manifest import Manifest
 from .labels import commonest_confusions, count_confusions, precision_and_recall, recall_changes
@@ -242,13 +242,13 @@ def write_predictions(folder: RunFolder, history: History) -> None:
             if example.messages:
                 line["conversation"] = numbers.setdefault(group or example.prompt, len(numbers))
             lines.append(json.dumps(line) + "\n")
-    write_file(folder.path / PREDICTIONS, "".join(lines))
+    write_file(folder.path / PREDICTIONS, "".join(lines), is_private=True)
 
 
 def write_outputs(folder: RunFolder, history: History) -> None:
     write_log(folder, history)
     if not history.manifest.stages:
-        folder.remove_outputs((PREDICTIONS, REPORT, RESULTS))
+        folder.remove_outputs((PREDICTIONS, MISTAKES, REPORT, RESULTS))
         return
     write_predictions(folder, history)
     results = make_results(history)

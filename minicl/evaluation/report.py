@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.messages import join_first
 from ..core.utils.files import write_file
-from ..store.folder import LOG, PREDICTIONS, REPORT
+from ..store.folder import LOG, MISTAKES, PREDICTIONS, REPORT
 from .charts import Chart, Line, templates
 from .matrix import MAX_ROWS, matrix_table, score_at, stage_names, task_names, task_table
 from .results import Results, with_defaults
@@ -108,9 +108,11 @@ def write_report(folder: Path, results: Results) -> None:
         score_charts=[] if is_large else score_charts(run),
         loss_charts=loss_charts(read_by_task(folder / LOG)),
         gates=gate_table(run),
-        answers=read_by_task(folder / PREDICTIONS),
         label_table=label_table,
         describe_change=describe_change,
-        excerpt=excerpt,
     )
     write_file(folder / REPORT, page + "\n")
+    # People pass the report on, so the rows of their data have a page of their own.
+    answers = read_by_task(folder / PREDICTIONS)
+    page = templates.get_template("mistakes.html").render(run=run, answers=answers, excerpt=excerpt)
+    write_file(folder / MISTAKES, page + "\n", is_private=True)

@@ -28,6 +28,7 @@ from .matrix import is_no_better
 from .standing import last_changes
 
 MOST_CALIBRATION_ROWS = 200
+FEWEST_JUDGED_ROWS = 10
 MOST_FALLS_NAMED = 20
 
 
@@ -103,8 +104,7 @@ def add_scores(run: Run, records: Sequence[TaskRecord]) -> None:
         is_done = name in stage.scores and (name in answers or name not in learned)
         if is_done or not (test := store.get_examples(record.test)):
             continue
-        # A benchmark's protocol never tells the router the task, not even the only one.
-        routes = route(run, test, read_as=record, asks_router=bool(definition.layout), where=None)
+        routes = route(run, test, read_as=record, where=None)
         texts = scored_answers(run, record, routes)
         scores = list(map(definition.score, test, texts))
         found["scores"][name] = fmean(scores)
@@ -174,7 +174,12 @@ def already_scored(history: History, record: TaskRecord, test: list[Example]) ->
 
 
 def warn_if_no_better(record: TaskRecord, score: float) -> None:
-    if record.baseline and is_no_better(score, record.baseline["score"]):
+    rows = sum(delivery.test_rows for delivery in record.deliveries)
+    if (
+        rows >= FEWEST_JUDGED_ROWS
+        and record.baseline
+        and is_no_better(score, record.baseline["score"])
+    ):
         warn(
             f"Task {record.name!r} scores {score:.1f}, no better than always answering "
             f"{record.baseline['answer']!r:.60} ({record.baseline['score']:.1f}). "

@@ -57,15 +57,9 @@ def advise_on_training(
     if all(prepared.training.head for prepared in work):
         idle = {*names_of(StageTraining), *STEP_FLAGS} - {"head", "rehearse", "keep_test"}
         warn_no_effect(given, idle, "on a task with --head, which takes no training steps")
-    stages, base_kl = run.manifest.stages, [prepared.training.base_kl for prepared in work]
-    if stages and stages[-1].training.base_kl and base_kl[0] is None:
-        warn(
-            f"The last stage had --base-kl {stages[-1].training.base_kl:g}, which held for that "
-            "command only. Give it again to keep limiting the drift, or give --base-kl 0."
-        )
     if run.router:
         suggest_heads(work)
-    elif command.keep_base and set(base_kl) == {None}:
+    elif command.keep_base and all(each.training.base_kl is None for each in work):
         warn(
             f"{run.manifest.method} has no router, so --keep-base only measures the drift. "
             "To limit it, add --base-kl 1."

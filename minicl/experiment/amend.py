@@ -35,7 +35,7 @@ class Undo(Amend):
         manifest = run.manifest
         rows = sum(len(stage.tasks) for stage in manifest.stages)
         if manifest.run and len(published(run, self.out).get("matrix", [])) > rows:
-            warn(
+            log.info(
                 "The last change to this run was interrupted. It is completed, and no more is "
                 "undone."
             )
@@ -113,7 +113,9 @@ class Relabel(Amend):
         if len(changes) < len(pairs):
             raise MiniclError("A label can get only one new name, and cannot also be dropped.")
         if (last.name, last.relabelled) == (record.name, changes):
-            warn(f"The last stage made this change to {record.name!r}, so it is not made again.")
+            log.info(
+                f"The last stage made this change to {record.name!r}, so it is not made again."
+            )
         else:
             Learner.of(run).relabel(record.name, changes)
         return {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..core.distributed import Distributed
-from ..core.messages import MiniclError
+from ..core.messages import MiniclError, warn
 from ..core.methods import Method
 from ..core.methods.options import warn_about_other_methods
 from ..core.methods.registry import OPTIONS
@@ -69,6 +69,8 @@ def check(given: Values, dist: Distributed, stack: ExitStack) -> Job:
     resolver = Resolver.of(command, method, flags, parent.manifest if parent else None)
     flags = resolver.flags
     command.warn_about_idle(flags)
+    if flags.get("order") and "flan" in resolver.model.lower():
+        warn("Flan models were trained on many of this order's tasks, which flatters their scores.")
     if old:  # a different model comes first, since it would explain any other difference
         resume.require_same_model(old.manifest, resolver.model, dist)
         resume.require_same_run(old.manifest, resolver, awaits_preset=bool(command.preset))
@@ -96,6 +98,8 @@ def check(given: Values, dist: Distributed, stack: ExitStack) -> Job:
     if not kept and any(each.settings.training.has_general for each in stages):
         require_prompts(run)
     records = [*run.manifest.tasks, *planned, *(source.manifest.tasks if source else ())]
+    if not flags.get("no_privacy"):
+        require_lasting_privacy(run, work)
     require_one_split(command, records)
     require_choices(flags, [*records, *run.manifest.watched, *watched])
     advice.advise_on_training(run, command, flags, work)
@@ -180,6 +184,17 @@ def require_same_settings(command: Amend, settings: list[TaskSettings]) -> None:
                 "joint learns all tasks at once, so none can have training settings of its own."
                 + (hint if command.preset else "")
             )
+
+
+def require_lasting_privacy(run: Run, work: list[PreparedTask]) -> None:
+    is_private = any(stage.privacy for stage in run.manifest.stages)
+    for prepared in work:
+        if is_private and not prepared.training.is_private:
+            raise MiniclError(
+                f"Task {prepared.name!r} follows a private task. Give it a dp_epsilon too, or "
+                "give --no-privacy to train it without differential privacy."
+            )
+        is_private |= prepared.training.is_private
 
 
 def require_one_split(command: Amend, records: list[TaskRecord]) -> None:

@@ -81,7 +81,11 @@ class Amend(Command):
     method: str = option(
         DEFAULT_METHOD, str, f"One of {', '.join(METHODS)}, or your own as FILE.py:CLASS."
     )
-    model: str = local(DEFAULT_MODEL, str, "The base model: a Hugging Face id, or a folder.")
+    model: str = local(
+        DEFAULT_MODEL,
+        str,
+        "The base model: a Hugging Face id, or a folder. With --order, it is t5-small.",
+    )
     out: str = local("ckpt", str, "Folder of the run.")
     data: str | None = local(None, str, "Folder in which tasks are looked up by name.")
     watch: str | list[str] | None = local(
@@ -166,6 +170,9 @@ class Learn(Amend):
     )
     save_every: int | None = local(
         None, int, "Steps between checkpoints. The default is every five minutes.", POSITIVE
+    )
+    no_privacy: bool = local(
+        False, bool, "Train without differential privacy in a run that has a private stage."
     )
     tensorboard: bool = local(False, bool, "Write loss curves to the run's tensorboard/ folder.")
 

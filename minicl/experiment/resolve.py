@@ -17,6 +17,7 @@ from ..data.loading import reading_as
 from ..data.options import DataOptions
 from ..data.prompts import Recipe
 from ..data.task import Task
+from ..opening import DEFAULT_MODEL
 from ..own_method import build_own_method
 from ..privacy.trainer import refuse_idle_privacy
 from ..settings import (
@@ -32,6 +33,8 @@ from ..store.manifest import Manifest, RunSettings, TaskRecord
 from .commands import READING, Amend, Rebuild, Values
 from .presets import PRESETS
 from .requests import OPTION_NAMES
+
+UNTUNED_MODEL = "google-t5/t5-small"  # Flan-T5 was trained on the published orders' tasks
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Resolver:
 
     @property
     def model(self) -> str:
-        return self.values.get("model", self.command.model)
+        return self.values.get("model", UNTUNED_MODEL if self.flags.get("order") else DEFAULT_MODEL)
 
     def settings(self) -> Settings:
         return Settings.among(self.values)
@@ -88,7 +91,10 @@ class Resolver:
 
     def task(self, own: Values, record: TaskRecord | None, base: Values) -> TaskSettings:
         """Return how to train a task. `base` has its values from a preset or an earlier stage."""
-        values = {**self.values, **base, **self.given, **own, **rules_of(record)}
+        values = {**self.values, **base}
+        if self.given.get("no_privacy"):
+            values["dp_epsilon"] = None
+        values |= {**self.given, **own, **rules_of(record)}
         if record and record.definition.tokenization.ends_cut_answers:
             values |= as_published(values)
         return self.settings().for_task({x: values[x] for x in TASK_SETTINGS if x in values})
@@ -132,6 +138,7 @@ def inherited_from(manifest: Manifest) -> Values:
     if manifest.run is None and manifest.tasks:  # it was saved from Python
         values |= manifest.as_first_learned(manifest.tasks[0]).settings.by_name()
         values["thinking"] = manifest.settings.thinking  # and not what that task's data made of it
+    values |= manifest.lasting_settings()
     values |= for_new_task(values) | {"model": manifest.model, "head": False, "keep_test": False}
     if manifest.tasks:
         values["validate"] = manifest.tasks[0].reading.validate

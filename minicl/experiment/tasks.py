@@ -11,7 +11,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from ..core.messages import MiniclError, warn
+from ..core.messages import MiniclError, log
 from ..data.benchmarks.builtin import BUILTIN
 from ..data.benchmarks.fetch import fetch_order
 from ..data.benchmarks.orders import ORDERS
@@ -138,7 +138,7 @@ class Reader:
             raise self.unfinished(manifest)
         is_learned = is_repeated and not manifest.progress
         if is_learned:
-            warn(
+            log.info(
                 f"{request.asked_as} is what {record.name!r} learned last, "
                 "so it is not learned again."
             )
@@ -220,7 +220,7 @@ class Reader:
         if request.asked_as != record.asked_as and not is_same_name:
             raise MiniclError(f"{error} At this place, the run has learned {record.name!r}.")
         if not is_gone:
-            warn(
+            log.info(
                 f"Task {record.name!r} is learned. Its files are no longer a complete task, "
                 "and are not looked at."
             )

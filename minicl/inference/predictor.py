@@ -48,6 +48,15 @@ class Predictor:
         self.run, self.choices, self.decoding = run, choices, decoding
         self.is_routed = run.method.uses_one_branch
         self.task, self.asks_router = named_task(run, task)
+        has_kept = run.router and run.router.kept
+        if (
+            task is None
+            and choices == "own"
+            and self.is_routed
+            and len(run.tasks) == 1
+            and not has_kept
+        ):
+            self.task = run.tasks[0]  # whatever its protocol, since these rows are given as its own
         self.candidates = [self.task] if self.task else run.tasks  # the tasks that may answer
 
     def recipe(self) -> Recipe:

@@ -64,12 +64,12 @@ def route(
     method, tasks = run.method, run.tasks
     is_scored = read_as is not None
     read_as = task or read_as or (tasks[0] if len(tasks) == 1 else None)
-    # The only task answers, unless the user has given prompts to leave to the base model.
+    own = read_as.definition.tokenization if read_as else shared_tokenization(run)
+    # The only task answers, unless its protocol or the prompts of --keep-base need the router.
     is_only = read_as and [read_as.name] == run.manifest.branches and not run.open_stage
     is_free = method.uses_one_branch and not (asks_router or (run.router and run.router.kept))
-    if method.needs_task_id or (is_only and is_free):
+    if method.needs_task_id or (is_only and is_free and not own.ends_cut_answers):
         task = read_as
-    own = read_as.definition.tokenization if read_as else shared_tokenization(run)
 
     @cache
     def ids(tokenization: Tokenization) -> list[Any]:

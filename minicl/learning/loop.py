@@ -33,13 +33,15 @@ def learn(
             with stage.stopwatch.paused():  # what the user does is not the method's cost
                 callback({"event": event, "task": prepared.name, **details})
 
+    if max_drop is None and run.manifest.progress:
+        max_drop = run.manifest.progress.max_drop
     for prepared in work:
         score_missing(run, is_last=False)  # such as the untrained model
         if max_drop is not None:
             score_before(run)
         try:
             with undone_on_error(run.snapshot()):
-                run.open_stage = stage = OpenStage(run, prepared, may_checkpoint=bool(callback))
+                run.open_stage = stage = OpenStage(run, prepared, bool(callback), max_drop)
                 notify("task_begin", steps=stage.total_steps)
 
                 # Take the steps, log them, and save a checkpoint when one is due.

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ..core.messages import MiniclError, log
-from ..core.training.trainer import Trainer, TrainerState
+from ..core.training.trainer import TrainerState
 from ..data.example import fingerprint
 from ..data.task import Task
 from ..general.examples import add_prompts
@@ -16,7 +16,7 @@ from ..inference.answering import answer
 from ..inference.router import teach_router
 from ..inference.routing import Route
 from ..preparing import PreparedTask, define, join, prepare
-from ..privacy.trainer import PrivateTrainer, plan_budget
+from ..privacy.trainer import PrivateTrainer, make_trainer, plan_budget
 from ..settings import TaskSettings
 from ..store.manifest import Delivery, Progress, Stage, TaskRecord
 from ..store.run import Run
@@ -37,7 +37,7 @@ def prepare_stage(
     prepared = join(parts) if run.method.learns_jointly else replace(parts[0], is_more=bool(into))
     check_head(run, prepared, into)
     if training.is_private:
-        plan_budget(run.network, len(prepared.train), training, prepared.name)
+        plan_budget(run.network, prepared)
     return prepared
 
 
@@ -83,8 +83,10 @@ def describe(run: Run, task: Task, settings: TaskSettings) -> TaskRecord:
 class OpenStage:
     """Begins or resumes a stage. Iterate over `steps()`, and then call `finish()`."""
 
-    def __init__(self, run: Run, prepared: PreparedTask, may_checkpoint: bool) -> None:
-        self.run, self.prepared = run, prepared
+    def __init__(
+        self, run: Run, prepared: PreparedTask, may_checkpoint: bool, max_drop: float | None = None
+    ) -> None:
+        self.run, self.prepared, self.max_drop = run, prepared, max_drop
         training, progress = prepared.training, run.manifest.progress
         names = tuple(task.name for task in prepared.tasks)
         if progress and progress.stage.tasks != names:
@@ -119,11 +121,9 @@ class OpenStage:
         self.trainer = None
         if not training.head:  # which is learned in one go
             run.network.set_dropout(training.dropout, training.lora_dropout)
-            self.trainer = (PrivateTrainer if training.is_private else Trainer)(
+            self.trainer = make_trainer(
                 run.network,
-                prepared.train,
-                training,
-                prepared.name,
+                prepared,
                 saved=saved,
                 into=self.into,
                 rehearsed=prepared.rehearsed,
@@ -171,7 +171,9 @@ class OpenStage:
             stage = replace(stage, cost={"fast_paths": sorted(used)})
         tokenization = self.prepared.tokenizer.settings
         trainer = store.put_tensors("trainer", tensors)
-        run.history.set_progress(Progress(stage, tokenization, memory, trainer, position))
+        run.history.set_progress(
+            Progress(stage, tokenization, memory, trainer, position, self.max_drop)
+        )
 
     def finish(self) -> None:
         """End the training, and add the stage to the history."""

@@ -5,6 +5,7 @@ Batches, noise and dropout masks come from the operating system's random source,
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -16,10 +17,12 @@ from ..core.adapters.statistics import TaskData
 from ..core.batching import own_passes
 from ..core.messages import MiniclError, warn
 from ..core.methods.base import has_hooks
+from ..core.models.packing import upload
 from ..core.models.tokens import Pair
 from ..core.network import Network
 from ..core.training.passes import MOST_GRADIENTS, example_gradients
 from ..core.training.trainer import Trainer
+from ..preparing import PreparedTask
 from ..settings import TaskTraining
 from .accountant import epsilon, find_noise
 
@@ -45,14 +48,22 @@ def refuse_idle_privacy(options: Mapping[str, Any]) -> None:
         )
 
 
-def plan_budget(
-    network: Network, examples: int, training: TaskTraining, name: str
-) -> dict[str, Any]:
+def rows_of(prepared: PreparedTask) -> list[list[Pair]]:
+    """Group the training pairs by the row that they come from, which is the unit of privacy."""
+    rows = defaultdict(list)
+    for index, (example, pair) in enumerate(zip(prepared.tasks[0].train, prepared.train)):
+        is_alone = example.row is None or prepared.tokenizer.settings.ends_cut_answers
+        rows[-1 - index if is_alone else example.row].append(pair)
+    return list(rows.values())
+
+
+def plan_budget(network: Network, prepared: PreparedTask) -> dict[str, Any]:
     """Return the noise multiplier that the task needs and the privacy budget that it will spend.
 
     Raises for a method or precision that the privacy accounting does not cover.
     """
-    method = network.adapters.method
+    method, training, name = network.adapters.method, prepared.training, prepared.name
+    rows, delta = len(rows_of(prepared)), training.dp_delta
 
     sees_data = method.reads_data or has_hooks(method, DATA_HOOKS)
     if sees_data or method.has_gates or method.learns_jointly or list(method.parameters()):
@@ -65,20 +76,19 @@ def plan_budget(
         raise MiniclError(
             "In fp16, private data would decide which steps are skipped. Use bf16 or fp32."
         )
-    if training.dp_delta * examples >= 1:
-        warn(
-            f"Task {name!r}: a delta of {training.dp_delta} protects little. "
-            "Choose one below 1 / examples."
-        )
+    if delta == TaskTraining.dp_delta and not prepared.tokenizer.settings.ends_cut_answers:
+        delta = min(delta, 0.1 / rows)
+    if delta * rows >= 1:
+        warn(f"Task {name!r}: a delta of {delta} protects little. Choose one below 1 / rows.")
 
     assert training.dp_epsilon is not None
-    sample_rate = min(1.0, training.batch_size / examples)
-    steps = training.epochs * math.ceil(examples / training.batch_size)
-    noise = find_noise(training.dp_epsilon, training.dp_delta, sample_rate, steps)
+    sample_rate = min(1.0, training.batch_size / rows)
+    steps = training.epochs * math.ceil(rows / training.batch_size)
+    noise = find_noise(training.dp_epsilon, delta, sample_rate, steps)
     return {
         "task": name,
-        "epsilon": epsilon([(noise, sample_rate, steps)], training.dp_delta),
-        "delta": training.dp_delta,
+        "epsilon": epsilon([(noise, sample_rate, steps)], delta),
+        "delta": delta,
         "noise_multiplier": noise,
         "sample_rate": sample_rate,
         "steps": steps,
@@ -98,27 +108,26 @@ def total_budget(budgets: Sequence[dict[str, Any] | None]) -> dict[str, float] |
 
 
 class PrivateTrainer(Trainer):
-    """A `Trainer` with Poisson sampling, per-example gradient clipping and Gaussian noise."""
+    """A `Trainer` with Poisson sampling, gradient clipping for each row and Gaussian noise."""
 
     uses_compiler = False
 
-    def __init__(
-        self,
-        network: Network,
-        pairs: Sequence[Pair],
-        training: TaskTraining,
-        name: str,
-        **options: Any,
-    ) -> None:
-        self.budget, self.clip = plan_budget(network, len(pairs), training, name), training.dp_clip
-        super().__init__(network, pairs, training, name, **options)
+    def __init__(self, network: Network, prepared: PreparedTask, **options: Any) -> None:
+        self.budget, self.clip = plan_budget(network, prepared), prepared.training.dp_clip
+        self.rows = rows_of(prepared)
+        # Each pair gets an equal share of its row's norm, so that no row exceeds `clip`.
+        self.shares = {id(pair): 1 / len(row) for row in self.rows for pair in row}
+        super().__init__(network, prepared.train, prepared.training, prepared.name, **options)
         if network.settings.compile:
             warn("--compile does not work with private training. Going on without --compile.")
 
+    def epoch_size(self) -> int:
+        return len(self.rows)
+
     def next_batch(self) -> list[Pair]:
         sample_rate = self.budget["sample_rate"]
-        is_chosen = self.network.dist.on_main(lambda: uniforms(len(self.pairs)) < sample_rate)
-        return [self.pairs[index] for index in is_chosen.nonzero()[0]]
+        is_chosen = self.network.dist.on_main(lambda: uniforms(len(self.rows)) < sample_rate)
+        return [pair for index in is_chosen.nonzero()[0] for pair in self.rows[index]]
 
     def clipped_sum(self, batch: Sequence[Pair]) -> Tensor:
         """Return the sum of clipped per-example gradients over this process's part of the batch."""
@@ -129,6 +138,7 @@ class PrivateTrainer(Trainer):
             gradients = torch.cat([by_weight[weight].flatten(1) for weight in weights], 1)
             if is_real:
                 scales = self.clip / gradients.norm(dim=1).clamp(min=self.clip)
+                scales *= upload([self.shares[id(pair)] for pair in pairs], scales.device)
                 total += scales @ gradients  # [examples] @ [examples, parameters]
         return total
 
@@ -138,7 +148,7 @@ class PrivateTrainer(Trainer):
             deviation = self.budget["noise_multiplier"] * self.clip
             total.add_(gaussians(len(total)).to(total.device, non_blocking=True), alpha=deviation)
         self.network.dist.all_reduce(total)
-        expected_batch_size = self.budget["sample_rate"] * len(self.pairs)
+        expected_batch_size = self.budget["sample_rate"] * len(self.rows)
         self.optimizer.gradient.copy_(total / expected_batch_size)
 
     def task_data(self) -> TaskData:
@@ -166,3 +176,9 @@ class PrivateTrainer(Trainer):
             f"Its budget of epsilon {self.budget['epsilon']:.3g} counts as spent. "
             "To spend more on it, give its data again with --into."
         )
+
+
+def make_trainer(network: Network, prepared: PreparedTask, **options: Any) -> Trainer:
+    if prepared.training.is_private:
+        return PrivateTrainer(network, prepared, **options)
+    return Trainer(network, prepared.train, prepared.training, prepared.name, **options)

@@ -20,7 +20,8 @@ from .manifest import FORMAT, File
 
 MANIFEST, LOCK, LOG = "minicl.json", "minicl.lock", "log.jsonl"
 RESULTS, PREDICTIONS, REPORT = "results.json", "predictions.jsonl", "report.html"
-OUTPUTS = (LOG, RESULTS, PREDICTIONS, REPORT)
+MISTAKES = "mistakes.html"
+OUTPUTS = (LOG, RESULTS, PREDICTIONS, REPORT, MISTAKES)
 STATE_FILE = re.compile(r"state/[a-z]+-([0-9a-f]{32})\.(?:safetensors|json)")
 
 
@@ -121,6 +122,7 @@ class RunFolder:
         return name in self.verified
 
     def put(self, name: File, content: bytes) -> None:
+        (self.path / name).parent.mkdir(0o700, exist_ok=True)  # it holds rows of the data
         write_file(self.path / name, content)
         self.verified.add(name)
 

@@ -26,6 +26,7 @@ class History:
         self.manifest = manifest
         self.store = store or Store()
         self.origin: str | None = None  # the checksum of the checkpoint that this one continues
+        self.written: set[str] = set()  # the checksums of the checkpoints that it has written
         self.published_in: Path | None = None  # the folder whose outputs are known to be current
         self.has_stale_scores = False  # settings have changed since the last stage was scored
         has_untrained = any(record.untrained is not None for record in manifest.tasks)
@@ -272,9 +273,9 @@ class History:
         store, found = self.store, folder.state_files()
         if folder.has_run and not overwrite:
             there = folder.read()
-            if there["checksum"] != self.origin and there.get("run"):
+            if there["checksum"] not in (self.origin, *self.written):
                 raise MiniclError(
-                    f"{folder.path} holds a run of train.py, with work that this learner lacks. "
+                    f"{folder.path} holds a run with work that this learner lacks. "
                     "Use another folder, or overwrite=True."
                 )
         if self.manifest.run:
@@ -285,6 +286,7 @@ class History:
             if not folder.holds(name):
                 folder.put(name, store.get(name))
         self.origin = folder.commit(to_json(self.manifest), files, found)
+        self.written.add(self.origin)
         store.source = folder.path.absolute()
         store.keep_only(self._files_in_memory())
 

@@ -10,6 +10,7 @@ from ..settings import Settings, StageTraining, TaskSettings, TaskTraining, Toke
 
 FORMAT = 4
 BY_TASK = ("scores", "losses", "delivery_scores", "recalls", "calibrations")  # fields of a stage
+PRIVACY = {"dp_epsilon", "dp_delta", "dp_clip"}
 File = str  # the name of a file in the run's `state/`
 
 
@@ -106,6 +107,7 @@ class Progress:
     memory: File | None
     trainer: File
     position: dict[str, Any]
+    max_drop: float | None = None  # which also holds for the command that resumes it
 
     @property
     def settings(self) -> TaskSettings:
@@ -192,7 +194,20 @@ class Manifest:
     def settings_for_more(self, record: TaskRecord) -> dict[str, Any]:
         """Return the settings that more data for a task inherits."""
         keep_test = bool(self.progress and self.progress.stage.training.keep_test)
-        return record.settings.by_name() | {"keep_test": keep_test}
+        own, lasting = record.settings.by_name(), self.lasting_settings()
+        if record.training.is_private:
+            lasting = {name: lasting[name] for name in lasting.keys() - PRIVACY}
+        return own | lasting | {"keep_test": keep_test}
+
+    def lasting_settings(self) -> dict[str, Any]:
+        """Return the settings that hold for later stages, until the user turns them off."""
+        values: dict[str, Any] = {}
+        for training in (stage.training for stage in self.stages if not stage.relabelled):
+            if training.is_private:
+                values |= {name: getattr(training, name) for name in PRIVACY}
+            if training.base_kl is not None:
+                values["base_kl"] = training.base_kl
+        return values
 
     def task(self, name: str) -> TaskRecord | None:
         return next((record for record in self.records if record.name == name), None)

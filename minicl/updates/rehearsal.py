@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..core.messages import warn
+from ..core.messages import log, warn
 from ..core.utils.seeds import derive_seed, sample
 from ..data.deliveries import listed, with_delivery
 from ..data.example import Example
@@ -33,7 +33,7 @@ def more_data(
     stored = [[reword(x) for x in store.get_examples(each.examples)] for each in record.deliveries]
     count = sum(map(len, stored))
     if count and not training.most_stored:
-        warn(f"Task {task.name!r}: --rehearse 0 removes the {count:,} examples that it stores.")
+        log.info(f"Task {task.name!r}: --rehearse 0 removes the {count:,} examples that it stores.")
     if training.head and (again := sum(example.digest in trained for example in task.train)):
         warn(
             f"The head of {task.name!r} has learned {again:,} of these prompts before, and counts "

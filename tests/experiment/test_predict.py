@@ -73,7 +73,7 @@ def test_one_input_goes_into_the_template(folder, capsys):
     free = answer(
         "--input", "on mat", "--task", "pets", "--choices", "none", "--max-new-tokens", 40
     )
-    assert free == answer("--prompt", prompt, "--max-new-tokens", 40)
+    assert free == answer("--prompt", prompt, "--choices", "none", "--max-new-tokens", 40)
     assert free["task"] == "pets"
     learner = Learner.load(folder)
     (pair,) = encode(learner, [prompt], [free["answer"]])

@@ -22,7 +22,7 @@ from minicl.store.serialization import from_json, to_json
 
 def test_a_newer_format_is_refused(t5, tmp_path):
     Learner(t5).save(tmp_path)
-    (tmp_path / "minicl.json").write_text(json.dumps({"format": 4}))
+    (tmp_path / "minicl.json").write_text(json.dumps({"format": 5}))
     with pytest.raises(MiniclError, match="Upgrade minicl"):
         Learner.load(tmp_path)
 
@@ -69,7 +69,7 @@ def test_an_instruction_that_all_rows_shared_is_recovered(tmp_path, has_recipe):
 def test_a_templated_task_of_format_1_reads_its_own_file(tmp_path):
     rows = [("text", "label"), *texts("pets", 4)]
     task, _, path = stored_task(tmp_path, rows, template="the dog {text} .")
-    stored = {"format": 3, "tasks": [{"definition": {"recipe": to_json(recipe_of(None, task))}}]}
+    stored = {"format": 4, "tasks": [{"definition": {"recipe": to_json(recipe_of(None, task))}}]}
     (record,) = migrate(stored, None, None)["tasks"]
     recipe = from_json(Recipe, record["definition"]["recipe"])
     assert load_task(path, task.options, need_train=False, recipe=recipe).test == task.test

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from ..messages import MiniclError, warn
+from ..messages import MiniclError, log
 from ..utils.files import read_json
 from ..utils.seeds import derive_seed
 from .families import SAVE_TEXT_MODEL
@@ -229,7 +229,7 @@ def grow_vocabulary(backbone: Backbone, size: int, seed: int) -> dict[str, Tenso
     rows = len(backbone.embedding.weight)
     if size <= rows:
         return {}
-    warn(
+    log.info(
         f"The tokenizer has {size} tokens but the model only {rows} rows. "
         f"Adding {size - rows} seeded rows."
     )

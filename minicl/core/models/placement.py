@@ -2,7 +2,7 @@
 
 import torch
 
-from ..messages import warn
+from ..messages import log
 from .layers import Backbone, Embedding, Linear
 from .loading import ModelFiles
 
@@ -25,7 +25,7 @@ def choose_precision(asked: str, device: torch.device, files: ModelFiles) -> str
     stored_dtypes = (files.config.get("dtype"), files.config.get("torch_dtype"))
     fits_fp16 = not files.is_encoder_decoder and "float16" in stored_dtypes
     safe = "fp16" if fits_fp16 else "fp32"
-    warn(f"This GPU has no bf16. Using {safe}, which is safe for this model.")
+    log.info(f"This GPU has no bf16. Using {safe}, which is safe for this model.")
     return safe
 
 

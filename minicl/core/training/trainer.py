@@ -87,7 +87,7 @@ class Trainer:
             with self.adapters.seeded("extra_examples"):
                 for prompt, answer in extra_examples():
                     self.pairs.append(Pair(array("i", prompt), array("i", answer)))
-        self.steps_per_epoch = math.ceil(len(self.pairs) / self.training.batch_size)
+        self.steps_per_epoch = math.ceil(self.epoch_size() / self.training.batch_size)
         self.total_steps = self.training.epochs * self.steps_per_epoch
 
         with self.training_mode("check"):
@@ -182,6 +182,9 @@ class Trainer:
             record["skipped"] = at.skipped
         record["seconds"] = round(time.perf_counter() - started, 4)
         return record
+
+    def epoch_size(self) -> int:
+        return len(self.pairs)
 
     def next_batch(self) -> list[Pair]:
         epoch, step_in_epoch = divmod(self.at.step, self.steps_per_epoch)

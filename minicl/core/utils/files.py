@@ -25,11 +25,13 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, is_private: bool = False) -> Iterator[Path]:
     """Yield a scratch path, whose content then replaces `path` in one step."""
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
-        if path.is_file():  # a private file stays private, also while it is being written
+        if (
+            is_private or path.is_file()
+        ):  # a private file stays private, also while it is being written
             partial.touch(0o600)
         yield partial
         sync(partial)
@@ -41,10 +43,11 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_file(path: Path, content: str | bytes) -> None:
+def write_file(path: Path, content: str | bytes, is_private: bool = False) -> None:
+    """With `is_private`, only its owner can read a new file. An old one keeps its permissions."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(path) as partial:
+        with atomic(path, is_private) as partial:
             partial.write_bytes(content.encode() if isinstance(content, str) else content)
     except OSError as error:
         raise MiniclError(
