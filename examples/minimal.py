@@ -28,6 +28,8 @@ from minicl.core import (
 Rows = list[tuple[str, str]]  # (prompt, answer)
 ANIMALS = ["cat", "dog", "fox", "horse", "sheep", "mouse"]
 FOODS = ["bread", "rice", "cheese", "soup", "cake", "apple"]
+PLACES = ["city", "river", "forest", "island", "desert", "village"]
+PEOPLE = ["doctor", "farmer", "singer", "teacher", "pilot", "baker"]
 TRAINING = Training(epochs=6, lr=1e-3, batch_size=8)
 SAVE_EVERY = 20  # steps
 
@@ -46,10 +48,7 @@ def make_rows(template: str, words: dict[str, list[str]]) -> tuple[Rows, Rows]:
 
 TASKS = {
     "shelves": make_rows("Which shelf has {word} number {number}?", {"up": ANIMALS, "down": FOODS}),
-    "colours": make_rows(
-        "Paint {number} pictures of a {word}. Colour:",
-        {"red": ANIMALS[:3] + FOODS[:3], "blue": ANIMALS[3:] + FOODS[3:]},
-    ),
+    "colours": make_rows("Paint {number} of {word}. Colour:", {"red": PLACES, "blue": PEOPLE}),
 }
 
 

@@ -128,7 +128,7 @@ class Learner:
 
     def learn(
         self,
-        task: Task | list[Task],
+        task: Task | list[Task] | PreparedTask,
         callback: Callable[[dict], Any] | None = None,
         *,
         into: str | None = None,
@@ -145,7 +145,9 @@ class Learner:
             options: Any fields of `TaskTraining`, and the task's lengths, chat mode and dropout.
         """
         self._require_idle()
-        learn(self.run, [self.prepare(task, into=into, **options)], max_drop, callback=callback)
+        if not isinstance(task, PreparedTask):
+            task = self.prepare(task, into=into, **options)
+        learn(self.run, [task], max_drop, callback=callback)
 
     # Changing what was learned
 

@@ -60,6 +60,9 @@ class Handler(BaseHTTPRequestHandler):
         start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.ranges else 0
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
+        if fault == "wrong part":
+            headers["Content-Range"] = f"bytes 0-{len(body) - start - 1}/{len(body)}"
+            body = body[:start] + body[:-start]
         body = body[start:]
         sent = {"cut": body[: len(body) // 2], "flip": body[::-1]}.get(fault, body)
         self.answer(206 if start else 200, {**headers, "Content-Length": len(body)}, sent)

@@ -197,3 +197,10 @@ def test_the_reading_list_is_as_long_as_the_manual_says():
     names = re.findall(r"^\d+\. \[`(.+?)`\]", page, re.M)
     lines = sum(len((CORE / name).read_bytes().splitlines()) for name in names)
     assert lines == pytest.approx(2500, rel=0.05)
+
+
+def test_generate_refuses_what_is_not_token_ids(t5):
+    network = network_of(t5)
+    for prompts in (["the cat"], network.vocabulary.encode(["the cat"])):
+        with pytest.raises(MiniclError, match="token ids"):
+            generate(network, prompts)

@@ -261,7 +261,8 @@ def evaluate(values: Values, dist: Distributed) -> None:
     if len(runs) > 1 or values.keys() & set(names_of(Compare)) - {"json"}:
         return Compare.among(values).execute(runs, values, dist)
     command = KINDS.get(action_among(values, KINDS) or "", Score).among(values)
-    for name in sorted(values.keys() & NEVER_IDLE.keys() - command.usable()):
+    if refused := values.keys() & NEVER_IDLE.keys() - command.usable():
+        name = min(refused)
         raise MiniclError(f"{flag(name)} {NEVER_IDLE[name]}, and cannot be used {command.purpose}.")
     if ("predict" in values) != ("output" in values):
         raise MiniclError("--predict IN and --output OUT go together.")

@@ -28,9 +28,9 @@ def save_checkpoint(
         raise MiniclError("A task is half learned. Give its trainer too, or call finish first.")
     position, tensors = trainer.state() if trainer and network.adapters.lora.is_open else (None, {})
     if trainer and position:
-        position["examples"] = trainer.fingerprint()
+        position["examples"] = trainer.fingerprint
     state = network.state_dict() | {TRAINER + name: x for name, x in tensors.items()}
-    notes = {"identity": json.dumps(identity_of(network)), "position": json.dumps(position)}
+    notes = {"notes": json.dumps([identity_of(network), position])}
     network.dist.on_main(lambda: write_file(Path(path), save(state, notes)))
 
 
@@ -53,8 +53,8 @@ def read(path: Path) -> tuple[State, dict[str, Any], dict[str, Any] | None]:
     try:
         with safe_open(path, "pt") as file:
             state = {name: file.get_tensor(name) for name in list(file.keys())}
-            notes = file.metadata() or {}
-        return state, json.loads(notes["identity"]), json.loads(notes["position"])
+            identity, position = json.loads((file.metadata() or {})["notes"])
+        return state, identity, position
     except (OSError, SafetensorError, KeyError) as error:
         raise MiniclError(f"{path} is not a file that save_checkpoint wrote: {error}.") from error
 

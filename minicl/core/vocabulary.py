@@ -1,9 +1,9 @@
 """Turn prompts and answers into the token ids that a backbone reads, and back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .messages import MiniclError
 from .models.layers import Backbone
@@ -80,6 +80,14 @@ class Vocabulary:
 
     def grow(self) -> None:
         self.new_rows |= grow_vocabulary(self.backbone, self.tokenizer.size, self.seed)
+
+    def shrink(self) -> None:
+        """Take the added rows away, as before loading a state that may lack them."""
+        for name, rows in self.new_rows.items():
+            table: Any = self.backbone.get_submodule(name)
+            own = table.weight.detach()[: -len(rows)].clone()
+            table.weight = nn.Parameter(own, table.weight.requires_grad)
+        self.new_rows = {}
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         if saved:

@@ -121,7 +121,7 @@ class ExampleTokenizer:
                 is_lost[LOST_REASONING] = self.as_learned(text) != text
             is_lost[UNKNOWN_CHARACTERS] = any(map(has_unknown, texts))
             is_lost[SPELLED_TOKEN] = not special and any(map(spells_token, texts))
-            prompt.losses += tuple(filter(is_lost.get, is_lost))
+            prompt.losses += tuple(what for what in is_lost if is_lost[what])
             if len(answer) > longest:
                 cut_answers.append((prompt, len(answer)))
                 answer = [*answer[: longest - 1], answer[-1]]

@@ -57,7 +57,9 @@ def run(
 def execute(job: Job, stack: ExitStack) -> dict[str, Any]:
     """Return the scores, and how the command changed them. `stack` holds the folder's lock."""
     command, run, found = job.command, job.run, job.run.manifest
-    restore = run.history.snapshot()
+    # A rejected command also takes back what it has planned or begun to watch in a saved run.
+    is_checked = isinstance(command, Learn) and command.max_drop is not None
+    restore = run.history.snapshot() if is_checked and found.begun_stages else None
     if isinstance(command, Undo):  # first, so that it takes back nothing of this command
         command.take_back(run)
     record_command(job)
@@ -72,13 +74,13 @@ def execute(job: Job, stack: ExitStack) -> dict[str, Any]:
         try:
             learn(run, announced(job), command.max_drop, saver)
         except UpdateRejected:
-            if len(run.manifest.stages) == len(found.stages):
-                restore()  # also what the command has planned or begun to watch
+            if restore and len(run.manifest.stages) == len(found.stages):
+                restore()
             run.history.set_progress(None)
             run.history.plan([])
             saver.write(write_outputs)
             raise
-    if not job.work:
+    if saver.published != len(run.manifest.stages):  # the last change was no training
         score_missing(run, is_last=True)
         saver.publish()
     before = command.scores_before(found, run.manifest)

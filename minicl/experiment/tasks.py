@@ -184,6 +184,7 @@ class Reader:
         options = self.resolver.reading(request.own, record)
         if isinstance(request.source, str) and is_named(request, record) and not is_added_again:
             saved = record.reading.saved()
+            del saved["encoding"]  # the same text in another encoding is the same data
             if not record.definition.recipe.from_file:  # such as a built-in task
                 saved = {name: saved[name] for name in ("max_train", "max_test", "metric")}
             refuse_differences(command, saved, options.saved(), task=record.name)

@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 
 class Redirects(HTTPRedirectHandler):
+    commit: str | None = None  # which a mirror may name only in its first answer
+
     def redirect_request(self, old: Request, response: Any, *details: Any) -> Request | None:
+        self.commit = self.commit or response.headers.get("X-Repo-Commit")
         # The Hub describes a file in its redirect. The CDN's own ETag is not a hash.
         if old.method == "HEAD" and "X-Linked-Etag" in response.headers:
             return None
@@ -51,7 +54,11 @@ def request(url: str, token: str | None, method: str = "GET", start: int = 0) ->
         message = Request(url, headers=headers, method=method)
         if message.type not in SCHEMES:
             raise ValueError("it is not an http:// or https:// address")
-        return build_opener(Redirects).open(message, timeout=timeout)
+        redirects = Redirects()
+        response = build_opener(redirects).open(message, timeout=timeout)
+        if redirects.commit:
+            response.headers["X-Repo-Commit"] = redirects.commit
+        return response
     except ValueError as error:
         raise MiniclError(
             f"Cannot download {url}: {error}. Check the address and HF_HUB_DOWNLOAD_TIMEOUT."
@@ -92,6 +99,9 @@ def receive(url: str, file: BinaryIO, token: str | None) -> None:
     with request(url, token, start=file.tell()) as response:
         if response.status != 206:  # the server sends the whole file
             file.truncate(file.seek(0))
+        elif not response.headers.get("Content-Range", "").startswith(f"bytes {file.tell()}-"):
+            file.truncate(file.seek(0))
+            raise ConnectionError("the server sent another part than was asked for")
         name = url.rpartition("/")[2]
         with progress(description=name, total=response.length, unit="B", unit_scale=True) as bar:
             while block := response.read(1 << 20):

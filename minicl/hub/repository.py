@@ -187,7 +187,8 @@ class Repository:
 
         blob, entry = self.root / "blobs" / etag, self.snapshot / file
         with file_lock(self.root.parent / ".locks" / self.root.name / f"{etag}.lock", wait=True):
-            if not entry.is_file() and not blob.is_file():
+            is_whole = blob.is_file() and size in (None, str(blob.stat().st_size))
+            if not entry.is_file() and not is_whole:
                 remove_abandoned_parts(blob)
                 download(url, blob, token=self.token, verify=verify)
             if not entry.is_file():

@@ -46,6 +46,11 @@ def answer(
         task = route.task
         return labels_of(route) or (task.definition.labels if task and task.head else None)
 
+    def is_free(route: Route) -> bool:
+        return not (route.examples[0].is_document or labels(route) or route.examples[0].choices)
+
+    written = generate_together(run, list(filter(is_free, routes)), decoding)
+
     def work(route: Route) -> list[Answer]:
         if route.examples[0].is_document:
             texts = document_answers(run.network, route.tokenizer, route.examples, route.branch)
@@ -58,10 +63,6 @@ def answer(
         is_renamed = route.task and route.task.definition.renamed
         return under_present_names(run, route, answers) if is_renamed else answers
 
-    def is_free(route: Route) -> bool:
-        return not (route.examples[0].is_document or labels(route) or route.examples[0].choices)
-
-    written = generate_together(run, list(filter(is_free, routes)), decoding)
     return gather(run, routes, work)
 
 
@@ -75,7 +76,8 @@ def generate_together(
     """
     groups: dict[tuple, list[Route]] = defaultdict(list)
     for route in routes:
-        codec, apart = route.tokenizer.codec, None if is_built_in(run.method) else route.branch
+        codec = route.tokenizer.codec
+        apart = None if is_built_in(run.method) else route.branch
         groups[codec.end_id, codec.longest_answer, apart].append(route)
     written = {}
     for (end_id, longest, _), group in groups.items():

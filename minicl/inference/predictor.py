@@ -45,7 +45,7 @@ class Predictor:
             raise MiniclError(f"--min-confidence must be from 0 to 1, not {min_confidence}.")
         self.min_confidence = min_confidence or 0
         self.run, self.choices, self.decoding = run, choices, decoding
-        self.is_routed = run.method.uses_one_branch
+        self.is_routed = run.chooses_branch
         self.task = None if task is None else find_task(task, run.tasks)
         self.candidates = [self.task] if self.task else run.tasks  # the tasks that may answer
 

@@ -70,7 +70,7 @@ def route(
     branch = run.manifest.branch_of(task.name) if task else None
     if to_base or (task and branch is None and method.needs_task_id):  # it is not learned yet
         choices = [(None, BASE)] * len(examples)
-    elif task or not method.uses_one_branch:
+    elif task or not run.chooses_branch:
         choices = [(read_as, branch)] * len(examples)
         if where and not read_as:
             warn_if_ambiguous(tasks, own, lambda each: tokenized(each)[1])

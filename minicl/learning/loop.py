@@ -60,8 +60,8 @@ def learn(
         finally:
             run.open_stage = run.network.adapters.lora.lent_model = None
 
-        # Score the stage, and publish it.
-        score_missing(run, is_last=not run.manifest.has_stages_left)
+        # Score the stage, and publish it. Without a saver, `Learner.save` does that.
         if saver:
+            score_missing(run, is_last=not run.manifest.has_stages_left)
             saver.publish()
         notify("task_end")

@@ -35,6 +35,7 @@ class Saver:
         self.folder = folder if isinstance(folder, RunFolder) else RunFolder(folder)
         self.overwrite, self.save_every, self.has_curves = overwrite, save_every, has_curves
         self.last_save = self.last_report = time.monotonic()
+        self.published: int | None = None  # the number of stages when it last published
         self.signals: list[int] = []
         self.add_to_curves: Callable[[dict], None] | None = None
 
@@ -71,6 +72,7 @@ class Saver:
         is_overdue = time.monotonic() - self.last_report > SECONDS_BETWEEN_REPORTS
         is_due = is_last or is_short or is_overdue
         self.save(with_outputs=is_due)
+        self.published = len(manifest.stages)
         if is_due:
             self.last_report = time.monotonic()
         log.info(format_results(make_results(self.run.history), final=is_last))

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from ..core.adapters.snapshot import undone_on_error
 from ..core.methods import Method, RoutedLoRA
+from ..core.methods.baselines import Separate
 from ..core.network import Network, State
 from ..data.example import Example
 from ..settings import Settings
@@ -35,6 +36,11 @@ class Run:
     @property
     def method(self) -> Method:
         return self.network.adapters.method
+
+    @property
+    def chooses_branch(self) -> bool:
+        """Whether the method gives each prompt to one task's branch, or to none."""
+        return isinstance(self.method, Separate)
 
     @property
     def router(self) -> RoutedLoRA | None:
@@ -96,6 +102,7 @@ class Run:
         """Give the network the weights of the history's last stage, which may be an earlier one."""
         weights = self.network.dist.on_main(self.history.weights)  # which may be on the disk
         self.network.adapters.reset()
+        self.network.vocabulary.shrink()
         self.network.base_weights.load_state_dict({})
         self.load_weights(weights, self.manifest.memory)
 

@@ -452,3 +452,10 @@ def test_prompts_that_belong_to_no_task(tmp_path, name, content, field):
     (tmp_path / name).write_text(content)
     prompts = read_prompts(tmp_path / name, DataOptions(input_field=field))
     assert [example.prompt for example in prompts] == ["a, b", "c"]
+
+
+def test_a_byte_order_mark_holds_beside_files_in_another_encoding(tmp_path):
+    (tmp_path / "train.csv").write_text("text,label\ncafé,a\nthé,b", "utf-8-sig")
+    (tmp_path / "test.csv").write_text("text,label\nnoël,a", "cp1252")
+    task = load_task(tmp_path, encoding="cp1252")
+    assert [x.prompt for x in task.train + task.test] == ["café", "thé", "noël"]

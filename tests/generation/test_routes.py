@@ -3,7 +3,7 @@
 import pytest
 from tiny import make_pairs, make_task, trained
 
-from minicl import RoutedLoRA
+from minicl import Method, RoutedLoRA
 
 pytestmark = pytest.mark.filterwarnings("error::minicl.MiniclWarning")
 PROMPTS = [prompt for name in ("pets", "farm") for prompt, _ in make_pairs(name, 2)]
@@ -34,3 +34,15 @@ def test_a_callback_gets_answers_from_the_branch_that_is_being_trained(llama, ea
     learner.learn(make_task("farm"), callback, epochs=1, lr=1e-2, batch_size=5)
     assert answers[-1] == learner.generate(PROMPTS)
     assert answers[-1] != answers[0]
+
+
+class Further(Method):
+    """Trains a task's branch further with `into`, and has no gates."""
+
+    uses_one_branch = True
+
+
+def test_a_method_without_gates_uses_its_branches_whatever_it_does_with_more_data(llama):
+    answers = ["cat"] * len(PROMPTS)
+    expected = trained(llama, "inclora").nll(PROMPTS, answers)
+    assert trained(llama, Further()).nll(PROMPTS, answers) == pytest.approx(expected)

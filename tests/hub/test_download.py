@@ -101,3 +101,10 @@ def test_the_token_follows_a_redirect_only_within_its_server(target, keeps_token
     response = SimpleNamespace(headers={})
     new = downloading.Redirects().redirect_request(old, response, 302, "Found", {}, target)
     assert (new.method, new.has_header("Authorization")) == ("HEAD", keeps_token)
+
+
+def test_another_part_than_was_asked_for_is_not_appended(hub, tmp_path):
+    hub.faults[WEIGHTS] = ["cut", "wrong part"]
+    download(hub.weights_url, tmp_path / "file")
+    assert contents(tmp_path) == {"file": FILES[WEIGHTS]}
+    assert "Range" not in hub.cdn.seen[-1][2]

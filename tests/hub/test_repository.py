@@ -319,3 +319,11 @@ def test_what_is_not_a_model_is_named(tmp_path, file, what):
     (tmp_path / file).write_text("{}")
     with pytest.raises(MiniclError, match=what):
         Learner(tmp_path)
+
+
+def test_a_truncated_blob_is_fetched_again(hub):
+    entry = resolve_model(MODEL) / "model.safetensors"
+    blob = entry.resolve()
+    blob.write_bytes(blob.read_bytes()[:99])
+    entry.unlink()
+    assert contents(resolve_model(MODEL))["model.safetensors"] == FILES["model.safetensors"]

@@ -155,3 +155,10 @@ def test_a_server_in_its_own_process(program, routed, tmp_path):
         assert "Traceback" not in process.stderr.read()
     assert found == Learner.load(routed).generate(["the cat"]) * 2
     assert process.returncode == {"minicl": 143, "gunicorn": 0}[program]
+
+
+def test_a_run_without_tasks_answers_a_chat_with_the_base_model(llama, tmp_path):
+    Learner(llama).save(tmp_path)
+    with served(tmp_path) as server:
+        body = {"model": "auto", "messages": [{"role": "user", "content": "cat"}], "max_tokens": 2}
+        assert server.send("/v1/chat/completions", body)[0] == 200

@@ -6,7 +6,7 @@ import pytest
 from oracle import load_reference, reference_nll
 from tiny import encode, make_model, make_pairs, run_cli, train_flags, trained
 
-from minicl import Learner, MiniclError
+from minicl import Learner, MiniclError, Task
 from minicl.export import writers as export
 
 pytestmark = pytest.mark.filterwarnings(
@@ -113,3 +113,17 @@ def test_an_unused_token_past_the_table_changes_nothing(tmp_path):
     assert not learner.network.vocabulary.new_rows
     with pytest.warns(Warning, match="Adding 1 seeded rows"):
         learner.nll(["a <pad>"], ["a"])
+
+
+@pytest.mark.filterwarnings("ignore:The tokenizer has")
+def test_undoing_a_stage_takes_its_new_rows_away(llama, tmp_path):
+    size = Learner(llama).network.tokenizer.size
+    folder = make_model(tmp_path / "model", "llama", vocab_size=size)
+    (folder / "added_tokens.json").write_text(json.dumps({"<pad>": size}))
+    learner = trained(folder, "olora", ["pets"])
+    learner.save(tmp_path / "run")
+    before = learner.nll(PROMPTS, ANSWERS)
+    learner.learn(Task("more", [("a <pad>", "a")]), epochs=1)
+    assert learner.network.vocabulary.new_rows
+    learner.undo()
+    assert learner.nll(PROMPTS, ANSWERS) == before

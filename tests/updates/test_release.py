@@ -5,7 +5,7 @@ import json
 import pytest
 from run_folders import before_step
 from tickets import BRANCH, files, folder, results, rows, sheet
-from tiny import assert_same_state, make_task, trained
+from tiny import assert_same_state, make_task, run_cli, train_flags, trained
 
 from minicl import Learner, MiniclError, Task, UpdateRejected
 
@@ -152,3 +152,15 @@ def test_after_takes_a_stages_number(t5, cli):
         "a",
         "the",
     )
+
+
+def test_a_rejected_first_stage_does_not_block_the_folder(t5, tasks, tmp_path, capsys, monkeypatch):
+    def reject(*arguments):
+        raise UpdateRejected("Rejected.")
+
+    flags = train_flags(t5, tasks, tmp_path / "run", "olora", "pets", "--max-drop", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr("minicl.learning.loop.check_release", reject)
+        run_cli(capsys, *flags, status=3)
+    run_cli(capsys, *flags)
+    assert Learner.load(tmp_path / "run").tasks == ["pets"]

@@ -12,7 +12,7 @@ from ..messages import MiniclError
 from ..models.cache import Cache
 from ..models.matmul import product
 from ..models.packing import upload
-from ..models.tokens import Sequences
+from ..models.tokens import Pair, Sequences
 from ..network import Network
 from ..settings import USUAL_ANSWER, Decoding
 from ..utils.options import as_list
@@ -37,6 +37,8 @@ def generate(
     `task` is the index of a branch, or None to let the method choose. Under a method that uses
     one branch at a time, it may be a list with each prompt's branch, or -1 for none.
     """
+    if any(isinstance(prompt, str | Pair) for prompt in prompts):
+        raise MiniclError("generate takes lists of token ids, such as each pair's prompt.")
     if unknown := set(as_list(task)) - set(range(-1, network.task_count)):
         raise MiniclError(f"There is no task {min(unknown)}. They are counted from 0.")
     steps = decoding.max_new_tokens or USUAL_ANSWER

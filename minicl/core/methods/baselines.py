@@ -50,7 +50,7 @@ class Separate(Method):
 
     def choose(self, features: Tensor) -> Tensor:
         raise MiniclError(
-            "The method separate must be told the task: pass task=NAME, or --tasks NAME to eval.py."
+            "The method separate must be told the task: pass task=, or --tasks NAME to eval.py."
         )
 
     def gates(self, features: Tensor, task: int | None) -> Tensor:

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -71,8 +72,11 @@ class Trainer:
         self.training = training or Training()
         self.dev_score, self.extra_loss = dev_score, extra_loss
         network.tuning.release()
-        # The branch of a task that is resumed was added before saving.
-        self.task = network.task_count - (saved is not None) if into is None else into
+        self.task = network.task_count
+        if into is not None:
+            self.task = into
+        elif saved is not None:
+            self.task -= 1  # its branch was added before saving
         words = network.vocabulary
         codec = codec or Codec(words.encode, words.decode, words.eos_id, USUAL_ANSWER)
         self.model = self.adapters.lora.lent_model = Model(network, codec, self.task)
@@ -122,6 +126,7 @@ class Trainer:
             tensors[f"optimizer.{name}"] = tensor.cpu()
         return asdict(self.at), tensors
 
+    @cached_property
     def fingerprint(self) -> int:
         """Identify what must stay the same when the task is resumed."""
         ids = [(list(prompt), list(answer)) for prompt, answer in self.pairs]
@@ -129,7 +134,7 @@ class Trainer:
 
     def load_state(self, saved: TrainerState) -> None:
         position, tensors = dict(saved[0]), saved[1]
-        if "examples" in position and position.pop("examples") != self.fingerprint():
+        if "examples" in position and position.pop("examples") != self.fingerprint:
             raise MiniclError(f"Task {self.name!r} was saved with other examples or settings.")
         self.at = Position(**position)
         for name, tensor in self.optimizer.state.items():

@@ -1,5 +1,6 @@
 """Read a file as text."""
 
+import codecs
 from pathlib import Path
 
 from ...core.messages import MiniclError
@@ -20,7 +21,9 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             )
         if not path.is_file():  # a pipe or a device has no size, and perhaps no end
             raise MiniclError(f"{path} is not an ordinary file. Save the data to one.")
-        text = path.read_text(encoding or "utf-8-sig")
+        with path.open("rb") as file:  # the mark holds even if the task's other files differ
+            is_marked = file.read(3) == codecs.BOM_UTF8
+        text = path.read_text("utf-8-sig" if is_marked or not encoding else encoding)
     except OSError as error:
         raise MiniclError(f"Cannot read {path}: {error.strerror}.") from error
     except (UnicodeError, LookupError) as error:
