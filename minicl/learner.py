@@ -22,7 +22,7 @@ from .evaluation.outputs import make_results
 from .evaluation.scoring import score_missing
 from .export import writers
 from .general.writing import require_prompts
-from .inference.answering import answer, answer_losses, label_logits
+from .inference.answering import answer, answer_losses, label_logits, warn_if_ranked
 from .inference.routing import Route, gates_of, gather, named_task, route
 from .learning.loop import learn
 from .learning.saving import Saver
@@ -138,7 +138,7 @@ class Learner:
 
     def learn(
         self,
-        task: Task | list[Task],
+        task: Task | list[Task] | PreparedTask,
         callback: Callable[[dict], Any] | None = None,
         *,
         into: str | None = None,
@@ -156,7 +156,9 @@ class Learner:
                 `no_privacy`. Privacy and `base_kl` hold from earlier stages unless they are given.
         """
         self._require_idle()
-        learn(self.run, [self.prepare(task, into=into, **options)], max_drop, callback=callback)
+        if not isinstance(task, PreparedTask):
+            task = self.prepare(task, into=into, **options)
+        learn(self.run, [task], max_drop, callback=callback)
 
     # Changing what was learned
 
@@ -217,7 +219,9 @@ class Learner:
         A run's only task is the default. With "auto", the router chooses even then.
         """
         routes = self._route(as_prompts(prompts), task)
-        answers = answer(self.run, routes, Decoding.of(options))
+        decoding = Decoding.of(options)
+        warn_if_ranked(routes, decoding)
+        answers = answer(self.run, routes, decoding)
         is_limited = options.get("max_new_tokens") or any(
             x.tokenizer.settings.max_target_length for x in routes
         )

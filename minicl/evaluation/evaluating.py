@@ -7,7 +7,7 @@ from ..core.settings import Decoding
 from ..data.deliveries import warn_about_wording, with_current_names
 from ..data.files.paths import match_whole_name
 from ..data.task import Task
-from ..inference.answering import answer
+from ..inference.answering import answer, warn_if_ranked
 from ..inference.routing import route, shared_tokenization
 from ..preparing import define
 from ..store.names import find_task
@@ -31,6 +31,7 @@ def evaluate(run: Run, task: Task, decoding: Decoding) -> float:
     task.warn_about_scores()
 
     routes = route(run, examples, read_as=record, where=f"Task {task.name!r}, test")
+    warn_if_ranked(routes, decoding)
     if record is None:
         return definition.mean_score(examples, [x.text for x in answer(run, routes, decoding)])
     warn_about_wording(record.name, record.definition.recipe, examples)

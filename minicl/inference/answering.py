@@ -16,6 +16,7 @@ from ..core.messages import MiniclError, warn
 from ..core.methods.registry import is_built_in
 from ..core.models.tokens import Pair
 from ..core.settings import Decoding
+from ..core.utils.options import warn_no_effect
 from ..head.classifier import Head
 from ..store.run import Run
 from .documents import document_answers
@@ -33,6 +34,12 @@ def own_labels(route: Route) -> Sequence[str] | None:
     task = route.task
     ranks = task and (task.head or task.definition.ranks_labels) and not route.examples[0].choices
     return task.definition.labels if task and ranks else None
+
+
+def warn_if_ranked(routes: Sequence[Route], decoding: Decoding) -> None:
+    if routes and all(map(own_labels, routes)):
+        given = [name for name, value in vars(decoding).items() if value != getattr(GREEDY, name)]
+        warn_no_effect(given, given, "on a task that chooses among its labels")
 
 
 def answer(
@@ -54,6 +61,11 @@ def answer(
         task = route.task
         return labels_of(route) or (task.definition.labels if task and task.head else None)
 
+    def is_free(route: Route) -> bool:
+        return not (route.examples[0].is_document or labels(route) or route.examples[0].choices)
+
+    written = generate_together(run, list(filter(is_free, routes)), decoding)
+
     def work(route: Route) -> list[Answer]:
         if route.examples[0].is_document:
             texts = document_answers(run.network, route.tokenizer, route.examples, route.branch)
@@ -66,10 +78,6 @@ def answer(
         is_renamed = route.task and route.task.definition.renamed
         return under_present_names(run, route, answers) if is_renamed else answers
 
-    def is_free(route: Route) -> bool:
-        return not (route.examples[0].is_document or labels(route) or route.examples[0].choices)
-
-    written = generate_together(run, list(filter(is_free, routes)), decoding)
     return gather(run, routes, work)
 
 
@@ -83,10 +91,8 @@ def generate_together(
     """
     groups: dict[tuple, list[tuple[int, Any, Any]]] = defaultdict(list)
     for route in routes:
-        end_id, apart = (
-            route.tokenizer.codec.end_id,
-            None if is_built_in(run.method) else route.branch,
-        )
+        end_id = route.tokenizer.codec.end_id
+        apart = None if is_built_in(run.method) else route.branch
         for place, prompt in zip(route.places, route.prompts):
             room = route.tokenizer.room_after(prompt)
             groups[end_id, room, apart].append((place, prompt, route.branch))

@@ -46,16 +46,10 @@ class Predictor:
             raise MiniclError(f"--min-confidence must be from 0 to 1, not {min_confidence}.")
         self.min_confidence = min_confidence or 0
         self.run, self.choices, self.decoding = run, choices, decoding
-        self.is_routed = run.method.uses_one_branch
+        self.is_routed = run.chooses_branch
         self.task, self.asks_router = named_task(run, task)
-        has_kept = run.router and run.router.kept
-        if (
-            task is None
-            and choices == "own"
-            and self.is_routed
-            and len(run.tasks) == 1
-            and not has_kept
-        ):
+        is_only = self.is_routed and len(run.tasks) == 1 and not (run.router and run.router.kept)
+        if is_only and task is None and choices == "own":
             self.task = run.tasks[0]  # whatever its protocol, since these rows are given as its own
         self.candidates = [self.task] if self.task else run.tasks  # the tasks that may answer
 

@@ -67,7 +67,7 @@ def route(
     own = read_as.definition.tokenization if read_as else shared_tokenization(run)
     # The only task answers, unless its protocol or the prompts of --keep-base need the router.
     is_only = read_as and [read_as.name] == run.manifest.branches and not run.open_stage
-    is_free = method.uses_one_branch and not (asks_router or (run.router and run.router.kept))
+    is_free = run.chooses_branch and not (asks_router or (run.router and run.router.kept))
     if method.needs_task_id or (is_only and is_free and not own.ends_cut_answers):
         task = read_as
 
@@ -86,7 +86,7 @@ def route(
     branch = run.manifest.branch_of(task.name) if task else None
     if to_base or (task and branch is None and method.needs_task_id):  # it is not learned yet
         choices = [(None, BASE)] * len(examples)
-    elif task or not method.uses_one_branch:
+    elif task or not run.chooses_branch:
         choices = [(read_as, branch)] * len(examples)
         if where and not read_as:
             warn_if_ambiguous(tasks, own, lambda each: reader(each)[1])
