@@ -82,7 +82,8 @@ def define(
         tokenization = replace(tokenization, fitted_length=max(fitted, tokenization.fitted_length))
     definition = task.define(tokenization, is_private)
     # A benchmark's protocol generates its labels, and so did earlier releases.
-    ranks_labels = bool(definition.labels) and not tokenization.ends_cut_answers
+    is_label_task = bool(definition.labels) and definition.metric == "exact_match"
+    ranks_labels = is_label_task and not tokenization.ends_cut_answers
     return task, replace(definition, ranks_labels=ranks_labels)
 
 

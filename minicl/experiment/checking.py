@@ -100,6 +100,10 @@ def check(given: Values, dist: Distributed, stack: ExitStack) -> Job:
     records = [*run.manifest.tasks, *planned, *(source.manifest.tasks if source else ())]
     if not flags.get("no_privacy"):
         require_lasting_privacy(run, work)
+    elif not any(
+        [*(x.privacy for x in run.manifest.stages), *(x.training.is_private for x in work)]
+    ):
+        warn("--no-privacy has no effect, since the run has no private stage.")
     require_one_split(command, records)
     require_choices(flags, [*records, *run.manifest.watched, *watched])
     advice.advise_on_training(run, command, flags, work)

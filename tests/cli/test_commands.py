@@ -187,7 +187,17 @@ def test_warnings_count_what_was_lost(t5, tasks, tmp_path, capsys):
     )
     shutil.copy(tasks / "pets" / "train.jsonl", tasks / "pets" / "test.jsonl")
     _, err = run_cli(
-        capsys, *train_flags(t5, tasks, tmp_path / "run", "olora", "pets,odd", "--dry-run")
+        capsys,
+        *train_flags(
+            t5,
+            tasks,
+            tmp_path / "run",
+            "olora",
+            "pets,odd",
+            "--dry-run",
+            "--max-source-length",
+            512,
+        ),
     )
     for part in (
         "13 of 13 test prompts",

@@ -127,6 +127,7 @@ TRAIN = BOTH | {
     ),
     "--data-seed": Try("1", given="--max-train 3 --max-test 2"),
     "--skip-untrained": Try(),
+    "--no-privacy": Try(no_effect="This run has no private stage."),
     "--save-every": Try("1", calls="minicl.learning.saving:Saver.checkpoint"),
     "--tensorboard": Try(no_effect="It needs an optional package."),
     "--restart-task": Try(no_effect="It needs an interrupted run."),

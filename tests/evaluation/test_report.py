@@ -10,7 +10,15 @@ from minicl.evaluation.report import write_report
 class Page(HTMLParser):
     """The report of a made-up run."""
 
-    def __init__(self, folder, tasks=("a", "b"), losses=(3, 2, 1), text="It is so.", **changes):
+    def __init__(
+        self,
+        folder,
+        tasks=("a", "b"),
+        losses=(3, 2, 1),
+        text="It is so.",
+        name_of_page="report.html",
+        **changes,
+    ):
         super().__init__()
         count = len(tasks)
         results = {
@@ -28,7 +36,7 @@ class Page(HTMLParser):
         for name, records in (("log", log), ("predictions", predictions)):
             (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
         write_report(folder, results | changes)
-        self.source = (folder / "report.html").read_text(encoding="utf-8")
+        self.source = (folder / name_of_page).read_text(encoding="utf-8")
         self.elements, self.texts = [], []
         self.feed(self.source)
 
@@ -71,7 +79,7 @@ def test_every_section_shows_its_figures(tmp_path):
     page = Page(tmp_path, **every_section("a"))
     assert page.text("h2") == [
         "Score matrix", "Scores over time", "Old and new rows", "Drift", "Training loss", "Gates",
-        "Privacy", "Labels", "Wrong answers", "Settings", "Metrics", "Versions",
+        "Privacy", "Labels", "Settings", "Metrics", "Versions",
     ]  # fmt: skip
     cells = page.text("td")
     assert cells[:8] == ["untrained", "12.5", "-", "1. a", "50.0", "2. b", "50.1", "51.1"]
@@ -91,7 +99,8 @@ def test_users_text_stays_text_and_nothing_is_fetched(tmp_path):
 
 
 def test_the_worst_answers_are_shown(tmp_path):
-    page = Page(tmp_path, ["a"], text="x" * 100_000)
+    page = Page(tmp_path, ["a"], text="x" * 100_000, name_of_page="mistakes.html")
+    assert "scored" not in (tmp_path / "report.html").read_text(encoding="utf-8")
     scores = [cell.split()[1] for cell in page.text("td") if cell.startswith("scored")]
     assert scores == ["0", "20", "30"]
     assert "4 of 5 below 100" in page.text("small")
@@ -101,7 +110,7 @@ def test_the_worst_answers_are_shown(tmp_path):
 @pytest.mark.parametrize("losses", [[None], [math.nan, math.inf]], ids=["private", "diverged"])
 def test_absent_parts_are_left_out(tmp_path, losses):
     page = Page(tmp_path, losses=losses, complete=False, gates=None, untrained=None)
-    assert page.text("h2")[:4] == ["Score matrix", "Scores over time", "Wrong answers", "Settings"]
+    assert page.text("h2")[:3] == ["Score matrix", "Scores over time", "Settings"]
     assert page.text("b") == ["2.00", "-", "-"]
     assert "unfinished" in page.text("p")[0]
 

@@ -109,7 +109,7 @@ def test_rows_reach_the_branch_of_a_task_with_another_chat_mode(chat, cli):
     cli("train", "--add", sheet("b.csv", "farm", count=80), "--chat", "on")
     scored = read_lines("run/predictions.jsonl")
     write("new.csv", [("text",), *((line["prompt"],) for line in scored)])
-    found = predictions(cli, "new.csv", "--choices", "none")
+    found = predictions(cli, "new.csv")
     assert [x["task"] for x in found] == [x["task"] for x in scored]
     assert [x["prediction"] for x in found] == [x["prediction"] for x in scored]
     answers = Learner.load("run").generate([line["prompt"] for line in scored])
@@ -240,12 +240,25 @@ def test_more_data_adds_its_labels_to_the_old_ones(learned, cli):
     assert definition().labels == ("cat sat", "dog", "the")
 
 
-def test_rows_for_the_base_model_get_a_free_answer(t5, cli):
+def test_the_only_task_answers_unless_the_router_is_asked(t5, cli):
     cli("train", "--model", t5, "--tasks", sheet("a.csv", count=40), "--reject-margin", 1e-3)
-    (found,) = predictions(cli, write("new.csv", [("text",), ("quick brown fox",)]))
-    (expected,) = Learner(t5, max_target_length=6).generate(["quick brown fox"])
-    assert (found["task"], found["prediction"]) == (None, expected)
-    assert expected not in definition().labels
+    new = write("new.csv", [("text",), ("quick brown fox",)])
+    (found,) = predictions(cli, new)
+    assert found["task"] == "a"
+    assert [found["prediction"]] == Learner.load("run").generate(["quick brown fox"])
+    assert found["prediction"] in definition().labels
+
+    (found,) = predictions(cli, new, "--task", "auto", "--max-new-tokens", 9)
+    (expected,) = Learner(t5).generate(["quick brown fox"], max_new_tokens=9)
+    assert (found["task"], found["prediction"], found["cut"]) == (None, expected, "answer")
+
+
+def test_a_row_that_none_of_several_tasks_claims_gets_no_prediction(t5, cli):
+    tasks = f"{sheet('a.csv', count=40)},{sheet('b.csv', 'farm', count=40)}"
+    cli("train", "--model", t5, "--tasks", tasks, "--reject-margin", 1e-3)
+    (found,) = predictions(cli, write("new.csv", [("text",), ("lazy dog over",)]))
+    assert (found["task"], found["prediction"], found["confidence"]) == (None, None, None)
+    assert "--task" in cli("eval", "--input", "lazy dog over", status=1)[1]
 
 
 def test_an_encoding_belongs_to_one_file(t5, cli, prompts, tmp_path):

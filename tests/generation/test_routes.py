@@ -29,10 +29,10 @@ def test_a_callback_gets_answers_from_the_branch_that_is_being_trained(llama, ea
 
     def callback(event):
         if event["event"] == "step":
-            answers.append(learner.generate(PROMPTS))
+            answers.append(learner.generate(PROMPTS, task="auto"))
 
     learner.learn(make_task("farm"), callback, epochs=1, lr=1e-2, batch_size=5)
-    assert answers[-1] == learner.generate(PROMPTS)
+    assert answers[-1] == learner.generate(PROMPTS, task="auto")
     assert answers[-1] != answers[0]
 
 

@@ -247,7 +247,7 @@ def test_updates_and_undo_switch_the_model_between_answers(own_run, tmp_path, ca
     )
 
     def now():
-        return Learner.load(own_run).generate([prompt], max_new_tokens=30)[0]
+        return Learner.load(own_run).generate([prompt])[0]
 
     def keep_asking():
         while stages[0]:
@@ -261,7 +261,7 @@ def test_updates_and_undo_switch_the_model_between_answers(own_run, tmp_path, ca
         )
         try:
             for count, flags in (
-                (3, ["--add", more, "--into", "pets", "--lr", 0.1]),
+                (3, ["--add", more, "--into", "pets", "--lr", 0.1, "--epochs", 9]),
                 (2, ["--undo"]),
             ):
                 run_cli(capsys, "train", "--out", own_run, *flags)

@@ -51,13 +51,13 @@ def server(routed):
         (CHAT, HELLO | {"model": "pets", "tools": [{"name": "a"}]}, 400, "learned conversations"),
         (CHAT, {}, 400, "messages"),
         (TEXT, {"prompt": ["a", "b"]}, 400, "one text"),
-        (TEXT, {"prompt": "cat " * 600}, 400, "limit of 512 tokens"),
+        (TEXT, {"prompt": "cat " * 700}, 400, "can read 640 tokens"),
         (TEXT, {"prompt": "cat " * 60, "max_tokens": 600}, 400, "context length"),
         (TEXT, b"[" * 8000, 400, "JSON object"),
         (TEXT, b"\xff", 400, "UTF-8"),
         (TEXT, b" " * 2_000_000, 413, "9,000 bytes"),
         ("/v1/predict", {"task": "pets", "rows": [{"text": "a"}] * 257}, 400, "1 to 256"),
-        ("/v1/predict", {"task": "pets", "rows": [{"text": "cat " * 600}]}, 400, "512 tokens"),
+        ("/v1/predict", {"task": "pets", "rows": [{"text": "cat " * 700}]}, 400, "640 tokens"),
         ("/v1/predict", {"task": "pets", "rows": ["a"]}, 400, "not an object"),
         ("/v1/predict", {"rows": [{"text": "a"}], "file": "a.csv"}, 400, "'file'"),
         (CHAT, None, 405, "POST"),
@@ -153,7 +153,7 @@ def test_a_server_in_its_own_process(program, routed, tmp_path):
         finally:
             process.terminate()
         assert "Traceback" not in process.stderr.read()
-    assert found == Learner.load(routed).generate(["the cat"]) * 2
+    assert found == Learner.load(routed).generate(["the cat"], max_new_tokens=256) * 2
     assert process.returncode == {"minicl": 143, "gunicorn": 0}[program]
 
 

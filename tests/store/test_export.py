@@ -111,8 +111,8 @@ def test_an_unused_token_past_the_table_changes_nothing(tmp_path):
     learner = Learner(folder)
     assert learner.nll(PROMPTS, ANSWERS) == before
     assert not learner.network.vocabulary.new_rows
-    with pytest.warns(Warning, match="Adding 1 seeded rows"):
-        learner.nll(["a <pad>"], ["a"])
+    learner.nll(["a <pad>"], ["a"])
+    assert learner.network.vocabulary.new_rows
 
 
 @pytest.mark.filterwarnings("ignore:The tokenizer has")

@@ -54,9 +54,13 @@ def test_overwrite_removes_only_what_minicl_wrote(t5, tasks, tmp_path, capsys):
     )
 
 
-def test_save_replaces_a_save_but_not_a_run(t5, tasks, tmp_path, capsys):
+def test_save_replaces_only_what_the_learner_loaded_or_saved(t5, tasks, tmp_path, capsys):
     learner = trained(t5, "inflora")
     Learner(t5).save(tmp_path / "saved")
+    with pytest.raises(MiniclError, match="overwrite=True"):
+        learner.save(tmp_path / "saved")
+    learner.save(tmp_path / "saved", overwrite=True)
+    learner.save(tmp_path / "copy")
     learner.save(tmp_path / "saved")
     assert Learner.load(tmp_path / "saved").tasks == ["pets", "farm"]
     run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run"))
@@ -94,7 +98,7 @@ def test_weights_whose_manifest_was_lost_stay(t5, tasks, tmp_path, capsys):
     run = tmp_path / "run"
     run_cli(capsys, *train_flags(t5, tasks, run))
     old = [run / name for name in outcome(run)["weights"]]
-    for path in [*run.glob("*.json*"), run / "report.html"]:
+    for path in [*run.glob("*.json*"), *run.glob("*.html")]:
         path.unlink()
     run_cli(capsys, *train_flags(t5, tasks, run, "olora"))
     assert all(path.exists() for path in old)
@@ -140,3 +144,13 @@ def test_a_reader_sees_a_whole_checkpoint(t5, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Path, "read_bytes", read_bytes)
     assert Learner.load(tmp_path / "run").tasks == ["pets", "farm", "yard"]
+
+
+def test_only_its_owner_can_read_the_rows_that_a_run_stores(t5, tasks, tmp_path, capsys):
+    run = tmp_path / "run"
+    run_cli(capsys, *train_flags(t5, tasks, run, "olora", "pets"))
+    prompt = outcome(run)["predictions"][0]["prompt"]
+    quoting = [x for x in run.rglob("*.*") if prompt.encode() in x.read_bytes()]
+    assert len(quoting) >= 2
+    for path in quoting:
+        assert (run / path.relative_to(run).parts[0]).stat().st_mode & 0o077 == 0

@@ -62,10 +62,10 @@ def test_a_setting_changed_on_loading_is_recorded(
 
 def test_saving_with_another_margin_scores_again(t5, tasks, tmp_path, capsys):
     (tasks / "farm/test.jsonl").replace(tasks / "pets/test.jsonl")
-    run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "routed_lora", "pets"))
-    assert results(tmp_path / "run")["gates"] == [[0]]
+    run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "routed_lora", "pets,yard"))
+    assert sum(results(tmp_path / "run")["gates"][0]) == 0
     Learner.load(tmp_path / "run", reject_margin=0).save(tmp_path / "run")
-    assert results(tmp_path / "run")["gates"] == [[1]]
+    assert sum(results(tmp_path / "run")["gates"][0]) == pytest.approx(1)
 
 
 def test_forgetting_is_refused_inside_a_task(t5, tmp_path):

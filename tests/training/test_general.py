@@ -273,11 +273,15 @@ def test_a_rejected_or_undone_stage_leaves_no_general_examples(
     assert outcome(run) == before
 
 
-def test_a_term_that_an_added_task_had_is_not_dropped_in_silence(llama, tasks, tmp_path, capsys):
+def test_a_term_holds_for_later_stages_until_it_is_turned_off(llama, tasks, tmp_path, capsys):
     run_cli(capsys, *train_flags(llama, tasks, tmp_path / "run", "seqlora", "pets"))
     add = ["train", "--out", tmp_path / "run", "--add"]
     run_cli(capsys, *add, tasks / "farm", "--base-kl", 2)
-    assert "last stage had --base-kl 2" in run_cli(capsys, *add, tasks / "yard", "--dry-run")[1]
+    run_cli(capsys, *add, tasks / "yard")
+    learner = Learner.load(tmp_path / "run")
+    for options in ({}, {"base_kl": 0}, {}):
+        learner.learn(make_task(), into="pets", epochs=1, **options)
+    assert [x.training.base_kl for x in learner.run.manifest.stages] == [None, 2, 2, 2, 0, 0]
 
 
 def test_more_data_is_measured_with_the_tasks_newest_prompt(llama):

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,8 +23,10 @@ from minicl import (
     MiniclError,
     OLoRA,
     Task,
+    run,
 )
 from minicl.privacy.accountant import epsilon
+from minicl.privacy.trainer import plan_budget
 
 pytestmark = pytest.mark.filterwarnings(
     "error::minicl.MiniclWarning", "ignore:.*labels are taken from the test split"
@@ -112,7 +115,10 @@ def test_privacy_carries_across_tasks_and_ignores_the_seed(t5, tmp_path):
     assert 3.9 < one.privacy[0]["epsilon"] <= 4 < one.privacy_total["epsilon"] < 8
     one.save(tmp_path)
     assert Learner.load(tmp_path).privacy == one.privacy
-    one.learn(make_task("yard"), epochs=1)
+    loaded = Learner.load(tmp_path)
+    loaded.learn(make_task("yard"), epochs=1)
+    assert loaded.privacy[2]["delta"] == 1e-4
+    one.learn(make_task("yard"), epochs=1, no_privacy=True)
     assert one.privacy_total is None
     assert not any(branches._forward_hooks for branches in one.adapters.lora)
 
@@ -180,3 +186,32 @@ def test_other_reads_of_private_data_are_refused(t5):
 def test_methods_that_keep_data_are_not_private(t5, method):
     with pytest.raises(MiniclError, match="outside the privacy accounting"):
         Learner(t5, method).learn(make_task(), dp_epsilon=8)
+
+
+def test_privacy_holds_until_it_is_turned_off(t5, tasks, tmp_path, capsys):
+    out = tmp_path / "run"
+    run_cli(capsys, *train_flags(t5, tasks, out, "olora", "pets", "--epochs", 1))
+    add = ["train", "--out", out, "--add"]
+    run_cli(capsys, *add, tasks / "farm", "--dp-epsilon", 4)
+    run_cli(capsys, *add, tasks / "yard", "--no-privacy")
+    run_cli(capsys, *add, tasks / "yard", "--into", "pets")
+    assert list(map(bool, Learner.load(out).privacy)) == [False, True, False, True]
+
+    sequence = [{"path": tasks / "pets", "dp_epsilon": 4}, tasks / "farm"]
+    with pytest.raises(MiniclError, match="--no-privacy"):
+        run(sequence, "olora", model=t5, out=tmp_path / "new", max_target_length=12, dry_run=True)
+
+
+def test_the_turns_of_one_row_share_its_place_in_a_batch_and_its_norm(t5):
+    task, learner = make_task("yard", train=12), trained(t5, "olora", [], dropout=0)
+    task.train = [replace(task.train[index // 4], row=index // 4) for index in range(12)]
+    trainer = trainer_of(learner, learner.prepare(task, dp_epsilon=4, dp_clip=1e-3, batch_size=1))
+    assert (trainer.budget["sample_rate"], trainer.steps_per_epoch) == (1 / 3, 3)
+    assert {len(trainer.next_batch()) % 4 for _ in range(20)} == {0}
+    assert float(trainer.clipped_sum(trainer.pairs[:4]).norm()) == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_the_default_delta_stays_well_below_one_row_in_all(t5):
+    task = Task("many", [("a", "cat")] * 50_000, test=[("a", "cat")])
+    learner = trained(t5, "olora", [])
+    assert plan_budget(learner.network, learner.prepare(task, dp_epsilon=4))["delta"] == 2e-6
