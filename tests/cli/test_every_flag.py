@@ -297,7 +297,8 @@ class Bench:
             make_model(folder / name, "llama", vocab_size=340, **sizes)
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(self.place("plain"))
-            splits = "--data splits --tasks pets,farm"
+            # Scored as text, the tasks generate their answers, so that decoding has an effect.
+            splits = "--data splits --tasks pets,farm --metric rouge_l"
             assert main(split(f"{NEW} {splits} --out ../run")) == 0
             assert main(split(f"{NEW} {splits} --out ../olora --method olora")) == 0
 

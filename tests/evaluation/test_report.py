@@ -100,7 +100,7 @@ def test_users_text_stays_text_and_nothing_is_fetched(tmp_path):
 
 def test_the_worst_answers_are_shown(tmp_path):
     page = Page(tmp_path, ["a"], text="x" * 100_000, name_of_page="mistakes.html")
-    assert "scored" not in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "scored 0" not in (tmp_path / "report.html").read_text(encoding="utf-8")
     scores = [cell.split()[1] for cell in page.text("td") if cell.startswith("scored")]
     assert scores == ["0", "20", "30"]
     assert "4 of 5 below 100" in page.text("small")

@@ -261,7 +261,7 @@ def test_updates_and_undo_switch_the_model_between_answers(own_run, tmp_path, ca
         )
         try:
             for count, flags in (
-                (3, ["--add", more, "--into", "pets", "--lr", 0.1, "--epochs", 9]),
+                (3, ["--add", more, "--into", "pets", "--lr", 0.02, "--epochs", 30]),
                 (2, ["--undo"]),
             ):
                 run_cli(capsys, "train", "--out", own_run, *flags)
