@@ -1,22 +1,32 @@
 """Get a task ready for training: check it, choose its dev split, and tokenize it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from heapq import nlargest
 
-from .core.messages import MiniclError, warn
+from .core.messages import MiniclError, join_first, log, warn
 from .core.models.tokens import Pair
 from .core.settings import LONGEST_ANSWER
 from .core.vocabulary import Vocabulary
-from .data.definition import TaskDefinition
+from .data.definition import TaskDefinition, final_answer
 from .data.example import Example
 from .data.holding_out import choose_dev
 from .data.task import Task
-from .data.tokenizing import ExampleTokenizer
-from .replies import split_reasoning
+from .data.tokenizing import WORD, ExampleTokenizer
+from .replies import parsed, split_reasoning
 from .settings import StageTraining, TaskSettings, as_published
 
 MEASURED_ANSWERS = 200
+JUDGED_EXAMPLES = 500
+MOST_DAMAGED = 0.2  # the share of examples that the model may be unable to read or write
+# A line break that no punctuation marks, as in a list or a table.
+BARE_LINE_BREAK = re.compile(r"[^\s.,:;!?\"]\s*?\n")
+INDENTED_LINE = re.compile(r"\n(\t|  )[ \t]*\S")
+OTHER_MODEL = (
+    "Choose a model that can, such as --model HuggingFaceTB/SmolLM2-135M-Instruct, or "
+    "Qwen/Qwen2.5-0.5B-Instruct, which knows more languages."
+)
 
 
 @dataclass
@@ -46,13 +56,16 @@ def prepare(
     train, dev = task.require("train"), list[Example]()
     if training.is_private:
         check_private(task, definition)
-    elif not (
-        vocabulary.is_encoder_decoder
-        or task.layout
-        or train[0].is_document
-        or tokenizer.turns_of(train[0])
-    ):
-        warn_about_final_space(task)
+    elif tokenizer.settings.thinking == "off" and thinks(train):
+        log.info(f"Task {task.name!r}: thinking is off, so the answers' reasoning is not learned.")
+    if tokenizer.settings.is_faithful and not task.layout:
+        judged = task.test if training.is_private else train
+        judged = judged[:: len(judged) // JUDGED_EXAMPLES + 1]
+        check_prompts(task.name, judged, tokenizer)
+        if not definition.ranks_labels:
+            check_answers(task.name, judged, definition.answer_after, tokenizer)
+        elif not training.head:
+            check_labels(task.name, definition.labels or (), tokenizer)
     if training.select == "best" and not training.head:
         seed = vocabulary.seed if task.data_seed is None else task.data_seed
         train, dev = choose_dev(task, seed, training.trust_dev, training.is_private)
@@ -72,13 +85,17 @@ def define(
     if settings.tokenization.special_tokens:
         task = task.with_answers(ExampleTokenizer(vocabulary, settings.tokenization).without_end)
     tokenization, is_private = settings.tokenization, settings.training.is_private
+    public = task.test if is_private else task.train + task.test
     if tokenization.thinking == "auto" and tokenization.knows_reasoning:
-        is_on = thinks(task, ExampleTokenizer(vocabulary, tokenization), is_private)
-        tokenization = replace(tokenization, thinking="on" if is_on else "off")
+        tokenization = replace(tokenization, thinking="on" if thinks(public) else "off")
+    tokenizer = ExampleTokenizer(vocabulary, tokenization)
+    is_chat = any(map(tokenizer.turns_of, public or task.train))
+    if is_chat and tokenization.is_faithful and tokenization.end_token is None:
+        tokenization = replace(tokenization, end_token=other_end_token(tokenizer))
     if task.layout:
         tokenization = replace(tokenization, **as_published(vars(tokenization)))
     if tokenization.max_target_length is None:
-        fitted = fitted_length(task.test if is_private else task.train + task.test, vocabulary)
+        fitted = fitted_length(public, tokenizer)
         tokenization = replace(tokenization, fitted_length=max(fitted, tokenization.fitted_length))
     definition = task.define(tokenization, is_private)
     # A benchmark's protocol generates its labels, and so did earlier releases.
@@ -86,23 +103,91 @@ def define(
     return task, replace(definition, ranks_labels=ranks_labels)
 
 
-def fitted_length(examples: Sequence[Example], vocabulary: Vocabulary) -> int:
+def fitted_length(examples: Sequence[Example], tokenizer: ExampleTokenizer) -> int:
     """Return a length at which to stop generating, with room for longer answers than these."""
     answers = {answer for example in examples for answer in example.answers}
     longest = nlargest(
         MEASURED_ANSWERS, answers, key=lambda text: (len(text.encode(errors="replace")), text)
     )
-    tokens = max((len(vocabulary.tokenizer.encode(text)) for text in longest), default=0)
+    tokens = max((len(tokenizer.tokenizer.encode(text)) for text in longest), default=0)
     return min(tokens + tokens // 2, LONGEST_ANSWER)
 
 
-def thinks(task: Task, tokenizer: ExampleTokenizer, is_private: bool) -> bool:
-    """Return whether the answers have reasoning that the model's chat template would show."""
-    examples = task.test if is_private else [*task.train, *task.test]
-    reasoned = next((x for x in examples if split_reasoning(x.answers[0])[0]), None)
-    if reasoned and task.has_reasoning_key and not is_private and tokenizer.turns_of(reasoned):
-        return tokenizer.chat.has_reasoning
-    return reasoned is not None
+def thinks(examples: Sequence[Example]) -> bool:
+    return any(split_reasoning(example.answers[0])[0] for example in examples)
+
+
+def other_end_token(tokenizer: ExampleTokenizer) -> int | None:
+    """Return a token to end answers with, if the model cannot write that of its chat template."""
+    vocabulary, usual = tokenizer.vocabulary, tokenizer.end_id(is_chat=True)
+    found = next(filter(vocabulary.can_write, [usual, *vocabulary.stop_ids]), None)
+    if found is None:
+        name = tokenizer.tokenizer.special_in(tokenizer.chat.around_answer.end) or usual
+        raise MiniclError(
+            f"This model was never trained to write its end token {name}, so its answers would "
+            "not stop. Choose the instruction-tuned version of the model."
+        )
+    return None if found == usual else found
+
+
+def check_prompts(name: str, examples: Sequence[Example], tokenizer: ExampleTokenizer) -> None:
+    words = [set(WORD.findall(example.prompt)) for example in examples]
+    fixed = set.intersection(*words) if words[1:] else set()  # such as an English instruction
+    unread = [x.prompt for x in examples if tokenizer.is_unreadable(x.prompt, fixed)]
+    if len(unread) > MOST_DAMAGED * len(examples):
+        cause = unknown_in(unread[0], tokenizer)
+        raise MiniclError(f"The model cannot read task {name!r}: it lacks {cause}. {OTHER_MODEL}")
+
+
+def check_labels(name: str, labels: Sequence[str], tokenizer: ExampleTokenizer) -> None:
+    """Labels are ranked and never written, so their tokens need only differ."""
+    seen: dict[tuple[int, ...], str] = {}
+    for label in filter(tokenizer.has_unknown, labels):
+        twin = seen.setdefault(tuple(tokenizer.tokenizer.encode(label)), label)
+        if twin != label:
+            raise MiniclError(
+                f"The model cannot tell the labels {twin!r} and {label!r} of task {name!r} "
+                f"apart: it lacks {unknown_in(twin + label, tokenizer)}. {OTHER_MODEL}"
+            )
+
+
+def check_answers(
+    name: str, examples: Sequence[Example], marker: str | None, tokenizer: ExampleTokenizer
+) -> None:
+    answers = [tokenizer.as_learned(x.answers[0]) for x in examples if not x.choices]
+    damaged = [text for x in answers if lost_from(text := final_answer(x, marker), tokenizer)]
+    if not damaged:
+        return
+    message = (
+        f"The model cannot write {len(damaged) / len(examples):.1%} of the answers of task "
+        f"{name!r}: it lacks {lost_from(damaged[0], tokenizer)}. {OTHER_MODEL}"
+    )
+    if not tokenizer.settings.special_tokens and tokenizer.tokenizer.special_in(damaged[0]):
+        message += " If they are meant to hold special tokens, give --special-tokens instead."
+    elif not lost_from(split_reasoning(damaged[0])[1], tokenizer):
+        message += " Or leave out their reasoning, with --thinking off."
+    if len(damaged) > MOST_DAMAGED * len(examples):
+        raise MiniclError(message)
+    warn(message)
+
+
+def unknown_in(text: str, tokenizer: ExampleTokenizer) -> str:
+    unknown = [repr(x) for x in dict.fromkeys(text) if tokenizer.has_unknown(x)]
+    return f"tokens for {join_first(unknown)}"
+
+
+def lost_from(answer: str, tokenizer: ExampleTokenizer) -> str | None:
+    """Return what the model lacks to write an answer. Prose and JSON need no white space."""
+    if tokenizer.has_unknown(answer):
+        return unknown_in(answer, tokenizer)
+    if "\n" not in answer.strip() or parsed(answer) is not None:
+        return None
+    indented = INDENTED_LINE.search(answer)
+    if indented and not tokenizer.tokenizer.keeps(f"\n{indented[1]}"):
+        return "tokens for indentation"
+    if BARE_LINE_BREAK.search(answer.strip()) and not tokenizer.tokenizer.keeps("\n"):
+        return "a token for line breaks"
+    return None
 
 
 def check_private(task: Task, definition: TaskDefinition) -> None:
@@ -131,14 +216,6 @@ def check_private(task: Task, definition: TaskDefinition) -> None:
             f"Task {task.name!r} is private, so its labels are taken from the test split alone: "
             f"{', '.join(definition.labels):.200}. --predict never gives another one. "
             "List all of them with --labels."
-        )
-
-
-def warn_about_final_space(task: Task) -> None:
-    if all(example.prompt.endswith(" ") for example in task.train):
-        warn(
-            f"Task {task.name!r}: the prompts end in a space, which this model reads as a token of "
-            "its own, where it expects the space to begin the answer. End the template without it."
         )
 
 

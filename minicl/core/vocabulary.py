@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .messages import MiniclError
@@ -10,6 +11,11 @@ from .models.layers import Backbone
 from .models.loading import grow_vocabulary
 from .models.tokens import Pair, Sequences
 from .tokenizers import Tokenizer
+
+# A relative distance. SmolLM2's <|im_end|> is 0.014 from its nearest row before chat training,
+# and 0.14 after it.
+SAME_ROW = 0.05
+ROWS_AT_ONCE = 4096
 
 
 class Codec(NamedTuple):
@@ -71,6 +77,19 @@ class Vocabulary:
                 f"A prompt and its answer may take {length} tokens, past the model's context "
                 f"length of {context}. Lower --max-source-length or the answers' length."
             )
+
+    def can_write(self, token: int) -> bool:
+        """Return whether the head can tell a token from all others.
+
+        The rows of tokens that never occurred in training are nearly equal, and adapters do not
+        change them.
+        """
+        head = self.backbone.head.detach()
+        if token >= len(head):  # it will get a random row
+            return True
+        row = head[token].float()
+        gaps = torch.cat([(rows.float() - row).norm(dim=1) for rows in head.split(ROWS_AT_ONCE)])
+        return int((gaps <= SAME_ROW * row.norm()).sum()) == 1
 
     def make_rows_for(self, sequences: Sequences) -> None:
         """Grow the tables if a token lies past them. That moves all losses, so it is put off."""

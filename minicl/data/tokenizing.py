@@ -1,10 +1,11 @@
 """Turn examples into the token ids that a backbone reads, cut to length."""
 
 import copy
+import re
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache, cached_property
 from itertools import islice
 from typing import Any
@@ -23,12 +24,8 @@ LONGEST_CUE = 40  # characters of a last line, such as "Answer:", that is kept w
 MOST_ROUTED_TURNS = 8
 ROUTED_OPENING = 32  # tokens
 MOST_T5_TOKENS = 8192  # in a prompt, whose attention needs memory that grows with its square
-LOST_LINE_BREAKS = "answers lose their line breaks, for which this model has no token"
-LOST_REASONING = (
-    "answers lose their reasoning (reasoning_content, thinking or <think>), since thinking is off "
-    "or the chat template has no place for it. To learn it, give --thinking on"
-)
-UNKNOWN_CHARACTERS = "examples hold characters that the model's vocabulary cannot represent"
+WORD = re.compile(r"[^\W\d_]+")
+UNREADABLE = "prompts consist mostly of characters that the model's vocabulary cannot represent"
 SPELLED_TOKEN = "examples spell a special token, which stays text unless you give --special-tokens"
 
 
@@ -53,6 +50,8 @@ class ExampleTokenizer:
 
     def __init__(self, vocabulary: Vocabulary, settings: Tokenization) -> None:
         self.vocabulary, self.tokenizer, self.settings = vocabulary, vocabulary.tokenizer, settings
+        if settings.is_faithful:
+            self.tokenizer = self.tokenizer.spaced or self.tokenizer
         length, context = settings.max_source_length or 0, vocabulary.backbone.context_length
         # A benchmark's length suits any model, since only a prompt that is too long is refused.
         if length > PUBLISHED_LENGTHS["max_source_length"]:
@@ -84,6 +83,8 @@ class ExampleTokenizer:
         return tokenizer
 
     def end_id(self, is_chat: bool) -> int:
+        if is_chat and self.settings.end_token is not None:
+            return self.settings.end_token
         end_of_turn = self.chat.around_answer.end_id if is_chat else None
         return self.vocabulary.eos_id if end_of_turn is None else end_of_turn
 
@@ -114,23 +115,20 @@ class ExampleTokenizer:
         """
         pairs, cut_answers = list[Pair](), list[Any]()
         special, longest = self.settings.special_tokens, self.settings.max_target_length
-        loses_line_breaks = "\n" not in self.tokenizer.decode(self.tokenizer.encode("a\nb"))
-        has_unknown = cache(lambda text: self.tokenizer.count_unknown(text, special) > 0)
         spells_token = cache(self.tokenizer.special_in)  # conversations repeat their turns
         for example in examples:
             if example.is_document:
                 pairs += self.pieces(example.prompt, answers)
                 continue
-            prompt, answer, is_lost = self.prompt_ids(example), [], {}
+            prompt, answer = self.prompt_ids(example), []
             texts = [text for _, text in example.messages or [("", example.prompt)]]
+            if self.is_unreadable(texts[-1]):
+                prompt.losses += (UNREADABLE,)
             if answers:
                 texts.append(text := self.training_answer(example))
                 answer = self.answer_ids(example, text)
-                is_lost[LOST_LINE_BREAKS] = loses_line_breaks and "\n" in text.strip()
-                is_lost[LOST_REASONING] = self.as_learned(text) != text
-            is_lost[UNKNOWN_CHARACTERS] = any(map(has_unknown, texts))
-            is_lost[SPELLED_TOKEN] = not special and any(map(spells_token, texts))
-            prompt.losses += tuple(filter(is_lost.get, is_lost))
+            if not special and any(map(spells_token, texts)):
+                prompt.losses += (SPELLED_TOKEN,)
             if longest and len(answer) > longest:
                 cut_answers.append((prompt, len(answer)))
                 last = answer[-1 if self.settings.ends_cut_answers else longest - 1]
@@ -148,6 +146,17 @@ class ExampleTokenizer:
         self.vocabulary.check_pairs(pairs)
         warn_about_losses([pair.prompt for pair in pairs], where)
         return pairs
+
+    def has_unknown(self, text: str) -> bool:
+        return self.tokenizer.count_unknown(text, self.settings.special_tokens) > 0
+
+    def is_unreadable(self, text: str, ignored: Collection[str] = ()) -> bool:
+        """Return whether most of a text is in words with foreign letters that it lacks."""
+        if text.isascii() or not self.has_unknown(text):
+            return False
+        words = [word for word in WORD.findall(text) if word not in ignored]
+        damaged = [word for word in words if not word.isascii() and self.has_unknown(word)]
+        return 2 * len("".join(damaged).encode()) > len("".join(words).encode())
 
     def refuse_too_long(self, examples: Sequence[Example], pairs: Sequence[Pair]) -> None:
         is_t5 = self.vocabulary.is_encoder_decoder
@@ -168,14 +177,31 @@ class ExampleTokenizer:
                 "--documents needs a decoder-only model, such as LLaMA. T5 is not one."
             )
         before, eos_id = self.vocabulary.before, self.vocabulary.eos_id
-        ids = [*(before or [eos_id]), *self._ids(text), eos_id]
+        ids = self.document_ids(text, before or [eos_id])
         usual = min(PUBLISHED_LENGTHS["max_source_length"], self.context)
         size, pairs = (self.settings.max_source_length or usual) - 1, []
         for start in range(0, len(ids) - 1 if answers else 1, size):
             prompt, answer = PromptIds("i", [ids[start]]), ids[start + 1 : start + 1 + size]
             prompt.opening = [*before, *answer[:ROUTED_OPENING]]
+            if not start and self.tokenizer.special_in(text) and not self.has_markup(text):
+                prompt.losses = (SPELLED_TOKEN,)
             pairs.append(Pair(prompt, array("i", answer if answers else [])))
         return pairs
+
+    def has_markup(self, text: str) -> bool:
+        """A document that opens with a special token was written by a chat template."""
+        first = self.tokenizer.special_in(text) if self.settings.is_faithful else None
+        return self.settings.special_tokens or bool(first and text.lstrip().startswith(first))
+
+    def document_ids(self, text: str, start: list[int]) -> list[int]:
+        """Tokenize a document with the start and end tokens that it does not spell itself."""
+        ids, end = self.tokenizer.encode(text, self.has_markup(text)), [self.vocabulary.eos_id]
+        if self.settings.is_faithful and self.has_markup(text):
+            stripped = self.tokenizer.encode(text.rstrip(), special=True)
+            if stripped[-1:] == end:
+                ids = stripped[:-1]
+            ids = ids[1:] if ids[:1] == start else ids
+        return [*start, *ids, *end]
 
     def as_learned(self, answer: str) -> str:
         return split_reasoning(answer)[1] if self.settings.thinking == "off" else answer
@@ -189,7 +215,12 @@ class ExampleTokenizer:
         length, lost_instruction = self.settings.max_source_length or sys.maxsize, False
         before, after = self.vocabulary.before, self.vocabulary.after
         if turns := self.turns_of(example):
-            ids, is_cut = self.chat.fit(turns, example.tools, length)
+            try:
+                ids, is_cut = self.chat.fit(turns, example.tools, length)
+            except MiniclError as error:
+                if example.place:
+                    raise MiniclError(f"{example.place}: {error}") from None
+                raise
         else:
             ids, room = self._ids(example.prompt), length - len(before) - len(after)
             if is_cut := len(ids) > room:

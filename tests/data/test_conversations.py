@@ -1,12 +1,13 @@
 """Conversations: in files, in templates, and through training."""
 
+import csv
 import json
 import os
 from pathlib import Path
 
 import pytest
-from chats import chat_model, turns
-from tiny import encode, make_model, read_lines, run_cli
+from chats import TEMPLATE, chat_model, turns
+from tiny import edit_weights, encode, make_model, read_lines, run_cli
 
 from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
 from minicl.core.tokenizers import chat
@@ -89,6 +90,76 @@ def test_the_prompt_is_the_templates_and_the_answer_ends_its_turn(model):
     assert [*pair.prompt, *pair.answer] == tokenizer.encode(f"{text}lazy<|end|>", special=True)
     assert encode(Learner(model, chat="on"), ["a dog"]) == encode(learner, [turns("a dog")])
     assert encode(Learner(model, chat="off"), [turns("a dog")]) == encode(learner, ["a dog"])
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        TEMPLATE.replace("in messages", "in messages if m.role != 'system'"),
+        "{% for m in messages if m.role == 'system' %}{{ raise_exception('no') }}{% endfor %}"
+        + TEMPLATE,
+    ],
+)
+def test_a_system_turn_that_the_template_cannot_show_joins_the_next_question(tmp_path, template):
+    learner = Learner(chat_model(tmp_path, template))
+    given = [*turns("a", "b", system="the cat"), *turns("c", system="a dog")]
+    assert encode(learner, [given]) == encode(learner, [turns("the cat\n\na", "b", "a dog\n\nc")])
+
+
+def test_a_task_of_an_earlier_release_keeps_its_prompts(tmp_path):
+    template = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    learner = Learner(chat_model(tmp_path, template), rules=3)
+    assert encode(learner, [turns("a", system="the cat")]) == encode(learner, [turns("a")])
+
+
+def untrained_rows(model, *ids):
+    def edit(weights):
+        head = weights["lm_head.weight"]
+        head[list(ids)] = head[329] * 1.001
+
+    edit_weights(model, edit)
+    return model
+
+
+def test_answers_stop_if_the_templates_end_token_was_never_trained(tmp_path):
+    model = untrained_rows(chat_model(tmp_path / "model"), 331, 332, 333)
+    learner = Learner(model, "seqlora", targets="all-linear")
+    task = Task("a", [(turns("the cat"), "dog")] * 4)
+    assert learner.prepare(task).train[0].answer[-1] == 2
+    learner.learn(task, epochs=40, lr=0.02)
+    learner.save(tmp_path / "saved")
+    loaded = Learner.load(tmp_path / "saved")
+    assert loaded.generate([turns("the cat")]) == ["dog"]
+    assert loaded.prepare(task, into="a").train[0].answer[-1] == 2
+
+
+def test_a_model_without_any_trained_end_token_is_refused(tmp_path):
+    learner = Learner(untrained_rows(chat_model(tmp_path), 331, 2))
+    with pytest.raises(MiniclError, match=r"its end token <\|end\|>"):
+        learner.prepare(Task("a", [(turns("the cat"), "dog")]))
+
+
+def test_a_conversation_that_the_template_refuses_is_named(tmp_path):
+    check = "{% if messages[0].role != 'user' %}{{ raise_exception('no') }}{% endif %}"
+    rows = [{"messages": x} for x in (turns("a", "b"), turns("a", "b", "c", "d")[1:])]
+    task = load_task(write(tmp_path / "a.jsonl", rows), need_test=False)
+    with pytest.raises(MiniclError, match=r"a\.jsonl, line 2: .*template failed"):
+        Learner(chat_model(tmp_path / "model", check + TEMPLATE)).prepare(task)
+
+
+@pytest.mark.parametrize("gap", [", ", "\n "])  # Python's, and NumPy's
+def test_printed_messages_are_read(tmp_path, gap):
+    messages = turns("It's {a} {b}", 'Say "} {"\n', system="\\")
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["messages"], [f"[{gap.join(map(repr, messages))}]"]])
+    expected = load_task(write(tmp_path / "a.jsonl", [{"messages": messages}]), need_train=False)
+    assert load_task(tmp_path / "a.csv", need_train=False).test == expected.test
+
+
+def test_printed_messages_that_are_incomplete_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("messages\n\"[{'role': 'user', 'content': array([\"")
+    with pytest.raises(MiniclError, match=r"line 2: .*JSONL"):
+        load_task(tmp_path / "a.csv", need_train=False)
 
 
 def test_text_that_spells_a_special_token_stays_text(model):

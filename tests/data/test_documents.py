@@ -9,7 +9,8 @@ import torch
 from oracle import load_reference
 from tiny import WORDS, outcome, run_cli, tokenizer_of
 
-from minicl import Learner, MiniclError, load_task
+from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
+from minicl.data.example import Example
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*held out")
 
@@ -61,6 +62,23 @@ def test_a_long_text_is_split_and_every_token_is_learned(llama):
     assert max(len(pair.prompt) + len(pair.answer) for pair in pairs) == 16
     assert list(pairs[0].prompt) == [1]
     assert pairs[1].prompt[0] == pairs[0].answer[-1]
+
+
+def learned_ids(learner, text):
+    (pair,) = learner.prepare(Task("a", [Example(text, ("",), is_document=True)])).train
+    return [*pair.prompt, *pair.answer]
+
+
+@pytest.mark.parametrize("special_tokens", [False, True])
+def test_a_rendered_text_has_its_markup_once_and_as_tokens(llama, special_tokens):
+    learner = Learner(llama, special_tokens=special_tokens)
+    expected = learner.network.tokenizer.encode("<s>a</s><s>b</s>", special=True)
+    assert learned_ids(learner, "<s>a</s><s>b</s>\n") == expected
+
+
+def test_a_text_that_only_mentions_a_special_token_stays_text(llama):
+    with pytest.warns(MiniclWarning, match="--special-tokens"):
+        assert learned_ids(Learner(llama), "the <s> tag").count(1) == 1
 
 
 def test_the_scores_are_those_of_transformers(llama, capsys):

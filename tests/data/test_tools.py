@@ -12,8 +12,9 @@ from tokenizer_samples import LLAMA3_PATTERN
 
 from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
 from minicl.data.chat.format import ChatFormat
+from minicl.settings import RULES
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(held out|vocabulary|no better)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(held out|no better)")
 TEMPLATE = """{% if tools %}<|start|>tools {{ tools | tojson }}<|end|>{% endif %}
 {%- for m in messages %}<|start|>{{ m.role }}
 {% if loop.last and m.role == "assistant" %}<think>{{ m.reasoning_content }}</think>{% endif %}
@@ -129,13 +130,46 @@ def test_a_prompt_that_opens_the_reasoning_gets_one_closed_block(tmp_path, answe
     assert prepared.tokenizer.decode(ids) == expected
 
 
-def test_a_template_without_reasoning_says_so_and_can_be_made_to_learn_it(tmp_path):
+def test_reasoning_is_learned_even_if_the_template_has_no_place_for_it(tmp_path):
     model, row = chat_model(tmp_path / "model"), {"messages": conversation(reasoning=True)[:3]}
-    with pytest.warns(MiniclWarning, match="lose their reasoning .*--thinking on"):
-        dropped = trained_pairs(model, tmp_path, row)
-    kept = trained_pairs(model, tmp_path, row, thinking="on")
+    dropped = trained_pairs(model, tmp_path, row, thinking="off")
+    kept = trained_pairs(model, tmp_path, row)
     texts = [each.tokenizer.decode(each.train[0].answer) for each in (dropped, kept)]
     assert texts == ["Hello.", "<think>\nLet me see.\n</think>\n\nHello."]
+
+
+def test_a_template_may_need_tools(tmp_path):
+    model = chat_model(tmp_path / "model", "{% for t in tools %}{% endfor %}" + TEMPLATE)
+    row = {"messages": conversation(), "tools": TOOLS}
+    usual = trained_pairs(chat_model(tmp_path / "usual", TEMPLATE), tmp_path, row)
+    assert trained_pairs(model, tmp_path, row).train == usual.train
+
+
+def test_calls_that_cannot_be_read_back_are_refused_with_advice_that_works(tmp_path):
+    written = "{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}"
+    model = chat_model(tmp_path / "model", TEMPLATE.replace("{{ c.function | tojson }}", written))
+    row = {"messages": conversation(), "tools": TOOLS}
+    with pytest.raises(MiniclError, match=r"calls as JSON.*--chat off"):
+        trained_pairs(model, tmp_path, row)
+    prepared = trained_pairs(model, tmp_path, row, chat="off")
+    task, learned = prepared.tasks[0], prepared.tokenizer.decode(prepared.train[1].answer)
+    assert task.define().score(task.train[1], learned) == 100
+
+
+def test_nulls_for_the_parameters_of_other_tools_are_dropped(tmp_path):
+    def row(padding):
+        own = {"on": {"default": None}, "days": {"type": "integer", **padding}, "note": {}}
+        tool = FUNCTION | {"parameters": {"properties": own | padding}}
+        arguments = {"on": False, "days": 0, "note": None}
+        call = {"name": "rain", "arguments": arguments | padding}
+        return {"messages": conversation(call), "tools": [tool]}
+
+    examples = examples_of(tmp_path, row({"item": None}))
+    assert examples == examples_of(tmp_path, row({}))
+    assert '{"on": false, "days": 0, "note": null}' in examples[1].answers[0]
+    assert '"default": null' in examples[1].tools
+    path = write(tmp_path / "a.jsonl", row({"item": None}))
+    assert '"item": null' in load_task(path, need_train=False, rules=3).test[1].answers[0]
 
 
 def test_a_template_without_tools_is_refused_with_advice_that_works(tmp_path):
@@ -250,14 +284,14 @@ def real_template(tmp_path, name):
 
 
 @pytest.mark.download
-@pytest.mark.filterwarnings("ignore:.*lose their reasoning")
 @pytest.mark.parametrize("reasoning", [False, True])
 @pytest.mark.parametrize(
     "name", ["llama3_1", "llama3_2", "qwen2_5", "qwen3", "qwen3_thinking_2507"]
 )
 def test_real_templates_with_tools(tmp_path, name, reasoning):
     (theirs, model), messages = real_template(tmp_path, name), conversation(reasoning=reasoning)
-    prepared = trained_pairs(model, tmp_path, {"messages": messages, "tools": TOOLS})
+    row, thinking = {"messages": messages, "tools": TOOLS}, "auto" if "qwen3" in name else "off"
+    prepared = trained_pairs(model, tmp_path, row, thinking=thinking)
     if name.endswith("2507") and not reasoning:  # two line breaks there are one token, or two
         pair = prepared.train[0]
         assert theirs.decode([*pair.prompt, *pair.answer]).endswith(
@@ -317,7 +351,7 @@ def test_a_new_task_in_an_older_run_gets_the_present_rules(llama, tmp_path):
     learner.learn(task, epochs=1, rules=2)
     learner.save(tmp_path)
     learner = Learner.load(tmp_path)
-    assert learner.prepare(Task("b", task.train)).tokenizer.settings.rules == 3
+    assert learner.prepare(Task("b", task.train)).tokenizer.settings.rules == RULES
     assert learner.prepare(task, into="a").tokenizer.settings.rules == 2
 
 

@@ -48,6 +48,7 @@ class Tokenizer(ABC):
     bos_id: int | None
     eos_id: int | None
     unk_id: int | None
+    spaced: "Tokenizer | None" = None  # another of the model's, if only that keeps runs of spaces
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -109,6 +110,10 @@ class Tokenizer(ABC):
         """Counts the tokens (SentencePiece) or bytes (byte-level BPE) that the vocabulary lacks."""
         parts = self._parts(text, special)
         return sum(self._count_unknown(part) for part in parts if isinstance(part, str))
+
+    def keeps(self, spaces: str) -> bool:
+        """Returns whether this white space between two words survives encoding and decoding."""
+        return spaces in self.decode(self.encode(f"a{spaces}a"))
 
     @abstractmethod
     def _encode_plain(self, text: str, first: bool) -> list[int]: ...

@@ -1,6 +1,7 @@
 """Load the tokenizer that a model's files describe."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from ..messages import MiniclError
@@ -31,7 +32,12 @@ def load_tokenizer(folder: str | os.PathLike) -> Tokenizer:
         is_byte_level = "ByteLevel" in repr(spec.get("pre_tokenizer"))
         # Llama 3 may also come with a tokenizer.model, which is not a SentencePiece model.
         if models and not is_byte_level:
-            return SentencePieceTokenizer(models[0], spec)
+            tokenizer = SentencePieceTokenizer(models[0], spec)
+            if spec.get("model", {}).get("byte_fallback") and not tokenizer.keeps("  "):
+                with suppress(MiniclError):  # the model works without it
+                    converted = ConvertedTokenizer(json_path, spec)
+                    tokenizer.spaced = converted if converted.keeps("  ") else None
+            return tokenizer
         model = spec["model"]
         is_converted = model_kind(model) == "Unigram" or model.get("byte_fallback")
         if is_converted and not is_byte_level:

@@ -1,13 +1,15 @@
 """Read the messages of a conversation: OpenAI's, ShareGPT's, and Alpaca's history."""
 
+import ast
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
 from ...core.messages import MiniclError
-from ...replies import Call, as_calls, parsed, reply_text, split_reasoning
+from ...replies import Call, as_calls, parsed, reply_text, split_calls, split_reasoning
 from ..files.records import as_json, from_cell
 
 Turns = tuple[tuple[str, str], ...]  # (role, content)
@@ -24,6 +26,8 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CALL_KEYS = ("tool_calls", "function_call")
 PLAIN_KEYS = ("role", "from", "content", "value", "id", "type", "tool_call_id")
 MOST_TURNS = 1000
+# NumPy prints a list without commas. Strings are matched too, so that braces in them are skipped.
+STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+(?=\{)""")
 
 
 class Tools(str):
@@ -36,7 +40,6 @@ class Conversation:
     masked: set[int] = field(default_factory=set)  # the turns that are only context
     unread: set[str] = field(default_factory=set)  # keys of messages
     has_calls: bool = False
-    has_reasoning_key: bool = False
 
     def add(self, message: Mapping[str, Any]) -> None:
         role = role_of(message)
@@ -68,7 +71,6 @@ class Conversation:
         for part in parts if is_messages(parts) and role == "assistant" else ():
             self.unread.update(f"content.{key}" for key in MASK_KEYS if key in part)
         self.has_calls |= bool(calls)
-        self.has_reasoning_key |= bool(reasoning)
 
 
 def is_messages(value: Any) -> bool:
@@ -115,6 +117,18 @@ def as_plain_json(value: Any) -> Any:
     return parsed(as_json(from_cell(value)))
 
 
+def from_printed(text: str) -> Any:
+    """Read messages as Python or NumPy prints them, which is how a table gets them."""
+    try:
+        value = ast.literal_eval(STRING_OR_GAP.sub(lambda match: match[1] or "}, ", text))
+        return from_cell(json.dumps(value))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        raise MiniclError(
+            "the messages are in Python's notation, and cannot be read back. Save the rows as "
+            "JSONL, or write that column with json.dumps."
+        ) from None
+
+
 def read_calls(value: Any) -> list[Call]:
     calls = as_calls(as_plain_json(value)) if value else []
     if calls is None:
@@ -138,6 +152,44 @@ def read_tools(value: Any, conversation: Conversation) -> Tools | None:
     if not conversation.has_calls and (is_spelled or not tools):
         return None
     return Tools(json.dumps(tools, ensure_ascii=False))
+
+
+def without_padding(tools: Tools, turns: Turns) -> tuple[Tools, Turns]:
+    """Drop the nulls with which a table gives each tool and call the keys of all the others."""
+    listed = unpadded_schema(json.loads(tools))
+    functions = [x["function"] for x in listed if isinstance(x.get("function"), dict)]
+    schemas = {str(x.get("name")): x.get("parameters") for x in functions}
+
+    def unpadded(text: str) -> str:
+        content, calls = split_calls(text)
+        own = [x | {"arguments": as_defined(x["arguments"], schemas.get(x["name"]))} for x in calls]
+        return text if own == calls else reply_text(content, "", own)
+
+    turns = tuple((role, unpadded(text) if role == "assistant" else text) for role, text in turns)
+    return Tools(json.dumps(listed, ensure_ascii=False)), turns
+
+
+def unpadded_schema(value: Any, are_names: bool = False) -> Any:
+    if isinstance(value, list):
+        return [unpadded_schema(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: unpadded_schema(item, key == "properties" and not are_names)
+        for key, item in value.items()
+        if item is not None or (key in ("default", "const") and not are_names)
+    }
+
+
+def as_defined(value: Any, schema: Any) -> Any:
+    """Return a call's arguments without the nulls for parameters that its schema lacks."""
+    if isinstance(value, list) and isinstance(schema, dict):
+        return [as_defined(item, schema.get("items")) for item in value]
+    defined = schema.get("properties") if isinstance(schema, dict) else None
+    if not (isinstance(value, dict) and isinstance(defined, dict)):
+        return value
+    kept = [key for key in value if value[key] is not None or key in defined]
+    return {key: as_defined(value[key], defined.get(key)) for key in kept}
 
 
 def read_conversation(messages: Any) -> Conversation:

@@ -2,6 +2,7 @@
 
 import json
 from bisect import bisect_left
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -35,8 +36,6 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, settings: Tokenization) -> None:
         self.tokenizer, self.settings = tokenizer, settings
         self.source, self.tokens = tokenizer.chat_template()
-        # Whether an answer goes through the template, with its reasoning and calls. A task that
-        # was learned without that has its answers put between the template's markup as they are.
 
     # Rendering
 
@@ -46,7 +45,8 @@ class ChatFormat:
             self.require_tools  # noqa: B018
         if any(role == "tool" for role, _ in turns):
             self.require_results  # noqa: B018
-        return self.apply(self.messages(turns, bool(tools)), as_prompt, json.loads(tools or "[]"))
+        messages = self.messages(self.with_system_shown(turns), bool(tools))
+        return self.apply(messages, as_prompt, json.loads(tools or "[]"))
 
     def apply(self, messages: list[dict], as_prompt: bool, tools: list | None = None) -> str:
         from ...core.tokenizers.chat import (
@@ -56,7 +56,24 @@ class ChatFormat:
         values = {"messages": messages, "add_generation_prompt": as_prompt, "tools": tools or None}
         if self.settings.thinking != "auto":
             values["enable_thinking"] = self.settings.thinking == "on"
+        if not tools:
+            with suppress(MiniclError):
+                return render(self.source or "", self.tokens | values)
+            values["tools"] = []  # a template that is only for tools cannot loop over None
         return render(self.source or "", self.tokens | values)
+
+    def with_system_shown(self, turns: Turns) -> Turns:
+        """Join each system turn that the template has no place for to the user's next turn."""
+        shown: list[tuple[str, str]] = []
+        is_open = False  # whether the last turn was such a system turn
+        for place, (role, text) in enumerate(turns):
+            is_hidden = role == "system" and self.settings.is_faithful
+            is_hidden = is_hidden and not self.shows_system[place > 0]
+            if is_open and (is_hidden or role == "user"):
+                text = f"{shown.pop()[1]}\n\n{text}"
+            shown.append(("user" if is_hidden else role, text))
+            is_open = is_hidden
+        return tuple(shown)
 
     def messages(self, turns: Turns, has_calls: bool) -> list[dict[str, Any]]:
         messages: list[dict[str, Any]] = []
@@ -99,15 +116,27 @@ class ChatFormat:
                 return key
         return None
 
+    def shows(self, *turns: tuple[str, str]) -> bool:
+        """Return whether a prompt of these turns has the text `PROBE_ANSWER`."""
+        try:
+            return PROBE_ANSWER in self.apply(self.messages(turns, False), True)
+        except MiniclError:
+            return False
+
+    @cached_property
+    def shows_system(self) -> tuple[bool, bool]:
+        """Whether the template shows a system turn that comes first, and one that comes later."""
+        last = ("system", PROBE_ANSWER), PROBE_QUESTION
+        return self.shows(*last), self.shows(PROBE_QUESTION, ("assistant", "A"), *last)
+
     @property
     def has_reasoning(self) -> bool:
         return bool(self.reasoning_key) or CLOSE in (self.source or "")
 
     @cached_property
     def require_tools(self) -> None:
-        messages = self.messages(
-            (PROBE_QUESTION, ("assistant", reply_text("", "", [PROBE_CALL]))), True
-        )
+        call = reply_text("", "", [PROBE_CALL])
+        messages = self.messages((PROBE_QUESTION, ("assistant", call)), True)
         tools = [{"type": "function", "function": PROBE_TOOL}]
         try:
             rendered = self.apply(messages, False, tools)
@@ -119,13 +148,18 @@ class ChatFormat:
                 "template can, or give --chat off to write the conversations as plain text. "
                 "A copy of the model's folder can also hold another chat_template.jinja."
             )
-        if '"arguments"' not in rendered and '"parameters": {"key"' not in rendered:
-            warn("This template does not write tool calls as JSON, so they will all score 0.")
+        written = self.answer_text(self.tokenizer.decode(self.answer_ids(call, json.dumps(tools))))
+        is_read_back = split_calls(split_reasoning(written)[1], may_be_bare=True)[1] == [PROBE_CALL]
+        if self.settings.is_faithful and not is_read_back:
+            raise MiniclError(
+                "The model's chat template does not write tool calls as JSON, so they could be "
+                "neither scored nor served. Give --chat off to write the conversations as plain "
+                "text, or choose another model."
+            )
 
     @cached_property
     def require_results(self) -> None:
-        turns = PROBE_QUESTION, ("assistant", "A"), ("tool", PROBE_ANSWER)
-        if PROBE_ANSWER not in self.apply(self.messages(turns, False), True):
+        if not self.shows(PROBE_QUESTION, ("assistant", "A"), ("tool", PROBE_ANSWER)):
             raise MiniclError(
                 "The model's chat template leaves out the results of tools. Choose another model, "
                 "or give --chat off to write the conversations as plain text."

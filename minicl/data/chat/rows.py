@@ -6,11 +6,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...core.messages import MiniclError, warn
+from ...core.messages import log, warn
 from ..files.records import Record, field_name, from_cell, located
 from ..options import DataOptions
 from ..prompts import TURNS, Recipe
-from .conversations import is_messages, last_question, read_conversation, read_tools, role_of
+from .conversations import (
+    from_printed,
+    is_messages,
+    last_question,
+    read_conversation,
+    read_tools,
+    role_of,
+    without_padding,
+)
 
 WHOLE_CHATS = ("messages", "conversations", "conversation")
 LAST_ANSWERS = ("chosen", "completion", "output", "response", "answer")
@@ -54,19 +62,16 @@ class ChatSplitter:
         self.label = field_name(options.output_field or "")  # a field with the answer, if any
         self.named = (field_name(options.input_field or ""), self.label)
         self.left_out = Counter[str]()
-        self.has_reasoning_key = False
+        self.unanswered = 0  # conversations that end with a question
+        self.drops_padding = options.drops_padding
 
     def parsed(self, record: Record) -> Record:
         """Read messages that a cell holds as JSON text, unless a flag names that cell."""
         parsed = {}
         for name in (*WHOLE_CHATS, "prompt", "completion", "chosen"):
             if isinstance(record.get(name), str) and name not in self.named:
-                if PRINTED_MESSAGES.match(record[name]):
-                    raise MiniclError(
-                        f"the messages in {name!r} are in Python's notation. Save the rows as "
-                        "JSONL, or write that column with json.dumps."
-                    )
-                value = from_cell(record[name])
+                read = from_printed if PRINTED_MESSAGES.match(record[name]) else from_cell
+                value = read(record[name])
                 if is_messages(value) and value[0].keys() & {"role", "from"}:
                     parsed[name] = value
         return Record.of([*(record | parsed).items()], record) if parsed else record
@@ -110,8 +115,7 @@ class ChatSplitter:
             # An assistant's turn right after the first system turn answers nothing.
             places = [x for x in places if roles[x] == "assistant" and roles[:x] != ["system"]]
             self.left_out["have no answer to learn"] += not places
-            self.left_out["end with a turn that has no answer"] += roles[-1] != "assistant"
-        self.has_reasoning_key |= chat.has_reasoning_key
+            self.unanswered += roles[-1] != "assistant"
         for key in chat.unread:
             self.left_out[f"have a message with the key {key!r:.40}, which is not used"] += 1
         for name in ("prompt", "input", "output", "instruction", "completion", "chosen"):
@@ -125,6 +129,8 @@ class ChatSplitter:
 
         own = [("instruction", turns[0][1])] if roles[0] == "system" else []
         if tools := read_tools(record.get("tools") or record.get("functions"), chat):
+            if self.drops_padding:
+                tools, turns = without_padding(tools, turns)
             own.append(("tools", tools))
         shared = [*(pair for pair in record.items() if pair[0] not in replaced), *own]
         records = []
@@ -138,6 +144,8 @@ class ChatSplitter:
         return records
 
     def warn(self, path: Path, count: int) -> None:
+        if self.unanswered:
+            log.info(f"{path}: {self.unanswered:,} conversations end with an unanswered turn.")
         for what, number in (+self.left_out).most_common(10):
             warn(f"{path}: {number:,} of {count:,} conversations {what}.")
 
