@@ -22,7 +22,7 @@ from .core.utils.options import (
     within,
 )
 
-RULES = 3  # the version of the rules of tokenizing and scoring. A task keeps its own.
+RULES = 4  # the version of the rules of tokenizing and scoring. A task keeps its own.
 PUBLISHED_LENGTHS = {"max_source_length": 512, "max_target_length": USUAL_ANSWER}
 NUMBER_OR_ALL = ("that is a whole number or all", lambda x: bool(re.fullmatch("[0-9]{1,9}|all", x)))
 PROBABILITY = ("between 0 and 1", lambda value: 0 < value < 1)
@@ -40,6 +40,7 @@ class Tokenization:
     rules: int
     fitted_length: int
     ends_cut_answers: bool
+    end_token: int | None  # ends a chat's answers, if the model cannot write its template's
 
     @property
     def longest_answer(self) -> int:
@@ -55,6 +56,11 @@ class Tokenization:
     def knows_reasoning(self) -> bool:
         """Whether reasoning and tool calls are rendered by the chat template."""
         return self.rules > 2
+
+    @property
+    def is_faithful(self) -> bool:
+        """Whether what a tokenizer or a chat template would lose is kept, or else refused."""
+        return self.rules > 3
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,9 @@ class Settings(NetworkSettings):
     )
     ends_cut_answers: bool = option(
         False, bool, "Train a cut answer to end, as benchmarks do.", hidden=True, per_task=True
+    )
+    end_token: int | None = option(
+        None, int, "The id that ends a chat's answers.", hidden=True, per_task=True
     )
     special_tokens: bool = option(
         False, bool, "Read text such as </s> as the special token that it spells.", per_task=True
@@ -238,7 +247,7 @@ PER_TASK = [*TOKENIZATION, "dropout", "lora_dropout"]  # the rest of `Settings` 
 TASK_SETTINGS = [*PER_TASK, *names_of(TaskTraining)]
 
 
-FROM_DATA = ("fitted_length", "ends_cut_answers")  # a task's data decides these, and no flag
+FROM_DATA = ("fitted_length", "ends_cut_answers", "end_token")  # no flag decides these
 
 
 def as_published(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -249,7 +258,7 @@ def as_published(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def for_new_task(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return what a new task does not inherit from an earlier release, or from another task."""
-    fresh = {"rules": RULES, "fitted_length": USUAL_ANSWER, "ends_cut_answers": False}
+    fresh = {name: getattr(Settings, name) for name in ("rules", *FROM_DATA)}
     if not values["ends_cut_answers"] or values.get("preset"):
         return fresh
     return fresh | {x: None for x, usual in PUBLISHED_LENGTHS.items() if values[x] == usual}

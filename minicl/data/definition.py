@@ -89,6 +89,7 @@ class TaskDefinition:
         example = recipe.bare_prompt(Record(fields, markers, 1))
         tokenizer = self.tokenizer(vocabulary).for_prompt(example)
         turns = tokenizer.turns_of(example)
+        turns = turns and tokenizer.chat.with_system_shown(turns)
         template = turns[-1][1] if turns else example.prompt
         template = template.replace("{", "{{").replace("}", "}}")
         for name, marker in zip(fields, markers):

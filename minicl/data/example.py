@@ -4,7 +4,7 @@ import hashlib
 import json
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core.messages import MiniclError
@@ -31,6 +31,7 @@ class Example:
     choices: tuple[str, ...] | None = None  # if the answer is found by ranking these
     tools: str | None = None  # their JSON list, in a conversation with tools or tool calls
     is_document: bool = False  # `prompt` is then a text to learn, and there is no answer
+    place: str = field(default="", compare=False)  # of a conversation in its file, for errors
 
     @property
     def digest(self) -> str:

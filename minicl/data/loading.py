@@ -119,7 +119,7 @@ def load_task(
         held_out=held_out,
         options=options,
     )
-    task.recipe, task.unused, task.has_reasoning_key = recipe, first.unused, first.has_reasoning_key
+    task.recipe, task.unused = recipe, first.unused
     task.public_recipe = recipe and public_part(recipe, test.recipe)
     cut_down(task, options)
     return task

@@ -87,6 +87,11 @@ class DataOptions(Options):
         """Whether reasoning is left out of the score, and JSON and tool calls are recognised."""
         return self.rules > 2
 
+    @property
+    def drops_padding(self) -> bool:
+        """Whether tools and calls lose the nulls with which a table has padded them."""
+        return self.rules > 3
+
     def __post_init__(self) -> None:
         super().__post_init__()
         given = [x for x in ("instruction", "template", *ANSWER_OPTIONS) if getattr(self, x)]

@@ -75,7 +75,6 @@ class Task:
         self.unused: list[str] = []  # the file's other fields
         self.data_seed: int | None = None  # if it differs from the seed of training
         self.renamed: dict[str, str | None] = {}  # as in a `TaskDefinition`
-        self.has_reasoning_key = False  # whether the file gave reasoning apart from the answers
         self.metric = metric or suitable_metric(self.train + self.test, self.options, bool(labels))
         self.labels = self.labels_in(self.train)  # None unless the answers are a closed set
         # A privately trained task is defined by these, which do not depend on the train split.

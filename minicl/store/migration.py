@@ -23,7 +23,7 @@ FOLDER_KEYS = ("format", "checksum", "foreign", "owns_outputs")  # `RunFolder` k
 FIXED_LENGTHS = {"fitted_length": USUAL_ANSWER, "ends_cut_answers": True}  # before format 4
 ADDED_FIELDS: dict[str, Json] = {
     "definition": {"rules": 2},
-    "tokenization": {"thinking": "auto", **FIXED_LENGTHS},
+    "tokenization": {"thinking": "auto", "end_token": None, **FIXED_LENGTHS},
 }
 
 

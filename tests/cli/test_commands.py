@@ -226,7 +226,9 @@ def test_an_empty_place_is_the_current_folder_for_a_merge(t5, tmp_path, capsys, 
 
 
 def test_names_and_prompts_stay_text_in_any_terminal(t5, tmp_path, capsys, monkeypatch):
-    (tmp_path / "日本\x1b[2J.csv").write_text("input,output\na \x1b[31m 日,b\nc \x1b[31m 日,d\n")
+    (tmp_path / "日本\x1b[2J.csv").write_text(
+        "input,output\ncat \x1b[31m 日,b\ndog \x1b[31m 日,d\n"
+    )
     flags = ["train", "--model", t5, "--tasks", tmp_path / "日本\x1b[2J.csv"]
     flags += ["--out", tmp_path / "run", "--epochs", 1]
     with open(tmp_path / "terminal", "w", encoding="cp1252") as terminal:

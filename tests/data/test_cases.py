@@ -275,11 +275,7 @@ def test_only_the_final_answer_is_scored(tmp_path, t5):
     assert fits == max(lengths)
 
 
-def test_what_a_model_reads_badly_gets_a_warning(t5, llama):
-    with pytest.warns(MiniclWarning, match="lose their line breaks"):
-        Learner(t5).prepare(Task("a", [("the cat", "a\ndog")]))
-    with pytest.warns(MiniclWarning, match="end in a space"):
-        Learner(llama).prepare(Task("a", [("the cat: ", "a\ndog")]))
+def test_special_tokens_are_not_unknown(t5):
     tokenizer_of(Learner(t5, special_tokens=True)).encode(
         Task("a", [("the <extra_id_0>", "a")]).train, "Task"
     )

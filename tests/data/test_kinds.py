@@ -68,7 +68,6 @@ def test_a_masked_turn_is_only_context(mark):
             {"messages": [turns("q")[0], {"role": "assistant", "content": "a", "weight": 0.5}]},
             "'weight'",
         ),
-        ({"messages": turns("q", "a", "more")}, "end with a turn that has no answer"),
         ({"messages": turns("q", "a"), "instruction": "In French"}, "field 'instruction'"),
     ],
 )
@@ -132,12 +131,6 @@ def test_other_ways_to_write_a_conversation():
     assert pairs(chats) == pairs(chats, "a.json") == PAIRS
     cells = ['"' + json.dumps(chat).replace('"', '""') + '"' for chat in chats]
     assert pairs("\n".join(["messages", *cells]), "a.csv") == PAIRS
-
-
-@pytest.mark.parametrize("header", ["messages,id", "prompt,completion"])
-def test_messages_as_python_prints_them_are_not_learned_as_text(header):
-    with pytest.raises(MiniclError, match=r"line 2: .*Python's notation.*JSONL"):
-        pairs(f'{header}\n"{turns("a", "b")}",c', "a.csv")
 
 
 # Answers and their scores

@@ -33,7 +33,6 @@ class Split:
     others: "dict[str, Split]" = field(default_factory=dict)  # rows marked dev or test
     unused: list[str] = field(default_factory=list)  # fields
     lacks_answers: bool = False
-    has_reasoning_key: bool = False
 
 
 def read_split(
@@ -113,7 +112,7 @@ def read_own_split(
     others = {name: split_of(rows, main.recipe or recipe) for name, rows in splits.items()}
     fields.warn_about_unused(unused, recipe, names, path, is_new=known is None)
     warn_about_lists(recipe, records[0], main.examples, path)
-    return replace(main, others=others, unused=unused, has_reasoning_key=chats.has_reasoning_key)
+    return replace(main, others=others, unused=unused)
 
 
 def fitted(recipe: Recipe, records: list[Record], options: DataOptions) -> Recipe:
@@ -175,6 +174,8 @@ def make_examples(
                 if options.skip_incomplete:
                     raise Incomplete(f"the field {recipe.target!r} is empty.")
                 blank.append(record.place)
+            if example.messages:  # which the model's chat template may refuse
+                example = replace(example, place=f"{path}, {record.place}")
             examples.append(example)
             kept.append(record)
         except Incomplete as error:
