@@ -31,8 +31,8 @@ class Example:
     choices: tuple[str, ...] | None = None  # if the answer is found by ranking these
     tools: str | None = None  # their JSON list, in a conversation with tools or tool calls
     is_document: bool = False  # `prompt` is then a text to learn, and there is no answer
-    # The same for the examples that one row of a file gave, as the turns of a conversation are.
-    row: int | None = field(default=None, compare=False)
+    # Where a conversation is in its file, for errors. All of its turns have the same place.
+    place: str = field(default="", compare=False)
 
     @property
     def digest(self) -> str:

@@ -16,7 +16,7 @@ from ..core.adapters.lora import Branches
 from ..core.messages import MiniclError, warn
 from ..core.methods.base import hook_of
 from ..core.network import Network
-from ..core.utils.files import PARTIAL_SUFFIX, read_json, write_json
+from ..core.utils.files import PARTIAL_SUFFIX, read_json, write_file, write_json
 from ..core.utils.options import as_list
 from ..store.run import Run
 from .launchers import write_launchers
@@ -247,6 +247,8 @@ def write_merged(run: Run, folder: Path, rows: slice) -> None:
     for pattern in COMPANIONS:
         for path in filter(Path.is_file, source.glob(pattern)):
             shutil.copyfile(path, folder / path.name)
+    if template := run.manifest.chat_template:
+        write_file(folder / "chat_template.jinja", template)
 
 
 def split_into_shards(weights: Mapping[str, Tensor]) -> list[list[str]]:

@@ -99,6 +99,10 @@ class OpenStage:
         used = progress.stage.cost.get("fast_paths", ()) if progress else ()
         run.network.tuning.fast.used = set(used)
 
+        if prepared.tokenizer.is_chatting:  # later changes to the model's files must not move it
+            run.network.tokenizer.kept_template = run.network.tokenizer.chat_template()[0]
+            run.history.change(chat_template=run.network.tokenizer.kept_template)
+
         extra_loss = None
         if training.has_general:
             if run.kept_prompts:

@@ -50,10 +50,10 @@ def refuse_idle_privacy(options: Mapping[str, Any]) -> None:
 
 def rows_of(prepared: PreparedTask) -> list[list[Pair]]:
     """Group the training pairs by the row that they come from, which is the unit of privacy."""
-    rows = defaultdict(list)
+    rows: dict[str | int, list[Pair]] = defaultdict(list)
+    is_by_example = prepared.tokenizer.settings.ends_cut_answers  # as earlier releases counted
     for index, (example, pair) in enumerate(zip(prepared.tasks[0].train, prepared.train)):
-        is_alone = example.row is None or prepared.tokenizer.settings.ends_cut_answers
-        rows[-1 - index if is_alone else example.row].append(pair)
+        rows[index if is_by_example else example.place or index].append(pair)
     return list(rows.values())
 
 

@@ -139,6 +139,7 @@ class Manifest:
     settings: Settings
     method_options: dict[str, Any] = field(default_factory=dict)  # of a user's class
     revision: str | None = None  # the model's commit on the hub
+    chat_template: str | None = None  # as it was when a task first used it
     run: RunSettings | None = None  # None for a plain `Learner`, which scores nothing by itself
     versions: dict[str, str] = field(default_factory=dict)
     tasks: tuple[TaskRecord, ...] = ()

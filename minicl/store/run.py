@@ -95,6 +95,7 @@ class Run:
     # From the history to the network
 
     def load_weights(self, weights: State, memory: File | None) -> None:
+        self.network.tokenizer.kept_template = self.manifest.chat_template
         self.network.load_state_dict(weights | self.history.store.get_tensors(memory), bool(memory))
         self.lacks_memory = bool(self.network.adapters.memory_names()) and not memory
 

@@ -243,7 +243,7 @@ def test_updates_and_undo_switch_the_model_between_answers(own_run, tmp_path, ca
     monkeypatch.setattr("minicl.serving.app.WATCH_SECONDS", 0.01)
     prompt, answers, stages = PETS.format(text="the cat"), [], [2]
     more = write(
-        tmp_path / "more.csv", [("Text", "Label"), *[(f"cat {n}", "a b") for n in range(9)]]
+        tmp_path / "more.csv", [("Text", "Label"), *[("the" + " cat" * n, "mat") for n in range(9)]]
     )
 
     def now():
@@ -261,7 +261,7 @@ def test_updates_and_undo_switch_the_model_between_answers(own_run, tmp_path, ca
         )
         try:
             for count, flags in (
-                (3, ["--add", more, "--into", "pets", "--lr", 0.02, "--epochs", 30]),
+                (3, ["--add", more, "--into", "pets", "--epochs", 20, "--keep-test"]),
                 (2, ["--undo"]),
             ):
                 run_cli(capsys, "train", "--out", own_run, *flags)

@@ -204,7 +204,9 @@ def test_privacy_holds_until_it_is_turned_off(t5, tasks, tmp_path, capsys):
 
 def test_the_turns_of_one_row_share_its_place_in_a_batch_and_its_norm(t5):
     task, learner = make_task("yard", train=12), trained(t5, "olora", [], dropout=0)
-    task.train = [replace(task.train[index // 4], row=index // 4) for index in range(12)]
+    task.train = [
+        replace(task.train[index // 4], place=f"line {index // 4}") for index in range(12)
+    ]
     trainer = trainer_of(learner, learner.prepare(task, dp_epsilon=4, dp_clip=1e-3, batch_size=1))
     assert (trainer.budget["sample_rate"], trainer.steps_per_epoch) == (1 / 3, 3)
     assert {len(trainer.next_batch()) % 4 for _ in range(20)} == {0}

@@ -48,6 +48,9 @@ class Tokenizer(ABC):
     bos_id: int | None
     eos_id: int | None
     unk_id: int | None
+    spaced: "Tokenizer | None" = None  # another of the model's, if only that keeps runs of spaces
+
+    kept_template: str | None = None  # a chat template that replaces that of the files
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -92,8 +95,7 @@ class Tokenizer(ABC):
         elif isinstance(source, list):  # several named templates
             defaults = (entry.get("template") for entry in source if entry.get("name") == "default")
             source = next(defaults, None)
-        if not isinstance(source, str):
-            source = None
+        source = self.kept_template or (source if isinstance(source, str) else None)
         tokens = {}
         for key, value in self._settings.items():
             if key.endswith("_token") and isinstance(token_text(value), str):
@@ -109,6 +111,10 @@ class Tokenizer(ABC):
         """Counts the tokens (SentencePiece) or bytes (byte-level BPE) that the vocabulary lacks."""
         parts = self._parts(text, special)
         return sum(self._count_unknown(part) for part in parts if isinstance(part, str))
+
+    def keeps(self, spaces: str) -> bool:
+        """Returns whether this white space between two words survives encoding and decoding."""
+        return spaces in self.decode(self.encode(f"a{spaces}a"))
 
     @abstractmethod
     def _encode_plain(self, text: str, first: bool) -> list[int]: ...
