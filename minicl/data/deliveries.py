@@ -4,13 +4,13 @@ import copy
 from collections.abc import Collection
 from dataclasses import replace
 
-from ..core.messages import MiniclError, join_first, warn
+from ..core.messages import MiniclError, join_first, log, warn
 from ..core.utils.options import as_list
+from .cleaning import speller, without_tested
 from .example import Example
 from .files.fields import parse_template
 from .holding_out import MOST_HELD_OUT, by_label, hold_out
 from .labels import Spellings
-from .loading import warn_about_overlap
 from .options import WORDING_OPTIONS
 from .prompts import Recipe
 from .task import Task, answers_of
@@ -32,30 +32,34 @@ def with_delivery(
     """
     task, old_labels = copy.copy(learned), learned.labels or []
     more = with_current_names(more, Spellings(old_labels, learned.renamed), learned.name)
+    is_cleaned = not (is_private or task.layout)
+    if is_cleaned and old_labels and not more.options.labels:
+        more = more.with_answers(speller(task.name, more.train + more.test + more.dev, old_labels))
     more.train = more.require("train") + (more.test if more.held_out else [])
     more.test = [] if more.held_out else more.test
     reconcile(task, more)
 
     tested = {example.prompt for example in task.test}
     task.train = [example for example in more.train if example.prompt not in tested]
-    if left_out := len(more.train) - len(task.train):
-        warn(f"Task {task.name!r}: {left_out} new examples in its test split are left out.")
+    if not is_private and (left_out := len(more.train) - len(task.train)):
+        log.info(f"Task {task.name!r}: {left_out} new examples in its test split are left out.")
+    added = [] if keep_test else [x for x in more.test if x.prompt not in tested]
+    if is_cleaned:
+        task.train = without_tested(task.name, task.train, added)
+        if seen := sum(example.digest in trained for example in added):
+            log.info(f"Task {task.name!r} has trained on {seen} new test rows, which are left out.")
+            added = [example for example in added if example.digest not in trained]
     task.dev, task.data_seed = more.dev, more.data_seed
     if (given := as_list(more.options.labels)) or old_labels:
         task.public_labels = sorted({*old_labels, *given})
         task.labels = sorted({*task.public_labels, *answers_of(task.train)})
 
-    added = [] if keep_test else [x for x in more.test if x.prompt not in tested]
-    if not is_private:
-        warn_about_overlap(Task(task.name, task.train, added))
-    if seen := sum(example.digest in trained for example in added):
-        warn(f"Task {task.name!r} has trained on {seen} of the new test rows, which flatters it.")
     task.held_out = holds_out and not (added or keep_test or is_private)
     if task.held_out:
         rule = by_label(task, old_labels, trained, more.options.max_test or MOST_HELD_OUT)
         task.train, added = hold_out(task.train, rule)
     if task.held_out and added:
-        warn(
+        log.info(
             f"Task {task.name!r}: {len(added)} of the new examples are held out for testing, "
             "since the new data has no test file."
         )
@@ -80,7 +84,7 @@ def with_current_names(more: Task, spellings: Spellings, name: str) -> Task:
     """Return a copy in which labels from before a renaming have their present names."""
     answers = answers_of(more.train + more.test)
     if outdated := {text for text in answers if spellings.in_data(text) != text}:
-        warn(
+        log.info(
             f"Task {name!r}: the data has the {listed(outdated)} from before a renaming. "
             "These rows get the present name."
         )
@@ -115,7 +119,7 @@ def reconcile(task: Task, more: Task) -> None:
     if old.from_file or any(old.wording):
         require_one_slot(task.name, old, new)
         task.test = [new.reworded(example, old) for example in task.test]
-        warn(f"Task {task.name!r} has a new template from now on, also for its test split.")
+        log.info(f"Task {task.name!r} has a new template from now on, also for its test split.")
     elif not all(map(new.fits, task.test)):  # its prompts came from Python, already complete
         raise MiniclError(
             f"Task {task.name!r} was given as complete prompts, which lack this template or "
@@ -130,7 +134,8 @@ def reconcile(task: Task, more: Task) -> None:
         new = replace(new, source=old.source, target=old.target, template=template)
     else:
         kept += ["input_field", "output_field", "no_header"]
-    task.recipe = task.public_recipe = replace(new, system=old.system, whole_lists=old.whole_lists)
+    new = replace(new, system=old.system, whole_lists=old.whole_lists, input_lists=old.input_lists)
+    task.recipe = task.public_recipe = new
     task.options = replace(task.options, **{name: getattr(more.options, name) for name in kept})
 
 

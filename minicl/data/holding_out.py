@@ -1,14 +1,14 @@
 """Hold rows out of training: to test on, to validate on, or to choose the best weights on."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 
-from ..core.messages import MiniclError, warn
-from ..core.utils.seeds import derive_seed, sample
+from ..core.messages import MiniclError, log, warn
+from ..core.utils.seeds import derive_seed, shuffled
 from .chat.conversations import Turns
 from .example import Example
 from .files.documents import divisible
-from .task import Task
+from .task import Task, answers_of
 
 SHARE = 0.1
 VALIDATION_SHARE = 0.2
@@ -46,12 +46,26 @@ def groups_of(examples: Sequence[Example]) -> list[str | None]:
     return [owners[x.messages] if x.messages else x.prompt for x in examples]
 
 
-def at_random(seed: int, purpose: str, share: float = SHARE, most: int = MOST_HELD_OUT) -> Rule:
-    """Pick a seeded share of the groups, if any can be spared."""
+def at_random(
+    seed: int,
+    purpose: str,
+    share: float = SHARE,
+    most: int = MOST_HELD_OUT,
+    labels: Collection[str] | None = None,
+) -> Rule:
+    """Pick a seeded share of the groups, if any can be spared. Each of `labels` keeps a group."""
 
     def rule(groups: dict[str, list[Example]]) -> list[str]:
         keys, count = list(groups), min(most, max(1, round(share * len(groups))))
-        return [keys[i] for i in sample(len(keys), count, seed, purpose)] if keys[1:] else []
+        drawn = [keys[index] for index in shuffled(len(keys), seed, purpose)] if keys[1:] else []
+        known, spared = set(labels or ()), []
+        left = Counter(label for rows in groups.values() for label in answers_of(rows) & known)
+        for key in drawn:
+            own = answers_of(groups[key]) & known
+            if all(left[label] > 1 for label in own):
+                left.subtract(own)
+                spared.append(key)
+        return (spared or drawn)[:count]  # answers that never repeat are no labels to keep
 
     return rule
 
@@ -86,18 +100,20 @@ def by_label(task: Task, old_labels: Collection[str], trained: Collection[str], 
     return rule
 
 
-def validation_splits(name: str, train: list[Example], seed: int) -> Sides:
+def validation_splits(
+    name: str, train: list[Example], seed: int, labels: Collection[str] | None
+) -> Sides:
     """Return the examples to train on, and those that a validation run scores."""
     # An ordinary run tests on a part of train if the test file turns out to have no answers.
     train = divisible(train)
-    never_tested, _ = hold_out(train, at_random(seed, "held out"))
-    _, dev = hold_out(never_tested, at_random(seed, "validation", VALIDATION_SHARE))
+    never_tested, _ = hold_out(train, at_random(seed, "held out", labels=labels))
+    _, dev = hold_out(never_tested, at_random(seed, "validation", VALIDATION_SHARE, labels=labels))
     if not dev:
         raise MiniclError(
             f"--validate needs a dev file for task {name!r} that is not a copy of its test file, "
             "or training examples to hold out."
         )
-    warn(
+    log.info(
         f"Task {name!r} has no dev split that differs from test, so it is validated on "
         f"{len(dev)} examples held out of train."
     )
@@ -117,11 +133,11 @@ def choose_dev(task: Task, seed: int, trust_dev: bool, is_private: bool) -> Side
             "That flatters the scores."
         )
         return task.train, task.dev
-    train, dev = hold_out(task.train, at_random(seed, "dev", most=MOST_DEV))
+    train, dev = hold_out(task.train, at_random(seed, "dev", most=MOST_DEV, labels=task.labels))
     if is_private or not dev:
         reason = "train is too small to spare an example"
         if is_private:
             reason = "selection on a part of train is not private"
         raise MiniclError(f"{cause}, and {reason}. Use --select last.")
-    warn(f"{cause}, so the best weights are chosen on {len(dev)} examples held out of train.")
+    log.info(f"{cause}, so the best weights are chosen on {len(dev)} examples held out of train.")
     return train, dev

@@ -8,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..core.messages import MiniclError, warn
+from ..core.messages import MiniclError, log, warn
 from ..core.utils.options import as_list
 from ..core.utils.seeds import derive_seed, sample
 from .benchmarks.builtin import BUILTIN
 from .benchmarks.orders import TRACE
 from .benchmarks.reading import METRIC_OF_LAYOUT
+from .cleaning import cleaned
 from .definition import TaskDefinition
 from .example import Example, count_shared
 from .files.documents import divisible, document_splits
@@ -78,8 +79,21 @@ def load_task(
             test = Split()
         if dev.examples and not test.examples and ("test" in files or first.others):
             source = files["dev"].name if "dev" in files else "its dev rows"
-            warn(f"Task {name!r} is scored on {source}, which has answers.")
+            log.info(f"Task {name!r} is scored on {source}, which has answers.")
             test, dev = dev, Split()
+    metric = options.metric or METRIC_OF_LAYOUT.get(first.layout or "")
+    if options.documents and metric:
+        raise MiniclError("--documents are scored by their next tokens. Leave out --metric.")
+    if first.layout == "trace":
+        metric = options.metric or TRACE[task_name(home)][1]
+
+    def labels() -> list[str] | None:
+        return (
+            None
+            if first.layout
+            else Task(name, train.examples, metric=metric, options=options).labels
+        )
+
     held_out = need_test and not test.examples
     if options.validate:
         repeats_test = 2 * count_shared(dev.examples, test.examples) > len(dev.examples)
@@ -90,25 +104,19 @@ def load_task(
             dev = test
         held_out = need_test and not dev.examples
         if held_out:
-            train.examples, dev.examples = validation_splits(name, train.examples, options.seed)
+            sides = validation_splits(name, train.examples, options.seed, labels())
+            train.examples, dev.examples = sides
         train, dev, test = train if need_train else Split(), Split(), dev
     elif held_out:
-        rule = at_random(options.seed, "held out")
+        rule = at_random(options.seed, "held out", labels=labels())
         train.examples, test.examples = hold_out(divisible(train.examples), rule)
         if not (count := len(test.examples)):
             raise MiniclError(
                 f"{path} has one distinct prompt and no test file, so none can be held out. "
                 "Add examples."
             )
-        warn(
-            f"Task {name!r} has no test file, so {count} of its examples are held out for testing."
-        )
+        log.info(f"Task {name!r} has no test file, so {count} of its examples are held out.")
 
-    metric = options.metric or METRIC_OF_LAYOUT.get(first.layout or "")
-    if options.documents and metric:
-        raise MiniclError("--documents are scored by their next tokens. Leave out --metric.")
-    if first.layout == "trace":
-        metric = options.metric or TRACE[task_name(home)][1]
     task = Task(
         name,
         train.examples,
@@ -122,7 +130,7 @@ def load_task(
     task.recipe, task.unused, task.has_reasoning_key = recipe, first.unused, first.has_reasoning_key
     task.public_recipe = recipe and public_part(recipe, test.recipe)
     cut_down(task, options)
-    return task
+    return cleaned(task) if held_out else task  # only a task with a test file can be private
 
 
 def files_to_read(
@@ -199,7 +207,7 @@ def warn_about_header(options: DataOptions, given: Mapping[str, Any]) -> None:
 
 def check_split(found: Split, split: str, name: str, file: Path, first: Split, other: Path) -> None:
     if found.lacks_answers:
-        warn(
+        log.info(
             f"{file} has no answers, so it is not scored. "
             "Label it after training, with eval.py --predict."
         )
@@ -227,11 +235,8 @@ def hides_labels(name: str, train: list[Example], test: list[Example]) -> bool:
     if not (are_labels(train) or tested <= PLACEHOLDERS):
         return False
     is_hidden = len(tested) == 1 and (len(test) > 1 or tested <= PLACEHOLDERS)
-    effect = "Check that both spell them alike"
     if is_hidden:
-        effect = "They look like placeholders, and are not scored"
-    shown = ", ".join(sorted(tested)[:5])
-    warn(f"Task {name!r}: no test label ({shown:.80}) occurs in train. {effect}.")
+        log.info(f"Task {name!r}: every test answer is {tested.pop()!r:.60}, so none is scored.")
     return is_hidden
 
 
@@ -286,7 +291,8 @@ def resampled(task: Task, name: str | None, options: DataOptions) -> Task:
     if options.validate and not task.options.validate:
         task.held_out = not task.dev or task.dev_copies_test
         if task.held_out:
-            task.train, task.dev = validation_splits(task.name, task.train, options.seed)
+            labels = None if task.layout else task.labels
+            task.train, task.dev = validation_splits(task.name, task.train, options.seed, labels)
         task.test, task.dev = task.dev, []
         applied["validate"] = True
     task.options = DataOptions.of(vars(task.options) | applied | {"seed": options.seed})

@@ -29,7 +29,7 @@ class DataOptions(Options):
         None,
         str,
         "Field with each row's list of choices, which are ranked by their probability. The answer "
-        "is one of them, its letter, or its index from 0.",
+        "is one of them, its letter, or its number.",
         NOT_BLANK,
     )
     may_lack_choices: bool = option(
@@ -58,7 +58,7 @@ class DataOptions(Options):
         None,
         str,
         "How answers are scored. The default is exact match for labels, json for JSON and tool "
-        "calls, and ROUGE-L for free text.",
+        "calls, label_set for several labels in a row, and ROUGE-L for free text.",
         choices=tuple(METRICS),
     )
     labels: str | list[str] | None = option(

@@ -38,6 +38,7 @@ class Recipe:
     no_instruction: bool = False  # a row's instruction is used only if it has no input
     choices: str | None = None  # the field with each row's own choices
     whole_lists: bool = False  # a list is one answer, rather than alternatives
+    input_lists: bool = False  # each item of a list of inputs is an example of its own
     # Kinds of rows
     documents: bool = False  # the input is a text to learn
     benchmark: bool = False  # texts stay exactly as published, even empty ones
@@ -97,7 +98,11 @@ class Recipe:
         """The fields that each row supplies itself."""
         if self.conversations:
             return (self.input_field,)
-        if self.parts and self.source == "input" and (self.instruction or self.no_instruction):
+        if (
+            self.parts
+            and self.source != "instruction"
+            and (self.instruction or self.no_instruction)
+        ):
             return tuple(name for name in self.fields if name != "instruction")
         return self.fields
 
@@ -137,6 +142,8 @@ class Recipe:
 
     def prompt(self, record: Record) -> Example:
         """Build a row's prompt with its choices, if it has any, and an empty answer."""
+        if self.input_lists and isinstance(self.value(record, self.source), list):
+            raise MiniclError(f"{self.column(self.source)!r} is a list. Give each input a row.")
         example = self.bare_prompt(record)
         if not self.choices:
             return example
@@ -214,7 +221,8 @@ class Recipe:
         is_instruction_own = "instruction" in own and not self.instruction
         if self.source not in own and not is_instruction_own:
             return [self.source]  # a context or a fixed instruction alone is not an input
-        if self.no_instruction and "input" in own:
+        has_input = "input" in own or (self.source in own and self.source != "instruction")
+        if self.no_instruction and has_input:
             return [name for name in own if name != "instruction"]
         return own
 

@@ -8,13 +8,15 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from ..core.messages import MiniclError, warn
+from ..core.messages import MiniclError, join_first, warn
 from ..core.utils.options import as_list
 from ..metrics.scores import (
+    LONGEST_LABEL,
     METRICS,
     MOST_LABELS,
     NUMBER,
     VALUE_METRICS,
+    are_label_sets,
     label_set,
     number_in,
     plain,
@@ -30,7 +32,6 @@ from .prompts import Recipe
 
 MOST_CHOICES = 1000
 NEXT_TOKEN = "next_token_accuracy"  # the metric of documents
-LONGEST_LABEL = 8  # words
 RESULT_MARKERS = ("####", "Answer:", "The answer is")
 DEFAULT_TOKENIZATION = Settings().tokenization
 
@@ -83,6 +84,8 @@ class Task:
         self.public_recipe: Recipe | None = None
         if labels := labels or as_list(self.options.labels):
             self.set_labels(labels)
+        elif not metric and self.metric == "exact_match" and self.options.scores_replies:
+            self.require_few_labels()
 
     def __repr__(self) -> str:
         sizes = f"{len(self.train)} train, {len(self.dev)} dev, {len(self.test)} test"
@@ -142,16 +145,25 @@ class Task:
 
     # Labels and scores
 
-    def labels_in(self, examples: Sequence[Example]) -> list[str] | None:
+    def labels_in(self, examples: Sequence[Example], most: int = MOST_CHOICES) -> list[str] | None:
         """Return the distinct answers of these examples, if the task's answers are a closed set."""
         labels = sorted(answers_of(examples))
-        if self.options.answer_after or not 1 < len(labels) <= MOST_CHOICES or examples[0].choices:
+        if self.options.answer_after or not 1 < len(labels) <= most or examples[0].choices:
             return None
         has_reasoning = self.options.scores_replies and any(split_reasoning(x)[0] for x in labels)
         if has_reasoning or self.metric in VALUE_METRICS:
             return None
         evidence = examples if examples is self.test else [*examples, *self.test]
         return labels if are_labels(evidence) else None
+
+    def require_few_labels(self) -> None:
+        count = len(answers_of(self.train))
+        if count > MOST_CHOICES and self.labels_in(self.train, most=count):
+            raise MiniclError(
+                f"Task {self.name!r} has {count:,} labels, and the limit is {MOST_CHOICES:,}. To "
+                "have the model write them freely, and perhaps invent one, give --metric "
+                "exact_match"
+            )
 
     def set_labels(self, labels: Sequence[str]) -> None:
         self.options = replace(self.options, labels=labels)  # type: ignore[arg-type]
@@ -184,6 +196,7 @@ class Task:
             warn_about_labels(self.metric, answers, self.name)
             return
         self.warn_about_twins()
+        self.warn_about_untrained()
         if self.options.answer_after:
             return
         answers += [example.answers[0] for example in self.train]
@@ -194,8 +207,18 @@ class Task:
                     f"add --answer-after '{marker}'"
                 )
 
+    def warn_about_untrained(self) -> None:
+        trained = set(map(plain, answers_of(self.train)))
+        lost = [x.answers[0] for x in self.test if trained.isdisjoint(map(plain, x.answers))]
+        if self.labels and trained and lost:
+            shown = join_first([f"{label!r:.60}" for label in dict.fromkeys(lost)])
+            warn(
+                f"Task {self.name!r}: {len(lost)} of {len(self.test)} test rows have a label that "
+                f"no training row has, and count as mistakes: {shown}. Add training rows for it."
+            )
+
     def warn_about_twins(self) -> None:
-        labels = self.labels or []
+        labels = [] if self.options.labels else self.labels or []
         spellings = Counter(map(meaning_of, labels))
         if twins := [repr(label) for label in labels if spellings[meaning_of(label)] > 1]:
             warn(f"Task {self.name!r}: {', '.join(twins[:6]):.200} count as different labels.")
@@ -256,6 +279,8 @@ def suitable_metric(
     examples = [example.with_answers(final) for example in examples]
     if options.scores_replies and not options.labels:
         answers = [example.answers[0] for example in examples]
+        if not options.answer_after and are_label_sets(answers):
+            return "label_set"
         json_count = sum(json_in(x) is not None or bool(python_in(x)) for x in answers)
         if 2 * json_count > len(answers) or any(split_calls(answer)[1] for answer in answers):
             return "json"

@@ -7,6 +7,7 @@ that differ only in punctuation, such as "A+" and "A-", or "1.5" and "15".
 import re
 import string
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 
@@ -16,6 +17,7 @@ from .stemmer import stem
 from .structured import items_in, values_match
 
 MOST_LABELS = 20
+LONGEST_LABEL = 8  # words
 VALUE_METRICS = ("json", "label_set")
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 SYMBOLS = re.compile(r"(!(?==)|[<>=+*/%&|^~$€£#@\\()\[\]{}≤≥≠×÷−]|(?<!\w)-|-(?!\w))")
@@ -200,6 +202,22 @@ def json_match(prediction: str, reference: str) -> float:
 
 def label_set(text: str) -> frozenset[str]:
     return frozenset(map(plain, items_in(text)))
+
+
+def are_label_sets(answers: Sequence[str]) -> bool:
+    """Return whether answers combine varying numbers of labels, which recur in other sets."""
+    lists = [list(map(plain, items_in(answer))) for answer in answers]
+    several = [each for each in lists if len(each) > 1]
+    if 20 * len(several) < len(lists) or len(set(map(len, lists))) < 2:
+        return False
+    is_sequence = any(len(set(each)) < len(each) for each in several)
+    is_nested = any("{" in answer or answer.count("[") > 1 for answer in answers)
+    if is_sequence or is_nested or all(map(NUMBER.fullmatch, answers)):  # such as 1,5
+        return False
+    sets = Counter(item for each in set(map(frozenset, lists)) for item in each)
+    items = [item for each in several for item in each]
+    recurring = sum(sets[item] > 1 and len(item.split()) <= LONGEST_LABEL for item in items)
+    return 4 * recurring >= 3 * len(items)
 
 
 def label_set_match(prediction: str, reference: str) -> float:

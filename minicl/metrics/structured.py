@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -55,9 +56,18 @@ def values_match(prediction: str, reference: str) -> bool | None:
         return False
 
 
+def are_masks(lists: Sequence[Sequence[Any]]) -> bool:
+    """Return whether lists of one length mark each of their positions with 0 or 1."""
+    marks = {str(item).lower().removesuffix(".0") for each in lists for item in each}
+    lengths = set(map(len, lists))
+    return len(lengths) == 1 and min(lengths) > 1 and marks <= {"0", "1", "true", "false"}
+
+
 def items_in(text: str) -> list[str]:
     """Split a JSON list, or a text with separators, into its items."""
     items = parsed(text)
+    if items is None and isinstance(printed := python_in(text), list):
+        return list(map(str, printed))
     if not isinstance(items, list):
         return [item for item in SEPARATORS.split(text) if item.strip()]
     return [x if isinstance(x, str) else json.dumps(x, sort_keys=True) for x in items]

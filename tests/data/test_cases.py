@@ -13,7 +13,7 @@ from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
 from minicl.cli.flags import parse
 from minicl.data.files.paths import find_task
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*held out")
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 def write(path, content):
@@ -39,25 +39,7 @@ def pasted(message, start):
 @pytest.mark.parametrize(
     ("name", "content", "unused", "prompt"),
     [
-        (
-            "a.tsv",
-            "idx\tquestion\tsentence\tlabel\n0\tWho?\tAnn.\tyes",
-            "'question'",
-            "Question: Who?\nSentence: Ann.",
-        ),
-        (
-            "a.jsonl",
-            [{"question": "Q", "options": ["x", "y"], "answer": 1}],
-            "'options'",
-            "Options: x\ny\nQuestion: Q",
-        ),
         ("a.csv", "text,#2 It's,label\na,b,c", '"#2 it\'s"', "#2 it's: b\nText: a"),
-        (
-            "a.jsonl",
-            [{"prompt": "p", "completion": "c", "label": False}],
-            "'label'",
-            "Label: false\nPrompt: p",
-        ),
         (
             "a.jsonl",
             [{"text": "t", "label": "l", "meta": {"a": 1}}],
@@ -67,14 +49,13 @@ def pasted(message, start):
     ],
 )
 def test_an_unused_field_is_named_with_a_template_that_works(
-    tmp_path, name, content, unused, prompt
+    tmp_path, caplog, name, content, unused, prompt
 ):
-    with pytest.warns(MiniclWarning, match=f"without {unused}\\.") as caught:
-        pairs(write(tmp_path / name, content))
-    assert (
-        pairs(tmp_path / name, **pasted(str(caught[0].message), "--template"))[0][0]
-        == prompt + "\nAnswer:"
-    )
+    caplog.set_level("INFO", "minicl")
+    pairs(write(tmp_path / name, content))
+    assert f"without {unused}." in caplog.text
+    flags = pasted(caplog.messages[0], "--template")
+    assert pairs(tmp_path / name, **flags)[0][0] == prompt + "\nAnswer:"
 
 
 def test_a_rated_conversation_names_its_label(tmp_path):
@@ -161,7 +142,6 @@ def test_layouts(tmp_path, name, content, options, expected):
         ("a.tsv", 'text\tlabel\tnote\n"a\tb\t\nc\td\tx\ne"\tf\t', "line 2: a quote", None),
     ],
 )
-@pytest.mark.usefixtures("recwarn")  # a mend may warn of what it leaves out
 def test_a_refusal_names_its_cause_and_a_mend_that_works(tmp_path, name, content, message, start):
     with pytest.raises(MiniclError, match=message) as caught:
         pairs(write(tmp_path / name, content))
@@ -176,18 +156,18 @@ TRAIN = "text,label\n" + "\n".join(f"t{number},{number % 2}" for number in range
 @pytest.mark.parametrize(
     ("test", "message"),
     [
-        ("text,label\na,-1\nb,-1", "no test label"),
+        ("text,label\na,-1\nb,-1", "every test answer is '-1'"),
         ("id,text\n1,a", "--predict"),
         ("text,label\na,", "--predict"),
     ],
 )
-def test_a_test_file_without_true_answers_is_not_scored(tmp_path, test, message, has_dev):
+def test_a_test_file_without_true_answers_is_not_scored(tmp_path, caplog, test, message, has_dev):
     write(tmp_path / "train.csv", TRAIN), write(tmp_path / "test.csv", test)
     if has_dev:
         write(tmp_path / "validation.csv", "text,label\nv,1")
-    with pytest.warns(MiniclWarning) as caught:
-        task = load_task(tmp_path)
-    assert message in str(caught[0].message)
+    caplog.set_level("INFO", "minicl")
+    task = load_task(tmp_path)
+    assert message in caplog.text
     assert task.held_out != has_dev
     assert not task.dev
     assert task.test[0].prompt[0] == ("v" if has_dev else "t")
@@ -199,16 +179,6 @@ def test_every_file_in_a_tasks_folder_is_used_or_named(tmp_path):
     with pytest.warns(MiniclWarning, match=r"so not extra\.csv\.$"):
         assert len(load_task(tmp_path / "a").dev) == 20
     assert load_task(tmp_path / "a/train.csv").name == "a"
-
-
-def test_a_list_of_answers_gets_a_note(tmp_path):
-    with pytest.warns(MiniclWarning, match="1 of 2 answers are lists"):
-        pairs(
-            write(
-                tmp_path / "a.jsonl",
-                [{"text": "a", "label": ["x", "y"]}, {"text": "b", "label": ["x"]}],
-            )
-        )
 
 
 def test_a_name_matches_however_its_accents_are_stored(tmp_path):

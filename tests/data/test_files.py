@@ -18,9 +18,7 @@ from minicl.data.loading import load_task
 from minicl.data.options import DataOptions
 from minicl.data.prompts import Recipe
 
-pytestmark = pytest.mark.filterwarnings(
-    "error", "ignore:.*(the prompt is made of|no test label|are lists)"
-)
+pytestmark = pytest.mark.filterwarnings("error")
 PAIRS = [
     ("The café, really", "good"),
     ('She said "no"; twice', "bad"),
@@ -169,13 +167,13 @@ def test_quotes_are_text_in_a_tsv_that_a_script_wrote(read):
     assert read("a.tsv", "text\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in pairs)) == pairs
 
 
-def test_a_comma_that_shifts_cells_into_an_empty_column_is_noticed(read):
-    with pytest.warns(MiniclWarning, match="a.csv, line 3: more cells"):
+def test_a_comma_that_shifts_cells_into_an_empty_column_is_refused(read):
+    with pytest.raises(MiniclError, match=r"a\.csv, line 3: more cells"):
         read("a.csv", "text,label,note\na,x,\nHello, world,y,\nb,x,\nc,y,seen\n")
 
 
-def test_blank_answers_are_counted(read):
-    with pytest.warns(MiniclWarning, match="line 6: the answer is blank, in 1 of 5"):
+def test_blank_answers_are_incomplete(read):
+    with pytest.raises(MiniclError, match=r"line 6: the field 'label' is empty\. 1 of 5"):
         read("a.jsonl", JSONL + '\n{"text": "a", "label": ""}')
 
 
@@ -407,6 +405,8 @@ def test_only_quoted_cells_keep_their_spaces(read):
 def test_a_stray_quote_that_swallows_rows_is_noticed(read):
     with pytest.warns(MiniclWarning, match="line 2: a quoted cell holds lines like rows"):
         read("a.csv", 'text,label\n"a,x\nb,y\nc,x\n5",y\n')
+    with pytest.raises(MiniclError, match="line 3: a quoted cell holds lines like rows"):
+        read("a.csv", 'text,label\nd,x\n"a,x\nb,y\nc,x\n5",y\n')
 
 
 # Files without answers

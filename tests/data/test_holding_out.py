@@ -7,7 +7,7 @@ from minicl import MiniclError, Task, load_task
 from minicl.data.deliveries import with_delivery
 from minicl.data.holding_out import choose_dev
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*held out")
+pytestmark = pytest.mark.filterwarnings("error")
 ROWS = [(f"p{number}", "ab"[number % 2]) for number in range(40)]
 
 

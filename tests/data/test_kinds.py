@@ -102,10 +102,14 @@ def test_reasoning_is_learned_and_not_scored(key):
 
 
 def test_the_advised_template_keeps_earlier_turns():
-    path = write([{"shop": "Oslo", "messages": turns("I got a cup", "OK", "What?", "A cup")}] * 2)
+    path = write(
+        [{"context": "Oslo", "messages": turns("I got a cup", "OK", "What?", "A cup")}] * 2
+    )
     advice = read(path, need_train=False)[1].partition("--template '")[2].partition("'")[0]
     prompt, answer = pairs(path.read_text(), template=advice, output_field="output")[1]
-    assert prompt.startswith("User: I got a cup\n\nAssistant: OK\n\nUser: Shop: Oslo\nInput: What?")
+    assert prompt.startswith(
+        "User: I got a cup\n\nAssistant: OK\n\nUser: Context: Oslo\nInput: What?"
+    )
     assert answer == "A cup"
 
 
@@ -182,8 +186,8 @@ def test_only_an_equal_text_scores_100(answer, wrong, most):
 
 
 def test_one_number_in_two_spellings_gets_a_warning():
-    rows = [row | {"label": ["0", "1", "1.0", "0"][n % 4]} for n, row in enumerate(ROWS)]
-    assert "'1', '1.0' count as different labels" in read(write(rows))[1]
+    rows = [row | {"label": ["0", "1.1", "1.10", "0"][n % 4]} for n, row in enumerate(ROWS)]
+    assert "'1.1', '1.10' count as different labels" in read(write(rows))[1]
 
 
 @pytest.mark.parametrize("join", ["#".join, ", ".join, "|".join, list])
@@ -282,7 +286,7 @@ def test_rows_marked_as_test_give_the_public_recipe():
     ("row", "options", "expected", "absent"),
     [
         ({"messages": turns("a", "b"), "context": "c"}, {}, "Context: {context}", "unknown"),
-        ({"prompt": "a", "completion": "b", "rejected": "c"}, {}, "'rejected'", "--template"),
+        ({"prompt": "a", "completion": "b", "label": False}, {}, "remove the rows", "<think>"),
         ({"input": "a", "output": "b", "reasoning": "c"}, {}, "<think>", "--template"),
         ({"messages": turns("a", [{"text": "b", "train": False}])}, {}, "content.train", "--"),
         ({"q": turns("a"), "y": "b"}, {"input_field": "q", "output_field": "y"}, "as JSON", "--"),

@@ -12,9 +12,7 @@ from minicl.data.files.paths import TaskNotFound, find_task, list_tasks, task_na
 from minicl.data.loading import load_task, warn_about_overlap
 from minicl.data.options import DataOptions
 
-pytestmark = pytest.mark.filterwarnings(
-    "error", "ignore:.*(the prompt is made of|no test label|are lists)"
-)
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 def write(path, content):
@@ -140,9 +138,8 @@ def test_unclear_fields(read, content, options, cause):
 
 
 @pytest.mark.parametrize("field", ["passage", "instruction"])
-def test_a_field_that_seems_part_of_the_prompt_is_not_dropped_in_silence(read, field):
-    with pytest.warns(MiniclWarning, match=f"'question', without '{field}'"):
-        read([{field: "c", "question": "q", "answer": "a"}])
+def test_a_field_that_seems_part_of_the_prompt_is_joined(read, field):
+    assert prompts(read([{field: "c", "question": "q", "answer": "a"}])) == ["c\n\nq"]
 
 
 BAD_OPTIONS = [
@@ -220,8 +217,7 @@ def test_benchmark_prompts(tmp_path, folder, content, options, prompt, metric):
 
 
 def test_an_original_superni_file_is_a_task(tmp_path):
-    with pytest.warns(MiniclWarning, match="held out"):
-        task = load_task(write(tmp_path / "task9_x.json", {**ORIGINAL, "Instances": numbered(20)}))
+    task = load_task(write(tmp_path / "task9_x.json", {**ORIGINAL, "Instances": numbered(20)}))
     assert (task.name, task.layout) == ("task9_x", "superni")
     assert (len(task.train), len(task.test)) == (18, 2)
 
@@ -274,10 +270,11 @@ def test_a_folder_of_splits_in_mixed_formats(tmp_path, dev):
 
 
 @pytest.mark.parametrize(("count", "held"), [(2, 1), (100, 10), (10_100, 1000)])
-def test_a_tenth_is_held_out_and_the_run_says_so(tmp_path, count, held):
+def test_a_tenth_is_held_out_and_the_run_says_so(tmp_path, caplog, count, held):
     write(tmp_path / "train.json", numbered(count))
-    with pytest.warns(MiniclWarning, match=f"no test file, so {held} of its examples"):
-        task = load_task(tmp_path)
+    caplog.set_level("INFO", "minicl")
+    task = load_task(tmp_path)
+    assert f"no test file, so {held} of its examples" in caplog.text
     assert task.held_out
     assert len(task.test) == held
     assert sorted(prompts(task.train + task.test)) == sorted(
@@ -287,10 +284,9 @@ def test_a_tenth_is_held_out_and_the_run_says_so(tmp_path, count, held):
 
 def test_held_out_examples_follow_the_seed_and_keep_repeats_together(tmp_path):
     path = write(tmp_path / "a.json", numbered(50) * 3)
-    with pytest.warns(MiniclWarning, match="held out"):
-        first, cut, other = (
-            load_task(path, DataOptions(**flags)) for flags in ({}, {"max_train": 5}, {"seed": 1})
-        )
+    first, cut, other = (
+        load_task(path, DataOptions(**flags)) for flags in ({}, {"max_train": 5}, {"seed": 1})
+    )
     assert first.test == cut.test != other.test
     assert len(first.test) == 15
     assert not set(first.test) & set(first.train)
@@ -329,7 +325,7 @@ def test_samples_are_seeded_and_a_copied_dev_stays_a_copy(tmp_path):
 
 def test_one_reference(read):
     records = [{"input": f"p{number}", "output": ["x", "y"]} for number in range(20)]
-    assert {example.answers for example in read(records)} == {("x", "y")}
+    assert {example.answers for example in read(records, metric="rouge_l")} == {("x", "y")}
     drawn = read(records, one_reference=True)
     assert {example.answers for example in drawn} == {("x",), ("y",)}
     assert set(read(records, one_reference=True, max_test=8)) < set(drawn)
@@ -433,7 +429,6 @@ def test_validation_tells_a_copy_of_test_by_its_lines_and_not_its_size(tmp_path,
     rows = "t2,a1\r\nt1,a0" if is_copy else "d1,a0\nd2,a1\n"
     write(tmp_path / "dev.csv", f"input,output\n{rows}")
     if is_copy:
-        with pytest.warns(MiniclWarning, match="no dev split that differs"):
-            assert load_task(tmp_path, validate=True).held_out
+        assert load_task(tmp_path, validate=True).held_out
     else:
         assert prompts(load_task(tmp_path, validate=True).test) == ["d1", "d2"]

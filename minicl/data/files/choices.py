@@ -6,11 +6,12 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from ...core.messages import MiniclError, warn
+from ...core.messages import MiniclError
 from ..example import Example
 from .records import Number, Record, from_cell
 
 MOST_CHOICES_IN_A_ROW = 1000
+ENOUGH_ROWS = 10  # among this many indices from 0, one is likely to be 0
 
 
 def choices_in(value: Any, field: str) -> tuple[list[Any], list[Any]]:
@@ -57,6 +58,10 @@ def by_index(answer: str, choices: Sequence[str]) -> str | None:
     return {str(index): choice for index, choice in enumerate(choices)}.get(answer)
 
 
+def by_number(answer: str, choices: Sequence[str] | None) -> str | None:
+    return {str(number): choice for number, choice in enumerate(choices or (), 1)}.get(answer)
+
+
 READINGS: dict[str, Callable[[str, Sequence[str]], str | None]] = {
     "the text of a choice": by_text,
     "its letter": by_letter,
@@ -76,9 +81,14 @@ def with_chosen_answers(
         for name, read in READINGS.items()
     }
     fitting = {name: each for name, each in meanings.items() if all(map(all, each))}
-    is_never_first = len(examples) >= 10 and all("0" not in x.answers for x in examples)
-    if is_never_first and list(fitting) == ["its index from 0"]:
-        warn("The answers are read as indices from 0, but none is 0. Do they count from 1?")
+    from_one = [tuple(by_number(x.strip(), row.choices) for x in row.answers) for row in examples]
+    if all(map(all, from_one)):
+        if not fitting:
+            fitting = {"its number from 1": from_one}
+        elif len(examples) >= ENOUGH_ROWS and list(fitting) == ["its index from 0"]:
+            raise MiniclError(
+                f"{path}: the answers could count from 0 or from 1. Give them as letters."
+            )
     found = []
     for index, (example, row) in enumerate(zip(examples, rows)):
         options = {each[index] for each in (fitting or meanings).values() if all(each[index])}

@@ -5,12 +5,14 @@ import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
-from ...core.messages import MiniclError, join_first, warn
+from ...core.messages import MiniclError, join_first, log, warn
+from ..chat.rows import WHOLE_CHATS
 from ..options import DataOptions
 from ..prompts import TURNS, Recipe
 from .layouts import JSON_SUFFIXES
-from .records import field_name
+from .records import Record, field_name
 from .tables import MOST_ROWS_ABOVE_HEADER
 
 USUAL_PAIRS = (
@@ -26,6 +28,11 @@ USUAL_PAIRS = (
 USUAL_INPUTS = tuple(dict.fromkeys(source for source, _ in USUAL_PAIRS))
 USUAL_OUTPUTS = (*dict.fromkeys(x for _, x in USUAL_PAIRS), "response", "answers", "answerkey")
 CHAT_FIELDS = ("system", "history")
+QUESTIONS = ("question", "query")
+CONTEXTS = ("context", "passage")  # these go before any input
+PASSAGES = (*CONTEXTS, "paragraph", "article", "story", "document", "text")  # before a question
+CHOICES = re.compile(r"choices|options|endings|[a-e]|(option|choice|ending)[ _]?[a-e\d]")
+FEWEST_WORDS = 4  # of a field that reads as text, unlike a date or a name
 BRACES = re.compile(r"(?<!\{)\{([^{}\n]+)\}")  # `{{name}}` is literal
 PLAIN_NAME = re.compile(r""" *\w[^"':,]*""")  # braces around anything else, like JSON, are literal
 IDENTIFIER = re.compile(
@@ -33,7 +40,8 @@ IDENTIFIER = re.compile(
 )
 # Fields that never belong in a prompt: other answers, and settings of an API.
 NOT_FOR_PROMPTS = re.compile(
-    r"(rejected|non_preferred|reasoning|thinking).*|parallel_tool_calls|tool_choice|temperature"
+    r"(rejected|non_preferred|reasoning|thinking|explanation|rationale|solution|note|comment).*"
+    r"|parallel_tool_calls|tool_choice|temperature"
 )
 MOST_NAMED = 12
 NO_HEADER = (
@@ -95,6 +103,29 @@ def candidate_pairs(names: Collection[str], options: DataOptions) -> list[tuple[
     return [pair for pair in pairs if pair in USUAL_PAIRS] or pairs
 
 
+def other_of_two(names: Collection[str], options: DataOptions) -> DataOptions:
+    """If a file has two fields and only one is known, name the other as its partner."""
+    two = meaningful(names)
+    if len(two) != 2 or options.documents or candidate_pairs(names, options):
+        return options
+    # A row such as "Source,our shop" is more often a title than a header.
+    sources = [name for name in USUAL_INPUTS if name != "source"]
+    sources = [
+        name for name in parse_template(options.template or "")[1::2] if name in two
+    ] or sources
+    reserved = (*USUAL_INPUTS, *CHAT_FIELDS, *WHOLE_CHATS, "chosen", "split")
+    for known, other in (two, two[::-1]):
+        if other in reserved or len(other.split()) >= FEWEST_WORDS:
+            continue
+        is_source = known in ([field_name(options.input_field)] if options.input_field else sources)
+        if is_source and not options.output_field and other not in (*PASSAGES, *sources):
+            return replace(options, output_field=other)
+        targets = [field_name(options.output_field)] if options.output_field else USUAL_OUTPUTS
+        if known in targets and not options.input_field and other not in USUAL_OUTPUTS:
+            return replace(options, input_field=other)
+    return options
+
+
 def why_no_pair(names: Collection[str], options: DataOptions) -> str | None:
     """Return what prevents choosing the input and the output, if anything does."""
     pairs, template = candidate_pairs(names, options), parse_template(options.template or "", names)
@@ -117,7 +148,8 @@ def why_no_pair(names: Collection[str], options: DataOptions) -> str | None:
             "one field is not enough: an example needs a prompt and an answer. Split each text in "
             "two, where the answer begins. To learn the texts as they are, give --documents."
         )
-    return f"the input and the output are not known by their names. {advice}"
+    several = "If the input is in several fields, give --template '{one}\\n{other}' instead."
+    return f"the input and the output are not known by their names. {advice} {several}"
 
 
 def choose_recipe(names: Collection[str], options: DataOptions, path: Path) -> Recipe:
@@ -131,16 +163,21 @@ def choose_recipe(names: Collection[str], options: DataOptions, path: Path) -> R
     renamed = source if "input" not in names or options.input_field else None
     template = parse_template(options.template or "{input}", names)
     recipe = Recipe(source, target, filled_template(template, renamed, options))
-    if not (options.input_field or options.template):
-        parts = ["context", source]
-        if source in ("input", "instruction"):
-            parts = ["instruction", "context", "input"]
-        if TURNS in names:  # a conversation has no place for it
-            parts.remove("context")
-        parts = [name for name in parts if name in names and name != target]
+    if options.template or (options.input_field and source not in QUESTIONS):
+        return with_choices(recipe, names, options, path)
+    before = () if TURNS in names else CONTEXTS  # a conversation has no place for them
+    parts = ["instruction", *before, source]
+    if source in QUESTIONS:
+        parts = ["instruction", *PASSAGES, source]
+    elif source in ("sentence", *PASSAGES):
+        parts.append("question")
+    elif source in ("input", "instruction"):
+        parts = ["instruction", *before, "input"]
+    parts = [name for name in parts if name in names and name != target]
+    recipe = replace(recipe, parts=tuple(parts) if len(parts) > 1 else ())
+    if not options.input_field:
         recipe = replace(
             recipe,
-            parts=tuple(parts) if len(parts) > 1 else (),
             no_instruction=options.no_instruction,
             is_chat=any(name in names for name in (TURNS, *CHAT_FIELDS)),
             conversations=TURNS in names,
@@ -197,30 +234,50 @@ def unused_fields(names: Collection[str], recipe: Recipe) -> list[str]:
     return meaningful([name for name in visible if name not in used | opened])
 
 
-def warn_about_unused(
-    unused: Sequence[str], recipe: Recipe, names: Collection[str], path: Path, is_new: bool
+def usual_words(rows: Sequence[Record], name: str) -> float:
+    return median(len(str(row.find(name) or "").split()) for row in rows[:1000])
+
+
+def check_unused(
+    unused: Sequence[str], recipe: Recipe, rows: Sequence[Record], options: DataOptions, path: Path
 ) -> None:
+    """Refuse to ask a new task's questions without their choices or what may be their passages."""
+    fewest = max(FEWEST_WORDS, usual_words(rows, recipe.input_field) / 2)
+    texts = [name for name in unused if usual_words(rows, name) >= fewest]
+    needed = [name for name in unused if name in texts or CHOICES.fullmatch(name)]
+    needed = [name for name in needed if not NOT_FOR_PROMPTS.fullmatch(name)]
+    if needed and recipe.source in QUESTIONS and not options.template:
+        alone = shlex.quote("\\n\\n".join(f"{{{name}}}" for name in recipe.fields))
+        raise MiniclError(
+            f"{path}: {advice_on_unused(needed, recipe, rows[0])}\n"
+            f"If the answers do not depend on them, give this instead: --template {alone}"
+        )
+    telling = ("label", "reasoning", "thinking", "instruction", *CHAT_FIELDS, *CONTEXTS, *QUESTIONS)
+    is_doubtful = not options.template and (needed or any(name in telling for name in unused))
+    (warn if is_doubtful else log.info)(f"{path}: {advice_on_unused(unused, recipe, rows[0])}")
+
+
+def warn_about_unused(unused: Sequence[str], recipe: Recipe, path: Path) -> None:
     if recipe.documents and (answers := [name for name in unused if name in USUAL_OUTPUTS]):
         warn(
             f"{path} is read as documents, so its field {answers[0]!r} is not used. To learn or "
             "watch those answers, give the file in a command without --documents."
         )
-    elif unused and is_new and not recipe.documents:
-        warn(f"{path}: {advice_on_unused(unused, recipe, names)}")
-    elif extra := [name for name in unused if name in ("instruction", "context", *CHAT_FIELDS)]:
+    elif extra := [name for name in unused if name in ("instruction", *CONTEXTS, *CHAT_FIELDS)]:
         warn(f"{path}: the task's prompt does not use the field {extra[0]!r}.")
 
 
 def advice_on_unused(unused: Sequence[str], recipe: Recipe, names: Collection[str]) -> str:
     named = [name for name in unused[:MOST_NAMED] if not re.search(r"[{}]|\\n", name)]
     left_out = join_first(list(map(repr, unused)), MOST_NAMED)
-    used = [*recipe.fields, *CHAT_FIELDS] if recipe.is_chat else recipe.fields
+    used = [*recipe.fields, *(name for name in CHAT_FIELDS if recipe.is_chat and name in names)]
     if recipe.conversations:  # the template rewrites the last question, and all other turns stay
         used = ["input"]
-    used = [name for name in used if name in names]
     cause = f"the prompt is made of {', '.join(map(repr, used))}, without {left_out}."
     if any(name.startswith(("reasoning", "thinking")) for name in named):
         cause += " To learn reasoning, begin each answer with it, between <think> and </think>."
+    if "label" in named:
+        cause += " If the label marks rows that should not be learned, remove the rows."
     if not (named := [name for name in named if not NOT_FOR_PROMPTS.fullmatch(name)]):
         return cause
     lines = [f"{name.capitalize()}: {{{name}}}" for name in dict.fromkeys([*named, *used])]
@@ -228,8 +285,7 @@ def advice_on_unused(unused: Sequence[str], recipe: Recipe, names: Collection[st
     lists = [name for name in unused if name in ("choices", "options", "endings")]
     ranking = f"To rank each row's own choices, give --choices-field {lists[0]}. " if lists else ""
     return (
-        f"{cause} If one of those marks rows that should not be learned, remove the rows. "
-        f"{ranking}To add them to the prompt, give this, but first take out any field that "
+        f"{cause} {ranking}To add them to the prompt, give this, but first take out any field that "
         "gives the answer away: "
         f"--template {shlex.quote(template)} --output-field {shlex.quote(recipe.target)}"
     )

@@ -1,6 +1,6 @@
 """Find the rows of a file, whether it is a table, a list of objects or an object around them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ def read_records(
     if transposed := by_columns(only):
         return as_records(transposed, path), None
     is_row = is_header(list(only.names())) or located(messages_of, records, path)[0]
-    return records if is_row else unwrap(only, path), None
+    return records if is_row else unwrap(only, path, is_header), None
 
 
 def by_columns(record: Record) -> list[Record] | None:
@@ -71,14 +71,27 @@ def by_columns(record: Record) -> list[Record] | None:
     return [Record(record.spelled, cells) for cells in zip(*columns)]
 
 
-def unwrap(record: Record, path: Path) -> list[Record]:
+def lists_in(record: Record, prefix: str = "") -> Iterator[tuple[str, list[Record]]]:
+    """Yield each list of objects with its dotted name, at any depth of nested objects."""
+    for name, value in record.items():
+        if type(value) is Record:
+            yield from lists_in(value, f"{prefix}{name}.")
+        elif type(value) is list and value and type(value[0]) is Record:
+            yield prefix + name, value
+
+
+def unwrap(record: Record, path: Path, is_header: HeaderTest) -> list[Record]:
     """Return the rows of a file like `{"version": 2, "data": [...]}`."""
-    lists = [name for name, x in record.items() if type(x) is list and x and type(x[0]) is Record]
-    if len(lists) > 1:
+    lists = dict(lists_in(record))
+    with_fields = [name for name, rows in lists.items() if is_header(list(rows[0].names()))]
+    names = with_fields or [name for name in lists if name in record] or list(lists)
+    if len(names) > 1:
+        advice = "Name the fields of one with --input-field and --output-field."
         raise MiniclError(
-            f"{path}: several lists could be the examples: {', '.join(lists)}. Give each a file."
+            f"{path}: several lists could be the examples: {', '.join(names):.300}. "
+            + ("Give each a file." if with_fields else advice)
         )
-    records = as_records(record[lists[0]], path) if lists else [record]
+    records = as_records(lists[names[0]], path) if names else [record]
     for key in ("paragraphs", "qas"):  # SQuAD nests questions in paragraphs, and those in articles
         if records and all(isinstance(outer.get(key), list) for outer in records):
             flat = []

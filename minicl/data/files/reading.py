@@ -1,13 +1,15 @@
 """Read the examples of one file."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ...core.messages import MiniclError, warn
-from ...metrics.scores import VALUE_METRICS
+from ...core.messages import MiniclError, log, warn
+from ...metrics.scores import VALUE_METRICS, are_label_sets
+from ...metrics.structured import are_masks
 from ..benchmarks.reading import benchmark_recipe, layout_of
 from ..chat.conversations import is_messages
 from ..chat.rows import ChatSplitter, has_context, warn_about_lost_turns
@@ -19,9 +21,14 @@ from .choices import with_chosen_answers
 from .documents import read_documents, text_files
 from .layouts import read_records
 from .paths import split_named
-from .records import Record, field_name, located, names_of
+from .records import Record, as_json, field_name, located, names_of
 
 SPLIT_FIELDS = ("split", "subset", "set", "partition")
+# Fields that mark each row as true or false, with the splits that these stand for.
+SPLIT_FLAGS = dict.fromkeys(("training", "train", "is_train", "is_training"), ("train", "test"))
+SPLIT_FLAGS["is_test"] = ("test", "train")
+LABEL_FIELD = re.compile(r"(.*[ _.])?((label|tag|intent|topic|genre)s?|categor(y|ies)|class(es)?)")
+PHRASE_FIELDS = ("patterns", "phrases", "examples")
 EMPTY: tuple = (None, "", [])
 
 
@@ -56,6 +63,8 @@ def read_split(
     records, outer = read_records(path, options, is_header)
     if not records:
         return Split()
+    if known is None and (named := fields.other_of_two(records[0], options)) != options:
+        return read_split(path, task, named, known, is_first)
     layout = layout_of(task, records[0], outer, options)
     if not layout:
         return read_own_split(records, path, options, known, is_first)
@@ -87,7 +96,7 @@ def read_own_split(
     filled |= names.keys() & paths
 
     if known is None:
-        recipe = fitted(fields.choose_recipe(names, options, path), records, options)
+        recipe = fitted(fields.choose_recipe(names, options, path), records, options, path)
     elif is_first:
         recipe = fields.require_fields(known, names, options, path)
     else:
@@ -100,6 +109,8 @@ def read_own_split(
     require_answers(recipe, names, filled, unused, path)
     warn_about_lost_turns(recipe, records, path)
 
+    if recipe.input_lists:
+        records = [row for each in records for row in one_per_input(each, recipe)]
     splits = {"train": records}
     if marker := split_field(records, unused):
         unused.remove(marker)
@@ -111,21 +122,76 @@ def read_own_split(
 
     main = split_of(splits.pop("train", []), recipe)
     others = {name: split_of(rows, main.recipe or recipe) for name, rows in splits.items()}
-    fields.warn_about_unused(unused, recipe, names, path, is_new=known is None)
-    warn_about_lists(recipe, records[0], main.examples, path)
+    if known or recipe.documents:
+        fields.warn_about_unused(unused, recipe, path)
+    elif unused:
+        fields.check_unused(unused, recipe, records, options, path)
+    warn_about_lists(recipe, records[0], main.examples if known and is_first else [], path)
     return replace(main, others=others, unused=unused, has_reasoning_key=chats.has_reasoning_key)
 
 
-def fitted(recipe: Recipe, records: list[Record], options: DataOptions) -> Recipe:
+def fitted(recipe: Recipe, records: list[Record], options: DataOptions, path: Path) -> Recipe:
     """Adapt a new task's recipe to what its rows hold, which their field names do not show."""
     if not recipe.is_chat and "input" in recipe.fields and any(map(has_context, records)):
         recipe = replace(recipe, is_chat=True, wraps_question=True)
+    # Beside a question, these may hold only the name of the answer's source.
+    for name in {"article", "document"} & {*recipe.parts} - {recipe.source}:
+        if fields.usual_words(records, name) < fields.FEWEST_WORDS:
+            parts = tuple(part for part in recipe.parts if part != name)
+            recipe = replace(recipe, parts=parts if len(parts) > 1 else ())
+    if not (options.template or recipe.parts or recipe.documents):
+        recipe = replace(recipe, input_lists=has_input_lists(recipe, records))
+    if recipe.choices or recipe.documents:
+        return recipe
+    return replace(recipe, whole_lists=has_whole_lists(recipe, records, options, path))
+
+
+def has_input_lists(recipe: Recipe, records: list[Record]) -> bool:
+    """Return whether each row lists the phrases of one label, and not the lines of one input."""
+    lists = [x for record in records if isinstance(x := record.get(recipe.source), list)]
+    if not lists or not all(isinstance(item, str) for each in lists for item in each):
+        return False
+    answers = {str(record.find(recipe.target)) for record in records}
+    is_one_row_each = LABEL_FIELD.fullmatch(recipe.target) and 1 < len(answers) == len(records)
+    are_phrases = any(" " in item for each in lists for item in each)
+    return recipe.source in PHRASE_FIELDS or bool(is_one_row_each and are_phrases)
+
+
+def one_per_input(record: Record, recipe: Recipe) -> list[Record]:
+    name = recipe.column(recipe.source)
+    inputs = record[name] if isinstance(record.get(name), list) else [record.get(name)]
+    return [Record.of([*(record | {name: each}).items()], record) for each in inputs or [None]]
+
+
+def has_whole_lists(
+    recipe: Recipe, records: list[Record], options: DataOptions, path: Path
+) -> bool:
+    """Return whether a list in the answer's field is one answer, and not alternatives."""
     lists = [x for record in records if isinstance(x := record.find(recipe.target), list)]
+    is_mask = are_masks(lists)
+    if is_mask and options.metric == "label_set":
+        raise MiniclError(
+            f"{path}: the answers are lists of zeros and ones, in which the position counts. "
+            "Give --metric json"
+        )
+    if options.metric in VALUE_METRICS:
+        return True
+    if recipe.target == "answers":
+        return False
     # Alternatives are never none, and are never lists themselves.
-    is_value = any(not each or isinstance(each[0], list) for each in lists)
-    if options.metric in VALUE_METRICS or (is_value and recipe.target != "answers"):
-        return replace(recipe, whole_lists=not recipe.choices)
-    return recipe
+    if is_mask or any(not each or isinstance(each[0], list) for each in lists):
+        return True
+    texts = [each for each in lists if not any(isinstance(item, Record) for item in each)]
+    several = next((each for each in texts if len(set(map(str, each))) > 1), None)
+    if several is None or options.metric or options.one_reference:
+        return False
+    if LABEL_FIELD.fullmatch(recipe.target) or are_label_sets([as_json(x) for x in texts]):
+        return True
+    raise MiniclError(
+        f"{path}: an answer such as {as_json(several):.60} is a list. If all its items belong to "
+        "the answer, give --metric label_set, or --metric json if their order matters. If any one "
+        "of them is right, give --metric exact_match, or --metric rouge_l for longer texts."
+    )
 
 
 def require_answers(
@@ -149,16 +215,27 @@ def split_field(records: list[Record], unused: Collection[str]) -> str | None:
         # The other names also have other uses, so "blood test" there is no split.
         if any(split_named(x) and (name == "split" or x.strip().isalpha()) for x in cells):
             return name
+    for name in (name for name in SPLIT_FLAGS if name in unused):
+        if any(flagged_split(record, name) for record in records):
+            return name
     return None
+
+
+def flagged_split(record: Record, name: str) -> str | None:
+    marked, other = SPLIT_FLAGS[name]
+    splits = {"true": marked, "1": marked, "false": other, "0": other}
+    return splits.get(str(record.get(name)).lower().removesuffix(".0"))
 
 
 def by_split(records: list[Record], name: str, path: Path) -> dict[str, list[Record]]:
     splits = defaultdict(list)
     for record in records:
-        split = split_named(str(record.get(name)))
+        is_flag, value = name in SPLIT_FLAGS, record.get(name)
+        split = flagged_split(record, name) if is_flag else split_named(str(value))
         if split is None:
-            cause = f"the field {name!r} is {record.get(name)!r:.40}"
-            raise MiniclError(f"{path}, {record.place}: {cause}. Write train, dev or test there.")
+            cause = f"the field {name!r} is {value!r:.40}"
+            wanted = "true or false" if is_flag else "train, dev or test"
+            raise MiniclError(f"{path}, {record.place}: {cause}. Write {wanted} there.")
         splits[split].append(record)
     return splits
 
@@ -166,15 +243,15 @@ def by_split(records: list[Record], name: str, path: Path) -> dict[str, list[Rec
 def make_examples(
     recipe: Recipe, records: list[Record], path: Path, options: DataOptions
 ) -> list[Example]:
-    examples, kept, incomplete, blank = [], [], [], []
+    examples, kept, incomplete = [], [], []
+    is_unanswerable = recipe.target == "answers" and not options.skip_incomplete  # as in SQuAD 2
+    may_be_blank = recipe.benchmark or recipe.documents or is_unanswerable
 
     def add(record: Record) -> None:
         try:
             example = recipe.example(record)
-            if not (recipe.benchmark or recipe.documents) and not "".join(example.answers).strip():
-                if options.skip_incomplete:
-                    raise Incomplete(f"the field {recipe.target!r} is empty.")
-                blank.append(record.place)
+            if not may_be_blank and not "".join(example.answers).strip():
+                raise Incomplete(f"the field {recipe.target!r} is empty.")
             examples.append(example)
             kept.append(record)
         except Incomplete as error:
@@ -187,10 +264,7 @@ def make_examples(
         if not options.skip_incomplete:
             advice = "Fill them in, or leave them out with --skip-incomplete."
             raise MiniclError(f"{path}, {place}: {cause} {count}. {advice}")
-        warn(f"{path}: {count}, and are left out. The first is {place}.")
-    if blank:
-        count = f"{len(blank)} of {len(examples)} examples"
-        warn(f"{path}, {blank[0]}: the answer is blank, in {count}.")
+        log.info(f"{path}: {count}, and are left out. The first is {place}.")
     return with_chosen_answers(examples, kept, path) if recipe.choices else examples
 
 
@@ -204,7 +278,6 @@ def warn_about_lists(recipe: Recipe, first: Record, examples: list[Example], pat
     several = sum(len(set(example.answers)) > 1 for example in examples)
     if several and recipe.target != "answers":
         warn(
-            f"{path}: {several} of {len(examples)} answers are lists, and are read as "
-            "alternatives: one is trained on, and any one scores. If all the items belong to the "
-            "answer, give --metric label_set, or --metric json if their order matters."
+            f"{path}: {several} of {len(examples)} answers are lists, which this task reads as "
+            "alternatives: one is trained on, and any one scores."
         )

@@ -17,6 +17,9 @@ DELIMITERS = ",\t;|"
 NO_DELIMITER = "\0"  # no text holds it, so each line is one cell
 DECLARATION = re.compile(r'"?sep=([^"\n])"?[,;\t ]*(?=\n)', re.IGNORECASE)  # as Excel reads it
 MOST_ROWS_ABOVE_HEADER = 50
+STRAY_QUOTE = (
+    'If its quote is text, write it as "" inside a quoted cell, or save the file as JSONL.'
+)
 HeaderTest = Callable[[Collection[str]], bool]  # whether these names have the wanted fields
 
 
@@ -56,7 +59,8 @@ def read_table(
         delimiter, top = found
     else:
         delimiter, top = first_full_row(starts, suffix)
-        if is_header:  # the caller's error then lists these names
+        if is_header:  # the caller may still recognise these names, or else lists them in its error
+            top = next((row for row in starts[delimiter] if row.cells[1:]), top)
             return [Record(top.cells, [None] * len(top.cells), top.line)] if top.cells else []
         top = Row(0, [str(column + 1) for column in range(top.width)], top.width)
     if top.width == 1:  # the table has one column, so any delimiter in it is text
@@ -165,7 +169,8 @@ def check_cells(rows: list[Row], header: Header, path: Path, may_be_one_column: 
     shapes = Counter((row.width, len(row.cells)) for row in rows)
     usual_width, usually_filled = shapes.most_common(1)[0][0] if rows else (0, 0)
     is_one_column = may_be_one_column and any(width == 1 for width, _ in shapes)
-    doubts: dict[str, int] = {}  # each with its first line
+    values = {pair for row in rows for pair in enumerate(row.cells)}
+    doubts = []
     for line, cells, width in rows:
         if len(cells) > columns:
             cause = f"{len(cells)} cells under a header of {columns}"
@@ -174,11 +179,16 @@ def check_cells(rows: list[Row], header: Header, path: Path, may_be_one_column: 
             cause = "several cells, where other rows have one"
             raise MiniclError(f"{path}, line {line}: {cause}. {advice}, or name the file .txt.")
         if width > max(usual_width, columns) and len(cells) > usually_filled:
-            doubts.setdefault(f"more cells than the header and the other rows. {advice}.", line)
-        if any(holds_rows(cell, delimiter, columns) for cell in cells if "\n" in cell):
-            doubts.setdefault("a quoted cell holds lines like rows. Is its quote just text?", line)
-    for doubt, line in doubts.items():
-        warn(f"{path}, line {line}: {doubt}")
+            cause = "more cells than the header and the other rows"
+            raise MiniclError(f"{path}, line {line}: {cause}. {advice}.")
+        for cell in (x for x in cells if "\n" in x and holds_rows(x, delimiter, columns)):
+            doubts.append(f"{path}, line {line}: a quoted cell holds lines like rows.")
+            # Lines that repeat the labels of other rows are rows themselves.
+            inner = [text.split(delimiter) for text in cell.split("\n")[1:-1]]
+            if inner and all(values.intersection(enumerate(each)) for each in inner):
+                raise MiniclError(f"{doubts[-1]} {STRAY_QUOTE}")
+    if doubts:
+        warn(f"{doubts[0]} {STRAY_QUOTE}")
 
 
 def holds_rows(cell: str, delimiter: str, columns: int) -> bool:

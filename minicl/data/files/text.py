@@ -12,7 +12,9 @@ ADVICE = "Save it as UTF-8 text, or give its --encoding, such as cp1252, cp1251,
 def read_text(path: Path, encoding: str | None = None) -> str:
     """Return a file's text, with `\\n` for every kind of line end."""
     if path.suffix.lower() in FOREIGN_SUFFIXES:
-        raise MiniclError(f"{path} is not a text file. Save its table as CSV UTF-8, or as JSONL.")
+        # Lists and messages do not survive in the CSV that dataframe libraries write.
+        kind = "JSONL" if path.suffix.lower() == ".parquet" else "CSV UTF-8"
+        raise MiniclError(f"{path} is not a text file. Save its table as {kind}.")
     try:
         if path.stat().st_size > MOST_BYTES:
             raise MiniclError(
