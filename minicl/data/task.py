@@ -17,12 +17,11 @@ from ..metrics.scores import (
     NUMBER,
     VALUE_METRICS,
     are_label_sets,
-    label_set,
     number_in,
     plain,
     warn_about_labels,
 )
-from ..metrics.structured import items_in, json_in, python_in
+from ..metrics.structured import are_masks, items_in, json_in, python_in
 from ..replies import split_calls, split_reasoning
 from ..settings import Settings, Tokenization
 from .definition import TaskDefinition, final_answer
@@ -208,9 +207,10 @@ class Task:
                 )
 
     def warn_about_untrained(self) -> None:
-        trained = set(map(plain, answers_of(self.train)))
+        is_sample = self.options.max_train is not None  # the labels come from the whole file
+        trained = set(map(plain, (self.labels or ()) if is_sample else answers_of(self.train)))
         lost = [x.answers[0] for x in self.test if trained.isdisjoint(map(plain, x.answers))]
-        if self.labels and trained and lost:
+        if self.labels and self.train and lost:
             shown = join_first([f"{label!r:.60}" for label in dict.fromkeys(lost)])
             warn(
                 f"Task {self.name!r}: {len(lost)} of {len(self.test)} test rows have a label that "
@@ -223,9 +223,12 @@ class Task:
         if twins := [repr(label) for label in labels if spellings[meaning_of(label)] > 1]:
             warn(f"Task {self.name!r}: {', '.join(twins[:6]):.200} count as different labels.")
         orders = defaultdict(set)
-        for answer in answers_of(self.train + self.test) if self.metric != "label_set" else ():
-            if len(items := label_set(answer)) > 1:
-                orders[items].add(tuple(map(plain, items_in(answer))))
+        lists = [tuple(map(plain, items_in(x))) for x in answers_of(self.train + self.test)]
+        if self.metric == "label_set" or self.options.metric == "json" or are_masks(lists):
+            return
+        for items in lists:
+            if len(set(items)) == len(items):
+                orders[frozenset(items)].add(items)
         if reordered := next((sorted(each) for each in orders.values() if len(each) > 1), None):
             shown = " and ".join(f"{', '.join(each)!r:.60}" for each in reordered[:2])
             warn(

@@ -106,7 +106,7 @@ def test_rows_are_found_at_any_depth():
 
 @pytest.mark.parametrize(
     ("field", "train", "test", "name"),
-    [("training", True, False, "a.json"), ("is_train", 1, 0, "a.csv"), ("is_test", 0, 1, "a.csv")],
+    [("training", True, False, "a.json"), ("is_train", 1, 0, "a.csv"), ("Is Test", 0, 1, "a.csv")],
 )
 def test_a_flag_marks_the_test_rows(field, train, test, name):
     rows = [row | {field: train if n < 18 else test} for n, row in enumerate(ROWS)]
@@ -157,6 +157,7 @@ def test_a_separator_alone_makes_no_set(labels):
 def test_zeros_and_ones_are_compared_by_position(kind):
     masks = [list(map(kind, mask)) for mask in ("100", "110", "001")]
     task = load_task(write(labelled(masks, "output")), need_train=False)
+    task.warn_about_scores()
     scores = [task.define().score(task.test[0], x) for x in ("[1, 0, 0]", "[0, 0, 1]", "1")]
     assert scores == [100, 0, 0]
 

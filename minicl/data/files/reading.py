@@ -24,9 +24,7 @@ from .paths import split_named
 from .records import Record, as_json, field_name, located, names_of
 
 SPLIT_FIELDS = ("split", "subset", "set", "partition")
-# Fields that mark each row as true or false, with the splits that these stand for.
-SPLIT_FLAGS = dict.fromkeys(("training", "train", "is_train", "is_training"), ("train", "test"))
-SPLIT_FLAGS["is_test"] = ("test", "train")
+SPLIT_FLAG = re.compile(r"(is[ _-]?)?train(ing)?|is[ _-]?test")  # true or false in each row
 LABEL_FIELD = re.compile(r"(.*[ _.])?((label|tag|intent|topic|genre)s?|categor(y|ies)|class(es)?)")
 PHRASE_FIELDS = ("patterns", "phrases", "examples")
 EMPTY: tuple = (None, "", [])
@@ -215,14 +213,14 @@ def split_field(records: list[Record], unused: Collection[str]) -> str | None:
         # The other names also have other uses, so "blood test" there is no split.
         if any(split_named(x) and (name == "split" or x.strip().isalpha()) for x in cells):
             return name
-    for name in (name for name in SPLIT_FLAGS if name in unused):
+    for name in filter(SPLIT_FLAG.fullmatch, unused):
         if any(flagged_split(record, name) for record in records):
             return name
     return None
 
 
 def flagged_split(record: Record, name: str) -> str | None:
-    marked, other = SPLIT_FLAGS[name]
+    marked, other = ("test", "train") if name.endswith("test") else ("train", "test")
     splits = {"true": marked, "1": marked, "false": other, "0": other}
     return splits.get(str(record.get(name)).lower().removesuffix(".0"))
 
@@ -230,7 +228,7 @@ def flagged_split(record: Record, name: str) -> str | None:
 def by_split(records: list[Record], name: str, path: Path) -> dict[str, list[Record]]:
     splits = defaultdict(list)
     for record in records:
-        is_flag, value = name in SPLIT_FLAGS, record.get(name)
+        is_flag, value = SPLIT_FLAG.fullmatch(name), record.get(name)
         split = flagged_split(record, name) if is_flag else split_named(str(value))
         if split is None:
             cause = f"the field {name!r} is {value!r:.40}"
