@@ -82,6 +82,7 @@ def test_an_ordinary_sheet_gives_no_warning():
     ("header", "named"),
     [
         ("text,category", {}),
+        ("text,category,notes", {}),
         ("Message,label", {}),
         ("Message,Queue", {"input_field": "message"}),
         ("Message,Queue", {"output_field": "queue"}),

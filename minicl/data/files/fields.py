@@ -40,8 +40,8 @@ IDENTIFIER = re.compile(
 )
 # Fields that never belong in a prompt: other answers, and settings of an API.
 NOT_FOR_PROMPTS = re.compile(
-    r"(rejected|non_preferred|reasoning|thinking|explanation|rationale|solution|note|comment).*"
-    r"|parallel_tool_calls|tool_choice|temperature"
+    r"(rejected|non_preferred|reasoning|thinking|explanation|rationale|solution).*"
+    r"|(note|comment|remark)s?|parallel_tool_calls|tool_choice|temperature"
 )
 MOST_NAMED = 12
 NO_HEADER = (
@@ -106,6 +106,8 @@ def candidate_pairs(names: Collection[str], options: DataOptions) -> list[tuple[
 def other_of_two(names: Collection[str], options: DataOptions) -> DataOptions:
     """If a file has two fields and only one is known, name the other as its partner."""
     two = meaningful(names)
+    if len(two) > 2:
+        two = [name for name in two if not NOT_FOR_PROMPTS.fullmatch(name)]
     if len(two) != 2 or options.documents or candidate_pairs(names, options):
         return options
     # A row such as "Source,our shop" is more often a title than a header.
