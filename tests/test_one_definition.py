@@ -337,6 +337,8 @@ def models(t5, llama, tmp_path_factory):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_row_has_the_same_ids_and_branch_everywhere(seed, models, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    # The same rows must be trained on and scored, so that their ids can be compared.
+    monkeypatch.setattr("minicl.data.cleaning.without_tested", lambda name, train, test: train)
     run = RandomRun(seed, models, Inputs(monkeypatch), capsys)
     run.build()
     for spec in run.specs:

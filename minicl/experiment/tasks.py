@@ -15,6 +15,7 @@ from ..core.messages import MiniclError, log
 from ..data.benchmarks.builtin import BUILTIN
 from ..data.benchmarks.fetch import fetch_order
 from ..data.benchmarks.orders import ORDERS
+from ..data.cleaning import cleaned
 from ..data.example import fingerprint
 from ..data.files import paths
 from ..data.loading import open_task, resampled
@@ -115,13 +116,15 @@ class Reader:
 
     def open(self, request: Request, options: DataOptions, **keywords: Any) -> Task:
         keywords.setdefault("name", request.name)
+        is_private = self.resolver.task(request.own, None, {}).training.is_private
         if isinstance(request.source, Task):
             task = resampled(request.source, request.name, options)
         else:
             task = open_task(request.source, self.data, options, **keywords)
-            is_private = self.resolver.task(request.own, None, {}).training.is_private
             if is_private and not options.metric and not task.layout:
                 task.metric = suitable_metric(task.test, options)  # without the private answers
+        if not (is_private or isinstance(self.command, Update)):  # a delivery joins its task first
+            task = cleaned(task)
         task.data_seed = self.resolver.values.get("data_seed")
         return task
 

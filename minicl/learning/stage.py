@@ -6,7 +6,12 @@ from statistics import fmean
 from typing import Any
 
 from ..core.messages import MiniclError, log
+<<<<<<< ours
 from ..core.training.trainer import TrainerState
+=======
+from ..core.training.trainer import Trainer, TrainerState
+from ..data.cleaning import cleaned
+>>>>>>> theirs
 from ..data.example import fingerprint
 from ..data.task import Task
 from ..general.examples import add_prompts
@@ -33,6 +38,8 @@ def prepare_stage(
     if into:
         more, rehearsed = more_data(run.history, into, tasks[0], training)
         tasks = [more]
+    elif not training.is_private:
+        tasks = list(map(cleaned, tasks))
     parts = [prepare(task, settings, run.network.vocabulary, rehearsed) for task in tasks]
     prepared = join(parts) if run.method.learns_jointly else replace(parts[0], is_more=bool(into))
     check_head(run, prepared, into)

@@ -185,6 +185,7 @@ def test_warnings_count_what_was_lost(t5, tasks, tmp_path, capsys):
     (tasks / "odd.csv").write_text(
         f"input,output\n{'the dog ' * 400},a\nя,a\n" + "".join(f"cat {n},a\n" for n in range(8))
     )
+<<<<<<< ours
     shutil.copy(tasks / "pets" / "train.jsonl", tasks / "pets" / "test.jsonl")
     _, err = run_cli(
         capsys,
@@ -198,13 +199,16 @@ def test_warnings_count_what_was_lost(t5, tasks, tmp_path, capsys):
             "--max-source-length",
             512,
         ),
+=======
+    trained = (tasks / "pets" / "train.jsonl").read_text().splitlines()
+    (tasks / "pets" / "test.jsonl").write_text("\n".join(trained[:2]))
+    out, err = run_cli(
+        capsys, *train_flags(t5, tasks, tmp_path / "run", "olora", "pets,odd", "--dry-run")
+>>>>>>> theirs
     )
-    for part in (
-        "13 of 13 test prompts",
-        "prompts were cut to 512",
-        "cannot represent",
-        "held out",
-    ):
+    for part in ("training rows are also test rows", "held out"):
+        assert part in out + err
+    for part in ("prompts were cut to 512", "cannot represent"):
         assert part in err
 
 
