@@ -1,4 +1,4 @@
-"""Ask a run's router for each prompt's branch, and teach it conversations and foreign prompts."""
+"""Ask a run's router for each prompt's branch, and teach it what only the run knows."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,9 +6,14 @@ from typing import Any
 
 import torch
 
-from ..core.messages import warn
+from ..core.messages import MiniclError, warn
 from ..core.methods.base import hook_of
-from ..core.methods.wording import FEWEST_PROMPTS, find_wording
+from ..core.methods.wording import SLACK, shared_pairs
+from ..core.models.tokens import Pair
+from ..core.training.passes import task_data
+from ..data.example import Example
+from ..data.task import Task
+from ..data.tokenizing import ExampleTokenizer
 from ..general.writing import general_turns
 from ..preparing import PreparedTask
 from ..settings import Tokenization
@@ -26,6 +31,9 @@ from .topics import (
 )
 
 BASE = -1  # as a branch: none of them
+FEWEST_CHECKED, MOST_CHECKED = 20, 200  # of a task's held-out prompts
+CONFUSED_SHARE = 0.05
+FILLERS = ("a", "Why 7", "42")  # inputs that begin and end differently
 
 
 def choose_branches(run: Run, prompts: Sequence[Any]) -> list[int]:
@@ -49,7 +57,8 @@ def choose_by_topic(run: Run, chats: Sequence[Any]) -> list[int]:
     tasks, margin = sorted(router.topics.keys() - {BASE}), router.reject_margin
     has_wording = router.wordings_in(chats)
     has_wording[:, tasks] = 0
-    plain = router.choose(run.network.features(chats), has_wording).tolist()
+    nearest = router.choose(run.network.features(chats), has_wording)
+    plain = router.without_odd(chats, nearest).tolist()
     owned = [(task, Topic(**x)) for task, each in router.topics.items() for x in each]
     owned = [(task, topic) for task, topic in owned if task != BASE or margin]
     found = choose_topics(chats, [topic for _, topic in owned], Reader(run.network), margin)
@@ -60,7 +69,9 @@ def choose_by_topic(run: Run, chats: Sequence[Any]) -> list[int]:
     ]
 
 
-def add_topic(run: Run, prompts: Sequence[Any], into: int | None) -> None:
+def add_topic(
+    run: Run, prompts: Sequence[Any], into: int | None, samples: Sequence[str] = ()
+) -> None:
     """If a task's prompts are conversations, learn to recognise the user's turns."""
     router, reader = run.router, Reader(run.network)
     if not (router and all(x.turns for x in prompts) and (into is None or into in router.topics)):
@@ -72,6 +83,8 @@ def add_topic(run: Run, prompts: Sequence[Any], into: int | None) -> None:
     task = run.network.task_count if into is None else into
     general, own = unpacked(router.general), own_turns(prompts, reader)
     topic = fit_topic(own, general, reader, usual=general)
+    if given := shared_pairs(list(map(reader.ids, samples))) & shared_pairs(own):
+        topic.wording = sorted(given)
     if earlier := router.topics.get(task, []):
         # A few new rows say little about how far from them a turn may lie.
         topic.threshold = max(topic.threshold, earlier[0]["threshold"])
@@ -93,21 +106,6 @@ def add_base_topic(run: Run, texts: Sequence[str]) -> None:
     topic = fit_topic(turns, [], reader, usual=unpacked(router.general) or turns)
     topic = replace(topic, threshold=0.5, wording=[])
     router.topics = router.topics | {BASE: [*router.topics.get(BASE, []), vars(topic)]}
-
-
-def warn_if_unguarded(run: Run, prompts: Sequence[Any]) -> None:
-    """Warn if nothing tells the prompts of the task that is about to begin from foreign ones."""
-    router = run.router
-    if not router or not router.reject_margin or router.kept:
-        return
-    has_topic = router.general and run.network.task_count in router.topics
-    is_judged = len(prompts) >= FEWEST_PROMPTS and len(prompts[0]) > 1
-    if is_judged and not has_topic and not find_wording(prompts):
-        warn(
-            "This task's prompts share no fixed wording, so its branch will catch foreign "
-            "prompts too. Give it an --instruction or a --template of five words or more, "
-            "or give examples of other prompts with --keep-base."
-        )
 
 
 def prompt_side(tokenization: Tokenization) -> Tokenization:
@@ -142,9 +140,114 @@ def ask_router(run: Run, versions: dict[Tokenization, list[Any]]) -> list[int]:
 
 def teach_router(run: Run, prepared: PreparedTask, into: int | None) -> None:
     """Call this before a stage begins. `into` is the branch that gets more data, if any."""
-    prompts = [pair.prompt for pair in prepared.train]
+    if not run.router:
+        return
+    names = dict(enumerate(run.manifest.branches))
+    task = run.network.task_count if into is None else into
+    for other in confused_with(run, prepared, into):
+        if not {(other, task), (task, other)} & {*run.router.alike}:
+            run.router.alike = [*run.router.alike, (other, task)]
+            warn(
+                f"The router cannot tell the prompts of {prepared.name!r} from those of "
+                f"{names[other]!r}. From now on, name the one that is to answer with --task."
+            )
+    add_text(run, prepared, prepared.train, into)
+
+
+def add_text(run: Run, prepared: PreparedTask, train: list[Pair], into: int | None) -> None:
+    """Teach what the method cannot see in tokens: the user's own wording, and the turns."""
+    router, task, prompts = run.router, prepared.tasks[0], [pair.prompt for pair in train]
+    assert router
+    samples = worded_fillers(task)
     # A topic depends on the order of the stages, which a head avoids if it can.
-    if prepared.tasks[0].train[0].messages or not prepared.training.head:
-        add_topic(run, prompts, into)
-    if into is None:
-        warn_if_unguarded(run, prompts)
+    if task.train[0].messages or not prepared.training.head:
+        add_topic(run, prompts, into, samples)
+    if not samples or not (into is None or into in router.instructed):
+        return
+
+    def pairs_in(texts: Sequence[str]) -> set[int]:
+        examples = [Example(text, ("",)) for text in texts]
+        return shared_pairs([x.prompt for x in prepared.tokenizer.encode(examples, None, False)])
+
+    # Neither what all rows happen to share, nor what the model adds, is the user's wording.
+    given = sorted(shared_pairs(prompts) & pairs_in(samples) - pairs_in(FILLERS))
+    index = run.network.task_count if into is None else into
+    known = router.wordings.get(index, [])
+    if given and (given, SLACK) not in known:
+        router.wordings = router.wordings | {index: [*known, (given, SLACK)]}
+        router.instructed = router.instructed | {index: True}
+
+
+def worded_fillers(task: Task) -> list[str]:
+    """Put made-up inputs into the user's instruction or template, if that has a word in it."""
+    recipe = task.recipe
+    if not recipe or task.layout or (recipe.conversations and not recipe.wraps_question):
+        return []
+    start = f"{recipe.instruction}\n\n" if recipe.instruction and not recipe.no_instruction else ""
+    if not any(map(str.isalnum, "".join([start, *recipe.wording]))):
+        return []
+    return [(start + filler).join(recipe.wording) for filler in FILLERS]
+
+
+@torch.no_grad()
+def confused_with(run: Run, prepared: PreparedTask, into: int | None) -> list[int]:
+    """Teach the router on trial, and return the tasks that trade held-out prompts with this one."""
+    router, adapters, new = run.router, run.network.adapters, prepared.tasks[0]
+    assert router
+    task = run.network.task_count if into is None else into
+    # A benchmark's protocol never tells the router the task.
+    others = {i: x for i, x in enumerate(run.tasks) if i != task and not x.definition.layout}
+    if new.layout or not others:
+        return []
+
+    def branches(prompts: list[Any]) -> list[int]:
+        return ask_router(run, {prepared.tokenizer.settings: prompts})
+
+    def encoded(tokenizer: ExampleTokenizer, examples: Sequence[Example]) -> list[Any]:
+        spread = examples[:: 1 + len(examples) // MOST_CHECKED]
+        return [pair.prompt for pair in tokenizer.encode(spread, None, answers=False)]
+
+    train, own = prepared.train, encoded(prepared.tokenizer, new.test)
+    if len(own) < FEWEST_CHECKED:
+        own += [pair.prompt for pair in train[::4][:MOST_CHECKED]]
+        train = [pair for place, pair in enumerate(train) if place % 4] or train
+    restore = run.network.snapshot(backbone=False)
+    try:
+        add_text(run, prepared, train, into)
+        # The task's own branch gets the lowest loss, so that --warm-start computes none.
+        data = replace(task_data(run.network, train, task), loss=lambda index: index != task)
+        adapters.open_task(data, into)
+        adapters.close_task(data)
+        router.drop_radius(task)  # an old prompt is also lost if this task then rejects it
+        given_away, confused = branches(own), []
+        for index, record in others.items():
+            tokenizer = record.definition.tokenizer(run.network.vocabulary)
+            taken = branches(encoded(tokenizer, run.history.store.get_examples(record.test)))
+            if is_frequent(task, taken) or is_frequent(index, given_away):
+                confused.append(index)
+    finally:
+        general = router.general  # which is slow to write again
+        restore()
+    router.general = general
+    return confused
+
+
+def is_frequent(branch: int, branches: list[int]) -> bool:
+    """Return whether a wrong branch was chosen too often. Once among several may be chance."""
+    count = branches.count(branch)
+    return count > CONFUSED_SHARE * len(branches) and count >= min(2, len(branches))
+
+
+def must_be_named(run: Run) -> dict[int, str]:
+    """Return, by branch, the tasks that the router cannot tell from another."""
+    branches = {branch for pair in run.router.alike for branch in pair} if run.router else ()
+    return {index: name for index, name in enumerate(run.manifest.branches) if index in branches}
+
+
+def refuse_guesses(run: Run, branches: Sequence[int]) -> None:
+    names = must_be_named(run)
+    if not names.keys().isdisjoint(branches):
+        raise MiniclError(
+            "The router cannot tell these tasks apart, so say which is meant with --task "
+            f"(task= in Python, or a request's model): {', '.join(names.values())}."
+        )

@@ -17,7 +17,7 @@ from ..settings import TOKENIZATION, Tokenization
 from ..store.manifest import TaskRecord
 from ..store.names import find_task
 from ..store.run import Run
-from .router import BASE, ask_router, prompt_side
+from .router import BASE, ask_router, must_be_named, prompt_side, refuse_guesses
 
 T = TypeVar("T")
 
@@ -50,15 +50,17 @@ def route(
     read_as: TaskRecord | None = None,
     to_base: bool = False,
     asks_router: bool = False,
+    may_guess: bool = False,
     where: str | None = "Input",
 ) -> list[Route]:
     """Tokenize examples, and group them by the task that answers them.
 
     Args:
         task: The task that must answer.
-        read_as: The task that the examples are from. A router is not told, and must find it.
+        read_as: The task that the examples are from. A router must find it, if it is able to.
         to_base: Whether the base model must answer.
         asks_router: Whether a router chooses even if the run has only one task.
+        may_guess: Whether a router chooses even between tasks that it cannot tell apart.
         where: What warnings call the examples. None suppresses them.
     """
     method, tasks = run.method, run.tasks
@@ -67,7 +69,8 @@ def route(
     # The only task answers, unless the user has given prompts to leave to the base model.
     is_only = read_as and [read_as.name] == run.manifest.branches and not run.open_stage
     is_free = method.uses_one_branch and not (asks_router or (run.router and run.router.kept))
-    if method.needs_task_id or (is_only and is_free):
+    is_alike = read_as and read_as.name in must_be_named(run).values()
+    if method.needs_task_id or is_alike or (is_only and is_free):
         task = read_as
     own = read_as.definition.tokenization if read_as else shared_tokenization(run)
 
@@ -93,6 +96,8 @@ def route(
     else:
         versions = [own] if read_as or not tasks else [x.definition.tokenization for x in tasks]
         branches = ask_router(run, {each: ids(each) for each in map(prompt_side, versions)})
+        if not (is_scored or may_guess):
+            refuse_guesses(run, branches)
         owners = dict(enumerate(tasks))  # which lacks `BASE`, and a task that is being learned
         choices = [(owners.get(index), index) for index in branches]
 

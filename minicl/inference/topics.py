@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.methods.wording import SHARED_BY, SLACK, find_wording, lacking, pairs_of
+from ..core.methods.routed import DEFAULT_MARGIN
+from ..core.methods.wording import SHARED_BY, SLACK, find_wording, framed_pairs, lacking, pairs_of
 from ..core.models.packing import upload
 from ..core.network import Network
 from ..data.tokenizing import PromptIds
@@ -30,7 +31,6 @@ LOOK_ALIKES, COMMON_COUNT = 500, 4
 RANK = 256
 MOST_TURNS = 2000
 REJECTED_SHARE, HIGHEST_THRESHOLD = 0.03, 0.4
-DEFAULT_MARGIN = 1.1
 FOLLOW_UP_TOKENS = 5
 SAME_SYSTEM, SAME_TURNS = 0.9, 0.6
 
@@ -79,7 +79,9 @@ class Topic:
     def scores(self, turns: Sequence[Ids], reader: Reader) -> list[float]:
         features = self.features(turns, reader)
         scores = (features @ self.vectors.to(features)).square() @ self.values.to(features)
-        has_wording = [self.wording and lacking(self.wording, pairs_of(x)) <= SLACK for x in turns]
+        has_wording = [
+            self.wording and lacking(self.wording, framed_pairs(x)) <= SLACK for x in turns
+        ]
         return [score + bool(has) for score, has in zip(scores.tolist(), has_wording)]
 
     def likeness(self, system: set[int]) -> float:

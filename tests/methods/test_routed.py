@@ -99,7 +99,8 @@ def test_a_warm_start_takes_the_most_useful_branch(model):
             )
 
     before = learner.nll(*columns("pets"), task="pets")
-    learner.learn(again, on_event, epochs=1)
+    with pytest.warns(MiniclWarning, match="cannot tell"):
+        learner.learn(again, on_event, epochs=1)
     assert log
     assert all(log)
     assert learner.nll(*columns("pets"), task="pets") == pytest.approx(before, abs=1e-5)
@@ -140,7 +141,7 @@ def test_a_task_that_the_router_could_never_reach_is_not_learned_silently(t5):
     learner = trained(t5, "routed_lora", ["pets"])
     with pytest.raises(MiniclError, match="call forget first"):
         learner.learn(make_task("pets"))
-    with pytest.warns(MiniclWarning, match="cannot tell them apart"):
+    with pytest.warns(MiniclWarning, match="cannot tell the prompts of 'copy'"):
         learner.learn(Task("copy", train=make_pairs("pets", 13)), epochs=1)
 
 

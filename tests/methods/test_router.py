@@ -1,5 +1,7 @@
 """The router of routed_lora on made-up features and token ids, with no language model."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -78,3 +80,49 @@ def test_task_distances_are_complete_mahalanobis_distances():
     offsets = points[:, None] - torch.stack([cloud.mean(0) for cloud in clouds])
     expected = (offsets @ inverse * offsets).sum(2)
     torch.testing.assert_close(method.task_distances(points), expected)
+
+
+def bare_prompts(tokens, count, seed=0, lengths=(8, 14)):
+    rng = random.Random(seed)
+    return [rng.choices(tokens, k=rng.randint(*lengths)) for _ in range(count)]
+
+
+def learn_bare(adapters, prompts, into=None):
+    examples = [Pair(prompt, [1]) for prompt in prompts]
+    data = TaskData(features_of(0).clone, None, lambda index: 0.0, examples.copy)
+    adapters.open_task(data, into)
+    adapters.close_task(data)
+
+
+def accepted_share(adapters, prompts):
+    """The features are the task's mean, so only the tokens can count against a prompt."""
+    features = features_of(0).mean(0).expand(len(prompts), -1)
+    return adapters.gates(features, prompts=prompts).mean().item()
+
+
+OWN, FOREIGN = range(100, 160), range(200, 260)
+
+
+def test_a_task_without_wording_accepts_only_prompts_in_its_style():
+    adapters = routed()
+    learn_bare(adapters, bare_prompts(OWN, 300))
+    assert accepted_share(adapters, bare_prompts(OWN, 500, seed=1)) > 0.93
+    assert accepted_share(adapters, bare_prompts(FOREIGN, 100)) == 0
+    assert accepted_share(adapters, bare_prompts(OWN, 100, lengths=(80, 90))) == 0
+    adapters.method.reject_margin = 0
+    assert accepted_share(adapters, bare_prompts(FOREIGN, 100)) == 1
+
+
+def test_more_data_widens_a_style():
+    adapters = routed()
+    learn_bare(adapters, bare_prompts(OWN, 300))
+    learn_bare(adapters, bare_prompts(FOREIGN, 100), into=0)
+    assert accepted_share(adapters, bare_prompts(FOREIGN, 500, seed=1)) > 0.9
+
+
+def test_a_style_holds_no_token_that_is_particular_to_a_row():
+    adapters, secret = routed(), [987654, 987655]
+    learn_bare(adapters, [*bare_prompts(OWN, 50), secret, [100, *secret]])
+    (style,) = adapters.method.styles.values()
+    paired = (token for pair in style["pairs"] for token in divmod(pair, 1 << 24))
+    assert {*style["tokens"], *style["common"], *paired}.isdisjoint(secret)

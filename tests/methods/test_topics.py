@@ -4,9 +4,10 @@ import random
 
 import pytest
 from chats import chat_model, turns
+from routed_run import write
 from tiny import assert_same_state
 
-from minicl import Learner, Task
+from minicl import Learner, MiniclError, MiniclWarning, Task, load_task
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(vocabulary|tokenizer has)")
 WORDS = {"pets": "the cat sat mat", "farm": "quick brown fox jumps", "yard": "over lazy dog"}
@@ -24,7 +25,8 @@ def skill(words, system=SYSTEM, name=None, first=0):
 
 
 def routes(learner, *chats):
-    return [learner.tasks[row.argmax()] if row.any() else None for row in learner.gates(chats)]
+    gates = learner.gates(chats, task="auto")
+    return [learner.tasks[row.argmax()] if row.any() else None for row in gates]
 
 
 @pytest.fixture(scope="module")
@@ -125,17 +127,29 @@ def test_a_head_for_conversations_is_routed_by_the_last_turn(model):
     assert routes(learner, *chats) == ["pets", None]
 
 
-def test_a_later_plain_task_still_gets_its_warning(run):
-    rows = [(said("yard", n)[n % 5 :][:14], "a") for n in range(40)]
-    with pytest.warns(UserWarning, match="share no fixed wording"):
-        Learner.load(run).learn(Task("plain", rows), epochs=1)
+def test_a_skill_with_the_same_turns_and_system_turn_must_be_named(run):
+    learner = Learner.load(run)
+    with pytest.warns(MiniclWarning, match="'again' from those of 'pets'"):
+        learner.learn(skill("pets", name="again", first=30), epochs=1)
+    with pytest.raises(MiniclError, match="--task"):
+        routes(learner, turns(PETS, system=SYSTEM))
+    assert routes(learner, turns(FARM, system=SYSTEM)) == ["farm"]
+
+
+@pytest.mark.parametrize("head", [False, True])
+def test_one_word_is_a_wording_under_a_chat_template(model, tmp_path, head):
+    rows = [("text", "label"), *((said("pets", n), "ab"[n % 2]) for n in range(30))]
+    learner = Learner(model, chat="on", max_target_length=4)
+    learner.learn(load_task(write(tmp_path / "pets.csv", rows), template="dog: {text}"), head=head)
+    assert routes(learner, f"dog: {FARM}", FARM) == ["pets", None]
 
 
 def test_drift_is_measured_with_the_router_that_answers(model):
     learner = Learner(model, chat="on", max_target_length=4)
     learner.keep_base([said("yard", n) for n in range(20)])
     learner.adapters.method.kept = []  # so that only the topics can leave them to the base model
-    learner.learn(Task("pets", [(said("pets", n), "a") for n in range(20)]), epochs=1, base_kl=0)
+    for name in ("pets", "farm"):
+        learner.learn(Task(name, [(said(name, n), "a") for n in range(20)]), epochs=1, base_kl=0)
     assert learner.drift() < 1e-6
     assert routes(learner, PETS) == ["pets"]
 

@@ -17,17 +17,18 @@ from ..models.tokens import Sequences
 from ..utils.keywords import Flag
 from ..utils.options import NOT_NEGATIVE
 from .baselines import Separate
-from .wording import Wording, find_wording, has_wording, pairs_of
+from .wording import Style, Wording, find_style, find_wording, framed_pairs, has_wording
 
 RIDGE = 0.01
+DEFAULT_MARGIN = 1.1
 LONG_WORDING = 8  # pairs of tokens
 PER_CENTRE = 10  # prompts, so that a centre is a mean and never a single prompt
 MOST_CENTRES = 64
 Margin = Annotated[
     float,
     Flag(
-        "How far from a task's mean routed_lora accepts a prompt, as a multiple of the task's "
-        "radius. With 0, every prompt gets a branch.",
+        "How unlike a task's prompts one may be for routed_lora to accept it. Higher values "
+        "accept more. With 0, every prompt gets a branch.",
         NOT_NEGATIVE,
     ),
 ]
@@ -76,7 +77,7 @@ def ridge_solve(scatter: Tensor, rows: Tensor) -> Tensor:
 
 
 class RoutedLoRA(Separate):
-    """A prompt more than `reject_margin` radii from its nearest task's mean gets no branch."""
+    """`reject_margin` scales the limits past which the nearest task rejects a prompt."""
 
     needs_task_id = False
     transient = ("branch_count", "_solved")
@@ -84,12 +85,17 @@ class RoutedLoRA(Separate):
     radii: Tensor  # [tasks]
     scatter: Tensor  # [width, width]: the pooled covariance times the number of prompts
 
-    def __init__(self, reject_margin: Margin = 1.1, warm_start: WarmStart = False) -> None:
+    def __init__(
+        self, reject_margin: Margin = DEFAULT_MARGIN, warm_start: WarmStart = False
+    ) -> None:
         super().__init__()
         self.reject_margin = reject_margin
         self.warm_start = warm_start
         self.counts: dict[int, int] = {}  # each task's number of prompts
         self.wordings: dict[int, list[Wording]] = {}  # more data may add a wording to a task
+        self.instructed: dict[int, bool] = {}  # whether the user gave all of a task's wordings
+        self.styles: dict[int, dict] = {}  # the `Style` of tasks that no wording identifies
+        self.alike: list[tuple[int, int]] = []  # pairs of tasks that it cannot tell apart
         # For each call of `keep_base`: the prompts' mean, their centres and their scatter.
         self.kept: list[tuple[Tensor, Tensor, Tensor]] = []
         # A router of conversations, outside the core, saves its state in these two.
@@ -115,7 +121,7 @@ class RoutedLoRA(Separate):
         features = data.features().double()
         mean = features.mean(0, keepdim=True)
         offsets = features - mean
-        if torch.isclose(self.means, mean).all(1).any():
+        if not data.loss and torch.isclose(self.means, mean).all(1).any():
             warn(
                 "This task has the same prompts as an earlier one, "
                 "so the router cannot tell them apart."
@@ -125,15 +131,18 @@ class RoutedLoRA(Separate):
         self.radii = torch.cat([self.radii, radius_of(offsets, mean)[None]])
         self.scatter = self.scatter + offsets.T @ offsets
         self.counts[task] = len(features)
-        # In a user's own loop there are no tokens.
-        if data.loss and (wording := find_wording([pair.prompt for pair in data.examples()])):
-            self.wordings[task] = [wording]
+        if data.loss and task not in self.instructed:  # in a user's own loop there are no tokens
+            prompts = [pair.prompt for pair in data.examples()]
+            if wording := find_wording(prompts):
+                self.wordings[task] = [wording]
+            if not self.is_identified(task) and (style := find_style(prompts)):
+                self.styles[task] = vars(style)
         if self.warm_start and data.loss and self.branch_count > 1:
             # The new branch is still zero, so its loss is the base model's.
             lora.copy_branch(min(range(self.branch_count), key=data.loss))
 
     def extend_task(self, lora: LoRA, data: TaskData, task: int) -> None:
-        """Update the task's mean, radius and wording, and the scatter, with more prompts."""
+        """Update the task's mean, radius, style and wording, and the scatter, with more prompts."""
         features = data.features().double()
         old_mean = self.means[task]
         old_count = self.counts.get(task, len(features))  # run format 1 has no counts
@@ -146,19 +155,25 @@ class RoutedLoRA(Separate):
         self.radii[task] = max(self.radii[task] + shift.norm(), offsets.norm(dim=1).quantile(0.99))
         self.means = torch.cat([self.means[:task], mean[None], self.means[task + 1 :]])
         prompts = [pair.prompt for pair in data.examples()]
+        if task in self.styles:
+            style = Style(**self.styles[task])
+            style.widen(list(map(style.measures, prompts)))
+            self.styles[task] = vars(style)
         known = self.wordings.get(task)
         if not known:
             return
-        matches = sum(has_wording(known, pairs_of(prompt)) for prompt in prompts)
+        matches = sum(has_wording(known, framed_pairs(prompt)) for prompt in prompts)
         if matches < 0.98 * len(prompts):
+            self.instructed.pop(task, None)
             if wording := find_wording(prompts):
                 known.append(wording)
             else:
                 del self.wordings[task]
 
     def drop_radius(self, task: int) -> None:
-        """Accept the task's prompts at any distance, since a radius depends on the data's order."""
+        """Accept the task's prompts however unusual, since limits depend on the data's order."""
         self.radii[task] = torch.inf
+        self.styles.pop(task, None)
 
     def keep_base(self, features: Tensor) -> bool:
         """Leave prompts like these to the base model. Return False if they were given before."""
@@ -217,12 +232,16 @@ class RoutedLoRA(Separate):
             return distances.argmin(1)
         if has_wording is None:
             has_wording = torch.full_like(distances, -1)
-        nearest = distances.masked_fill(has_wording == 0, torch.inf).argmin(1)
+        # A user's own wording outranks every task that has none.
+        is_instructed = (has_wording[:, list(self.instructed)] == 1).any(1, keepdim=True)
+        is_out = (has_wording == 0) | (is_instructed & (has_wording < 0))
+        nearest = distances.masked_fill(is_out, torch.inf).argmin(1)
         rows = torch.arange(len(features), device=features.device)
         worded = has_wording[rows, nearest]
         offsets = features - self.means[nearest]
         is_near = offsets.norm(dim=1) <= self.reject_margin * self.radii[nearest]
-        is_proven = (worded == 1) & self.is_long_worded(nearest)
+        is_identified = list(map(self.is_identified, range(len(self.means))))
+        is_proven = (worded == 1) & torch.tensor(is_identified, device=features.device)[nearest]
         is_accepted = (worded != 0) & (is_near | is_proven)
         if self.kept:
             distances = self.distances(features, with_base=True)
@@ -230,28 +249,38 @@ class RoutedLoRA(Separate):
             is_accepted &= distances[rows, nearest] <= to_base
         return torch.where(is_accepted, nearest, -1)
 
-    def is_long_worded(self, tasks: Tensor) -> Tensor:
-        """Return whether each task's wordings are all long enough to identify it at any distance.
+    def is_identified(self, task: int) -> bool:
+        """Return whether each of the task's wordings proves that a prompt belongs to it.
 
-        A short wording, such as "Question:", may also begin a prompt that belongs to no task.
+        A short one that was only found in the data, such as "Question:", may begin any prompt.
         """
-        shortest = []
-        for task in range(len(self.means)):
-            sizes = [len(pairs) for pairs, _ in self.wordings.get(task, [])]
-            shortest.append(min(sizes, default=0))
-        return torch.tensor(shortest, device=tasks.device)[tasks] >= LONG_WORDING
+        sizes = [len(pairs) for pairs, _ in self.wordings.get(task, [])]
+        return task in self.instructed or min(sizes, default=0) >= LONG_WORDING
 
     def wordings_in(self, prompts: Sequences) -> Tensor:
         """Return `has_wording` for `choose`."""
         wordings = [self.wordings.get(task) for task in range(len(self.means))]
         found = []
         for prompt in prompts:
-            pairs = pairs_of(prompt) if any(wordings) else set()
+            pairs = framed_pairs(prompt) if any(wordings) else set()
             found.append([has_wording(each, pairs) if each else -1 for each in wordings])
         return self.means.new_tensor(found).view(len(prompts), len(wordings))
 
+    def without_odd(self, prompts: Sequences, chosen: Tensor) -> Tensor:
+        """Leave those prompts to the base model that are not in their chosen task's style."""
+        if not (self.styles and self.reject_margin):
+            return chosen
+        styles = {task: Style(**each) for task, each in self.styles.items()}
+        scale, tasks = self.reject_margin / DEFAULT_MARGIN, chosen.tolist()
+        for place, prompt in enumerate(prompts):
+            style = styles.get(tasks[place])
+            if style and style.oddness(style.measures(prompt)) > scale * style.limit:
+                tasks[place] = -1
+        return chosen.new_tensor(tasks)
+
     def gates_from_tokens(self, prompts: Sequences, features: Tensor) -> Tensor:
-        return self.one_hot(self.choose(features, self.wordings_in(prompts)))
+        chosen = self.choose(features, self.wordings_in(prompts))
+        return self.one_hot(self.without_odd(prompts, chosen))
 
     def forget(self, lora: LoRA, task: int) -> None:
         super().forget(lora, task)
@@ -260,6 +289,13 @@ class RoutedLoRA(Separate):
         self.radii = self.radii[others]
         self.counts = renumbered(self.counts, others)
         self.wordings = renumbered(self.wordings, others)
+        self.instructed = renumbered(self.instructed, others)
+        self.styles = renumbered(self.styles, others)
+        self.alike = [
+            (others.index(first), others.index(second))
+            for first, second in self.alike
+            if task not in (first, second)
+        ]
         self.topics = renumbered(self.topics, others) | {
             x: y for x, y in self.topics.items() if x < 0
         }
