@@ -166,8 +166,7 @@ def add_text(run: Run, prepared: PreparedTask, train: list[Pair], into: int | No
         return
 
     def pairs_in(texts: Sequence[str]) -> set[int]:
-        examples = [Example(text, ("",)) for text in texts]
-        return shared_pairs([x.prompt for x in prepared.tokenizer.encode(examples, None, False)])
+        return shared_pairs([prepared.tokenizer.prompt_ids(Example(x, ("",))) for x in texts])
 
     # Neither what all rows happen to share, nor what the model adds, is the user's wording.
     given = sorted(shared_pairs(prompts) & pairs_in(samples) - pairs_in(FILLERS))
