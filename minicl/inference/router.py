@@ -8,7 +8,7 @@ import torch
 
 from ..core.messages import MiniclError, warn
 from ..core.methods.base import hook_of
-from ..core.methods.wording import SLACK, shared_pairs
+from ..core.methods.wording import SLACK, has_wording, shared_pairs
 from ..core.models.tokens import Pair
 from ..core.training.passes import task_data
 from ..data.example import Example
@@ -55,9 +55,9 @@ def choose_by_topic(run: Run, chats: Sequence[Any]) -> list[int]:
     router = run.router
     assert router
     tasks, margin = sorted(router.topics.keys() - {BASE}), router.reject_margin
-    has_wording = router.wordings_in(chats)
-    has_wording[:, tasks] = 0
-    nearest = router.choose(run.network.features(chats), has_wording)
+    worded = router.wordings_in(chats)
+    worded[:, tasks] = 0
+    nearest = router.choose(run.network.features(chats), worded)
     plain = router.without_odd(chats, nearest).tolist()
     owned = [(task, Topic(**x)) for task, each in router.topics.items() for x in each]
     owned = [(task, topic) for task, topic in owned if task != BASE or margin]
@@ -164,15 +164,16 @@ def add_text(run: Run, prepared: PreparedTask, train: list[Pair], into: int | No
         add_topic(run, prompts, into, samples)
     if not samples or not (into is None or into in router.instructed):
         return
+    index = run.network.task_count if into is None else into
+    known, shared = router.wordings.get(index, []), shared_pairs(prompts)
+    if has_wording(known, shared):
+        return
 
     def pairs_in(texts: Sequence[str]) -> set[int]:
         return shared_pairs([prepared.tokenizer.prompt_ids(Example(x, ("",))) for x in texts])
 
     # Neither what all rows happen to share, nor what the model adds, is the user's wording.
-    given = sorted(shared_pairs(prompts) & pairs_in(samples) - pairs_in(FILLERS))
-    index = run.network.task_count if into is None else into
-    known = router.wordings.get(index, [])
-    if given and (given, SLACK) not in known:
+    if given := sorted((shared & pairs_in(samples)) - pairs_in(FILLERS)):
         router.wordings = router.wordings | {index: [*known, (given, SLACK)]}
         router.instructed = router.instructed | {index: True}
 
