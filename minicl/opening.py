@@ -20,6 +20,7 @@ from .core.utils.options import names_of
 from .data.task import Task
 from .data.tokenizing import ExampleTokenizer
 from .hub import fingerprints_of, open_model, revision_of
+from .hub.hashes import traits_of
 from .learning.stage import describe
 from .own_method import code_fingerprint
 from .settings import TOKENIZATION, Settings
@@ -61,6 +62,7 @@ def new_run(
         has_own_method=not isinstance(method, str),
         settings=Settings(**settings.saved()),
         method_options=custom_options(built),
+        model_traits=traits_of(network),
         revision=None if is_folder else revision_of(files.folder),
     )
     return Run(network, History(manifest), code=code_fingerprint(built))

@@ -29,7 +29,7 @@ def test_each_steps_loss_and_penalty_are_as_released(request, case):
         assert list(chain(*found)) == pytest.approx(list(chain(*expected)), abs=1e-5, rel=0)
 
 
-@pytest.mark.filterwarnings("ignore:.*(vocabulary|no better|were cut|fixed wording|fell from)")
+@pytest.mark.filterwarnings("ignore:.*(vocabulary|no better|were cut|fell from)")
 def test_the_released_manuals_examples_run(t5, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -27,5 +27,5 @@ def measure_drift(run: Run) -> float | None:
 
     is_told = run.method.needs_task_id and run.manifest.stages
     task = run.manifest.task(run.manifest.stages[-1].name) if is_told else None
-    routes = route(run, prompts, task, to_base=not run.manifest.stages, where=None)
+    routes = route(run, prompts, task, to_base=not run.manifest.stages, may_guess=True, where=None)
     return max(sum(gather(run, routes, shares)), 0.0)  # rounding can leave a tiny negative number

@@ -77,6 +77,7 @@ def why_metric(task: Task) -> str:
         return f"the answers are {len(task.labels)} repeated labels"
     reasons = {"exact_match": "the answers repeat", "number": "the answers are numbers"}
     reasons |= {"json": "the answers are JSON or tool calls", NEXT_TOKEN: "these are documents"}
+    reasons |= {"label_set": "the answers are sets of labels"}
     return reasons.get(task.metric, "the answers are free text")
 
 

@@ -6,16 +6,22 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from ..core.messages import MiniclError
 from ..core.models.loading import ModelFiles
+from ..core.network import Network
 from ..core.utils.files import sha256, write_file
 
 SMALL_FILES = ("config.json", "spiece.model", "tokenizer.model", "tokenizer.json")
 FEWEST_BYTES = 1 << 24  # less is hashed in a few milliseconds
 # File systems round their timestamps, so a file that is younger could change again unnoticed.
 SETTLED_NANOSECONDS = 2 * 10**9
+# Keys of config.json that change no answer, or whose effect other traits show.
+NO_TRAIT = re.compile("dropout|rope|rotary|position|tie_word|feed_forward_proj")
+PROBE = "The café's 12,345 cats don't\n  sit (on) MATS. Привет, 世界!"
 
 
 def user_cache() -> Path:
@@ -61,3 +67,15 @@ def fingerprints_of(files: ModelFiles) -> tuple[str, dict[str, str]]:
     small = [files.folder / name for name in SMALL_FILES]
     others = {path.name: sha256(path) for path in small if path.is_file()}
     return remembered_sha256(files.paths), others
+
+
+def traits_of(network: Network) -> dict[str, str]:
+    """Returns what the configuration and the tokenizer mean, however their files are written."""
+    backbone: Any = network.backbone
+    tokenizer, config = network.tokenizer, asdict(backbone.parsed_config)
+    traits = {name: str(value) for name, value in config.items() if not NO_TRAIT.search(name)}
+    ropes = dict.fromkeys(getattr(backbone, "ropes", ()))
+    traits["RoPE"] = " ".join(f"{x.scale * float(x.frequencies.mean()):.4g}" for x in ropes)
+    sample = tokenizer.decode(range(0, tokenizer.size, 1 + tokenizer.size // 2000))
+    words = sample, tokenizer.encode(PROBE), tokenizer.size, network.vocabulary.before
+    return traits | {"tokenizer": hashlib.sha256(ascii(words).encode()).hexdigest()[:16]}

@@ -59,7 +59,8 @@ class Predictor:
         if not definitions:
             return Recipe.for_examples([])
         recipes = {
-            replace(x.recipe, target="", optional=(), whole_lists=False) for x in definitions
+            replace(x.recipe, target="", optional=(), whole_lists=False, input_lists=False)
+            for x in definitions
         }
         modes = {(x.tokenization.chat, x.tokenization.special_tokens) for x in definitions}
         if len(recipes) > 1 or (len(modes) > 1 and not self.is_routed):

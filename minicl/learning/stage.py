@@ -6,12 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from ..core.messages import MiniclError, log
-<<<<<<< ours
 from ..core.training.trainer import TrainerState
-=======
-from ..core.training.trainer import Trainer, TrainerState
 from ..data.cleaning import cleaned
->>>>>>> theirs
 from ..data.example import fingerprint
 from ..data.task import Task
 from ..general.examples import add_prompts

@@ -18,7 +18,8 @@ from .records import is_scored_alike, outdated
 from .serialization import from_json, to_json
 
 MOST_READS = 20  # of a folder that changes while it is read
-MODEL_FIELDS = ("model", "model_files", "revision", "method", "has_own_method", "method_options")
+MODEL_FIELDS = ("model", "model_files", "model_traits", "revision")
+METHOD_FIELDS = ("method", "has_own_method", "method_options")
 
 
 class History:
@@ -80,14 +81,7 @@ class History:
         """
         then = self.manifest
         check_same_model(then, now.model, now.model_fingerprint)
-        # Only a warning: saving a model again may rewrite these without changing their meaning.
-        names = sorted(now.model_files.keys() | then.model_files.keys())
-        changed = [x for x in names if now.model_files.get(x) != then.model_files.get(x)]
-        if changed:
-            warn(
-                f"{', '.join(changed)} of {now.model} changed since the run was trained. "
-                "Its answers may differ."
-            )
+        check_same_traits(then, now)
         before = then.settings.saved() | then.method_options
         after = now.settings.saved() | now.method_options
         earlier = {
@@ -96,7 +90,7 @@ class History:
             if not continues(after[name], before[name], len(then.begun_stages))
         }
         stages = [replace(x, other_settings=earlier | x.other_settings) for x in then.stages]
-        model = {name: getattr(now, name) for name in MODEL_FIELDS}
+        model = {name: getattr(now, name) for name in (*MODEL_FIELDS, *METHOD_FIELDS)}
         self.change(**model, settings=now.settings, stages=tuple(stages))
         self.has_stale_scores = bool(earlier)
 
@@ -324,3 +318,18 @@ def check_same_model(manifest: Manifest, model: str, fingerprint: str) -> None:
             f"({manifest.model}, as it was then). Give the original model with --model. "
             "To train another model, use another --out."
         )
+
+
+def check_same_traits(then: Manifest, now: Manifest) -> None:
+    """Saving a model again may rewrite its files, so what counts is their meaning."""
+    files = sorted(now.model_files.keys() | then.model_files.keys())
+    changed = ", ".join(x for x in files if now.model_files.get(x) != then.model_files.get(x))
+    message = f"{changed} of {now.model} changed since the run was trained."
+    if changed and not then.model_traits:
+        warn(f"{message} Its answers may differ.")
+    for name, value in then.model_traits.items() if changed else ():
+        if now.model_traits.get(name, value) != value:
+            raise MiniclError(
+                f"{message} Its {name} is different, which would change the answers. Restore the "
+                "model's files, or give the original model with --model."
+            )

@@ -138,6 +138,7 @@ class Manifest:
     has_own_method: bool
     settings: Settings
     method_options: dict[str, Any] = field(default_factory=dict)  # of a user's class
+    model_traits: dict[str, str] = field(default_factory=dict)  # unknown before format 4
     revision: str | None = None  # the model's commit on the hub
     chat_template: str | None = None  # as it was when a task first used it
     run: RunSettings | None = None  # None for a plain `Learner`, which scores nothing by itself

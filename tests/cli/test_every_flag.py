@@ -57,7 +57,7 @@ class Try:
 
 
 PASSES = "minicl.core.models.llama:LLaMA.run_block"
-SCORES = "minicl.data.definition:score"
+SCORES = "minicl.data.definition:final_answer"
 BOTH = {
     "--input-field": Try("note"),
     "--output-field": Try("note"),

@@ -14,7 +14,9 @@ from minicl.experiment.requests import read_command
 from minicl.experiment.resolve import Resolver
 from minicl.privacy.trainer import rows_of
 
-pytestmark = pytest.mark.filterwarnings("error::minicl.MiniclWarning", "ignore:.*held out")
+pytestmark = pytest.mark.filterwarnings(
+    "error::minicl.MiniclWarning", "ignore:.*lacks the label", "ignore:.*answers were cut"
+)
 LONG = " ".join(["the quick brown fox jumps over the lazy dog"] * 9)
 ROWS = [(f"cat {n}", f"{LONG} {n}") for n in range(4)]
 
@@ -37,7 +39,6 @@ def test_more_data_with_longer_answers_raises_the_limit(llama, tmp_path):
     assert task.definition.tokenization.longest_answer > len(encode(learner, [LONG])[0].prompt)
 
 
-@pytest.mark.filterwarnings("ignore:.*answers were cut")
 @pytest.mark.parametrize("layout", [None, "superni"])
 def test_only_a_benchmark_teaches_a_cut_answer_to_end(llama, layout):
     learner = Learner(llama, "olora")
@@ -52,7 +53,7 @@ def test_a_row_that_the_model_cannot_read_is_refused_with_advice_that_works(mode
         Learner(model, "olora"),
         Task("long", [("mat " + "a dog " * 9000, "cat"), *ROWS]),
     )
-    with pytest.raises(MiniclError, match="'mat a dog.*--max-source-length") as refusal:
+    with pytest.raises(MiniclError, match=r"'mat a dog.*--max-source-length") as refusal:
         learner.prepare(task)
     length = int(str(refusal.value).split("--max-source-length ")[1].split()[0])
     with pytest.warns(MiniclWarning, match="1 of 5 prompts were cut"):

@@ -113,7 +113,7 @@ def test_an_unfinished_task_is_reported_and_can_start_again_on_corrected_data(
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 
-def test_a_lost_log_is_written_again_and_a_changed_configuration_gives_a_warning(
+def test_a_lost_log_is_written_again_and_only_a_real_change_of_the_model_is_refused(
     tasks, tmp_path, capsys
 ):
     model = make_model(tmp_path / "model", "t5")
@@ -122,9 +122,11 @@ def test_a_lost_log_is_written_again_and_a_changed_configuration_gives_a_warning
     (tmp_path / "run/log.jsonl").unlink()
     (tasks / "pets/train.jsonl").unlink()
     make_model(model, "t5", layer_norm_epsilon=1e-3)
+    assert "Its layer_norm_epsilon is different" in run_cli(capsys, *flags, status=1)[1]
+    make_model(model, "t5", transformers_version="9.0")
     _, err = run_cli(capsys, *flags)
     assert len(read_lines(tmp_path / "run/log.jsonl")) == 12
-    assert "config.json of" in err
+    assert "config.json" not in err
     assert "no longer a complete task" in err
 
 

@@ -9,9 +9,7 @@ from torch.testing import assert_close
 
 from minicl import Learner, MiniclError, Task
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::minicl.MiniclWarning", "ignore:.*share no fixed wording"
-)
+pytestmark = pytest.mark.filterwarnings("error::minicl.MiniclWarning")
 FRESH = rows("a the on over", 5, seed=9)
 TEXTS, LABELS = map(list, zip(*FRESH))
 

@@ -108,7 +108,7 @@ class LLaMA(Backbone):
 
     def __init__(self, values: dict[str, Any], has_own_head: bool) -> None:
         super().__init__()
-        config = LLaMAConfig.of(values | self.config_overrides(values))
+        self.parsed_config = config = LLaMAConfig.of(values | self.config_overrides(values))
         self.width = config.hidden_size
         self.dropout = config.attention_dropout
         self.attention_scale = config.head_dim**-0.5

@@ -200,7 +200,7 @@ class T5(Backbone):
 
     def __init__(self, values: dict[str, Any], has_own_head: bool) -> None:
         super().__init__()
-        config = T5Config.of(values)
+        self.parsed_config = config = T5Config.of(values)
         self.width = config.d_model
         self.dropout = config.dropout_rate
         self.context_length = config.n_positions
