@@ -105,7 +105,7 @@ def route(
     for place, (example, (owner, branch)) in enumerate(zip(examples, choices)):
         tokenization = owner.definition.tokenization if owner and not read_as else own
         if branch == BASE and not is_scored:  # a task's answers say nothing about the base model's
-            given = run.overrides.get("max_target_length")
+            given = run.overrides.get("max_target_length") if tasks else own.max_target_length
             tokenization = replace(tokenization, max_target_length=given, fitted_length=BASE_ANSWER)
         tokenizer, prompts = reader(tokenization)
         key = branch, tokenizer.turns_of(example) is None, bool(example.choices)

@@ -57,7 +57,7 @@ class Try:
 
 
 PASSES = "minicl.core.models.llama:LLaMA.run_block"
-SCORES = "minicl.data.definition:final_answer"
+SCORES = "minicl.data.definition:score"
 BOTH = {
     "--input-field": Try("note"),
     "--output-field": Try("note"),
@@ -67,7 +67,7 @@ BOTH = {
     "--metric": Try("edit_similarity", calls=SCORES),
     "--max-test": Try("1", rows="many"),
     "--one-reference": Try(rows="alternatives"),
-    "--answer-after": Try("t", calls=SCORES),
+    "--answer-after": Try("t", calls="minicl.data.definition:final_answer"),
     "--no-header": Try(no_effect="These files have a header."),
     "--skip-incomplete": Try(rows="incomplete"),
     "--encoding": Try("cp1251", rows="cp1251"),
@@ -392,6 +392,9 @@ def bench(tmp_path_factory):
         patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(flags, "make_parser", cache(flags.make_parser))
         patch.setattr("minicl.evaluation.outputs.write_report", lambda folder, results: None)
+        # These few rows share an instruction, which would leave the router no choice.
+        patch.setattr("minicl.inference.router.worded_fillers", lambda task: [])
+        patch.setattr("minicl.inference.router.confused_with", lambda *arguments: [])
         patch.setattr("minicl.core.models.compiling.compiled", lambda part: part)
         yield Bench(tmp_path_factory.mktemp("flags"))
 

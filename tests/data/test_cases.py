@@ -257,7 +257,7 @@ def test_the_dry_run_and_the_run_show_the_commonest_answer(t5, tmp_path, capsys)
         tmp_path / "a/train.csv",
         "text,colour,label\nthe cat,x,a\na dog,x,a\nthe mat,x,the\nfox,x,the\nlazy,x,a",
     )
-    write(tmp_path / "a/test.csv", "text,label\ncat,a\ndog,a\nmat,a\nsat,the")
+    write(tmp_path / "a/test.csv", "text,label" + "\ncat,a\ndog,a\nmat,a\nsat,the" * 3)
     flags = ["train", "--model", t5, "--tasks", tmp_path / "a"]
     flags += ["--out", tmp_path / "run", "--epochs", 1]
     out = run_cli(capsys, *flags, "--dry-run", "--max-source-length", 2)[0]

@@ -47,6 +47,7 @@ def test_the_main_commands_with_no_optional_flag(model, tmp_path, capsys, monkey
     monkeypatch.setattr("minicl.data.benchmarks.builtin.TRAIN_SIZE", 1)
     monkeypatch.setattr("minicl.data.benchmarks.builtin.TEST_SIZE", 1)
     monkeypatch.setattr("minicl.core.training.tuned.STEPS_TO_CAPTURE", 3)
+    monkeypatch.setattr("minicl.preparing.MOST_DAMAGED", 1)  # the tiny T5 has no capitals
     shutil.copytree(model, DEFAULT_MODEL)  # a folder takes precedence over the hub
     assert "takes over" not in run_cli(capsys, "train", "--method", "gainlora_olora")[1]
     paths = json.loads(Path("ckpt/results.json").read_text())["fast_paths"]

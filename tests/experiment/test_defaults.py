@@ -15,7 +15,7 @@ from minicl.experiment.resolve import Resolver
 from minicl.privacy.trainer import rows_of
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::minicl.MiniclWarning", "ignore:.*lacks the label", "ignore:.*answers were cut"
+    "error::minicl.MiniclWarning", "ignore:.*lacks the label", "ignore:.*were cut"
 )
 LONG = " ".join(["the quick brown fox jumps over the lazy dog"] * 9)
 ROWS = [(f"cat {n}", f"{LONG} {n}") for n in range(4)]

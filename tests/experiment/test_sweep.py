@@ -147,6 +147,7 @@ def test_two_files_become_a_table_with_intervals_and_a_figure(tmp_path, capsys, 
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/experiments.md").read_text(encoding="utf-8")
     make_model(Path("google/flan-t5-small"), "t5", num_layers=1)
+    monkeypatch.setattr("minicl.preparing.MOST_DAMAGED", 1)  # the tiny T5 has no capitals
     Path("mine.py").write_text(python_blocks("docs/own-method.md")[0])
     for name, text in zip(["tune.toml", "paper.toml"], re.findall("```toml\n(.*?)```", page, re.S)):
         small = "max_train = 4\nmax_test = 5\nmax_target_length = 3\nmetric = 'edit_similarity'\n"

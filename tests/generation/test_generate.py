@@ -108,7 +108,7 @@ def test_what_each_backbone_reads(t5, llama):
         learner = Learner(folder)
         ids_of = learner.network.tokenizer.encode
         with (
-            pytest.warns(MiniclWarning, match="1 of 1 examples hold")
+            pytest.warns(MiniclWarning, match="1 of 1 examples spell")
             if folder == t5
             else torch.no_grad()
         ):

@@ -72,7 +72,7 @@ def test_a_sheet_holds_the_list_as_text(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"choices": ["x", "y"], "answer": 2}, "line 1: the answer '2' is not"),
+        ({"choices": ["x", "y"], "answer": 3}, "line 1: the answer '3' is not"),
         ({"choices": ["1", "0"], "answer": 1}, "could be the text of one choice"),
         ({"choices": "x or y", "answer": "A"}, "must be a list"),
         ({"choices": ["x", " "], "answer": "A"}, "empty choice"),
@@ -152,7 +152,5 @@ def test_the_flag_applies_to_the_files_that_have_the_field(llama, tasks, tmp_pat
     flags = train_flags(llama, tasks, tmp_path / "run", "olora", "pets,quiz", "--dry-run")
     out, _ = run_cli(capsys, *flags, "--choices-field", "Choices")
     assert out.count("each row's choices are ranked") == 1
-    assert (
-        "has the field 'choises'"
-        in run_cli(capsys, *flags, "--choices-field", "choises", status=1)[1]
-    )
+    error = run_cli(capsys, *flags, "--tasks", "pets", "--choices-field", "choises", status=1)[1]
+    assert "has the field 'choises'" in error

@@ -16,7 +16,7 @@ from tiny import (
     trained,
 )
 
-from minicl import Learner, MiniclError, MiniclWarning
+from minicl import Learner, MiniclError
 from minicl.core.generation.choices import choice_scores
 
 LLAMA3_ROPE = {
@@ -166,13 +166,10 @@ def test_absent_or_cut_weights_are_named(tmp_path):
 @pytest.mark.parametrize("family", ["t5", "llama"])
 def test_a_small_table_grows_and_is_saved(tmp_path, family):
     folder = make_model(tmp_path / "model", family, vocab_size=20)
-    with pytest.warns(MiniclWarning, match="seeded rows"):
-        learner = trained(folder, "olora", ["pets"])
-        learner.save(tmp_path / "run")
-        loaded, other_seed = (
-            Learner.load(tmp_path / "run", seed=5, device="cpu"),
-            Learner(folder, seed=5, device="cpu"),
-        )
+    learner = trained(folder, "olora", ["pets"])
+    learner.save(tmp_path / "run")
+    loaded = Learner.load(tmp_path / "run", seed=5, device="cpu")
+    other_seed = Learner(folder, seed=5, device="cpu")
     tables = [each.network.backbone.embedding.weight for each in (learner, loaded, other_seed)]
     assert len(tables[0]) == learner.network.tokenizer.size
     assert torch.equal(tables[0], tables[1])
@@ -186,9 +183,8 @@ def test_spare_rows_decode_to_nothing(model):
     assert network.tokenizer.decode(spare) == ""
 
 
-def test_long_prompts_work_on_t5_with_a_note(t5):
-    with pytest.warns(MiniclWarning, match="trained on 512"):
-        learner = Learner(t5, max_source_length=1024)
+def test_long_prompts_work_on_t5(t5):
+    learner = Learner(t5)
     (pair,) = encode(learner, ["the dog " * 150], ["a"])
     assert len(pair.prompt) > 512
     assert learner.nll(["the dog " * 150], ["a"])[0] > 0
@@ -200,7 +196,7 @@ def test_past_the_context_of_llama_is_refused(tmp_path, llama):
     learner = Learner(make_model(tmp_path, "llama", max_position_embeddings=40), "olora")
     with pytest.raises(MiniclError, match="context length of 40"):
         learner.generate(["a"], max_new_tokens=50)
-    with pytest.raises(MiniclError, match="context length of 40"):
+    with pytest.raises(MiniclError, match="can read 40 tokens"):
         learner.nll(["the dog " * 40], ["a"])
     learner.learn(make_task(train=1), epochs=1)
 

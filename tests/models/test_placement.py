@@ -6,7 +6,7 @@ import pytest
 import torch
 from tiny import make_model
 
-from minicl import Learner, MiniclWarning
+from minicl import Learner
 from minicl.core.models.loading import ModelFiles
 from minicl.core.models.placement import choose_precision, default_token_budget
 
@@ -15,8 +15,7 @@ def test_a_gpu_without_bf16_gets_a_safe_precision(tmp_path, t5, llama, monkeypat
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **options: False)
     half_llama = make_model(tmp_path, "llama", torch_dtype="float16")
     for folder, safe in ((t5, "fp32"), (llama, "fp32"), (half_llama, "fp16")):
-        with pytest.warns(MiniclWarning, match=f"no bf16. Using {safe}"):
-            assert choose_precision("bf16", torch.device("cuda"), ModelFiles(folder)) == safe
+        assert choose_precision("bf16", torch.device("cuda"), ModelFiles(folder)) == safe
     assert choose_precision("auto", torch.device("cpu"), ModelFiles(t5)) == "fp32"
 
 

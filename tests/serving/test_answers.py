@@ -243,7 +243,8 @@ def test_updates_and_undo_switch_the_model_between_answers(own_run, tmp_path, ca
     monkeypatch.setattr("minicl.serving.app.WATCH_SECONDS", 0.01)
     prompt, answers, stages = PETS.format(text="the cat"), [], [2]
     more = write(
-        tmp_path / "more.csv", [("Text", "Label"), *[("the" + " cat" * n, "mat") for n in range(9)]]
+        tmp_path / "more.csv",
+        [("Text", "Label"), *[("the" + " cat" * n, "a") for n in range(9)]],
     )
 
     def now():

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from run_folders import results
-from tiny import assert_same_state, make_task, run_cli, train_flags, trained
+from tiny import assert_same_state, make_task, run_cli, train_flags, trained, write_tasks
 
 from minicl import Learner, MiniclError, MiniclWarning, SeqLoRA, Task
 
@@ -61,6 +61,7 @@ def test_a_setting_changed_on_loading_is_recorded(
 
 
 def test_saving_with_another_margin_scores_again(t5, tasks, tmp_path, capsys):
+    write_tasks(tasks, train=20)  # enough for each task to have a wording
     (tasks / "farm/test.jsonl").replace(tasks / "pets/test.jsonl")
     run_cli(capsys, *train_flags(t5, tasks, tmp_path / "run", "routed_lora", "pets,yard"))
     assert sum(results(tmp_path / "run")["gates"][0]) == 0

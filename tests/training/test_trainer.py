@@ -229,9 +229,9 @@ def test_a_dev_split_that_copies_test_is_not_selected_on(t5, monkeypatch):
         lambda self, _: scored.append(self.prepared.dev[0][1]) or 0,
     )
     task = Task("pets", train=make_pairs("pets", 20), test=test, dev=test)
-    for trust in (False, True):
-        with pytest.warns(MiniclWarning, match="dev is a copy of test"):
-            Learner(t5, IncLoRA()).learn(task, epochs=1, select="best", trust_dev=trust)
+    Learner(t5, IncLoRA()).learn(task, epochs=1, select="best")
+    with pytest.warns(MiniclWarning, match="dev is a copy of test"):
+        Learner(t5, IncLoRA()).learn(task, epochs=1, select="best", trust_dev=True)
     assert len(scored[0]) == 2
     assert set(scored[0]) <= set(task.train)
     assert scored[1] == task.test

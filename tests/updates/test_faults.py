@@ -20,7 +20,7 @@ INTO = ["--into", "tickets"]
 CHANGES = {
     "head": ["--add", "good.csv", *INTO, "--max-drop", 5],
     "rejected": ["--add", "bad.csv", *INTO, "--max-drop", 5],
-    "rejected branch": ["--add", "bad.csv", "--name", "bad", "--epochs", 1, "--max-drop", 5],
+    "rejected branch": ["--add", "bad.csv", "--epochs", 1, "--max-drop", 5],
     "undo": ["--undo"],
     "rename": [*INTO, "--rename-label", "a=b"],
     "forget rows": ["--forget-rows", "gone.csv"],
@@ -39,7 +39,10 @@ def begun(t5, cli, three_stages):
     if three_stages.exists():
         shutil.copytree(three_stages, ".", dirs_exist_ok=True)
         return
-    cli.start(t5, "--head", "--rehearse", "all", "--skip-untrained", out="start")
+    watched = sheet("same.csv", rows("a the", seed=9))
+    cli.start(
+        t5, "--watch", watched, "--head", "--rehearse", "all", "--skip-untrained", out="start"
+    )
     cli.into(rows("on"), out="start")
     cli.into(rows("on", seed=1), out="start")
     sheet("good.csv", rows("over"))
