@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from heapq import nlargest
 
+from .core.generation.choices import MAX_NODES, node_count
 from .core.messages import MiniclError, join_first, log, warn
 from .core.models.tokens import Pair
 from .core.settings import LONGEST_ANSWER
@@ -142,6 +143,11 @@ def check_prompts(name: str, examples: Sequence[Example], tokenizer: ExampleToke
 
 def check_labels(name: str, labels: Sequence[str], tokenizer: ExampleTokenizer) -> None:
     """Labels are ranked and never written, so their tokens need only differ."""
+    if node_count([[*tokenizer.tokenizer.encode(label), -1] for label in labels]) > MAX_NODES:
+        raise MiniclError(
+            f"The labels of task {name!r} have more than {MAX_NODES:,} tokens in all, which is too "
+            "many to rank. Shorten them, or have the model write them freely with --metric rouge_l."
+        )
     seen: dict[tuple[int, ...], str] = {}
     for label in filter(tokenizer.has_unknown, labels):
         twin = seen.setdefault(tuple(tokenizer.tokenizer.encode(label)), label)

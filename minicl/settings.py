@@ -264,6 +264,6 @@ def as_published(values: Mapping[str, Any]) -> dict[str, Any]:
 def for_new_task(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return what a new task does not inherit from an earlier release, or from another task."""
     fresh = {name: getattr(Settings, name) for name in ("rules", *FROM_DATA)}
-    if not values["ends_cut_answers"] or values.get("preset"):
+    if not values["ends_cut_answers"] or values.get("preset") in ("paper", "olora", "trace"):
         return fresh
     return fresh | {x: None for x, usual in PUBLISHED_LENGTHS.items() if values[x] == usual}

@@ -31,7 +31,7 @@ class Example:
     choices: tuple[str, ...] | None = None  # if the answer is found by ranking these
     tools: str | None = None  # their JSON list, in a conversation with tools or tool calls
     is_document: bool = False  # `prompt` is then a text to learn, and there is no answer
-    # Where a conversation is in its file, for errors. All of its turns have the same place.
+    # Where its row is in the file, if a row may give several examples, as a conversation does.
     place: str = field(default="", compare=False)
 
     @property

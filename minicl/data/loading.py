@@ -11,6 +11,7 @@ from typing import Any
 from ..core.messages import MiniclError, log, warn
 from ..core.utils.options import as_list
 from ..core.utils.seeds import derive_seed, sample
+from ..metrics.structured import items_in
 from .benchmarks.builtin import BUILTIN
 from .benchmarks.orders import TRACE
 from .benchmarks.reading import METRIC_OF_LAYOUT
@@ -20,7 +21,7 @@ from .example import Example, count_shared
 from .files.documents import divisible, document_splits
 from .files.fields import parse_template
 from .files.paths import SUFFIXES, find_task, split_files, split_of, task_name
-from .files.reading import Split, read_split
+from .files.reading import LABEL_FIELD, Split, read_split
 from .holding_out import at_random, hold_out, validation_splits
 from .options import WORDING_OPTIONS, DataOptions
 from .prompts import Recipe
@@ -84,6 +85,8 @@ def load_task(
     metric = options.metric or METRIC_OF_LAYOUT.get(first.layout or "")
     if options.documents and metric:
         raise MiniclError("--documents are scored by their next tokens. Leave out --metric.")
+    if not metric and recipe and are_sequences(recipe, train.examples):
+        metric = "json"
     if first.layout == "trace":
         metric = options.metric or TRACE[task_name(home)][1]
 
@@ -131,6 +134,15 @@ def load_task(
     task.public_recipe = recipe and public_part(recipe, test.recipe)
     cut_down(task, options)
     return cleaned(task) if held_out else task  # only a task with a test file can be private
+
+
+def are_sequences(recipe: Recipe, examples: list[Example]) -> bool:
+    """Return whether the answers are JSON lists whose order varies, and so may matter."""
+    answers = answers_of(examples)
+    if LABEL_FIELD.fullmatch(recipe.target) or not all(x.startswith("[") for x in answers):
+        return False
+    lists = {tuple(items_in(answer)) for answer in answers}
+    return len(set(map(frozenset, lists))) < len(lists)
 
 
 def files_to_read(

@@ -55,6 +55,6 @@ def read_results(folder: Path) -> Results:
     # A run that predates a setting had that setting's default.
     run["settings"] = default_settings() | {"rules": 1} | run["settings"]
     for name, usual in PUBLISHED_LENGTHS.items():  # which earlier releases gave every task
-        if run["settings"][name] == usual:
+        if run["settings"][name] == usual and run["settings"]["rules"] < 4:
             run["settings"][name] = None
     return run

@@ -86,7 +86,15 @@ class Predictor:
     def route(self, examples: Sequence[Example], where: str | None = "Input") -> list[Route]:
         if self.choices != "own":
             examples = [replace(example, choices=None) for example in examples]
-        return route(self.run, examples, self.task, asks_router=self.asks_router, where=where)
+        are_rows = self.choices == "own" and not self.asks_router
+        return route(
+            self.run,
+            examples,
+            self.task,
+            asks_router=self.asks_router,
+            are_rows=are_rows,
+            where=where,
+        )
 
     def predict(self, routes: Sequence[Route]) -> list[Prediction]:
         """A row that no task claims gets no prediction, unless the base model may answer."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core.messages import warn
 from ..core.network import Network
+from ..core.utils.contexts import temporarily
 from ..data.example import Example
 from ..data.tokenizing import ExampleTokenizer, warn_about_losses
 from ..settings import TOKENIZATION, Tokenization
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 AUTO = "auto"  # as a task's name: the router chooses
 BASE_ANSWER = 256  # tokens
+ROW_LENIENCY = 2
 
 
 @dataclass(eq=False)
@@ -51,6 +53,7 @@ def route(
     to_base: bool = False,
     asks_router: bool = False,
     may_guess: bool = False,
+    are_rows: bool = False,
     where: str | None = "Input",
 ) -> list[Route]:
     """Tokenize examples, and group them by the task that answers them.
@@ -61,6 +64,7 @@ def route(
         to_base: Whether the base model must answer.
         asks_router: Whether a router chooses even if the run has only one task.
         may_guess: Whether a router chooses even between tasks that it cannot tell apart.
+        are_rows: Whether they are given as some task's rows, so that only very odd ones are not.
         where: What warnings call the examples. None suppresses them.
     """
     method, tasks = run.method, run.tasks
@@ -95,7 +99,9 @@ def route(
             warn_if_ambiguous(tasks, own, lambda each: reader(each)[1])
     else:
         versions = [own] if read_as or not tasks else [x.definition.tokenization for x in tasks]
-        branches = ask_router(run, {each: ids(each) for each in map(prompt_side, versions)})
+        leniency = ROW_LENIENCY if are_rows or is_scored else 1
+        with temporarily(run.router, "leniency", leniency) if run.router else nullcontext():
+            branches = ask_router(run, {each: ids(each) for each in map(prompt_side, versions)})
         if not (is_scored or may_guess):
             refuse_guesses(run, branches)
         owners = dict(enumerate(tasks))  # which lacks `BASE`, and a task that is being learned

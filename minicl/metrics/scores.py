@@ -17,6 +17,7 @@ from .stemmer import stem
 from .structured import items_in, values_match
 
 MOST_LABELS = 20
+FEWEST_SETS = 6
 LONGEST_LABEL = 8  # words
 VALUE_METRICS = ("json", "label_set")
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -213,6 +214,10 @@ def are_label_sets(answers: Sequence[str]) -> bool:
     is_sequence = any(len(set(each)) < len(each) for each in several)
     is_nested = any("{" in answer or answer.count("[") > 1 for answer in answers)
     if is_sequence or is_nested or all(map(NUMBER.fullmatch, answers)):  # such as 1,5
+        return False
+    # A few answers such as "Yes" and "Yes, with conditions" are labels that have a comma.
+    qualifiers = {each[-1] for each in several if " " in each[-1]} - {x[0] for x in lists if x}
+    if qualifiers and len(set(answers)) <= FEWEST_SETS and "[" not in answers[0]:
         return False
     sets = Counter(item for each in set(map(frozenset, lists)) for item in each)
     items = [item for each in several for item in each]

@@ -119,7 +119,11 @@ class LiveRun:
         if not task and model != "auto" and model not in (names := self.model_names()):
             message = f"There is no model {model!r:.60}. The models are: {', '.join(names)}."
             raise ApiError(404, message, "model", "model_not_found")
-        to_base = not task and model == "base"
+        to_base, tasks = not task and model == "base", self.run.tasks
+        # Clients cannot leave the model out, so "auto" must not turn a classifier into a chatbot.
+        is_kept = self.run.router and self.run.router.kept
+        if not (to_base or is_kept) and len(tasks) == 1 and tasks[0].definition.ranks_labels:
+            task = tasks[0]
         if example.messages and not to_base:
             return route_chat(self.run, example, task)
         return route(self.run, [example], task, to_base=to_base, asks_router=True, where=None)[0]

@@ -303,3 +303,40 @@ def test_the_second_advice_leaves_a_field_out():
     with pytest.raises(MiniclError) as refusal:
         load_task(path)
     assert pairs(load_task(path, **advised(str(refusal.value).splitlines()[1]))) == sorted(PAIRS)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda text, label: {"text": f"### Question: {text} ### Answer: {label}"},
+        lambda text, label: {"section": "Orders, delivery and returns"},
+        lambda text, label: {"long_answer": f"{PASSAGE} {len(text)} {label}"},
+    ],
+)
+def test_a_field_that_is_no_passage_stays_out_of_the_prompt(extra):
+    rows = [{"question": text, "answer": label, **extra(text, label)} for text, label in PAIRS]
+    assert pairs(load_task(write(rows))) == sorted(PAIRS)
+
+
+@pytest.mark.parametrize(
+    "header", ["comment,author,label", "question,solution,level", "text,url", "text,created_at"]
+)
+def test_no_partner_is_guessed_among_metadata(header):
+    rows = [dict(zip(header.split(","), [text, label, label])) for text, label in PAIRS]
+    with pytest.raises(MiniclError, match="not known by their names"):
+        load_task(write(rows))
+
+
+def test_commas_and_ordered_lists_make_no_label_sets():
+    labels = ["No", "No, with conditions", "Yes", "Yes, with conditions"]
+    assert load_task(write(labelled(labels))).labels == labels
+    steps = [["a", "b"], ["b", "a"], ["a", "b", "c"], ["c"], ["a"], ["b"], ["c", "a"]]
+    steps = list(map(json.dumps, steps))
+    assert load_task(write(labelled(steps, "output"))).metric == "json"
+    assert load_task(write(labelled(steps))).metric == "label_set"
+
+
+def test_the_phrases_of_a_row_share_its_place():
+    rows = [{"patterns": [f"{label} {n}" for n in range(5)], "tag": label} for label in LABELS]
+    task = load_task(write(rows), input_field="patterns", output_field="tag")
+    assert len({example.place for example in task.train}) == 3

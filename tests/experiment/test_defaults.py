@@ -74,6 +74,7 @@ def test_a_label_task_gives_the_same_label_everywhere(llama, tmp_path, capsys):
     assert run_cli(capsys, "eval", folder, "--prompt", prompts[0])[0] == expected[0] + "\n"
     with served(folder) as server:
         assert [server.complete(prompt, "pets") for prompt in prompts] == expected
+        assert server.complete("quick brown fox jumps " * 20) in ("the", "cat sat")
 
 
 def test_cut_inputs_and_answers_are_marked(llama, tmp_path, capsys):
@@ -141,3 +142,23 @@ def test_a_warning_points_at_the_callers_line(t5):
     with pytest.warns(MiniclWarning, match="no effect") as caught:
         Learner(t5, "seqlora", lambda1=2)
     assert caught[0].filename == __file__
+
+
+def test_an_unrelated_task_leaves_the_old_score_alone(t5, tmp_path):
+    def sheet(name):
+        return write(tmp_path / f"{name}.csv", [("text", "label"), *texts(name, 600)])
+
+    options = {"model": t5, "out": tmp_path / "run", "epochs": 1, "batch_size": 300}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*no better than")
+        found = run([sheet("pets"), sheet("farm")], head=False, **options)
+    assert found["matrix"][0][0] == found["matrix"][1][0]
+    assert all(x["prediction"] for x in read_lines(tmp_path / "run/predictions.jsonl"))
+
+
+def test_labels_that_are_too_long_to_rank_are_refused_before_training(t5, monkeypatch):
+    monkeypatch.setattr("minicl.preparing.MAX_NODES", 3)
+    rows = texts("pets", 20)
+    with pytest.raises(MiniclError, match="--metric rouge_l"):
+        Learner(t5).prepare(Task("pets", rows))
+    assert len(Learner(t5).prepare(Task("pets", rows, metric="rouge_l")).train) == 20

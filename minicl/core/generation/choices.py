@@ -35,7 +35,7 @@ def choice_scores(
     """
     network.vocabulary.make_rows_for(choices)
     network.vocabulary.check_context(max(map(len, prompts), default=0) + max(map(len, choices)))
-    nodes = len({tuple(choice[:end]) for choice in choices for end in range(len(choice))})
+    nodes = node_count(choices)
     if nodes > MAX_NODES:
         raise MiniclError(
             f"The choices have more than {MAX_NODES:,} tokens in all. Give fewer, or shorter ones."
@@ -48,6 +48,10 @@ def choice_scores(
         tree = Tree([choices[index] for index in part], network.device)
         scores[:, part] = tree_scores(network, prompts, tree, task)
     return require_finite(scores)
+
+
+def node_count(choices: Sequences) -> int:
+    return len({tuple(choice[:end]) for choice in choices for end in range(len(choice))})
 
 
 def tree_scores(network: Network, prompts: Sequences, tree: Tree, task: int | None) -> Tensor:

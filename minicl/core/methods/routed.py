@@ -80,7 +80,8 @@ class RoutedLoRA(Separate):
     """`reject_margin` scales the limits past which the nearest task rejects a prompt."""
 
     needs_task_id = False
-    transient = ("branch_count", "_solved")
+    transient = ("branch_count", "_solved", "leniency")
+    leniency = 1.0  # scales the limit of a style, for prompts that are likely to be a task's
     means: Tensor  # [tasks, width]
     radii: Tensor  # [tasks]
     scatter: Tensor  # [width, width]: the pooled covariance times the number of prompts
@@ -271,7 +272,7 @@ class RoutedLoRA(Separate):
         if not (self.styles and self.reject_margin):
             return chosen
         styles = {task: Style(**each) for task, each in self.styles.items()}
-        scale, tasks = self.reject_margin / DEFAULT_MARGIN, chosen.tolist()
+        scale, tasks = self.leniency * self.reject_margin / DEFAULT_MARGIN, chosen.tolist()
         for place, prompt in enumerate(prompts):
             style = styles.get(tasks[place])
             if style and style.oddness(style.measures(prompt)) > scale * style.limit:

@@ -43,6 +43,9 @@ NOT_FOR_PROMPTS = re.compile(
     r"(rejected|non_preferred|reasoning|thinking|explanation|rationale|solution).*"
     r"|(note|comment|remark)s?|parallel_tool_calls|tool_choice|temperature"
 )
+NOTES = re.compile(r"(note|remark)s?")
+METADATA = re.compile(r"url|link|meta(data)?|author|(.*_)?(date|time|timestamp)|.*_at")
+SHORTEST_PASSAGE = 8  # words. A shorter text that many rows share is a heading.
 MOST_NAMED = 12
 NO_HEADER = (
     f"The table needs a header row, with at most {MOST_ROWS_ABOVE_HEADER} rows above it. If that "
@@ -107,7 +110,7 @@ def other_of_two(names: Collection[str], options: DataOptions) -> DataOptions:
     """If a file has two fields and only one is known, name the other as its partner."""
     two = meaningful(names)
     if len(two) > 2:
-        two = [name for name in two if not NOT_FOR_PROMPTS.fullmatch(name)]
+        two = [name for name in two if not NOTES.fullmatch(name)]
     if len(two) != 2 or options.documents or candidate_pairs(names, options):
         return options
     # A row such as "Source,our shop" is more often a title than a header.
@@ -117,7 +120,7 @@ def other_of_two(names: Collection[str], options: DataOptions) -> DataOptions:
     ] or sources
     reserved = (*USUAL_INPUTS, *CHAT_FIELDS, *WHOLE_CHATS, "chosen", "split")
     for known, other in (two, two[::-1]):
-        if other in reserved or len(other.split()) >= FEWEST_WORDS:
+        if other in reserved or METADATA.fullmatch(other) or len(other.split()) >= FEWEST_WORDS:
             continue
         is_source = known in ([field_name(options.input_field)] if options.input_field else sources)
         if is_source and not options.output_field and other not in (*PASSAGES, *sources):
@@ -240,12 +243,21 @@ def usual_words(rows: Sequence[Record], name: str) -> float:
     return median(len(str(row.find(name) or "").split()) for row in rows[:1000])
 
 
+def is_passage(rows: Sequence[Record], name: str, question: str) -> bool:
+    """Return whether a field may be what questions are about, and not a heading or a whole row."""
+    pairs = [(str(row.find(name) or ""), str(row.find(question))) for row in rows[:1000]]
+    words, is_shared = usual_words(rows, name), 4 * len(dict(pairs)) <= len(pairs)
+    is_heading = words < FEWEST_WORDS or (is_shared and words < SHORTEST_PASSAGE)
+    return not is_heading and 2 * sum(asked in text for text, asked in pairs) <= len(pairs)
+
+
 def check_unused(
     unused: Sequence[str], recipe: Recipe, rows: Sequence[Record], options: DataOptions, path: Path
 ) -> None:
     """Refuse to ask a new task's questions without their choices or what may be their passages."""
     fewest = max(FEWEST_WORDS, usual_words(rows, recipe.input_field) / 2)
-    texts = [name for name in unused if usual_words(rows, name) >= fewest]
+    texts = [name for name in unused if usual_words(rows, name) >= fewest and "answer" not in name]
+    texts = [name for name in texts if is_passage(rows, name, recipe.input_field)]
     needed = [name for name in unused if name in texts or CHOICES.fullmatch(name)]
     needed = [name for name in needed if not NOT_FOR_PROMPTS.fullmatch(name)]
     if needed and recipe.source in QUESTIONS and not options.template:

@@ -131,9 +131,9 @@ def fitted(recipe: Recipe, records: list[Record], options: DataOptions, path: Pa
     """Adapt a new task's recipe to what its rows hold, which their field names do not show."""
     if not recipe.is_chat and "input" in recipe.fields and any(map(has_context, records)):
         recipe = replace(recipe, is_chat=True, wraps_question=True)
-    # Beside a question, these may hold only the name of the answer's source.
-    for name in {"article", "document"} & {*recipe.parts} - {recipe.source}:
-        if fields.usual_words(records, name) < fields.FEWEST_WORDS:
+    # Beside a question, these may name the answer's source, or hold the whole row with its answer.
+    for name in {"article", "document", "text"} & {*recipe.parts} - {recipe.source}:
+        if not fields.is_passage(records, name, recipe.source):
             parts = tuple(part for part in recipe.parts if part != name)
             recipe = replace(recipe, parts=parts if len(parts) > 1 else ())
     if not (options.template or recipe.parts or recipe.documents):
@@ -151,7 +151,8 @@ def has_input_lists(recipe: Recipe, records: list[Record]) -> bool:
     answers = {str(record.find(recipe.target)) for record in records}
     is_one_row_each = LABEL_FIELD.fullmatch(recipe.target) and 1 < len(answers) == len(records)
     are_phrases = any(" " in item for each in lists for item in each)
-    return recipe.source in PHRASE_FIELDS or bool(is_one_row_each and are_phrases)
+    is_named = recipe.source in PHRASE_FIELDS and fields.usual_words(records, recipe.target) < 3
+    return is_named or bool(is_one_row_each and are_phrases)
 
 
 def one_per_input(record: Record, recipe: Recipe) -> list[Record]:
@@ -249,7 +250,7 @@ def make_examples(
             example = recipe.example(record)
             if not may_be_blank and not "".join(example.answers).strip():
                 raise Incomplete(f"the field {recipe.target!r} is empty.")
-            if example.messages:  # which the model's chat template may refuse
+            if example.messages or recipe.input_lists:  # the row may give several examples
                 example = replace(example, place=f"{path}, {record.place}")
             examples.append(example)
             kept.append(record)
