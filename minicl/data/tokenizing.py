@@ -69,7 +69,7 @@ class ExampleTokenizer:
         if mode == "on" and not self.chat.source:
             raise MiniclError(
                 "--chat on needs a chat template, and this model has none. "
-                "Choose an instruction model."
+                "Choose an instruction model, such as --model HuggingFaceTB/SmolLM2-135M-Instruct."
             )
         if mode == "off" or not (example.messages or mode == "on") or not self.chat.source:
             return None
@@ -164,17 +164,24 @@ class ExampleTokenizer:
         long = [
             f"{x.prompt[:40]!r}... has {n:,}" for x, n in zip(examples, sizes) if n > self.context
         ]
-        if long:
-            raise TooLong(
-                f"The model can read {self.context:,} tokens, and {join_first(long)}. Shorten "
-                f"those rows, or give --max-source-length {self.context // 2} to cut long prompts."
-            )
+        if not long:
+            return
+        longest_answer = max(self.settings.longest_answer, *(len(x.answer) for x in pairs))
+        room = min(self.context // 2, self.context - (0 if is_t5 else longest_answer))
+        advice = f"give --max-source-length {room} to cut long prompts"
+        if room < self.context // 8:  # cutting the prompts would leave too little of them
+            advice = "choose a model with a longer context"
+        raise TooLong(
+            f"The model can read {self.context:,} tokens, and {join_first(long)}. "
+            f"Shorten those rows, or {advice}."
+        )
 
     def pieces(self, text: str, answers: bool) -> list[Pair]:
         """Split a document so that each token is predicted once. Without `answers`, only begin."""
         if self.vocabulary.is_encoder_decoder:
             raise MiniclError(
-                "--documents needs a decoder-only model, such as LLaMA. T5 is not one."
+                "--documents needs a decoder-only model, and T5 is not one. "
+                "Choose another, such as --model HuggingFaceTB/SmolLM2-135M-Instruct."
             )
         before, eos_id = self.vocabulary.before, self.vocabulary.eos_id
         ids = self.document_ids(text, before or [eos_id])

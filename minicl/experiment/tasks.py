@@ -203,8 +203,8 @@ class Reader:
 
         if task.name != record.name:
             raise MiniclError(
-                f"Task {number} of {command.out} is {record.name!r}, not {task.name!r}. Add new "
-                "tasks at the end, or use another --out, or start again with --overwrite."
+                f"Task {number} of {command.out} is {record.name!r}, not {task.name!r}. Give a new "
+                "task with --add, or use another --out, or start again with --overwrite."
                 + ("" if is_learned else RESTART)
             )
         # With --add or --name, any private file could pass for the task's, unless paths must match.

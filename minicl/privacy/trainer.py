@@ -68,13 +68,15 @@ def plan_budget(network: Network, prepared: PreparedTask) -> dict[str, Any]:
     sees_data = method.reads_data or has_hooks(method, DATA_HOOKS)
     if sees_data or method.has_gates or method.learns_jointly or list(method.parameters()):
         raise MiniclError(
-            "Private training works with seqlora, inclora, olora, ella and nlora. "
+            "Private training works with seqlora, inclora, olora, ella and nlora, so give one "
+            "of them, such as --method olora. "
             "Other methods keep examples or statistics of the private data, "
             "or train other weights, outside the privacy accounting."
         )
     if network.precision == "fp16":
         raise MiniclError(
-            "In fp16, private data would decide which steps are skipped. Use bf16 or fp32."
+            "In fp16, private data would decide which steps are skipped. "
+            "Give --precision bf16 or fp32."
         )
     if delta == TaskTraining.dp_delta and not prepared.tokenizer.settings.ends_cut_answers:
         delta = min(delta, 0.1 / rows)

@@ -38,7 +38,9 @@ def choice_scores(
     nodes = len({tuple(choice[:end]) for choice in choices for end in range(len(choice))})
     if nodes > MAX_NODES:
         raise MiniclError(
-            f"The choices have more than {MAX_NODES:,} tokens in all. Give fewer, or shorter ones."
+            f"The choices have more than {MAX_NODES:,} tokens in all. Give fewer, or shorter ones. "
+            "To have a task write its answers, train it with --metric rouge_l, and give eval.py "
+            "--choices none."
         )
     # Attention within a tree is quadratic, so many choices are split. Each part repeats the prompt.
     size = max(TREE_NODES, 2 * max(map(len, prompts), default=0))

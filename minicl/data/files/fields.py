@@ -38,6 +38,7 @@ PLAIN_NAME = re.compile(r""" *\w[^"':,]*""")  # braces around anything else, lik
 IDENTIFIER = re.compile(
     r"|#|(.*[ _.#-])?(id|idx|index|uid|uuid|guid)|q?id\d*|row|unnamed: \d+|is_impossible"
 )
+DATED = re.compile(r"(.*[ _.-])?(date|time|datetime|timestamp)|(created|updated).*")
 # Fields that never belong in a prompt: other answers, and settings of an API.
 NOT_FOR_PROMPTS = re.compile(
     r"(rejected|non_preferred|reasoning|thinking|explanation|rationale|solution).*"
@@ -117,7 +118,7 @@ def other_of_two(names: Collection[str], options: DataOptions) -> DataOptions:
     ] or sources
     reserved = (*USUAL_INPUTS, *CHAT_FIELDS, *WHOLE_CHATS, "chosen", "split")
     for known, other in (two, two[::-1]):
-        if other in reserved or len(other.split()) >= FEWEST_WORDS:
+        if other in reserved or DATED.fullmatch(other) or len(other.split()) >= FEWEST_WORDS:
             continue
         is_source = known in ([field_name(options.input_field)] if options.input_field else sources)
         if is_source and not options.output_field and other not in (*PASSAGES, *sources):

@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,7 +60,8 @@ def read_table(
     else:
         delimiter, top = first_full_row(starts, suffix)
         if is_header:  # the caller may still recognise these names, or else lists them in its error
-            top = next((row for row in starts[delimiter] if row.cells[1:]), top)
+            rows = starts[delimiter] or [top]
+            top = next((x for x in rows if x.cells[1:]), top) if is_divided(rows) else rows[0]
             return [Record(top.cells, [None] * len(top.cells), top.line)] if top.cells else []
         top = Row(0, [str(column + 1) for column in range(top.width)], top.width)
     if top.width == 1:  # the table has one column, so any delimiter in it is text
@@ -88,7 +89,8 @@ def find_header(
     found = []
     for delimiter, rows in starts.items():
         for index, row in enumerate(rows):
-            as_full = sum(len(above.cells) >= len(row.cells) for above in rows[:index])
+            above = [x.cells for x in rows[:index] if not x.cells[0].startswith("# ")]  # comments
+            as_full = sum(len(cells) >= len(row.cells) for cells in above)
             is_data = as_full > 2 or (as_full and lines[row.line - 2].strip(f'{delimiter}" \n'))
             if not (is_strict and is_data) and is_header(list(map(field_name, row.cells))):
                 found.append((delimiter, row))
@@ -100,12 +102,20 @@ def first_full_row(starts: dict[str, list[Row]], suffix: str) -> tuple[str, Row]
 
     def regularity(delimiter: str) -> tuple[bool, int, int]:
         widths = Counter(row.width for row in starts[delimiter] if row.width > 1)
-        width, count = widths.most_common(1)[0] if widths else (0, 0)
+        is_text = delimiter in ";|" and not is_divided(starts[delimiter])
+        width, count = widths.most_common(1)[0] if widths and not is_text else (0, 0)
         return bool(count) and delimiter == "\t" and suffix == ".tsv", count, width
 
     delimiter = max(starts, key=regularity)
     rows = starts[delimiter] or [Row(0, [], 1)]
     return delimiter, next((row for row in rows if row.width > 1), rows[0])
+
+
+def is_divided(rows: list[Row]) -> bool:
+    """Return whether most rows below any title have several cells."""
+    below = list(dropwhile(lambda row: row.width == 1, rows))
+    count = sum(row.width > 1 for row in below)
+    return 2 * count >= len(below) and count >= min(2, len(rows))
 
 
 def split_rows(lines: list[str], path: Path, delimiter: str, **dialect: Any) -> Iterator[Row]:
