@@ -100,6 +100,13 @@ def test_two_inputs_or_two_answers_are_no_pair(header):
         load_task(write(f"{header}\na,b\nc,d", "a.csv"))
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_gap_in_the_first_row_chooses_no_other_field(name):
+    rows = [{"text": text, "customer": "Ann", "label": label} for text, label in PAIRS]
+    first = {"text": "odd", "customer": "Bo"} | ({"label": ""} if name == "a.csv" else {})
+    assert pairs(load_task(write([first, *rows], name), skip_incomplete=True)) == sorted(PAIRS)
+
+
 def test_rows_are_found_at_any_depth():
     content = {"nlu": {"patterns": [{"name": "a"}], "examples": ROWS}, "users": [{"id": 1}]}
     assert pairs(load_task(write(content, "a.json"))) == sorted(PAIRS)

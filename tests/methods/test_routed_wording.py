@@ -18,7 +18,7 @@ def test_a_prompt_without_a_tasks_wording_gets_the_base_models_answer(folder, ll
     learner, own = Learner.load(folder), PETS.format(text="cat on mat")
     foreign = " ".join(reversed(own.split()))  # the same tokens, and so the same features
     assert learner.gates([own, foreign]).tolist() == [[1, 0], [0, 0]]
-    base = Learner(llama, max_target_length=8)
+    base = Learner(llama)
     assert (
         learner.generate([own, foreign])[1]
         == base.generate([foreign])[0]

@@ -81,7 +81,7 @@ def test_each_kind_of_method_is_served(method, llama, tmp_path):
         if method == "finetune":
             assert names == ["auto", "pets", "farm"]
         else:
-            base = Learner(llama, max_target_length=12).generate(prompts[:1])
+            base = Learner(llama).generate(prompts[:1])
             assert [server.complete(prompts[0], "base")] == base
         assert list(answers) == learner.generate(prompts, task=task)
 

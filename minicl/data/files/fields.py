@@ -44,7 +44,10 @@ NOT_FOR_PROMPTS = re.compile(
     r"|(note|comment|remark)s?|parallel_tool_calls|tool_choice|temperature"
 )
 NOTES = re.compile(r"(note|remark)s?")
-METADATA = re.compile(r"url|link|meta(data)?|author|(.*_)?(date|time|timestamp)|.*_at")
+METADATA = re.compile(
+    r"url|link|meta(data)?|author"
+    r"|(.*[ _.-])?(date|time|datetime|timestamp)|(created|updated).*"
+)
 SHORTEST_PASSAGE = 8  # words. A shorter text that many rows share is a heading.
 MOST_NAMED = 12
 NO_HEADER = (

@@ -60,7 +60,8 @@ def read_split(
     records, outer = read_records(path, options, is_header)
     if not records:
         return Split()
-    if known is None and (named := fields.other_of_two(records[0], options)) != options:
+    columns = dict.fromkeys(field_name(name) for record in records for name in record.spelled)
+    if known is None and (named := fields.other_of_two(columns, options)) != options:
         return read_split(path, task, named, known, is_first)
     layout = layout_of(task, records[0], outer, options)
     if not layout:
