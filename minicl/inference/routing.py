@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 AUTO = "auto"  # as a task's name: the router chooses
 BASE_ANSWER = 256  # tokens
-ROW_LENIENCY = 2
+ROW_LENIENCY = 3
 
 
 @dataclass(eq=False)
