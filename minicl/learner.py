@@ -1,6 +1,7 @@
 """The main API: train, evaluate, save and load."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -351,6 +352,12 @@ class Learner:
         self, examples: list[Example], task: str | None, where: str | None = "Input"
     ) -> list[Route]:
         record, asks_router = named_task(self.run, task)
+        owners = [record] if record else self.run.tasks
+        if len(owners) == 1 and (recipe := owners[0].definition.recipe).tools:
+            # Without the tools that it always had, a model answers with nothing at all.
+            for place, x in enumerate(examples):
+                if x.messages and not x.tools:
+                    examples[place] = replace(recipe.prompt_from_chat(x), answers=x.answers)
         return route(self.run, examples, record, asks_router=asks_router, where=where)
 
     def _export(self, write: writers.Writer, folder: Folder, task: str | None) -> None:

@@ -32,8 +32,11 @@ class Answer(NamedTuple):
 def own_labels(route: Route) -> Sequence[str] | None:
     """Return the labels among which a route's task chooses, unless it generates its answers."""
     task = route.task
-    ranks = task and (task.head or task.definition.ranks_labels) and not route.examples[0].choices
-    return task.definition.labels if task and ranks else None
+    if route.examples[0].choices:
+        return None
+    if task:
+        return task.definition.labels if task.head or task.definition.ranks_labels else None
+    return route.labels
 
 
 def warn_if_ranked(routes: Sequence[Route], decoding: Decoding) -> None:

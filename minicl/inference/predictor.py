@@ -17,7 +17,7 @@ from ..metrics.calibration import FEWEST_ROWS
 from ..store.manifest import TaskRecord
 from ..store.run import Run
 from .answering import answer
-from .routing import BASE, Route, gather, named_task, route
+from .routing import BASE, Route, gather, named_task, route, shared_labels
 
 ROWS_AT_A_TIME = 1024
 FILE_OPTIONS = ("input_field", "no_header", "encoding", "skip_incomplete", "choices_field")
@@ -73,6 +73,8 @@ class Predictor:
 
     def labels(self, task: TaskRecord | None) -> Sequence[str] | None:
         """Return the answers among which to choose for a task, or None to generate one."""
+        if self.choices == "usual" and not (task or self.is_routed):
+            return shared_labels(self.candidates)
         if self.choices == "usual":
             is_ranked = task and (task.head or task.definition.ranks_labels)
             return task.definition.labels if task and is_ranked else None
@@ -119,6 +121,14 @@ class Predictor:
                 "row's own choices. Leave out --choices-field."
             )
         labels = None if has_choices else self.labels(task)
+        is_ambiguous = self.choices == "own" and not (
+            labels or task or has_choices or self.is_routed
+        )
+        if is_ambiguous and any(each.definition.ranks_labels for each in self.candidates):
+            raise MiniclError(
+                "The tasks share one model and have different labels, so say which is meant with "
+                f"--task: {', '.join(each.name for each in self.candidates)}."
+            )
         is_calibrated = labels and self.run.manifest.latest("calibrations").get(route.name or "")
         if self.min_confidence and not is_calibrated and (task or not self.is_routed):
             warn(
@@ -147,13 +157,16 @@ class Predictor:
         foreign = sum(each.confidence is None for each in found) - len(skipped)
         if foreign:
             warn(
-                f"{foreign:,} rows are like no learned task, and have no prediction. Name their "
-                "task with --task, or give --task auto to have the base model answer them."
+                f"No learned task is like {foreign:,} of the rows, which have no prediction. Name "
+                "their task with --task, or give --task auto to have the base model answer them."
             )
         if unsure := sum(each.text is None and each.confidence is not None for each in found):
             log.info(f"{unsure:,} rows are below --min-confidence, and have no prediction.")
         if cut := sum(each.cut == "answer" for each in found):
-            warn(f"{cut:,} answers were cut, as the column cut shows. Raise --max-new-tokens.")
+            warn(
+                f"{cut:,} answers were cut, as the column cut shows. Raise --max-new-tokens, or if "
+                "they repeat themselves, train for more --epochs."
+            )
         dist.on_main(lambda: write_rows(target, records, as_columns(found), source, options))
         return len(records)
 

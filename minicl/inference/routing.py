@@ -13,6 +13,7 @@ from ..core.messages import warn
 from ..core.network import Network
 from ..core.utils.contexts import temporarily
 from ..data.example import Example
+from ..data.task import MOST_CHOICES
 from ..data.tokenizing import ExampleTokenizer, warn_about_losses
 from ..settings import TOKENIZATION, Tokenization
 from ..store.manifest import TaskRecord
@@ -37,6 +38,7 @@ class Route:
     places: list[int] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
     prompts: list[Any] = field(default_factory=list)  # `PromptIds`
+    labels: Sequence[str] | None = None  # to choose among, if any of several tasks may be meant
 
     @property
     def name(self) -> str | None:
@@ -111,17 +113,27 @@ def route(
     for place, (example, (owner, branch)) in enumerate(zip(examples, choices)):
         tokenization = owner.definition.tokenization if owner and not read_as else own
         if branch == BASE and not is_scored:  # a task's answers say nothing about the base model's
-            given = run.overrides.get("max_target_length") if tasks else own.max_target_length
+            is_blank = not (tasks or run.open_stage)  # so that the length is no task's
+            given = own.max_target_length if is_blank else run.overrides.get("max_target_length")
             tokenization = replace(tokenization, max_target_length=given, fitted_length=BASE_ANSWER)
         tokenizer, prompts = reader(tokenization)
         key = branch, tokenizer.turns_of(example) is None, bool(example.choices)
         if key not in routes:
-            routes[key] = Route(owner, branch, tokenizer.for_prompt(example))
+            labels = shared_labels(tasks) if branch is None and not owner else None
+            routes[key] = Route(owner, branch, tokenizer.for_prompt(example), labels=labels)
         routes[key].places.append(place)
         routes[key].examples.append(example)
         routes[key].prompts.append(prompts[place])
     warn_about_losses([prompt for each in routes.values() for prompt in each.prompts], where)
     return list(routes.values())
+
+
+def shared_labels(tasks: Sequence[TaskRecord]) -> list[str] | None:
+    """Return the labels of all tasks that share a model, if each of them answers with one."""
+    definitions = [task.definition for task in tasks]
+    labels = sorted({label for each in definitions for label in each.labels or ()})
+    are_ranked = all(each.ranks_labels and not each.renamed for each in definitions)
+    return labels if are_ranked and 0 < len(labels) <= MOST_CHOICES else None
 
 
 def named_task(run: Run, name: str | None) -> tuple[TaskRecord | None, bool]:

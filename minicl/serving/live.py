@@ -152,13 +152,15 @@ class LiveRun:
 
         if self.upstream:
             progress = self.upstream.forward(job, tokenizer, wait)
-        elif task and (own_labels(found) or task.definition.renamed):
+        elif (labels := own_labels(found)) or (task and task.definition.renamed):
             # A label that was cut could not be given its new name.
             whole = replace(decoding, max_new_tokens=max(count, usual))
             text = answer(self.run, [found], whole)[0].text
             tokenizer.is_chatting = False  # the text has no markup left
             length = len(tokenizer.tokenizer.encode(text))
-            is_cut = length >= count and text not in (task.definition.labels or ())
+            is_cut = length >= count and text not in (
+                labels or (task and task.definition.labels) or ()
+            )
             progress = iter([(text, length, "length" if is_cut else "stop")])
         else:
             self.engine.waiting.append(job)

@@ -162,3 +162,22 @@ def test_labels_that_are_too_long_to_rank_are_refused_before_training(t5, monkey
     with pytest.raises(MiniclError, match="--metric rouge_l"):
         Learner(t5).prepare(Task("pets", rows))
     assert len(Learner(t5).prepare(Task("pets", rows, metric="rouge_l")).train) == 20
+
+
+def test_tasks_that_share_a_model_still_answer_with_labels(llama, tmp_path, capsys):
+    learner = Learner(llama, "olora")
+    for name in ("pets", "farm"):
+        learner.learn(Task(name, texts(name, 12)), epochs=1)
+    assert learner.generate(["on a mat"])[0] in ("the", "cat sat", "quick", "brown fox")
+    learner.save(tmp_path / "run")
+    flags = ["eval", tmp_path / "run", "--input", "on a mat"]
+    assert "--task: pets, farm" in run_cli(capsys, *flags, status=1)[1]
+    assert run_cli(capsys, *flags, "--task", "farm")[0].strip() in ("quick", "brown fox")
+
+
+def test_a_conversation_gets_its_tasks_tools(llama):
+    tools = [{"type": "function", "function": {"name": "cat", "parameters": {}}}]
+    prompts = [{"messages": chat(f"dog {n}"), "tools": tools} for n in range(3)]
+    learner = Learner(llama, "olora", chat="off")
+    learner.learn(Task("calls", [(x, f"a {n}") for n, x in enumerate(prompts)]), epochs=1)
+    assert learner.nll([chat("dog 0")], ["a"]) == learner.nll(prompts[:1], ["a"])
